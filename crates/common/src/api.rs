@@ -1,0 +1,251 @@
+//! The bodies of the HTTP API and of NATS messages, other than a job's spec and record.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::config::{ExecutorKind, NodeShape, Price};
+use crate::document::{Document, Invalid, ensure};
+use crate::{Job, JobId, KindName, Limits, Needs, PoolName, Progress, Project, Resources, Route};
+
+/// The request header that makes a submission safe to repeat without giving the job a `key`.
+pub const IDEMPOTENCY_HEADER: &str = "idempotency-key";
+
+/// Jobs that were submitted.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Submitted {
+    /// One job for each spec.
+    pub jobs: Vec<Job>,
+}
+
+/// One page of jobs, newest first.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct JobPage {
+    /// The jobs on this page.
+    pub jobs: Vec<Job>,
+    /// Pass this as `cursor` for the next page. Null on the last.
+    pub next: Option<String>,
+}
+
+/// A job with its defaults filled in and its route chosen, before it is submitted.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Resolved {
+    /// The name it was given, or else its model or kind.
+    pub name: String,
+    /// Its model, in lower case.
+    pub model: Option<String>,
+    /// The kind it is routed as.
+    pub kind: KindName,
+    /// The pool it would run in.
+    pub pool: PoolName,
+    /// The image it would run in.
+    pub image: Option<String>,
+    /// Why it goes to that pool.
+    pub route: Route,
+    /// What it asks for.
+    #[serde(flatten)]
+    pub needs: Needs,
+    /// What it would hold on a node of the size that the config declares.
+    pub resources: Resources,
+    /// Higher goes first.
+    pub priority: i32,
+    /// How long and how often it may try.
+    #[serde(flatten)]
+    pub limits: Limits,
+}
+
+/// A job, and what stands between it and a node.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Explanation {
+    /// The job now.
+    pub job: Job,
+    /// Its place in its pool's queue, from 1, while it is in that queue.
+    pub position: Option<usize>,
+    /// What each of the pool's nodes means for it, while it is queued.
+    pub nodes: Vec<NodeVerdict>,
+}
+
+/// Why a job is not on a node.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct NodeVerdict {
+    /// The node's name.
+    pub node: String,
+    /// The reason in words.
+    pub message: String,
+}
+
+/// Every pool's capacity.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Pools {
+    /// In order of name.
+    pub pools: Vec<PoolStatus>,
+}
+
+/// A pool's capacity.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct PoolStatus {
+    /// Its name.
+    pub name: PoolName,
+    /// What runs its jobs.
+    pub executor: ExecutorKind,
+    /// One node, as the config declares it.
+    pub node: NodeShape,
+    /// The most nodes that run jobs at once.
+    pub max: Option<u32>,
+    /// The most jobs that a local pool runs at once.
+    pub slots: Option<u32>,
+    /// What a node costs.
+    pub price: Option<Price>,
+    /// The currency of `price`.
+    pub currency: String,
+    /// Jobs waiting for it.
+    pub queued: usize,
+    /// Jobs starting or running in it.
+    pub running: usize,
+    /// Its nodes, in order of name.
+    pub nodes: Vec<NodeStatus>,
+    /// What keeps the executor from seeing or using the pool.
+    pub message: Option<String>,
+}
+
+/// A node's capacity.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct NodeStatus {
+    /// Its name.
+    pub name: String,
+    /// Whether it takes jobs.
+    pub ready: bool,
+    /// Why it takes none, or how it falls short of the config.
+    pub message: Option<String>,
+    /// What it offers. Null where CPU and memory are not shared out, as in a local pool.
+    pub allocatable: Option<Resources>,
+    /// What Stoker's attempts hold.
+    pub allocated: Resources,
+    /// What other pods hold.
+    pub other: Resources,
+}
+
+/// A running job's latest progress.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct ProgressUpdate {
+    /// The job's id.
+    pub id: JobId,
+    /// Its project.
+    pub project: Project,
+    /// The attempt's number.
+    pub attempt: u32,
+    /// All that the attempt has reported.
+    #[serde(flatten)]
+    pub progress: Progress,
+}
+
+/// An error, as an RFC 9457 problem document.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Problem {
+    /// Always `about:blank`: `code` tells problems apart.
+    pub r#type: String,
+    /// The status in words.
+    pub title: String,
+    /// The HTTP status.
+    pub status: u16,
+    /// What happened.
+    #[serde(flatten)]
+    pub refusal: Refusal,
+}
+
+/// Why a request or message was refused.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema, thiserror::Error)]
+#[error("{detail}")]
+pub struct Refusal {
+    /// The kind of refusal.
+    pub code: RefusalCode,
+    /// What is wrong and what to do.
+    pub detail: String,
+    /// The field at fault.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub field: Option<String>,
+    /// The line at fault, from 1.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub line: Option<u64>,
+}
+
+/// A kind of refusal. Later releases may add kinds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum RefusalCode {
+    /// The job or request has a mistake.
+    Invalid,
+    /// The body is over the limit.
+    TooLarge,
+    /// The token is missing or wrong.
+    Unauthorized,
+    /// There is no such job or route.
+    NotFound,
+    /// The route does not take that method.
+    MethodNotAllowed,
+    /// The key belongs to a different job, or the job's state does not allow this.
+    Conflict,
+    /// The worker's attempt is over.
+    Gone,
+    /// Log storage failed.
+    Storage,
+    /// The dispatcher cannot do this now; try again.
+    Unavailable,
+    /// A kind from a later release.
+    #[serde(other)]
+    #[schemars(skip)]
+    Unknown,
+}
+
+impl RefusalCode {
+    /// Attaches the sentence that a person reads.
+    pub fn because(self, detail: impl Into<String>) -> Refusal {
+        Refusal { code: self, detail: detail.into(), field: None, line: None }
+    }
+}
+
+impl From<Invalid> for Refusal {
+    fn from(invalid: Invalid) -> Self {
+        Self {
+            code: RefusalCode::Invalid,
+            detail: invalid.to_string(),
+            field: invalid.field,
+            line: invalid.line,
+        }
+    }
+}
+
+/// The message on `stoker.rejected.<project>`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Rejection {
+    /// The subject that the refused message was sent to.
+    pub subject: String,
+    /// Its sequence number, as JetStream's acknowledgement gave it to the sender.
+    pub sequence: u64,
+    /// Its `key`, if that could be read.
+    pub key: Option<String>,
+    /// Its `name`, if that could be read.
+    pub name: Option<String>,
+    /// The cause.
+    #[serde(flatten)]
+    pub refusal: Refusal,
+}
+
+/// The message on `stoker.cancel.<project>`: one of `id` and `key`.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct CancelRequest {
+    /// The job's id.
+    pub id: Option<JobId>,
+    /// The job's key.
+    pub key: Option<String>,
+}
+
+impl Document for CancelRequest {
+    const NOUN: &'static str = "message";
+    const NOT_BUILT: &'static [&'static str] = &[];
+
+    fn finish(self) -> Result<Self, Invalid> {
+        ensure(self.id.is_some() != self.key.is_some(), "id", "give either `id` or `key`")?;
+        Ok(self)
+    }
+}

@@ -1,0 +1,132 @@
+//! The rules of a config that span fields.
+
+use std::collections::BTreeMap;
+
+use super::{Config, ExecutorKind, Pool};
+use crate::document::{Invalid, ensure, nearest};
+use crate::spec::check_image;
+use crate::{Duration, PoolName};
+
+pub(super) fn check(config: &Config) -> Result<(), Invalid> {
+    for (field, url) in [("public_url", &config.public_url), ("worker_url", &config.worker_url)] {
+        if let Some(url) = url {
+            let host = url.strip_prefix("https://").or(url.strip_prefix("http://"));
+            let plain =
+                host.is_some_and(|host| !host.is_empty() && !host.contains(['@', ' ', '?', '#']));
+            ensure(
+                plain,
+                field,
+                "write it like `https://stoker.example.com`, with no password or query",
+            )?;
+        }
+    }
+    ensure(
+        config.attempts.lease >= Duration::seconds(1),
+        "attempts.lease",
+        "is too short to renew; make it at least `1s`",
+    )?;
+    if let Some(image) = &config.kubernetes.worker_image {
+        check_image("kubernetes.worker_image", image)?;
+    }
+    for (name, image) in &config.images {
+        ensure(
+            image.worker.starts_with('/'),
+            &format!("images.{name}.worker"),
+            "must be an absolute path in the image",
+        )?;
+    }
+    if let Some(nats) = &config.nats {
+        ensure(
+            nats.user.is_some() == nats.password.is_some(),
+            "nats",
+            "give both `user` and `password`, or neither",
+        )?;
+    }
+    for (name, pool) in &config.pools {
+        check_pool(name, pool)?;
+    }
+    check_kinds(config)
+}
+
+fn check_pool(name: &PoolName, pool: &Pool) -> Result<(), Invalid> {
+    let require =
+        |holds, field, message: &str| ensure(holds, &format!("pools.{name}.{field}"), message);
+    let (node, usable) = (pool.node, pool.usable());
+    require(
+        node.gpus == 0 || node.gpu_memory.is_some(),
+        "node.gpu_memory",
+        "is missing; give each card's size, such as `24GB`",
+    )?;
+    require(
+        node.gpus > 0 || node.gpu_memory.is_none(),
+        "node.gpus",
+        "is 0, but `gpu_memory` is set; give the number of GPUs",
+    )?;
+    require(
+        usable.cpus.0 > 0,
+        "node.cpus",
+        "leaves nothing for jobs; make it larger than `reserved.cpus`",
+    )?;
+    require(
+        usable.memory.0 > 0,
+        "node.memory",
+        "leaves nothing for jobs; make it larger than `reserved.memory`",
+    )?;
+    require(pool.max != Some(0), "max", "would let no job run; make it at least 1, or remove it")?;
+    require(pool.start_timeout > Duration::ZERO, "start_timeout", "must be more than zero")?;
+    require(pool.shm.is_none_or(|shm| shm.0 > 0), "shm", "must be more than zero")?;
+    let priced = pool.price.is_none_or(|price| price.hourly.is_finite() && price.hourly >= 0.0);
+    require(priced, "price.hourly", "must be a number, zero or more")?;
+    require(
+        pool.slots != Some(0),
+        "slots",
+        "would let no job run; make it at least 1, or remove it",
+    )?;
+    require(
+        pool.slots.is_none() || pool.executor == ExecutorKind::Local,
+        "slots",
+        "applies only to `executor: local`; remove it",
+    )?;
+    if pool.executor == ExecutorKind::Local {
+        for (field, given) in [
+            ("selector", !pool.selector.is_empty()),
+            ("tolerations", !pool.tolerations.is_empty()),
+            ("template", pool.template.is_some()),
+            ("shm", pool.shm.is_some()),
+        ] {
+            require(!given, field, "applies only to `executor: kubernetes`; remove it")?;
+        }
+    }
+    Ok(())
+}
+
+fn check_kinds(config: &Config) -> Result<(), Invalid> {
+    ensure(
+        !config.kinds.is_empty(),
+        "kinds",
+        "is missing; add a kind that uses your pools, like `rl: {models: [ppo], pools: [NAME]}`",
+    )?;
+    let mut owners = BTreeMap::new();
+    for (name, kind) in &config.kinds {
+        let field = format!("kinds.{name}.pools");
+        ensure(!kind.pools.is_empty(), &field, "is empty; list at least one pool")?;
+        if let Some(missing) = kind.pools.iter().find(|pool| !config.pools.contains_key(pool)) {
+            let fix = match nearest(missing.as_str(), config.pools.keys().map(PoolName::as_str)) {
+                Some(guess) => format!("did you mean `{guess}`?"),
+                None => "add it under `pools`".to_owned(),
+            };
+            return Err(Invalid::new(field, format!("there is no pool `{missing}`; {fix}")));
+        }
+        if let Some(image) = &kind.image {
+            check_image(&format!("kinds.{name}.image"), image)?;
+        }
+        for model in &kind.models {
+            if let Some(other) = owners.insert(model, name).filter(|&other| other != name) {
+                let message =
+                    format!("`{model}` is also a model of kind `{other}`; list it under one kind");
+                return Err(Invalid::new(format!("kinds.{name}.models"), message));
+            }
+        }
+    }
+    Ok(())
+}

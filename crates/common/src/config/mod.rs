@@ -1,0 +1,226 @@
+//! The operator's `stoker.yaml`.
+
+mod check;
+mod pool;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+pub use pool::{ExecutorKind, NodeShape, Pool, Price, Provider, ProviderKind, Reserved};
+
+use crate::document::{self, Document, Invalid};
+use crate::{Duration, KindName, PoolName, Project};
+
+/// Stoker's config. Every field has a default.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+#[schemars(title = "Stoker config")]
+pub struct Config {
+    /// Where clients reach the dispatcher.
+    pub public_url: Option<String>,
+    /// Where workers reach the dispatcher, if not at `public_url`.
+    pub worker_url: Option<String>,
+    /// The currency that prices are in.
+    #[serde(default = "euro")]
+    pub currency: String,
+    /// The projects that may submit jobs. Without this block, any may.
+    pub projects: Option<BTreeMap<Project, Option<ProjectSettings>>>,
+    /// Routing. By default `rl`, `supervised` and `cpu`, as far as their pools exist.
+    #[serde(default)]
+    pub kinds: BTreeMap<KindName, Kind>,
+    /// Where jobs run. By default `ci-rl`, `ci-training` and `ci-compile-cpu`.
+    #[serde(default)]
+    pub pools: BTreeMap<PoolName, Pool>,
+    /// What is known about images, by their exact reference.
+    #[serde(default)]
+    pub images: BTreeMap<String, Image>,
+    /// Leases and retries.
+    #[serde(default)]
+    pub attempts: Attempts,
+    /// The cluster that `kubernetes` pools are in.
+    #[serde(default)]
+    pub kubernetes: Kubernetes,
+    /// How `local` pools run jobs.
+    #[serde(default)]
+    pub local: Local,
+    /// The NATS server to take jobs from and send events to.
+    pub nats: Option<Nats>,
+    /// 64 hex digits that encrypt commands and `env` at rest. By default, a file in the data folder.
+    pub encryption_key: Option<SecretSource>,
+}
+
+fn euro() -> String {
+    "EUR".to_owned()
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        document::glean(include_bytes!("defaults.yaml")).expect("the built-in config is valid")
+    }
+}
+
+impl Document for Config {
+    const NOUN: &'static str = "config";
+    const NOT_BUILT: &'static [&'static str] = &[
+        "warm",
+        "min",
+        "fallback",
+        "on_node_start",
+        "on_node_ready",
+        "gitlab",
+        "storage",
+        "secrets",
+        "mounts",
+        "scaleway",
+        "autoscaler",
+        "command",
+        "slurm",
+    ];
+
+    fn finish(mut self) -> Result<Self, Invalid> {
+        let defaults = Self::default();
+        if self.pools.is_empty() {
+            self.pools = defaults.pools;
+        }
+        if self.kinds.is_empty() {
+            self.kinds = defaults.kinds;
+            self.kinds.retain(|_, kind| {
+                kind.pools.retain(|pool| self.pools.contains_key(pool));
+                !kind.pools.is_empty()
+            });
+        }
+        for model in self.kinds.values_mut().flat_map(|kind| &mut kind.models) {
+            *model = model.trim().to_lowercase();
+        }
+        check::check(&self)?;
+        Ok(self)
+    }
+}
+
+impl Config {
+    /// Refuses a project that the `projects` block leaves out.
+    pub fn admit_project(&self, project: &Project) -> Result<(), Invalid> {
+        let listed = self.projects.as_ref().is_none_or(|projects| projects.contains_key(project));
+        document::ensure(
+            listed,
+            "project",
+            format!("`{project}` is not a project here; the operator lists them under `projects`"),
+        )
+    }
+}
+
+/// A project's settings. It has none yet: being listed is what counts.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ProjectSettings {}
+
+/// A class of jobs that share pools and an image.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Kind {
+    /// The models that mean this kind.
+    #[serde(default)]
+    pub models: Vec<String>,
+    /// In order of preference. A job goes to the first whose nodes are large enough.
+    pub pools: Vec<PoolName>,
+    /// The image for jobs that name none.
+    pub image: Option<String>,
+}
+
+/// What is known about an image.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Image {
+    /// The path of `stoker-worker` in the image. Its pods then start without an init container.
+    pub worker: String,
+}
+
+/// Leases and retries.
+#[derive(Clone, Copy, Debug, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Attempts {
+    /// How long a job keeps running while its worker cannot reach the dispatcher.
+    pub lease: Duration,
+    /// The time between SIGTERM and SIGKILL when a job is stopped.
+    pub grace: Duration,
+    /// How often a job is retried for failures that are not its own.
+    pub infrastructure_retries: u32,
+}
+
+impl Default for Attempts {
+    fn default() -> Self {
+        Self {
+            lease: Duration::minutes(15),
+            grace: Duration::seconds(30),
+            infrastructure_retries: 3,
+        }
+    }
+}
+
+/// The cluster that `kubernetes` pools are in.
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Kubernetes {
+    /// Where job pods are made. By default, the namespace of the credentials.
+    pub namespace: Option<String>,
+    /// A kubeconfig file. By default `KUBECONFIG`, `~/.kube/config`, then the pod's service account.
+    pub kubeconfig: Option<PathBuf>,
+    /// A context in the kubeconfig. By default, its current one.
+    pub context: Option<String>,
+    /// An image with `/stoker-worker` in it, which an init container copies into each pod.
+    pub worker_image: Option<String>,
+}
+
+/// How `local` pools run jobs.
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Local {
+    /// More of the dispatcher's variables for jobs to inherit. A name may end in `*`.
+    #[serde(default)]
+    pub pass_env: Vec<String>,
+}
+
+/// A NATS server with JetStream.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Nats {
+    /// Such as `nats://nats.example.com:4222`.
+    pub url: String,
+    /// The user to sign in as.
+    pub user: Option<String>,
+    /// That user's password.
+    pub password: Option<SecretSource>,
+}
+
+/// Where a secret is kept.
+#[derive(Clone, Debug, JsonSchema)]
+#[serde(rename_all = "snake_case", deny_unknown_fields)]
+pub enum SecretSource {
+    /// In this file.
+    File(PathBuf),
+    /// In this environment variable.
+    Env(String),
+}
+
+impl<'de> Deserialize<'de> for SecretSource {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        // Read as an enum, a secret pasted here would be quoted back as an unknown variant.
+        #[derive(Deserialize)]
+        #[serde(deny_unknown_fields)]
+        struct Either {
+            file: Option<PathBuf>,
+            env: Option<String>,
+        }
+
+        match Either::deserialize(deserializer) {
+            Ok(Either { file: Some(path), env: None }) => Ok(Self::File(path)),
+            Ok(Either { file: None, env: Some(name) }) => Ok(Self::Env(name)),
+            _ => Err(serde::de::Error::custom(
+                "say where the secret is kept, as `{file: PATH}` or `{env: NAME}`",
+            )),
+        }
+    }
+}

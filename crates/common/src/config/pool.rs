@@ -1,0 +1,155 @@
+//! A pool's settings.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::{Bytes, Cpus, Duration, GpuMemory, Resources};
+
+/// A group of like nodes.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Pool {
+    /// What runs the pool's jobs.
+    #[serde(default)]
+    pub executor: ExecutorKind,
+    /// The labels that the pool's nodes have.
+    #[serde(default)]
+    pub selector: BTreeMap<String, String>,
+    /// One node, as it is sold.
+    pub node: NodeShape,
+    /// What the system and its daemons take of each node.
+    #[serde(default)]
+    pub reserved: Reserved,
+    /// The most nodes that run jobs at once. By default, all of them.
+    pub max: Option<u32>,
+    /// How many jobs a `local` pool runs at once. By default, the number of CPU cores.
+    pub slots: Option<u32>,
+    /// What a node costs.
+    pub price: Option<Price>,
+    /// What adds and removes nodes.
+    #[serde(default)]
+    pub provider: Provider,
+    /// Kubernetes tolerations for the pool's taints. `nvidia.com/gpu` is always tolerated.
+    #[serde(default)]
+    pub tolerations: Vec<serde_json::Map<String, serde_json::Value>>,
+    /// A Kubernetes pod template to start from. The job's container is named `job`.
+    pub template: Option<serde_json::Map<String, serde_json::Value>>,
+    /// The size of `/dev/shm`. By default half the job's memory, and never more than all of it.
+    pub shm: Option<Bytes>,
+    /// How long an attempt may take to start, pulling its image included.
+    #[serde(default = "quarter_hour")]
+    pub start_timeout: Duration,
+    /// How long smaller jobs may pass one that does not fit, before a node is held for it.
+    #[serde(default = "five_minutes")]
+    pub hold_after: Duration,
+}
+
+fn quarter_hour() -> Duration {
+    Duration::minutes(15)
+}
+
+fn five_minutes() -> Duration {
+    Duration::minutes(5)
+}
+
+fn one_minute() -> Duration {
+    Duration::minutes(1)
+}
+
+impl Pool {
+    /// What one node can give to jobs: its shape less what is reserved.
+    pub fn usable(&self) -> Resources {
+        let NodeShape { gpus, cpus, memory, .. } = self.node;
+        let reserved = Resources {
+            gpus: 0,
+            cpus: self.reserved.cpus.unwrap_or(Cpus((cpus.0 / 10).min(1000))),
+            memory: self.reserved.memory.unwrap_or(Bytes(memory.0 / 10).whole_mebibytes()),
+        };
+        Resources { gpus, cpus, memory } - reserved
+    }
+}
+
+/// What runs a pool's jobs.
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
+#[serde(rename_all = "snake_case")]
+pub enum ExecutorKind {
+    /// One pod per attempt.
+    #[default]
+    Kubernetes,
+    /// Child processes of the dispatcher. Images are not used.
+    Local,
+}
+
+impl ExecutorKind {
+    /// Whether its jobs run in their image.
+    pub fn uses_images(self) -> bool {
+        self != Self::Local
+    }
+}
+
+impl fmt::Display for ExecutorKind {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+/// One node, as it is sold.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct NodeShape {
+    /// Whole GPUs.
+    #[serde(default)]
+    pub gpus: u32,
+    /// Each card's nominal size.
+    pub gpu_memory: Option<GpuMemory>,
+    /// CPU cores.
+    pub cpus: Cpus,
+    /// Host memory.
+    pub memory: Bytes,
+}
+
+/// What the system and its daemons take of each node.
+#[derive(Clone, Copy, Debug, Default, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Reserved {
+    /// By default a tenth of the node's, up to one core.
+    pub cpus: Option<Cpus>,
+    /// By default a tenth of the node's.
+    pub memory: Option<Bytes>,
+}
+
+/// What a node costs.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Price {
+    /// For one node for one hour.
+    pub hourly: f64,
+    /// The unit that a node's time is billed in.
+    #[serde(default = "one_minute")]
+    pub increment: Duration,
+    /// The least time that a node is billed for.
+    #[serde(default = "one_minute")]
+    pub minimum: Duration,
+}
+
+/// What adds and removes a pool's nodes.
+#[derive(Clone, Copy, Debug, Default, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Provider {
+    /// Which provider.
+    pub r#type: ProviderKind,
+}
+
+/// A way of adding and removing nodes.
+#[derive(Clone, Copy, Debug, Default, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum ProviderKind {
+    /// Stoker uses the nodes that are there, and neither adds nor removes any.
+    #[default]
+    Static,
+}

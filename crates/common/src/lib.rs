@@ -1,0 +1,29 @@
+//! The types that Stoker's parts agree on: job specs, config, job records and wire messages.
+//!
+//! Nothing here does I/O or reads a clock.
+//!
+//! This crate's Rust API is internal to Stoker and may change in any release. What is stable is
+//! the YAML and JSON that these types read and write.
+
+pub mod api;
+pub mod config;
+pub mod document;
+mod names;
+mod progress;
+pub mod protocol;
+mod reason;
+mod record;
+mod resources;
+mod spec;
+mod text;
+mod time;
+mod units;
+
+pub use names::{AttemptId, JobId, KindName, PoolName, Project};
+pub use progress::{Metric, Progress};
+pub use reason::{Budget, Cause, Reason, exit};
+pub use record::{Attempt, Cost, Job, Limits, Needs, Route, RouteReason, State};
+pub use resources::Resources;
+pub use spec::{Command, EnvName, JobSpec, Priority};
+pub use time::{Duration, Timestamp};
+pub use units::{Bytes, Cpus, GpuMemory};

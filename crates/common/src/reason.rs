@@ -1,0 +1,124 @@
+//! Why a job is in the state it is in.
+
+use std::fmt;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+/// Exit codes of `stoker run` and `stoker wait`, other than the job's own.
+pub mod exit {
+    /// The job, config or command line was refused.
+    pub const INVALID: u8 = 123;
+    /// The job ran, or waited, for longer than it was allowed to.
+    pub const TIMEOUT: u8 = 124;
+    /// Stoker or the infrastructure failed.
+    pub const INFRASTRUCTURE: u8 = 125;
+    /// The job was cancelled.
+    pub const CANCELLED: u8 = 130;
+}
+
+/// Why a job waits, or why it or one of its attempts ended. Later releases may add reasons.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Reason {
+    /// The pool has no node that is ready.
+    NoNodes,
+    /// The pool's nodes are busy.
+    PoolFull,
+    /// The pool's nodes are smaller than the config says, and too small for this job.
+    NodesTooSmall,
+    /// The node with room is being kept for a larger job that has waited longer.
+    NodeHeld,
+    /// The job will be tried again after a pause.
+    Backoff,
+    /// The last attempt may still be running, so the next waits until it cannot be.
+    Fencing,
+    /// The attempt is being set up on its node.
+    Launching,
+    /// The namespace's quota has no room for the attempt yet.
+    Quota,
+    /// The attempt has been told to stop.
+    Stopping,
+    /// The command exited with 0.
+    Completed,
+    /// The command exited with another code, or was killed by a signal.
+    ExitCode,
+    /// The job used more memory than it was given.
+    OutOfMemory,
+    /// The command could not be started.
+    CommandNotFound,
+    /// The job ran for longer than its `timeout`.
+    Timeout,
+    /// The job waited for longer than its `queue_timeout`.
+    QueueTimeout,
+    /// Someone cancelled the job.
+    Cancelled,
+    /// The image could not be pulled.
+    ImagePull,
+    /// Stoker's config or permissions do not let the job run.
+    Configuration,
+    /// The node was removed or shut down.
+    NodeLost,
+    /// The pod was evicted, preempted or deleted, or the worker was told to stop.
+    Evicted,
+    /// The pod or worker process is gone without a result.
+    Lost,
+    /// The worker could not reach the dispatcher for a whole lease.
+    LeaseExpired,
+    /// The worker failed.
+    WorkerFailed,
+    /// The cluster would not put the pod on its node.
+    Unschedulable,
+    /// The command had not started when the pool's `start_timeout` passed.
+    StartTimeout,
+    /// A reason from a later release.
+    #[serde(other)]
+    #[schemars(skip)]
+    Unknown,
+}
+
+/// Which allowance pays for the next attempt.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Budget {
+    /// The job's own `retries`.
+    Job,
+    /// The operator's `attempts.infrastructure_retries`.
+    Infrastructure,
+}
+
+impl Reason {
+    /// The budget that an attempt ending this way draws on, or `None` if it is never retried.
+    pub fn budget(self) -> Option<Budget> {
+        match self {
+            Self::ExitCode | Self::OutOfMemory => Some(Budget::Job),
+            Self::NodeLost
+            | Self::Evicted
+            | Self::Lost
+            | Self::LeaseExpired
+            | Self::WorkerFailed
+            | Self::Unschedulable
+            | Self::StartTimeout => Some(Budget::Infrastructure),
+            _ => None,
+        }
+    }
+
+    /// Attaches the sentence that a person reads.
+    pub fn because(self, message: impl Into<String>) -> Cause {
+        Cause { reason: self, message: message.into() }
+    }
+}
+
+impl fmt::Display for Reason {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+/// A reason for programs, with its message for people.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Cause {
+    /// What happened.
+    pub reason: Reason,
+    /// The particulars, and what to do about them.
+    pub message: String,
+}

@@ -1,0 +1,240 @@
+//! A job's public record: all that events, lists and pod specs may carry.
+//!
+//! These types are stored and sent, so a new field needs a default and none may be renamed.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::str::FromStr;
+
+use schemars::JsonSchema;
+use serde::de::IntoDeserializer;
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    AttemptId, Bytes, Cause, Cpus, Duration, GpuMemory, JobId, KindName, PoolName, Progress,
+    Project, Reason, Resources, Timestamp, exit,
+};
+
+/// A job as it reads back. Its command and `env` are private and are never part of it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Job {
+    /// Unique to this dispatcher's store.
+    pub id: JobId,
+    /// The name it was given, or else its model or kind.
+    pub name: String,
+    /// The project it belongs to.
+    pub project: Project,
+    /// The sweep it is part of. Always null in this release.
+    pub sweep: Option<String>,
+    /// Its idempotency key.
+    pub key: Option<String>,
+    /// The job that `stoker retry` made this one from.
+    pub retry_of: Option<JobId>,
+    /// Its model, in lower case.
+    pub model: Option<String>,
+    /// The kind it was routed as.
+    pub kind: KindName,
+    /// The pool it runs in.
+    pub pool: PoolName,
+    /// The image it runs in, where its pool uses images.
+    pub image: Option<String>,
+    /// Why it went to that pool.
+    pub route: Route,
+    /// What it asked for.
+    #[serde(flatten)]
+    pub needs: Needs,
+    /// Higher goes first.
+    pub priority: i32,
+    /// How long and how often it may try.
+    #[serde(flatten)]
+    pub limits: Limits,
+    /// Free-form, for search.
+    pub labels: BTreeMap<String, String>,
+    /// Where it is in its life.
+    pub state: State,
+    /// Why it waits or why it ended.
+    pub reason: Option<Reason>,
+    /// The reason in words.
+    pub message: Option<String>,
+    /// The command's exit code, once the job has ended; 128 + N for signal N.
+    pub exit_code: Option<i32>,
+    /// Every try, oldest first.
+    pub attempts: Vec<Attempt>,
+    /// What the latest attempt has reported.
+    pub progress: Progress,
+    /// When it was accepted.
+    pub submitted_at: Timestamp,
+    /// When its command first started.
+    pub started_at: Option<Timestamp>,
+    /// When it reached its final state.
+    pub finished_at: Option<Timestamp>,
+    /// What its ended attempts cost, where its pool has a price.
+    pub cost: Option<Cost>,
+}
+
+impl Job {
+    /// The latest attempt's id.
+    pub fn last_attempt(&self) -> Option<AttemptId> {
+        self.attempts.last().map(|attempt| AttemptId { job: self.id, number: attempt.number })
+    }
+
+    /// Sets `reason` and `message` together.
+    pub fn set_cause(&mut self, cause: Option<Cause>) {
+        (self.reason, self.message) = cause.map(|cause| (cause.reason, cause.message)).unzip();
+    }
+
+    /// What `stoker run` exits with for this job once it has ended.
+    pub fn exit_status(&self) -> u8 {
+        match self.reason {
+            Some(Reason::Completed) => 0,
+            Some(Reason::Cancelled) => exit::CANCELLED,
+            Some(Reason::Timeout | Reason::QueueTimeout) => exit::TIMEOUT,
+            Some(Reason::ExitCode | Reason::OutOfMemory | Reason::CommandNotFound) => self
+                .exit_code
+                .and_then(|code| code.try_into().ok())
+                .filter(|&code| code != 0)
+                .unwrap_or(1),
+            _ => exit::INFRASTRUCTURE,
+        }
+    }
+}
+
+/// Where a job is in its life.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
+#[serde(rename_all = "snake_case")]
+pub enum State {
+    /// Waiting for a node.
+    Queued,
+    /// Has a node; its command has not begun.
+    Starting,
+    /// Its command is running.
+    Running,
+    /// Its command exited with 0.
+    Succeeded,
+    /// It ended badly and has no retry left.
+    Failed,
+    /// Someone cancelled it.
+    Cancelled,
+}
+
+impl State {
+    /// The states that a job can still leave.
+    pub const UNFINISHED: [Self; 3] = [Self::Queued, Self::Starting, Self::Running];
+    /// The states that a job never leaves.
+    pub const FINAL: [Self; 3] = [Self::Succeeded, Self::Failed, Self::Cancelled];
+
+    /// Whether the job has ended for good.
+    pub fn is_final(self) -> bool {
+        Self::FINAL.contains(&self)
+    }
+}
+
+impl fmt::Display for State {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+impl FromStr for State {
+    type Err = serde::de::value::Error;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        Self::deserialize(text.into_deserializer())
+    }
+}
+
+/// What a job asks of a node.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
+pub struct Needs {
+    /// Whole GPUs, all on one node.
+    pub gpus: u32,
+    /// The least memory that each GPU must have.
+    pub gpu_memory: Option<GpuMemory>,
+    /// CPU cores; null means the job's share of the node.
+    pub cpus: Option<Cpus>,
+    /// Host memory; null means the job's share of the node.
+    pub memory: Option<Bytes>,
+}
+
+/// How long and how often a job may try.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Limits {
+    /// How long each attempt's command may run.
+    pub timeout: Duration,
+    /// How long the job may wait for each attempt.
+    pub queue_timeout: Option<Duration>,
+    /// How often its own failures are retried.
+    pub retries: u32,
+}
+
+/// Why a job went to its pool.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Route {
+    /// The rule that decided.
+    pub reason: RouteReason,
+    /// The decision in words.
+    pub message: String,
+}
+
+/// The rule that chose a job's pool. Later releases may add rules.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum RouteReason {
+    /// The first pool of the kind that its model belongs to.
+    Model,
+    /// The first pool of the kind that it named.
+    Kind,
+    /// A later pool of its kind, because the earlier ones are too small.
+    Size,
+    /// The pool that it named.
+    Pool,
+    /// A rule from a later release.
+    #[serde(other)]
+    #[schemars(skip)]
+    Unknown,
+}
+
+/// One try at running a job.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Attempt {
+    /// Counts from 1.
+    pub number: u32,
+    /// The pool it ran in.
+    pub pool: PoolName,
+    /// The node it ran on, where that is known.
+    pub node: Option<String>,
+    /// What it held on that node.
+    pub resources: Resources,
+    /// When it was given its node.
+    pub placed_at: Timestamp,
+    /// When its command started.
+    pub started_at: Option<Timestamp>,
+    /// When it ended.
+    pub finished_at: Option<Timestamp>,
+    /// Why it ended.
+    pub reason: Option<Reason>,
+    /// The reason in words.
+    pub message: Option<String>,
+    /// The command's exit code; 128 + N for signal N.
+    pub exit_code: Option<i32>,
+}
+
+/// An amount of money.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Cost {
+    /// In whole units of the currency.
+    pub amount: f64,
+    /// As the config names it.
+    pub currency: String,
+}
+
+impl fmt::Display for Cost {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let decimals = if self.amount < 1.0 { 4 } else { 2 };
+        write!(f, "{} {:.decimals$}", self.currency, self.amount)
+    }
+}

@@ -1,0 +1,78 @@
+use stoker_common::config::Config;
+use stoker_common::document::read;
+
+const POOL: &str =
+    "pools:\n  ci-rl:\n    node: {gpus: 1, gpu_memory: 24GB, cpus: 8, memory: 48Gi}\n";
+
+fn error(source: &str) -> String {
+    read::<Config>(source.as_bytes()).unwrap_err().in_file("stoker.yaml").to_string()
+}
+
+#[test]
+fn an_empty_config_has_the_default_routing() {
+    let config = read::<Config>(b"# nothing yet\n").unwrap();
+    assert_eq!(
+        config.kinds.keys().map(|kind| kind.as_str()).collect::<Vec<_>>(),
+        ["cpu", "rl", "supervised"]
+    );
+    assert_eq!(config.pools.len(), 3);
+}
+
+#[test]
+fn default_kinds_keep_to_the_pools_that_exist() {
+    let config = read::<Config>(POOL.as_bytes()).unwrap();
+    let kinds: Vec<_> =
+        config.kinds.iter().map(|(name, kind)| (name.as_str(), kind.pools.len())).collect();
+    assert_eq!(kinds, [("rl", 1)]);
+}
+
+#[test]
+fn errors_name_the_line_of_a_nested_field() {
+    for (rest, expected) in [
+        ("    selectr: {}", "4: pools.ci-rl.selectr: unknown field; did you mean `selector`?"),
+        (
+            "    executor: kubernets",
+            "4: pools.ci-rl.executor: `kubernets`: unknown value; did you mean `kubernetes`?",
+        ),
+        ("    max: 0", "4: pools.ci-rl.max: would let no job run"),
+        ("    price: {}", "4: pools.ci-rl.price.hourly: is missing"),
+        ("    reserved: {memory: 48Gi}", "3: pools.ci-rl.node.memory: leaves nothing for jobs"),
+        ("    warm: []", "4: pools.ci-rl.warm: is not supported by this version"),
+        (
+            "    provider: {type: scaleway}",
+            "4: pools.ci-rl.provider.type: `scaleway`: is not supported by this version",
+        ),
+        (
+            "kinds:\n  rl:\n    pools: [ci_rl]",
+            "6: kinds.rl.pools: there is no pool `ci_rl`; did you mean `ci-rl`?",
+        ),
+        (
+            "kinds:\n  a: {models: [ppo], pools: [ci-rl]}\n  b: {models: [PPO], pools: [ci-rl]}",
+            "6: kinds.b.models: `ppo` is also a model of kind `a`",
+        ),
+        (
+            "images:\n  r.example.com/a:1:\n    worker: bin/w",
+            "6: images.r.example.com/a:1.worker: must be an absolute path",
+        ),
+        ("public_url: stoker.example.com", "4: public_url: write it like"),
+    ] {
+        let error = error(&format!("{POOL}{rest}\n"));
+        assert!(error.starts_with(&format!("stoker.yaml:{expected}")), "{error}");
+    }
+}
+
+#[test]
+fn a_secret_pasted_into_the_config_is_refused_and_not_repeated() {
+    let expected = "stoker.yaml:1: encryption_key: say where the secret is kept, as `{file: PATH}` or `{env: NAME}`";
+    assert_eq!(error("encryption_key: hunter2"), expected);
+}
+
+#[test]
+fn only_listed_projects_are_admitted_once_any_is_listed() {
+    let admits = |source: &str, project: &str| {
+        read::<Config>(source.as_bytes()).unwrap().admit_project(&project.parse().unwrap()).is_ok()
+    };
+    assert!(admits("", "anything"));
+    assert!(admits("projects:\n  vision:\n  speech: {}", "vision"));
+    assert!(!admits("projects:\n  vision:\n", "default"));
+}

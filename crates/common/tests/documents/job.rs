@@ -1,0 +1,187 @@
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use serde_json::{Value, json};
+use stoker_common::JobSpec;
+use stoker_common::document::read;
+
+const CLEAN: &str = "name: café\nmodel: ppo\ngpu_memory: 24GB\ncommand: |\n  cd src\n  python train.py\nenv:\n  SEED: 7\n";
+
+fn job(source: impl AsRef<[u8]>) -> Value {
+    serde_json::to_value(read::<JobSpec>(source.as_ref()).unwrap()).unwrap()
+}
+
+fn error(source: impl AsRef<[u8]>) -> String {
+    read::<JobSpec>(source.as_ref()).unwrap_err().in_file("job.yaml").to_string()
+}
+
+#[test]
+fn a_file_gives_the_same_job_however_it_was_saved() {
+    let windows = format!("\u{feff}{}", CLEAN.replace('\n', "\r\n"));
+    let saved: [Vec<u8>; 8] = [
+        windows.clone().into(),
+        windows.encode_utf16().flat_map(u16::to_le_bytes).collect(),
+        windows.encode_utf16().flat_map(u16::to_be_bytes).collect(),
+        CLEAN.replace('\n', "\r").into(),
+        CLEAN.replace("ppo", "PPO ").into(),
+        CLEAN.replace("24GB", "24 gb").into(),
+        CLEAN.replace("24GB", "24Gi").into(),
+        format!("# a comment\n---\n{CLEAN}\n\n...\n").into(),
+    ];
+    for source in saved {
+        assert_eq!(job(&source), job(CLEAN), "{}", String::from_utf8_lossy(&source));
+    }
+}
+
+#[test]
+fn json_is_read_as_other_programs_write_it() {
+    let source = "{\n\t\"name\":\"\\ud83d\\ude00 a\\/b\",\n\t\"model\":\"ppo\",\"gpus\":null,\"command\":[\"a\",1],\"env\":{\"LR\":1e-4,\"ON\":true}\n}";
+    let expected = json!({"name": "😀 a/b", "model": "ppo", "command": ["a", "1"], "env": {"LR": "1e-4", "ON": "true"}});
+    assert_eq!(job(source), expected);
+}
+
+#[test]
+fn values_are_kept_as_written() {
+    for value in [
+        "1e-4",
+        "3.10",
+        "007",
+        "0x1F",
+        "1_000",
+        "True",
+        "no",
+        "12:30",
+        "2027-01-01",
+        ".inf",
+        "+1",
+        "null",
+        "~",
+        "",
+    ] {
+        let job = job(format!(
+            "kind: rl\ncommand:\n- echo\n- {value}\nenv:\n  X: {value}\nlabels:\n  x: {value}\n"
+        ));
+        assert_eq!([&job["env"]["X"], &job["command"][1], &job["labels"]["x"]], [value; 3]);
+    }
+}
+
+#[test]
+fn the_program_true_is_a_command() {
+    assert_eq!(job("{kind: cpu, command: true}")["command"], "true");
+}
+
+#[test]
+fn a_stored_spec_reads_back_the_same() {
+    let spec = read::<JobSpec>(
+        format!("{CLEAN}cpus: 0.5\nmemory: 1.5Gi\npriority: high\ntimeout: 90m\n").as_bytes(),
+    )
+    .unwrap();
+    let stored = serde_json::to_vec(&spec).unwrap();
+    assert_eq!(serde_json::from_slice::<JobSpec>(&stored).unwrap(), spec);
+    assert_eq!(read::<JobSpec>(&stored).unwrap(), spec);
+}
+
+#[test]
+fn errors_name_the_file_the_line_the_field_and_the_fix() {
+    for (line, expected) in [
+        ("gpu_mem: 24GB", "gpu_mem: unknown field; did you mean `gpu_memory`?"),
+        ("gpu: 1", "gpu: unknown field; did you mean `gpus`?"),
+        ("Timeout: 1h", "Timeout: unknown field; did you mean `timeout`?"),
+        ("environment: {}", "environment: unknown field; did you mean `env`?"),
+        ("zzz: 1", "zzz: unknown field; the known ones are name, command,"),
+        ("gpus: -1", "gpus: expected a whole number"),
+        ("gpus: 0.5", "gpus: expected a whole number"),
+        ("memory: 16", "memory: `16` has no unit; write `16GB`"),
+        ("timeout: 0s", "timeout: must be more than zero"),
+        ("priority: urgent", "priority: `urgent` is not a priority"),
+        ("retries: 1000", "retries: is too many; the most is 100"),
+        ("image: my image", "image: is not an image reference"),
+        ("name: \"a\\u001b[2J\"", "name: must be one line"),
+        ("env: {A: [1]}", "env.A: expected a single value"),
+        (
+            "env: {NVIDIA_VISIBLE_DEVICES: all}",
+            "env.NVIDIA_VISIBLE_DEVICES: NVIDIA_VISIBLE_DEVICES could reach another job's GPU",
+        ),
+        ("model: dqn", "`model` is given twice"),
+    ] {
+        let error = error(format!("model: ppo\ncommand: x\n{line}\n"));
+        assert!(error.starts_with(&format!("job.yaml:3: {expected}")), "{error}");
+    }
+}
+
+#[test]
+fn a_file_that_is_not_one_job_says_so() {
+    for (source, expected) in [
+        (&b""[..], "the job is empty"),
+        (b"model: ppo", "job.yaml: command: is missing"),
+        (b"command: x", "job.yaml: model: is missing"),
+        (b"model: ppo\ncommand:\n", "job.yaml:2: command: is empty"),
+        (b"- model: ppo", "job.yaml:1: expected `name: value` pairs"),
+        (b"model: ppo\ncommand: x\n---\nmodel: dqn\n", "give each job its own file"),
+        (b"model: ppo\nenv:\n\tA: b\n", "indent with spaces"),
+        (b"model: ppo\nname: caf\xe9\n", "job.yaml:2: this is not UTF-8"),
+    ] {
+        assert!(error(source).contains(expected), "{}", error(source));
+    }
+}
+
+#[test]
+fn a_field_whose_feature_is_not_built_is_refused() {
+    for field in [
+        "secrets",
+        "workdir",
+        "outputs",
+        "setup",
+        "mounts",
+        "stall_timeout",
+        "group",
+        "matrix",
+        "gates",
+    ] {
+        let expected =
+            format!("job.yaml:3: {field}: is not supported by this version of Stoker; remove it");
+        assert_eq!(error(format!("model: ppo\ncommand: x\n{field}: x")), expected);
+    }
+}
+
+#[test]
+fn errors_never_repeat_a_private_value() {
+    for line in [
+        "env: TOKEN=hunter2",
+        "env: [TOKEN=hunter2]",
+        "env: {TOKEN=hunter2}",
+        "env: {TOKEN:hunter2}",
+        "env: {TOKEN hunter2}",
+        "env: {A=hunter2, A=hunter2}",
+        "env: {TOKEN: !hunter2}",
+        "env: {TOKEN: *hunter2}",
+        "env: {TOKEN: {hunter2}}",
+        "env: {TOKEN: \"hunter2\\0\"}",
+        "env: {TOKEN: \"hunter2}",
+        "TOKEN=hunter2: x",
+        "command: {login: hunter2}",
+    ] {
+        let error = error(format!(
+            "model: ppo\n{line}\n{}",
+            if line.starts_with("command") { "" } else { "command: x" }
+        ));
+        assert!(!error.contains("hunter2"), "{error}");
+    }
+}
+
+#[test]
+fn aliases_cannot_blow_a_small_file_up() {
+    let aliases: String = (0..500).map(|n| format!("  V{n}: *big\n")).collect();
+    let source =
+        format!("model: ppo\ncommand: x\nenv:\n  A: &big {}\n{aliases}", "x".repeat(100_000));
+    assert!(error(source).contains("too many values or aliases"));
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+    #[test]
+    fn any_text_survives_the_trip_through_json(value in "[^\\x00]{0,40}") {
+        let spec = json!({"kind": "rl", "command": ["echo", value], "env": {"X": value}});
+        prop_assert_eq!(job(spec.to_string()), spec);
+    }
+}

@@ -1,0 +1,6 @@
+//! Job and config files, as people write, save and mistype them.
+
+#![cfg(test)]
+
+mod config;
+mod job;

@@ -1,0 +1,192 @@
+//! A job as the planner holds and stores it: its record, and what it is waiting for.
+
+use serde::{Deserialize, Serialize};
+use stoker_common::config::Config;
+use stoker_common::protocol::Terms;
+use stoker_common::{Attempt, AttemptId, Cause, Duration, Job, Reason, Timestamp};
+
+use crate::{Action, Effect, Stage};
+
+/// Time for a killed job to be gone, and for two clocks to have run at different rates.
+const FENCE_MARGIN: Duration = Duration::seconds(2);
+/// Time beyond the grace period for a stopped job to be reported and its pod removed.
+const STOP_MARGIN: Duration = Duration::seconds(30);
+
+/// A job and its place in the planner. This is a stored format.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Entry {
+    /// Its place among all jobs ever submitted, which is its age.
+    pub number: u64,
+    /// Its public record.
+    pub job: Job,
+    pub(crate) phase: Phase,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Phase {
+    Queued {
+        since: Timestamp,
+    },
+    /// Between attempts, and not yet allowed back into the queue.
+    Paused {
+        until: Timestamp,
+    },
+    Launching(Launching),
+    Running(Running),
+    Done,
+}
+
+/// An attempt that has a node, and that no worker has claimed.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Launching {
+    pub(crate) terms: Terms,
+    pub(crate) queued_since: Timestamp,
+    /// What `start_timeout` counts from.
+    pub(crate) since: Timestamp,
+    pub(crate) stage: Stage,
+    pub(crate) stage_since: Timestamp,
+}
+
+/// An attempt that a worker has claimed.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Running {
+    pub(crate) terms: Terms,
+    pub(crate) worker: String,
+    pub(crate) heard: Timestamp,
+    pub(crate) times_out: Timestamp,
+    pub(crate) stop: Option<Stop>,
+    pub(crate) disruption: Option<Cause>,
+}
+
+/// Stoker's own decision to end a job. No attempt follows one.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Stop {
+    pub(crate) cause: Cause,
+    pub(crate) since: Timestamp,
+}
+
+impl Running {
+    /// When the worker, if it hears nothing more, is sure to have killed the job.
+    pub(crate) fn fenced_at(&self) -> Timestamp {
+        self.heard + self.terms.lease + self.terms.grace + FENCE_MARGIN
+    }
+}
+
+/// What a worker is told about the attempt it holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Standing {
+    /// Its lease and grace period.
+    pub terms: Terms,
+    /// Whether it is to stop the job.
+    pub stop: bool,
+}
+
+impl Entry {
+    pub(crate) fn new(number: u64, job: Job, now: Timestamp) -> Self {
+        Self { number, job, phase: Phase::Queued { since: now } }
+    }
+
+    /// The standing of `worker`, if `attempt` is running and is that worker's.
+    pub fn standing(&self, attempt: AttemptId, worker: &str) -> Option<Standing> {
+        match &self.phase {
+            Phase::Running(running)
+                if self.job.last_attempt() == Some(attempt) && running.worker == worker =>
+            {
+                Some(Standing { terms: running.terms, stop: running.stop.is_some() })
+            }
+            _ => None,
+        }
+    }
+
+    pub(crate) fn is_in_queue(&self) -> bool {
+        matches!(self.phase, Phase::Queued { .. })
+    }
+
+    /// The attempt that holds resources now.
+    pub(crate) fn live_attempt(&self) -> Option<&Attempt> {
+        self.job
+            .attempts
+            .last()
+            .filter(|_| matches!(self.phase, Phase::Launching(_) | Phase::Running(_)))
+    }
+
+    pub(crate) fn effect(&self, action: Action) -> Option<Effect> {
+        let attempt = self.live_attempt()?;
+        Some(Effect { pool: attempt.pool.clone(), attempt: self.job.last_attempt()?, action })
+    }
+
+    /// The effects that put an executor which knows nothing back in step with this job.
+    pub(crate) fn effects_to_resume(&self) -> impl Iterator<Item = Effect> {
+        let actions = match &self.phase {
+            Phase::Launching(launching) => {
+                vec![Action::Start(Box::new(self.job.clone()), launching.terms)]
+            }
+            Phase::Running(running) => {
+                let adopt = Action::Adopt {
+                    node: self.live_attempt().and_then(|attempt| attempt.node.clone()),
+                };
+                [adopt].into_iter().chain(running.stop.as_ref().map(|_| Action::Stop)).collect()
+            }
+            _ => Vec::new(),
+        };
+        actions.into_iter().filter_map(|action| self.effect(action))
+    }
+
+    /// Gives a worker its full time again. Renewals are not stored, and a worker is not to blame
+    /// for the time that nobody was listening.
+    pub(crate) fn restart_clocks(&mut self, now: Timestamp) {
+        match &mut self.phase {
+            Phase::Launching(launching) => (launching.since, launching.stage_since) = (now, now),
+            Phase::Running(running) => {
+                running.heard = now;
+                if let Some(stop) = &mut running.stop {
+                    stop.since = now;
+                }
+            }
+            _ => {}
+        }
+    }
+
+    pub(crate) fn deadline(&self, config: &Config) -> Option<Timestamp> {
+        self.next_expiry(config).map(|(deadline, _)| deadline)
+    }
+
+    /// The job's next deadline, and what it will mean to miss it.
+    pub(crate) fn next_expiry(&self, config: &Config) -> Option<(Timestamp, Reason)> {
+        let queue_limit =
+            |since: Timestamp| Some((since + self.job.limits.queue_timeout?, Reason::QueueTimeout));
+        let earlier =
+            |a: (Timestamp, Reason), b: (Timestamp, Reason)| Some(if b.0 < a.0 { b } else { a });
+        match &self.phase {
+            Phase::Queued { since } => queue_limit(*since),
+            Phase::Paused { until } => Some((*until, Reason::Backoff)),
+            Phase::Launching(launching) => {
+                let allowed =
+                    config.pools.get(&self.job.pool).map_or(STOP_MARGIN, |pool| pool.start_timeout);
+                let start_limit = launching.since + allowed;
+                match launching.stage {
+                    Stage::Launching => Some((start_limit, Reason::StartTimeout)),
+                    Stage::PullFailing => Some((start_limit, Reason::ImagePull)),
+                    Stage::Quota => queue_limit(launching.queued_since),
+                    // The pod that had the GPU before may take this long to go.
+                    Stage::Unschedulable => Some((
+                        start_limit
+                            .min(launching.stage_since + launching.terms.grace + STOP_MARGIN),
+                        Reason::Unschedulable,
+                    )),
+                }
+            }
+            Phase::Running(running) => {
+                let next = match &running.stop {
+                    Some(stop) => {
+                        (stop.since + running.terms.grace + STOP_MARGIN, Reason::Stopping)
+                    }
+                    None => (running.times_out, Reason::Timeout),
+                };
+                earlier(next, (running.fenced_at(), Reason::LeaseExpired))
+            }
+            Phase::Done => None,
+        }
+    }
+}

@@ -1,0 +1,226 @@
+//! Gives queued jobs to nodes: by priority, then age, letting a job that fits pass one that does
+//! not, until that one has waited long enough to have room held for it.
+
+use stoker_common::config::Pool;
+use stoker_common::{Budget, Cause, Reason, Resources, Timestamp};
+
+use crate::entry::Phase;
+use crate::queue::Class;
+use crate::{Entry, Node, Planner, routing, share};
+
+/// What one node means for one class of jobs.
+pub(crate) enum Fit<'a> {
+    /// It can take the job now, which would hold this much and leave that much.
+    Yes {
+        takes: Resources,
+        leaves: Resources,
+    },
+    Unavailable(&'a str),
+    /// The pool already uses its `max` of other nodes.
+    BeyondMax,
+    /// It could not take the job even if it were empty.
+    TooSmall {
+        takes: Resources,
+    },
+    /// It could if what is not Stoker's left.
+    Taken {
+        takes: Resources,
+    },
+    /// It can once some attempts have ended.
+    Busy {
+        takes: Resources,
+        free: Resources,
+    },
+    /// It could now, but for a hold.
+    Held,
+}
+
+enum Verdict {
+    Place { node: String, takes: Resources },
+    Wait { cause: Cause, hold: Option<(String, Resources)> },
+}
+
+impl Planner {
+    pub(crate) fn place(&mut self, now: Timestamp) {
+        self.holds.clear();
+        let mut heads = self.queue.heads();
+        while let Some((rank, class)) = heads.pop_first() {
+            let Some(entry) = self.jobs.get(&rank.id) else { continue };
+            match self.judge(entry, &class, now) {
+                Verdict::Place { node, takes } => {
+                    self.change(rank.id, now, |job| job.start(node, takes));
+                    heads.extend(self.queue.head(&class).map(|next| (next, class)));
+                }
+                Verdict::Wait { cause, hold } => {
+                    self.queue.set_wait(&class, cause);
+                    if let Some((node, takes)) = hold {
+                        let held = self.holds.entry(node).or_default();
+                        *held = *held + takes;
+                    }
+                }
+            }
+        }
+        self.unsettled = false;
+    }
+
+    fn judge(&self, entry: &Entry, class: &Class, now: Timestamp) -> Verdict {
+        let pool = match self.open_pool(class) {
+            Ok(pool) => pool,
+            Err(cause) => return Verdict::Wait { cause, hold: None },
+        };
+        let fits: Vec<_> = self.fits(class, pool).collect();
+
+        // Packing tightly keeps whole nodes free for large jobs.
+        let suspect =
+            entry.job.attempts.last().filter(|last| {
+                last.reason.and_then(Reason::budget) == Some(Budget::Infrastructure)
+            });
+        let suspect = suspect.and_then(|attempt| attempt.node.as_ref());
+        let candidates = fits.iter().filter_map(|(node, fit)| match fit {
+            Fit::Yes { takes, leaves } => {
+                Some(((Some(&node.name) == suspect, leaves.gpus, leaves.cpus), node, takes))
+            }
+            _ => None,
+        });
+        if let Some((_, node, &takes)) = candidates.min_by_key(|&(preference, ..)| preference) {
+            return Verdict::Place { node: node.name.clone(), takes };
+        }
+
+        // The node that lacks least is held. It only gains room from then on, so the choice is steady.
+        let aged =
+            matches!(entry.phase, Phase::Queued { since } if now.since(since) >= pool.hold_after);
+        let draining = fits.iter().filter(|_| aged).filter_map(|(node, fit)| match *fit {
+            Fit::Busy { takes, free } => Some((takes - free, node, takes)),
+            _ => None,
+        });
+        let hold = draining
+            .min_by_key(|(lack, ..)| (lack.gpus, lack.memory, lack.cpus))
+            .map(|(_, node, takes)| (node.name.clone(), takes));
+        Verdict::Wait {
+            cause: wait_cause(class, &fits, hold.as_ref().map(|(node, _)| node.as_str())),
+            hold,
+        }
+    }
+
+    /// The class's pool, unless something that holds for the whole pool keeps the class waiting.
+    pub(crate) fn open_pool(&self, class: &Class) -> Result<&Pool, Cause> {
+        let name = &class.pool;
+        // A slip in the config must not cost the queue, so these jobs wait for it to be mended.
+        let changed = |what: &str| {
+            Reason::Configuration
+                .because(format!("the config has changed: {what}; restore it or cancel the job"))
+        };
+        let pool = self
+            .config
+            .pools
+            .get(name)
+            .ok_or_else(|| changed(&format!("there is no pool {name}")))?;
+        if let Some(misfit) = routing::misfit(class.needs, name, pool) {
+            return Err(changed(&format!("the job {}", misfit.message)));
+        }
+        if let Some(trouble) = self.fleet.trouble(name) {
+            return Err(
+                Reason::NoNodes.because(format!("the nodes of {name} cannot be seen: {trouble}"))
+            );
+        }
+        match pool.slots {
+            Some(slots) if self.fleet.attempts_in(name) >= slots => Err(Reason::PoolFull
+                .because(format!("every slot of {name} is in use ({slots} of {slots})"))),
+            _ => Ok(pool),
+        }
+    }
+
+    pub(crate) fn fits<'a>(
+        &'a self,
+        class: &'a Class,
+        pool: &'a Pool,
+    ) -> impl Iterator<Item = (&'a Node, Fit<'a>)> {
+        self.fleet.nodes_of(&class.pool).map(move |(node, obstacle)| {
+            let takes = share::on_node(class.needs, pool, node);
+            let free = node.allocatable - node.other - self.fleet.allocated(node);
+            let unheld = free - self.holds.get(&node.name).copied().unwrap_or_default();
+            let fit = match obstacle {
+                Some(obstacle) => Fit::Unavailable(obstacle),
+                None if !takes.fits_in(node.allocatable) => Fit::TooSmall { takes },
+                None if !takes.fits_in(node.allocatable - node.other) => Fit::Taken { takes },
+                None if pool
+                    .max
+                    .is_some_and(|max| !self.fleet.is_within(&class.pool, max, node)) =>
+                {
+                    Fit::BeyondMax
+                }
+                None if !takes.fits_in(free) || !self.fleet.has_room_for_an_attempt(node) => {
+                    Fit::Busy { takes, free }
+                }
+                None if !takes.fits_in(unheld) => Fit::Held,
+                None => Fit::Yes { takes, leaves: unheld - takes },
+            };
+            (node, fit)
+        })
+    }
+}
+
+/// Sums up, by the node that came nearest, why none took the job.
+fn wait_cause(class: &Class, fits: &[(&Node, Fit)], holding: Option<&str>) -> Cause {
+    let pool = &class.pool;
+    let nearness = |fit: &Fit| match fit {
+        Fit::Unavailable(_) => 0,
+        Fit::TooSmall { .. } => 1,
+        Fit::Taken { .. } => 2,
+        Fit::Busy { .. } => 3,
+        Fit::BeyondMax => 4,
+        Fit::Held | Fit::Yes { .. } => 5,
+    };
+    let Some((node, fit)) = fits.iter().rev().max_by_key(|(_, fit)| nearness(fit)) else {
+        return Reason::NoNodes.because(format!("{pool} has no nodes"));
+    };
+    let (name, detail) = (&node.name, fit.describe(node));
+    match (fit, holding) {
+        (Fit::Unavailable(_), _) => {
+            Reason::NoNodes.because(format!("no node of {pool} is ready; {name} {detail}"))
+        }
+        (Fit::TooSmall { .. }, _) => Reason::NodesTooSmall
+            .because(format!("no node of {pool} is large enough; {name} {detail}")),
+        (_, Some(held)) => Reason::PoolFull.because(format!(
+            "{pool} is full; room on {held} is being held for the oldest job of this size"
+        )),
+        (Fit::Held, _) => Reason::NodeHeld.because(format!("{name} {detail}")),
+        _ => Reason::PoolFull.because(format!("{pool} is full; {name} {detail}")),
+    }
+}
+
+impl Fit<'_> {
+    /// The rest of a sentence that starts with the node's name.
+    pub(crate) fn describe(&self, node: &Node) -> String {
+        match *self {
+            Fit::Yes { .. } => "has room".to_owned(),
+            Fit::Unavailable(obstacle) => obstacle.to_owned(),
+            Fit::BeyondMax => "is not used, because the pool is at its `max`".to_owned(),
+            Fit::TooSmall { takes } => shortfall("offers", node.allocatable, takes),
+            Fit::Taken { takes } => format!(
+                "runs other pods, and {}",
+                shortfall("is left with", node.allocatable - node.other, takes)
+            ),
+            Fit::Busy { takes, free } => {
+                format!("is busy, and {}", shortfall("is left with", free, takes))
+            }
+            Fit::Held => "has room, but it is held for a job ahead in the queue".to_owned(),
+        }
+    }
+}
+
+fn shortfall(verb: &str, room: Resources, takes: Resources) -> String {
+    if takes.gpus > room.gpus {
+        format!("{verb} {} GPU of the {} needed", room.gpus, takes.gpus)
+    } else if takes.memory > room.memory {
+        format!(
+            "{verb} {} of memory of the {} needed",
+            room.memory.approximate(),
+            takes.memory.approximate()
+        )
+    } else if takes.cpus > room.cpus {
+        format!("{verb} {} CPU of the {} needed", room.cpus, takes.cpus)
+    } else {
+        "runs as many pods as it can".to_owned()
+    }
+}

@@ -1,0 +1,200 @@
+//! Chooses a job's kind, pool and image, or says why there is none.
+
+use stoker_common::api::Resolved;
+use stoker_common::config::{Config, Kind, Pool};
+use stoker_common::document::{Invalid, nearest};
+use stoker_common::{
+    Duration, Job, JobId, JobSpec, KindName, Limits, Needs, PoolName, Progress, Project, Route,
+    RouteReason, State, Timestamp,
+};
+
+use crate::share;
+
+const DEFAULT_TIMEOUT: Duration = Duration::minutes(24 * 60);
+
+/// Fills in a job's defaults and chooses its pool. It depends on the config alone, so the answer is
+/// the same whether or not any node is running.
+pub fn route(config: &Config, spec: &JobSpec) -> Result<Resolved, Invalid> {
+    let (kind_name, kind) = kind_of(config, spec)?;
+    let candidates: Vec<_> = match &spec.pool {
+        Some(name) => vec![named("pool", name, config.pools.iter(), PoolName::as_str)?],
+        None => kind.pools.iter().filter_map(|name| config.pools.get_key_value(name)).collect(),
+    };
+    let wants_gpu =
+        spec.gpu_memory.is_some() || candidates.first().is_some_and(|(_, pool)| pool.node.gpus > 0);
+    let needs = Needs {
+        gpus: spec.gpus.unwrap_or(wants_gpu.into()),
+        gpu_memory: spec.gpu_memory,
+        cpus: spec.cpus,
+        memory: spec.memory,
+    };
+
+    let misfits: Vec<_> =
+        candidates.iter().map_while(|(name, pool)| misfit(needs, name, pool)).collect();
+    let Some(&(pool_name, pool)) = candidates.get(misfits.len()) else {
+        return Err(too_large(config, needs, &misfits));
+    };
+    let image = spec.image.as_ref().or(kind.image.as_ref()).cloned();
+    if image.is_none() && pool.executor.uses_images() {
+        return Err(Invalid::new(
+            "image",
+            format!("is missing, and kind {kind_name} has no default; name the image to run in"),
+        ));
+    }
+
+    let (rule, why_kind) = match (&spec.kind, &spec.model) {
+        (None, Some(model)) => {
+            (RouteReason::Model, format!("model {model} is of kind {kind_name}"))
+        }
+        _ => (RouteReason::Kind, format!("the job names kind {kind_name}")),
+    };
+    let (reason, message) = match misfits.last() {
+        _ if spec.pool.is_some() => (RouteReason::Pool, format!("the job names pool {pool_name}")),
+        Some(misfit) => (
+            RouteReason::Size,
+            format!("{why_kind}, and goes to {pool_name} because it {}", misfit.message),
+        ),
+        None => (rule, format!("{why_kind}, which runs on {pool_name}")),
+    };
+    Ok(Resolved {
+        name: spec
+            .name
+            .as_ref()
+            .or(spec.model.as_ref())
+            .cloned()
+            .unwrap_or_else(|| kind_name.to_string()),
+        model: spec.model.clone(),
+        kind: kind_name.clone(),
+        pool: pool_name.clone(),
+        image,
+        route: Route { reason, message },
+        needs,
+        resources: share::of(needs, pool.usable()),
+        priority: spec.priority.unwrap_or_default().0,
+        limits: Limits {
+            timeout: spec.timeout.unwrap_or(DEFAULT_TIMEOUT),
+            queue_timeout: spec.queue_timeout,
+            retries: spec.retries.unwrap_or(0),
+        },
+    })
+}
+
+/// The first record of a routed job.
+pub fn record(
+    id: JobId,
+    project: Project,
+    spec: &JobSpec,
+    resolved: Resolved,
+    now: Timestamp,
+) -> Job {
+    let Resolved { name, model, kind, pool, image, route, needs, priority, limits, resources: _ } =
+        resolved;
+    Job {
+        id,
+        name,
+        project,
+        sweep: None,
+        key: spec.key.clone(),
+        retry_of: None,
+        model,
+        kind,
+        pool,
+        image,
+        route,
+        needs,
+        priority,
+        limits,
+        labels: spec.labels.clone(),
+        state: State::Queued,
+        reason: None,
+        message: None,
+        exit_code: None,
+        attempts: Vec::new(),
+        progress: Progress::default(),
+        submitted_at: now,
+        started_at: None,
+        finished_at: None,
+        cost: None,
+    }
+}
+
+fn kind_of<'a>(config: &'a Config, spec: &JobSpec) -> Result<(&'a KindName, &'a Kind), Invalid> {
+    if let Some(kind) = &spec.kind {
+        return named("kind", kind, config.kinds.iter(), KindName::as_str);
+    }
+    let models =
+        config.kinds.iter().flat_map(|kind| kind.1.models.iter().map(move |model| (model, kind)));
+    let model = spec.model.as_deref().unwrap_or_default();
+    named("model", model, models, String::as_str).map(|(_, kind)| kind).map_err(|invalid| {
+        let kinds: Vec<_> = config.kinds.keys().map(KindName::as_str).collect();
+        Invalid {
+            message: format!(
+                "{}. For another model, give its `kind`: {}",
+                invalid.message,
+                kinds.join(", ")
+            ),
+            ..invalid
+        }
+    })
+}
+
+/// Finds `wanted` among `known`, or refuses it with the known names.
+fn named<'a, K, V>(
+    field: &str,
+    wanted: &str,
+    known: impl Iterator<Item = (&'a K, V)> + Clone,
+    name: fn(&K) -> &str,
+) -> Result<(&'a K, V), Invalid> {
+    known.clone().find(|(key, _)| name(key) == wanted).ok_or_else(|| {
+        let names: Vec<_> = known.map(|(key, _)| name(key)).collect();
+        let guess = nearest(wanted, names.iter().copied())
+            .map(|guess| format!(" (did you mean `{guess}`?)"))
+            .unwrap_or_default();
+        let names = if names.is_empty() { "none".to_owned() } else { names.join(", ") };
+        Invalid::new(field, format!("`{wanted}` is not a known {field}{guess}. Known: {names}"))
+    })
+}
+
+/// Why an empty node of `pool` could not take the job, with both numbers.
+pub(crate) fn misfit(needs: Needs, name: &PoolName, pool: &Pool) -> Option<Invalid> {
+    let (node, usable) = (pool.node, pool.usable());
+    let (field, message) = if needs.gpus > node.gpus {
+        ("gpus", format!("needs {} GPU and a node of {name} has {}", needs.gpus, node.gpus))
+    } else if let Some((wanted, card)) =
+        needs.gpu_memory.zip(node.gpu_memory).filter(|(wanted, card)| wanted > card)
+    {
+        ("gpu_memory", format!("needs {wanted} of GPU memory and the cards in {name} have {card}"))
+    } else if let Some(cpus) = needs.cpus.filter(|&cpus| cpus > usable.cpus) {
+        (
+            "cpus",
+            format!(
+                "needs {cpus} CPUs and a node of {name} can give {} (its {} less what is reserved)",
+                usable.cpus, node.cpus
+            ),
+        )
+    } else if let Some(memory) = needs.memory.filter(|&memory| memory > usable.memory) {
+        let (usable, whole) = (usable.memory.approximate(), node.memory);
+        (
+            "memory",
+            format!(
+                "needs {memory} of memory and a node of {name} can give {usable} (its {whole} less what is reserved)"
+            ),
+        )
+    } else {
+        return None;
+    };
+    Some(Invalid::new(field, message))
+}
+
+fn too_large(config: &Config, needs: Needs, misfits: &[Invalid]) -> Invalid {
+    let reasons: Vec<_> = misfits.iter().map(|misfit| misfit.message.as_str()).collect();
+    let fix = match config.pools.iter().find(|(name, pool)| misfit(needs, name, pool).is_none()) {
+        Some((name, _)) => format!("Ask for less, or set `pool: {name}`, which is large enough"),
+        None => "Ask for less, or add a pool with larger nodes".to_owned(),
+    };
+    let field = misfits.last().and_then(|misfit| misfit.field.clone());
+    Invalid {
+        field,
+        ..Invalid::whole(format!("the job could never start: it {}. {fix}", reasons.join("; it ")))
+    }
+}

@@ -1,0 +1,60 @@
+//! How much of a node a job takes, and what that costs.
+
+use stoker_common::config::Pool;
+use stoker_common::{Attempt, Bytes, Cpus, Needs, Resources};
+
+use crate::Node;
+
+/// A job that asks for neither GPUs nor CPUs gets this fraction of a node.
+const DEFAULT_FRACTION: (u64, u64) = (1, 4);
+
+/// What `needs` takes of a node that has `room`: what it names, and of the rest the same fraction
+/// as it takes of the GPUs, or failing that of the CPUs.
+pub(crate) fn of(needs: Needs, room: Resources) -> Resources {
+    let (part, whole) = match (needs.gpus, needs.cpus) {
+        (0, Some(cpus)) => (cpus.0, room.cpus.0),
+        (0, None) => DEFAULT_FRACTION,
+        (gpus, _) => (gpus.into(), room.gpus.into()),
+    };
+    let fraction = |amount: u64| {
+        (u128::from(amount) * u128::from(part) / u128::from(whole.max(part).max(1))) as u64
+    };
+    Resources {
+        gpus: needs.gpus,
+        cpus: needs.cpus.unwrap_or(Cpus(fraction(room.cpus.0).max(1))),
+        memory: needs
+            .memory
+            .unwrap_or(Bytes(fraction(room.memory.0).max(1 << 20)).whole_mebibytes()),
+    }
+}
+
+/// What `needs` takes of a real node.
+///
+/// A default share is a fraction of what is really there, so a node that is a little smaller than
+/// declared, or carries more daemons than `reserved` allows for, is still used. Other pods may
+/// shrink it by half at most; past that the job waits rather than run starved.
+pub(crate) fn on_node(needs: Needs, pool: &Pool, node: &Node) -> Resources {
+    let declared = of(needs, pool.usable());
+    if node.allocatable.cpus == Resources::UNLIMITED.cpus {
+        return declared;
+    }
+    let unhindered = declared.min(of(needs, node.allocatable));
+    let least = Resources {
+        gpus: needs.gpus,
+        cpus: Cpus(unhindered.cpus.0 / 2),
+        memory: Bytes(unhindered.memory.0 / 2).whole_mebibytes(),
+    };
+    declared.min(of(needs, node.allocatable - node.other)).max(least)
+}
+
+/// An ended attempt's part of its node's price, from placement to its end.
+pub(crate) fn cost(pool: &Pool, attempt: &Attempt) -> Option<f64> {
+    let (held, node) = (attempt.resources, pool.usable());
+    let fraction = match held.gpus {
+        0 => (held.cpus.0 as f64 / node.cpus.0 as f64)
+            .max(held.memory.0 as f64 / node.memory.0 as f64),
+        gpus => f64::from(gpus) / f64::from(node.gpus.max(gpus)),
+    };
+    let hours = attempt.finished_at?.since(attempt.placed_at).to_std().as_secs_f64() / 3600.0;
+    Some(pool.price?.hourly * hours * fraction)
+}

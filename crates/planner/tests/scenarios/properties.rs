@@ -1,0 +1,78 @@
+//! Random histories, checked from the outside by their events alone.
+
+use std::collections::BTreeMap;
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use stoker_common::{Job, JobId, Reason, Resources, State};
+use stoker_planner::{Input, Status};
+
+use crate::world::{CONFIG, World, node, resources};
+
+const NODES: [(&str, &str); 2] = [("a", "big"), ("b", "big")];
+
+fn check(events: &[Job]) {
+    let mut latest = BTreeMap::<JobId, &Job>::new();
+    for job in events {
+        let before = latest.insert(job.id, job);
+        assert!(
+            before.is_none_or(|before| !before.state.is_final() && before.state != job.state),
+            "{before:?} then {job:?}"
+        );
+        assert!(job.attempts.iter().rev().skip(1).all(|attempt| attempt.finished_at.is_some()));
+        for (name, _) in NODES {
+            let attempts = latest.values().flat_map(|job| &job.attempts);
+            let live = attempts.filter(|attempt| {
+                attempt.finished_at.is_none() && attempt.node.as_deref() == Some(name)
+            });
+            assert!(
+                live.map(|attempt| attempt.resources)
+                    .sum::<Resources>()
+                    .fits_in(resources(8, "64", "512Gi"))
+            );
+        }
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 48, ..Default::default() })]
+
+    #[test]
+    fn no_node_is_overfilled_and_every_job_ends_once(moves in prop::collection::vec((0..12u8, 0..64usize), 0..80)) {
+        let mut world = World::new(CONFIG, &NODES);
+        let mut jobs = vec![world.submit("kind: big")];
+        for (choice, n) in moves {
+            let id = jobs[n % jobs.len()];
+            let placed = world.job(id).last_attempt().is_some();
+            match choice {
+                0..=2 => jobs.push(world.submit(&format!("kind: big, gpus: {}, memory: {}Gi, priority: {}, retries: 1", n % 9, 1 + n * 5, n % 3))),
+                3 => world.send(Input::Cancel(id)),
+                4 => world.pass(&format!("{}s", n * n / 4)),
+                5 => world.restart(CONFIG, "10s"),
+                6 => world.send(Input::NodeSeen(node(NODES[n % 2].0, "big"))),
+                7 => world.send(Input::NodeGone(NODES[n % 2].0.into())),
+                8 if placed => world.claim(id),
+                9 if placed => world.exit(id, n as i32 % 2),
+                10 if placed => world.observe(id, Status::Vanished(Reason::Lost.because(""))),
+                11 if placed => world.observe(id, Status::Disrupted(Reason::Evicted.because(""))),
+                _ => {}
+            }
+        }
+
+        for (name, pool) in NODES {
+            world.send(Input::NodeSeen(node(name, pool)));
+        }
+        for _ in 0..jobs.len() + 20 {
+            for &id in &jobs {
+                if matches!(world.job(id).state, State::Starting | State::Running) {
+                    world.exit(id, 0);
+                }
+            }
+            world.pass("1m");
+        }
+        check(&world.events);
+        prop_assert!(jobs.iter().all(|&id| world.job(id).state.is_final()));
+        prop_assert_eq!(world.planner.next_deadline(), None);
+        prop_assert!(world.planner.pools()[0].nodes.iter().all(|node| node.allocated == Resources::default()));
+    }
+}

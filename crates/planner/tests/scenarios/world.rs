@@ -1,0 +1,201 @@
+//! A planner with a clock, a store and a record of what it asked for.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use stoker_common::config::Config;
+use stoker_common::document::read;
+use stoker_common::protocol::Report;
+use stoker_common::{
+    AttemptId, Duration, Job, JobId, JobSpec, Progress, Project, Reason, Resources, State,
+    Timestamp,
+};
+use stoker_planner::{Action, Effect, Entry, Input, Node, Planner, Status, record, route};
+
+pub(crate) const CONFIG: &str = "
+attempts: {lease: 10m, grace: 30s, infrastructure_retries: 2}
+kinds:
+  big: {pools: [big], image: i}
+  small: {pools: [small], image: i}
+pools:
+  big:
+    node: {gpus: 8, gpu_memory: 48GB, cpus: 64, memory: 512Gi}
+    reserved: {cpus: 0, memory: 0}
+    price: {hourly: 16}
+  small:
+    node: {gpus: 1, gpu_memory: 24GB, cpus: 8, memory: 48Gi}
+";
+
+pub(crate) fn resources(gpus: u32, cpus: &str, memory: &str) -> Resources {
+    Resources { gpus, cpus: cpus.parse().unwrap(), memory: memory.parse().unwrap() }
+}
+
+pub(crate) fn node(name: &str, pool: &str) -> Node {
+    Node {
+        name: name.into(),
+        pools: [(pool.parse().unwrap(), None)].into(),
+        responsive: true,
+        allocatable: if pool == "big" {
+            resources(8, "64", "512Gi")
+        } else {
+            resources(1, "8", "48Gi")
+        },
+        other: Resources::default(),
+        max_attempts: 110,
+    }
+}
+
+pub(crate) struct World {
+    pub(crate) planner: Planner,
+    config: Arc<Config>,
+    pub(crate) now: Timestamp,
+    /// What was committed, as JSON, so that a restart sees only that.
+    store: BTreeMap<JobId, String>,
+    pub(crate) events: Vec<Job>,
+    pub(crate) effects: Vec<Effect>,
+}
+
+impl World {
+    pub(crate) fn new(config: &str, nodes: &[(&str, &str)]) -> Self {
+        let config = Arc::new(read::<Config>(config.as_bytes()).unwrap());
+        let now = "2027-01-01T00:00:00Z".parse().unwrap();
+        let planner = Planner::new(config.clone(), Vec::new(), now);
+        let mut world = Self {
+            planner,
+            config,
+            now,
+            store: BTreeMap::new(),
+            events: Vec::new(),
+            effects: Vec::new(),
+        };
+        for (name, pool) in nodes {
+            world.send(Input::NodeSeen(node(name, pool)));
+        }
+        world
+    }
+
+    pub(crate) fn send(&mut self, input: Input) {
+        self.step(Some(input));
+    }
+
+    fn step(&mut self, input: Option<Input>) {
+        let plan = self.planner.step(input, self.now);
+        self.store.extend(
+            plan.changed.iter().map(|(&id, entry)| (id, serde_json::to_string(entry).unwrap())),
+        );
+        self.events.extend(plan.events);
+        self.effects.extend(plan.effects);
+        assert_eq!(
+            self.planner.step([], self.now),
+            Default::default(),
+            "planning again must change nothing"
+        );
+    }
+
+    /// Moves the clock on, waking the planner only when it asked to be woken.
+    pub(crate) fn pass(&mut self, time: &str) {
+        let end = self.now + time.parse::<Duration>().unwrap();
+        while let Some(deadline) = self.planner.next_deadline().filter(|&deadline| deadline <= end)
+        {
+            self.now = deadline;
+            self.step(None);
+        }
+        self.now = end;
+    }
+
+    /// Forgets all that was not committed, nodes included.
+    pub(crate) fn restart(&mut self, config: &str, downtime: &str) {
+        self.config = Arc::new(read(config.as_bytes()).unwrap());
+        self.now = self.now + downtime.parse::<Duration>().unwrap();
+        let entries = self.store.values().map(|json| serde_json::from_str::<Entry>(json).unwrap());
+        self.planner = Planner::new(
+            self.config.clone(),
+            entries.filter(|entry| !entry.job.state.is_final()).collect(),
+            self.now,
+        );
+        self.step(None);
+    }
+
+    pub(crate) fn submit(&mut self, fields: &str) -> JobId {
+        let spec: JobSpec = read(format!("{{command: x, {fields}}}").as_bytes()).unwrap();
+        let number = self.store.len() as u64;
+        let id = JobId::from_bits(number.wrapping_mul(0x9e37_79b9_7f4a_7c15));
+        let job =
+            record(id, Project::default(), &spec, route(&self.config, &spec).unwrap(), self.now);
+        self.send(Input::Submit { number, job: Box::new(job) });
+        id
+    }
+
+    /// Submits a job that is placed at once, and has a worker claim it.
+    pub(crate) fn run(&mut self, fields: &str) -> JobId {
+        let id = self.submit(fields);
+        self.claim(id);
+        id
+    }
+
+    pub(crate) fn job(&self, id: JobId) -> Job {
+        self.planner
+            .job(id)
+            .unwrap_or_else(|| serde_json::from_str::<Entry>(&self.store[&id]).unwrap().job)
+    }
+
+    pub(crate) fn status(&self, id: JobId) -> (State, Option<Reason>) {
+        let job = self.job(id);
+        (job.state, job.reason)
+    }
+
+    pub(crate) fn message(&self, id: JobId) -> String {
+        self.job(id).message.unwrap()
+    }
+
+    pub(crate) fn attempt(&self, id: JobId) -> AttemptId {
+        self.job(id).last_attempt().expect("the job has been placed")
+    }
+
+    pub(crate) fn node_of(&self, id: JobId) -> String {
+        self.job(id)
+            .attempts
+            .pop()
+            .and_then(|attempt| attempt.node)
+            .expect("the job has been placed")
+    }
+
+    pub(crate) fn claim(&mut self, id: JobId) {
+        self.send(Input::Claim { attempt: self.attempt(id), worker: "w".into() });
+    }
+
+    pub(crate) fn renew(&mut self, id: JobId) {
+        self.send(Input::Renew {
+            attempt: self.attempt(id),
+            worker: "w".into(),
+            progress: Progress::default(),
+        });
+    }
+
+    pub(crate) fn report(&mut self, id: JobId, reason: Reason, exit_code: i32) {
+        let report =
+            Report { exit_code: Some(exit_code), ..reason.because("the worker says so").into() };
+        self.send(Input::Finish { attempt: self.attempt(id), worker: "w".into(), report });
+    }
+
+    /// Claims the job's attempt if that has not been done, and ends it with `code`.
+    pub(crate) fn exit(&mut self, id: JobId, code: i32) {
+        self.claim(id);
+        self.report(id, if code == 0 { Reason::Completed } else { Reason::ExitCode }, code);
+    }
+
+    pub(crate) fn observe(&mut self, id: JobId, status: Status) {
+        self.send(Input::Observed { attempt: self.attempt(id), status });
+    }
+
+    /// What executors were asked to do with a job, in order.
+    pub(crate) fn actions(&self, id: JobId) -> Vec<&'static str> {
+        let name = |effect: &Effect| match effect.action {
+            Action::Start(..) => "start",
+            Action::Adopt { .. } => "adopt",
+            Action::Stop => "stop",
+            Action::Release => "release",
+        };
+        self.effects.iter().filter(|effect| effect.attempt.job == id).map(name).collect()
+    }
+}
