@@ -1,2 +1,37 @@
-//! x
-fn main() {}
+//! The `stoker` command: the client, the dispatcher, and the worker as a hidden subcommand.
+//!
+//! Results go to standard output and talk to standard error. This crate has no Rust API.
+
+mod args;
+mod client;
+mod commands;
+mod failure;
+mod follow;
+mod inputs;
+mod render;
+mod signals;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+use stoker_common::exit;
+
+fn main() -> ExitCode {
+    // Before anything else, so that a worker starts no runtime and parses no flags.
+    let mut words = std::env::args_os().skip(1);
+    if words.next().is_some_and(|verb| verb == "worker") {
+        return stoker_worker::main(words);
+    }
+    stoker_worker::install_tls_provider();
+    let cli = match args::Cli::try_parse() {
+        Ok(cli) => cli,
+        Err(error) => {
+            let _ = error.print();
+            return ExitCode::from(if error.use_stderr() { exit::INVALID } else { 0 });
+        }
+    };
+    let outcome = tokio::runtime::Runtime::new()
+        .map_err(anyhow::Error::from)
+        .and_then(|runtime| runtime.block_on(commands::run(cli)));
+    ExitCode::from(outcome.unwrap_or_else(|error| failure::report(&error)))
+}

@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Cause, Command, Duration, Progress};
+use crate::{Cause, Command, Duration, Progress, Reason};
 
 /// The start of every call's path.
 pub const PREFIX: &str = "/worker/v1/attempts";
@@ -107,6 +107,27 @@ pub struct Report {
     /// All that the job reported.
     #[serde(default)]
     pub progress: Progress,
+}
+
+impl Report {
+    /// Job code can forge its own report, and the message ends up in terminals and events.
+    pub fn tamed(mut self) -> Self {
+        self.cause.message =
+            self.cause.message.chars().filter(|c| !c.is_control()).take(500).collect();
+        let is_the_worker_s = matches!(
+            self.cause.reason,
+            Reason::Completed
+                | Reason::ExitCode
+                | Reason::CommandNotFound
+                | Reason::Timeout
+                | Reason::Evicted
+                | Reason::LeaseExpired
+        );
+        if !is_the_worker_s {
+            self.cause.reason = Reason::WorkerFailed;
+        }
+        self
+    }
 }
 
 impl From<Cause> for Report {

@@ -1,1 +1,85 @@
-//! x
+//! Supervises one attempt: claims it, runs its command, ships its output and progress, renews its
+//! lease, and reports how it ended. It talks only to the dispatcher.
+//!
+//! It is a few blocking threads around one event loop, with no async runtime, so that it is small
+//! and starts at once.
+//!
+//! This crate's Rust API is internal to Stoker and may change in any release.
+
+mod client;
+mod lease;
+mod output;
+mod processes;
+mod progress;
+mod settings;
+mod shipper;
+mod spool;
+mod supervisor;
+
+use std::ffi::OsString;
+use std::io;
+use std::path::Path;
+use std::process::ExitCode;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+const USAGE: &str = "\
+stoker-worker supervises one attempt of a Stoker job. The dispatcher starts it.
+
+  stoker-worker run            run the attempt that the STOKER_WORKER_* variables name
+  stoker-worker install PATH   copy this program to PATH
+  stoker-worker --version";
+
+/// Runs the worker's command line. It exits with 0 once the dispatcher needs nothing more from it,
+/// whatever the job's own result.
+pub fn main(arguments: impl Iterator<Item = OsString>) -> ExitCode {
+    let arguments: Vec<_> = arguments.collect();
+    let outcome = match arguments.as_slice() {
+        [verb] if verb == "run" => settings::Settings::from_env().and_then(supervisor::run),
+        [verb, path] if verb == "install" => install(Path::new(path)),
+        [flag] if flag == "--version" => {
+            println!("stoker-worker {}", env!("CARGO_PKG_VERSION"));
+            Ok(())
+        }
+        _ => {
+            eprintln!("{USAGE}");
+            return ExitCode::from(2);
+        }
+    };
+    outcome.map_or_else(
+        |error| {
+            warn(error);
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}
+
+/// Makes `ring` the process's TLS provider. rustls panics on first use if it has none.
+#[allow(
+    deprecated,
+    reason = "ring has no post-quantum key exchange, but it is the provider that kube and async-nats use"
+)]
+pub fn install_tls_provider() {
+    // An error means that it is installed already.
+    let _ = rustls::crypto::ring::default_provider().install_default();
+}
+
+/// The worker's image needs no `cp`, and so nothing but the worker.
+fn install(path: &Path) -> io::Result<()> {
+    std::fs::copy(std::env::current_exe()?, path).map(drop).map_err(context(path.display()))
+}
+
+/// Writes to standard error, and carries on if that is on a full disk.
+fn warn(message: impl std::fmt::Display) {
+    use io::Write;
+    let _ = writeln!(io::stderr(), "stoker-worker: {message}");
+}
+
+fn context(what: impl std::fmt::Display) -> impl FnOnce(io::Error) -> io::Error {
+    move |error| io::Error::new(error.kind(), format!("{what}: {error}"))
+}
+
+/// One thread's panic must not keep another from stopping the job.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -30,6 +30,11 @@ pub trait Document: DeserializeOwned {
 
 /// Reads and checks a document.
 pub fn read<T: Document>(source: &[u8]) -> Result<T, Invalid> {
+    parse::<T>(source)?.finish().map_err(|invalid| invalid.located_in(source))
+}
+
+/// Reads a document that the caller will change, and then [finish](Document::finish).
+pub fn parse<T: Document>(source: &[u8]) -> Result<T, Invalid> {
     if source.len() > MAX_SIZE {
         return Err(Invalid::whole(format!(
             "the {} is larger than 1 MiB; move data out of it",
@@ -41,10 +46,7 @@ pub fn read<T: Document>(source: &[u8]) -> Result<T, Invalid> {
     let parsed = serde_saphyr::with_deserializer_from_str_with_options(&text, options(), |yaml| {
         T::deserialize(serde_path_to_error::Deserializer::new(yaml, &mut track))
     });
-    match parsed {
-        Ok(document) => document.finish().map_err(|invalid| invalid.located_in(source)),
-        Err(error) => Err(explain::explain::<T>(&error, &track.path(), &text)),
-    }
+    parsed.map_err(|error| explain::explain::<T>(&error, &track.path(), &text))
 }
 
 /// Reads what it can of a document that may be invalid, ignoring fields that `T` does not have.

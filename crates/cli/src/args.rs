@@ -1,0 +1,263 @@
+//! The command line.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand, ValueEnum};
+use stoker_common::{
+    Bytes, Cpus, Duration, GpuMemory, JobId, KindName, PoolName, Priority, Project, State,
+};
+
+pub(crate) const DEFAULT_ADDRESS: &str = "127.0.0.1:7117";
+
+/// Runs GPU training jobs on the right pool with the right image.
+#[derive(Parser)]
+#[command(name = "stoker", version, max_term_width = 100)]
+#[command(
+    after_help = "Try it with no server:\n  stoker run --local --model ppo -- python3 train.py\n\nThe dispatcher's token is read from STOKER_TOKEN."
+)]
+pub(crate) struct Cli {
+    #[command(subcommand)]
+    pub(crate) command: Command,
+    #[command(flatten)]
+    pub(crate) global: Global,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Options for every command")]
+pub(crate) struct Global {
+    /// How to print results; json is one object per line
+    #[arg(short, long, global = true, value_enum, default_value_t = Format::Text, value_name = "FORMAT")]
+    pub(crate) output: Format,
+    /// The project to submit to or to list
+    #[arg(long, global = true, env = "STOKER_PROJECT")]
+    pub(crate) project: Option<Project>,
+    /// The dispatcher [default: the one that uses the data folder]
+    #[arg(long, global = true, env = "STOKER_URL", hide_env_values = true)]
+    pub(crate) url: Option<String>,
+    /// Where `serve` keeps its state, and where clients find its token [default: ~/.local/share/stoker]
+    #[arg(long, global = true, env = "STOKER_DATA_DIR", value_name = "DIR")]
+    pub(crate) data_dir: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub(crate) enum Format {
+    Text,
+    Json,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum Command {
+    /// Submit jobs and follow them to their end; Ctrl-C cancels them
+    Run {
+        #[command(flatten)]
+        jobs: Jobs,
+        /// Run on this machine, with no server; images are not used
+        #[arg(long)]
+        local: bool,
+        /// With --local: route by this config
+        #[arg(long, value_name = "FILE", requires = "local")]
+        config: Option<PathBuf>,
+        /// With --local: how many jobs each pool runs at once [default: the number of cores]
+        #[arg(long, value_name = "N", requires = "local", value_parser = clap::value_parser!(u32).range(1..))]
+        slots: Option<u32>,
+    },
+    /// Submit jobs and print their ids
+    Submit(Jobs),
+    /// List unfinished jobs and the latest finished ones
+    Ps(Filter),
+    /// Show a job
+    Show { id: JobId },
+    /// Print a job's output
+    Logs {
+        id: JobId,
+        /// Keep printing until the job has ended
+        #[arg(short, long)]
+        follow: bool,
+        /// Only this attempt's output
+        #[arg(long, value_name = "N")]
+        attempt: Option<u32>,
+    },
+    /// Wait for jobs to end, and exit as they did
+    Wait(Ids),
+    /// Cancel jobs
+    Cancel(Ids),
+    /// Submit finished jobs again, and print the new ids
+    Retry(Ids),
+    /// Say why a job went to its pool, and why it waits or failed
+    Explain { id: JobId },
+    /// Show pools and their nodes
+    Pools,
+    /// Check jobs or a config, print each job's route, and run nothing
+    Validate {
+        #[command(flatten)]
+        jobs: Jobs,
+        /// Route as `run --local` would, without asking a dispatcher
+        #[arg(long)]
+        local: bool,
+        /// Check this config and route by it, without asking a dispatcher
+        #[arg(long, value_name = "FILE")]
+        config: Option<PathBuf>,
+    },
+    /// Print the JSON Schema of a job or of the config
+    Schema {
+        #[arg(value_enum, default_value_t = SchemaOf::Job)]
+        of: SchemaOf,
+    },
+    /// Run the dispatcher
+    Serve(Serve),
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub(crate) enum SchemaOf {
+    Job,
+    Config,
+}
+
+#[derive(Args)]
+pub(crate) struct Ids {
+    /// Job ids
+    #[arg(required = true, value_name = "ID")]
+    pub(crate) ids: Vec<JobId>,
+}
+
+#[derive(Args)]
+#[command(group = clap::ArgGroup::new("pools").args(["config", "local"]).required(true).multiple(true))]
+pub(crate) struct Serve {
+    /// The config
+    #[arg(long, value_name = "FILE")]
+    pub(crate) config: Option<PathBuf>,
+    /// Run every pool's jobs on this machine; images are not used
+    #[arg(long)]
+    pub(crate) local: bool,
+    /// How many jobs each local pool runs at once [default: the number of cores]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    pub(crate) slots: Option<u32>,
+    /// The address to serve HTTP on
+    #[arg(long, value_name = "ADDR", default_value = DEFAULT_ADDRESS, value_parser = address)]
+    pub(crate) listen: SocketAddr,
+    /// Take jobs from this NATS server, and send events to it
+    #[arg(long, value_name = "URL")]
+    pub(crate) nats: Option<String>,
+}
+
+fn address(text: &str) -> Result<SocketAddr, String> {
+    let found =
+        std::net::ToSocketAddrs::to_socket_addrs(text).ok().and_then(|addresses| addresses.min());
+    found.ok_or_else(|| {
+        format!("write it like {DEFAULT_ADDRESS}, or 0.0.0.0:7117 for every interface")
+    })
+}
+
+#[derive(Args)]
+pub(crate) struct Filter {
+    /// Every job there is
+    #[arg(short, long, conflicts_with = "limit")]
+    pub(crate) all: bool,
+    /// How many finished jobs to list
+    #[arg(short = 'n', long, value_name = "N", default_value_t = 20)]
+    pub(crate) limit: usize,
+    /// Only these states, separated by commas
+    #[arg(long, value_delimiter = ',')]
+    pub(crate) state: Vec<State>,
+    /// Only this pool
+    #[arg(long)]
+    pub(crate) pool: Option<PoolName>,
+    /// Only this kind
+    #[arg(long)]
+    pub(crate) kind: Option<KindName>,
+    /// Only jobs with this label
+    #[arg(short, long, value_name = "NAME=VALUE", value_parser = label)]
+    pub(crate) label: Vec<(String, String)>,
+}
+
+fn label(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('=')
+        .map(|(name, value)| (name.to_owned(), value.to_owned()))
+        .ok_or("write it as NAME=VALUE")
+}
+
+/// Jobs from files, from flags, or from files that flags override.
+#[derive(Args)]
+pub(crate) struct Jobs {
+    /// Job files, as YAML or JSON; `-` is standard input
+    #[arg(value_name = "FILE")]
+    pub(crate) files: Vec<PathBuf>,
+    /// The command to run
+    #[arg(last = true)]
+    pub(crate) command: Vec<String>,
+    #[command(flatten)]
+    pub(crate) fields: Fields,
+}
+
+#[derive(Args)]
+pub(crate) struct Fields {
+    /// The model being trained, such as ppo; it decides the kind
+    #[arg(long, help_heading = FIELDS)]
+    pub(crate) model: Option<String>,
+    /// The kind of job, such as rl, supervised or cpu
+    #[arg(long, help_heading = FIELDS)]
+    pub(crate) kind: Option<String>,
+    /// A name for people
+    #[arg(long, help_heading = FIELDS)]
+    pub(crate) name: Option<String>,
+    /// A pool to use instead of the kind's
+    #[arg(long, help_heading = FIELDS)]
+    pub(crate) pool: Option<String>,
+    /// An image to use instead of the kind's
+    #[arg(long, help_heading = FIELDS)]
+    pub(crate) image: Option<String>,
+    /// Whole GPUs, on one node
+    #[arg(long, help_heading = FIELDS, value_name = "N")]
+    pub(crate) gpus: Option<u32>,
+    /// The size of card needed, such as 24GB
+    #[arg(long, help_heading = FIELDS, value_name = "SIZE")]
+    pub(crate) gpu_memory: Option<GpuMemory>,
+    /// CPU cores
+    #[arg(long, help_heading = FIELDS, value_name = "N")]
+    pub(crate) cpus: Option<Cpus>,
+    /// Host memory, such as 16Gi
+    #[arg(long, help_heading = FIELDS, value_name = "SIZE")]
+    pub(crate) memory: Option<Bytes>,
+    /// A variable for the job; with no value, this shell's
+    #[arg(short, long, help_heading = FIELDS, value_name = "NAME[=VALUE]")]
+    pub(crate) env: Vec<String>,
+    /// A label, for search
+    #[arg(short, long, help_heading = FIELDS, value_name = "NAME=VALUE", value_parser = label)]
+    pub(crate) label: Vec<(String, String)>,
+    /// -1000 to 1000, or low, normal or high
+    #[arg(long, help_heading = FIELDS, allow_negative_numbers = true)]
+    pub(crate) priority: Option<Priority>,
+    /// How long each attempt may run, such as 1h30m
+    #[arg(long, help_heading = FIELDS, value_name = "TIME")]
+    pub(crate) timeout: Option<Duration>,
+    /// How long the job may wait for a node
+    #[arg(long, help_heading = FIELDS, value_name = "TIME")]
+    pub(crate) queue_timeout: Option<Duration>,
+    /// How often the job's own failures are retried
+    #[arg(long, help_heading = FIELDS, value_name = "N")]
+    pub(crate) retries: Option<u32>,
+    /// Submitting the same key again returns the first job
+    #[arg(long, help_heading = FIELDS)]
+    pub(crate) key: Option<String>,
+}
+
+const FIELDS: &str = "Job fields, which override a file's";
+
+impl Global {
+    pub(crate) fn data_dir(&self) -> Option<PathBuf> {
+        let shared = || {
+            variable("XDG_DATA_HOME")
+                .map(PathBuf::from)
+                .or_else(|| Some(std::env::home_dir()?.join(".local/share")))
+        };
+        self.data_dir.clone().or_else(|| Some(shared()?.join("stoker")))
+    }
+}
+
+/// An empty variable counts as unset, as it does when a CI template leaves one blank.
+pub(crate) fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
+}

@@ -1,0 +1,266 @@
+//! The HTTP API, from the client's side.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use anyhow::Context;
+use reqwest::{Method, RequestBuilder, Response, StatusCode, Url};
+use ring::rand::{SecureRandom, SystemRandom};
+use secrecy::{ExposeSecret, SecretString};
+use serde::de::DeserializeOwned;
+use stoker_common::api::{IDEMPOTENCY_HEADER, Problem, Refusal, RefusalCode, Resolved, Submitted};
+use stoker_common::document::Invalid;
+use stoker_common::{Job, JobId, JobSpec, Project};
+use stoker_dispatcher::{TOKEN_FILE, URL_FILE};
+
+use crate::args::{DEFAULT_ADDRESS, Global, variable};
+use crate::render::say;
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+/// Longer than the event stream's keep-alive. A quiet log is simply asked for again.
+const READ_TIMEOUT: Duration = Duration::from_secs(45);
+/// How long a dispatcher that was there is waited for. Jobs outlive it by a lease, which is this long by default.
+const PATIENCE: Duration = Duration::from_secs(15 * 60);
+pub(crate) const RETRY: Duration = Duration::from_millis(250);
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Error {
+    #[error(transparent)]
+    Refused(Refusal),
+    /// The request was never sent.
+    #[error(
+        "cannot reach a dispatcher at {0}: {1}. Check STOKER_URL, start one with `stoker serve`, or use `stoker run --local`"
+    )]
+    Unreachable(String, String),
+    /// The request may or may not have been acted on.
+    #[error("no answer from {0}: {1}")]
+    Interrupted(String, String),
+    #[error("{0} does not answer as Stoker does ({1}); check STOKER_URL")]
+    Stranger(String, String),
+}
+
+pub(crate) struct Client {
+    http: reqwest::Client,
+    pub(crate) url: String,
+    token: Option<SecretString>,
+    project: Option<Project>,
+    /// It has been reached, so losing it is more likely a restart than a wrong address.
+    was_there: AtomicBool,
+    is_away: AtomicBool,
+}
+
+impl Client {
+    /// The dispatcher that the flags, the environment or the data folder name.
+    pub(crate) fn find(global: &Global) -> anyhow::Result<Self> {
+        let stored = |name| {
+            Some(std::fs::read_to_string(global.data_dir()?.join(name)).ok()?.trim().to_owned())
+        };
+        let own_url = stored(URL_FILE);
+        let url = global
+            .url
+            .clone()
+            .filter(|url| !url.is_empty())
+            .or(own_url.clone())
+            .unwrap_or(format!("http://{DEFAULT_ADDRESS}"));
+        // The data folder's token is this machine's dispatcher's, and is shown to no other.
+        let is_own = own_url.is_some_and(|own| {
+            own == url.trim_end_matches('/').replace("//localhost:", "//127.0.0.1:")
+        });
+        let token = variable("STOKER_TOKEN").or_else(|| stored(TOKEN_FILE).filter(|_| is_own));
+        Self::new(&url, token.map(Into::into), global.project.clone())
+    }
+
+    pub(crate) fn new(
+        url: &str,
+        token: Option<SecretString>,
+        project: Option<Project>,
+    ) -> anyhow::Result<Self> {
+        let is_plain = |url: &Url| {
+            matches!(url.scheme(), "http" | "https")
+                && url.username().is_empty()
+                && url.password().is_none()
+        };
+        let parsed = Url::parse(url).ok().filter(is_plain);
+        let parsed = parsed.ok_or_else(|| {
+            Invalid::new(
+                "STOKER_URL",
+                "write it like `https://stoker.example.com`, with no password",
+            )
+        })?;
+        let mut http =
+            reqwest::Client::builder().connect_timeout(CONNECT_TIMEOUT).read_timeout(READ_TIMEOUT);
+        if parsed.scheme() == "http" {
+            // Loading the system's roots takes time, and fails in an image that has none.
+            http = http.tls_certs_only([]);
+        }
+        if matches!(parsed.host_str(), Some("localhost" | "127.0.0.1" | "[::1]")) {
+            http = http.no_proxy();
+        }
+        let http = http.build().context("cannot set up HTTP")?;
+        Ok(Self {
+            http,
+            url: url.trim_end_matches('/').to_owned(),
+            token,
+            project,
+            was_there: false.into(),
+            is_away: false.into(),
+        })
+    }
+
+    pub(crate) fn request(&self, method: Method, path: &str) -> RequestBuilder {
+        let request = self.http.request(method, format!("{}/v1/{path}", self.url));
+        self.token.iter().fold(request, |request, token| request.bearer_auth(token.expose_secret()))
+    }
+
+    pub(crate) async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T, Error> {
+        self.json(self.request(Method::GET, path)).await
+    }
+
+    pub(crate) async fn job(&self, id: JobId) -> Result<Job, Error> {
+        self.get(&format!("jobs/{id}")).await
+    }
+
+    pub(crate) async fn cancel(&self, id: JobId) -> Result<Job, Error> {
+        self.json(self.request(Method::POST, &format!("jobs/{id}/cancel"))).await
+    }
+
+    pub(crate) async fn validate(&self, spec: &JobSpec) -> Result<Resolved, Error> {
+        self.json(
+            self.request(Method::POST, "validate").query(&[("project", &self.project)]).json(spec),
+        )
+        .await
+    }
+
+    /// Gives the jobs, and whether they are new.
+    pub(crate) async fn submit(&self, spec: &JobSpec) -> Result<(Vec<Job>, bool), Error> {
+        self.create(|| {
+            self.request(Method::POST, "jobs").query(&[("project", &self.project)]).json(spec)
+        })
+        .await
+    }
+
+    pub(crate) async fn retry(&self, id: JobId) -> Result<Vec<Job>, Error> {
+        Ok(self.create(|| self.request(Method::POST, &format!("jobs/{id}/retry"))).await?.0)
+    }
+
+    /// Repeats the request under one idempotency key, so that a lost reply costs no second job.
+    async fn create(
+        &self,
+        request: impl Fn() -> RequestBuilder,
+    ) -> Result<(Vec<Job>, bool), Error> {
+        let mut key = [0; 16];
+        SystemRandom::new().fill(&mut key).expect("the system has a source of randomness");
+        self.patiently(async || {
+            let response =
+                self.send(request().header(IDEMPOTENCY_HEADER, hex::encode(key))).await?;
+            let is_new = response.status() == StatusCode::CREATED;
+            Ok((self.read::<Submitted>(response).await?.jobs, is_new))
+        })
+        .await
+    }
+
+    /// Streams a log from its start, and picks up at the same byte if the connection drops.
+    pub(crate) async fn log(
+        &self,
+        id: JobId,
+        attempt: Option<u32>,
+        follow: bool,
+        mut write: impl FnMut(&[u8]) -> std::io::Result<()>,
+    ) -> anyhow::Result<()> {
+        let mut offset = 0;
+        loop {
+            let request = || {
+                self.request(
+                    Method::GET,
+                    &format!("jobs/{id}/logs?offset={offset}&follow={follow}"),
+                )
+                .query(&[("attempt", attempt)])
+            };
+            let (mut response, start) = (self.patiently(|| self.send(request())).await?, offset);
+            loop {
+                match response.chunk().await {
+                    Ok(Some(bytes)) => {
+                        write(&bytes)?;
+                        offset += bytes.len();
+                    }
+                    Ok(None) => return Ok(()),
+                    Err(error) if !follow && offset == start => {
+                        return Err(self.failure(&error).into());
+                    }
+                    Err(_) => break tokio::time::sleep(RETRY).await,
+                }
+            }
+        }
+    }
+
+    /// Tries `call` until the dispatcher is back, if it has been there at all.
+    pub(crate) async fn patiently<T, F: Future<Output = Result<T, Error>>>(
+        &self,
+        call: impl Fn() -> F,
+    ) -> Result<T, Error> {
+        let started = Instant::now();
+        loop {
+            let outcome = call().await;
+            let will_pass = match &outcome {
+                Err(Error::Unreachable(..) | Error::Interrupted(..)) => {
+                    self.was_there.load(Ordering::Relaxed)
+                }
+                Err(Error::Refused(refusal)) => refusal.code == RefusalCode::Unavailable,
+                Ok(_) | Err(Error::Stranger(..)) => false,
+            };
+            if !will_pass || started.elapsed() > PATIENCE {
+                self.is_away.store(false, Ordering::Relaxed);
+                return outcome;
+            }
+            if !self.is_away.swap(true, Ordering::Relaxed) {
+                say(format_args!(
+                    "lost touch with the dispatcher at {}; jobs carry on, and this will reconnect",
+                    self.url
+                ));
+            }
+            tokio::time::sleep((started.elapsed() / 4).clamp(RETRY, 20 * RETRY)).await;
+        }
+    }
+
+    pub(crate) async fn json<T: DeserializeOwned>(
+        &self,
+        request: RequestBuilder,
+    ) -> Result<T, Error> {
+        self.read(self.send(request).await?).await
+    }
+
+    pub(crate) async fn send(&self, request: RequestBuilder) -> Result<Response, Error> {
+        let response = request.send().await.map_err(|error| self.failure(&error))?;
+        let status = response.status();
+        if status.is_success() {
+            self.was_there.store(true, Ordering::Relaxed);
+            return Ok(response);
+        }
+        Err(match self.read::<Problem>(response).await {
+            Ok(problem) => Error::Refused(problem.refusal),
+            // A proxy in front of a dispatcher that is restarting.
+            Err(_) if status.is_server_error() => {
+                Error::Interrupted(self.url.clone(), status.to_string())
+            }
+            Err(_) => Error::Stranger(self.url.clone(), status.to_string()),
+        })
+    }
+
+    async fn read<T: DeserializeOwned>(&self, response: Response) -> Result<T, Error> {
+        let body = response.bytes().await.map_err(|error| self.failure(&error))?;
+        serde_json::from_slice(&body)
+            .map_err(|error| Error::Stranger(self.url.clone(), error.to_string()))
+    }
+
+    fn failure(&self, error: &reqwest::Error) -> Error {
+        let cause =
+            std::iter::successors(Some(error as &dyn std::error::Error), |error| error.source())
+                .last();
+        let cause = cause.map(ToString::to_string).unwrap_or_default();
+        if error.is_connect() || error.is_builder() {
+            Error::Unreachable(self.url.clone(), cause)
+        } else {
+            Error::Interrupted(self.url.clone(), cause)
+        }
+    }
+}

@@ -1,0 +1,108 @@
+//! One function for each command.
+
+mod pools;
+mod ps;
+mod run;
+mod serve;
+mod show;
+mod validate;
+
+use std::io::{self, Write};
+
+use clap::CommandFactory;
+use stoker_common::config::Config;
+use stoker_common::{JobId, JobSpec, State};
+
+use crate::args::{Cli, Command, Format, Global, Ids, SchemaOf};
+use crate::client::Client;
+use crate::follow::{self, Output};
+use crate::{failure, render};
+
+/// Returns the exit code.
+pub(crate) async fn run(Cli { command, global }: Cli) -> anyhow::Result<u8> {
+    let (format, client) = (global.output, || Client::find(&global));
+    match command {
+        Command::Run { jobs, local: false, .. } => return run::remotely(&global, &jobs).await,
+        Command::Run { jobs, config, slots, .. } => {
+            return run::locally(&global, &jobs, config.as_deref(), slots).await;
+        }
+        Command::Wait(Ids { ids }) => return wait(&client()?, &ids, format).await,
+        Command::Cancel(Ids { ids }) => return for_each(&global, &ids, cancel).await,
+        Command::Retry(Ids { ids }) => return for_each(&global, &ids, retry).await,
+        Command::Submit(jobs) => run::detached(&global, &jobs).await?,
+        Command::Ps(filter) => ps::run(&global, &filter).await?,
+        Command::Show { id } => render::result(format, &client()?.job(id).await?, show::job)?,
+        Command::Explain { id } => render::result(
+            format,
+            &client()?.get(&format!("jobs/{id}/explain")).await?,
+            show::explanation,
+        )?,
+        Command::Logs { id, follow, attempt } => {
+            let write =
+                |bytes: &[u8]| io::stdout().write_all(bytes).and_then(|()| io::stdout().flush());
+            client()?.log(id, attempt, follow, write).await?;
+        }
+        Command::Pools => pools::run(&client()?, format).await?,
+        Command::Validate { jobs, local, config } => {
+            validate::run(&global, &jobs, local, config.as_deref()).await?
+        }
+        Command::Schema { of } => {
+            let schema = match of {
+                SchemaOf::Job => schemars::schema_for!(JobSpec),
+                SchemaOf::Config => schemars::schema_for!(Config),
+            };
+            render::result(format, &schema, |schema| format!("{:#}", schema.as_value()))?;
+        }
+        Command::Serve(options) => serve::run(&global, options).await?,
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "stoker", &mut script);
+            io::stdout().write_all(&script)?;
+        }
+    }
+    Ok(0)
+}
+
+async fn wait(client: &Client, ids: &[JobId], format: Format) -> anyhow::Result<u8> {
+    let jobs = futures::future::try_join_all(ids.iter().map(|&id| client.job(id))).await?;
+    let mut jobs = follow::follow(client, jobs, Output::Nowhere).await?;
+    for job in &jobs {
+        // A reader that has gone must not turn a failed job into a success.
+        let _ = render::result(format, job, |job| {
+            format!("{} [{}] {}", job.id, job.name, render::outcome(job))
+        });
+    }
+    jobs.sort_by_key(|job| job.submitted_at);
+    Ok(follow::exit_status(&jobs))
+}
+
+/// One mistyped id does not spare the jobs after it.
+async fn for_each(
+    global: &Global,
+    ids: &[JobId],
+    act: impl AsyncFn(&Client, JobId, Format) -> anyhow::Result<()>,
+) -> anyhow::Result<u8> {
+    let (client, mut status) = (Client::find(global)?, 0);
+    for &id in ids {
+        if let Err(error) = act(&client, id, global.output).await {
+            status = status.max(failure::report(&error));
+        }
+    }
+    Ok(status)
+}
+
+async fn cancel(client: &Client, id: JobId, format: Format) -> anyhow::Result<()> {
+    Ok(render::result(format, &client.cancel(id).await?, |job| match job.state {
+        State::Cancelled => format!("{id} is cancelled"),
+        state if state.is_final() => format!("{id} had already {state}"),
+        _ => format!("{id} is stopping"),
+    })?)
+}
+
+async fn retry(client: &Client, id: JobId, format: Format) -> anyhow::Result<()> {
+    Ok(client
+        .retry(id)
+        .await?
+        .iter()
+        .try_for_each(|job| render::result(format, job, |job| job.id.to_string()))?)
+}

@@ -1,0 +1,102 @@
+//! `ps`.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use reqwest::Method;
+use stoker_common::api::JobPage;
+use stoker_common::{Job, State};
+
+use crate::args::{Filter, Format, Global};
+use crate::client::Client;
+use crate::render::{self, or_dash, say, span};
+
+const PAGE: usize = 1000;
+const MAX_METRICS: usize = 3;
+
+pub(super) async fn run(global: &Global, filter: &Filter) -> anyhow::Result<()> {
+    let client = Client::find(global)?;
+    let limit = if filter.all { usize::MAX } else { filter.limit };
+    // In this order, a job that ends meanwhile is seen twice rather than never.
+    let mut jobs = list(&client, global, filter, &State::UNFINISHED, usize::MAX).await?;
+    let finished = list(&client, global, filter, &State::FINAL, limit).await?;
+    let ended: BTreeSet<_> = finished.iter().map(|job| job.id).collect();
+    jobs.retain(|job| !ended.contains(&job.id));
+    jobs.extend(finished);
+
+    match global.output {
+        Format::Json => {
+            jobs.iter().try_for_each(|job| render::print(serde_json::to_string(job)?))?
+        }
+        Format::Text if jobs.is_empty() => say("no jobs"),
+        Format::Text => render::print(render::listing(
+            ["ID", "NAME", "PROJECT", "POOL", "STATE", "AGE", "PROGRESS", "DETAIL"],
+            jobs.iter().map(row),
+        ))?,
+    }
+    Ok(())
+}
+
+/// Up to `limit` jobs, newest first, that pass the filter and are in one of `states`.
+async fn list(
+    client: &Client,
+    global: &Global,
+    filter: &Filter,
+    states: &[State],
+    limit: usize,
+) -> anyhow::Result<Vec<Job>> {
+    let wanted =
+        states.iter().filter(|state| filter.state.is_empty() || filter.state.contains(state));
+    let states = wanted.map(State::to_string).collect::<Vec<_>>().join(",");
+    let labels = serde_json::to_string(&filter.label.iter().cloned().collect::<BTreeMap<_, _>>())?;
+    let (mut jobs, mut cursor) = (Vec::new(), None);
+    while jobs.len() < limit && !states.is_empty() {
+        let request =
+            client.request(Method::GET, "jobs").query(&[("state", &states), ("label", &labels)]);
+        let request = request
+            .query(&[("project", &global.project)])
+            .query(&[("pool", &filter.pool)])
+            .query(&[("kind", &filter.kind)]);
+        let page: JobPage = client
+            .json(
+                request
+                    .query(&[("limit", PAGE.min(limit - jobs.len()))])
+                    .query(&[("cursor", &cursor)]),
+            )
+            .await?;
+        jobs.extend(page.jobs);
+        cursor = page.next;
+        if cursor.is_none() {
+            break;
+        }
+    }
+    Ok(jobs)
+}
+
+fn row(job: &Job) -> [String; 8] {
+    let detail = match job.state {
+        State::Running | State::Succeeded | State::Cancelled
+            if job.reason != Some(stoker_common::Reason::Stopping) =>
+        {
+            Some(render::pairs(job.progress.metrics.iter().take(MAX_METRICS), " "))
+        }
+        _ => job.message.as_ref().map(|message| shorten(message, 60)),
+    };
+    [
+        job.id.to_string(),
+        shorten(&job.name, 32),
+        job.project.to_string(),
+        job.pool.to_string(),
+        job.state.to_string(),
+        span(job.submitted_at, None).to_string(),
+        or_dash(render::steps(&job.progress)),
+        or_dash(detail),
+    ]
+}
+
+fn shorten(text: &str, most: usize) -> String {
+    if text.chars().count() <= most {
+        text.to_owned()
+    } else {
+        text.chars().take(most - 1).chain(['…']).collect()
+    }
+}

@@ -1,0 +1,103 @@
+//! `serve`, and what `run --local` shares with it.
+
+use std::io::IsTerminal;
+use std::path::Path;
+
+use anyhow::Context;
+use stoker_common::config::{Config, ExecutorKind, Nats};
+use stoker_common::document::{Invalid, ensure};
+use stoker_dispatcher::{Dispatcher, Options, TOKEN_FILE, WorkerProgram};
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+
+use crate::args::{Global, Serve, variable};
+use crate::inputs::{self, Origin};
+use crate::signals::Interrupts;
+
+pub(super) async fn run(global: &Global, options: Serve) -> anyhow::Result<()> {
+    let (mut config, origin) = config(options.config.as_deref(), options.local, options.slots)?;
+    if let Some(url) = options.nats {
+        let (user, password) =
+            config.nats.map(|nats| (nats.user, nats.password)).unwrap_or_default();
+        config.nats = Some(Nats { url, user, password });
+    }
+    let data_dir = global
+        .data_dir()
+        .ok_or_else(|| Invalid::new("--data-dir", "is needed, because there is no home folder"))?;
+    let token = variable("STOKER_TOKEN");
+    let token_is = if token.is_some() {
+        "STOKER_TOKEN".to_owned()
+    } else {
+        format!("in {}", data_dir.join(TOKEN_FILE).display())
+    };
+    log_to_stderr("stoker=info");
+
+    let mut interrupts = Interrupts::catch()?;
+    let dispatcher = Options {
+        config,
+        listen: options.listen,
+        data_dir,
+        token: token.map(Into::into),
+        worker: worker(false)?,
+    };
+    let dispatcher =
+        Dispatcher::start(dispatcher).await.map_err(|error| explain(error, &origin))?;
+    if options.local {
+        tracing::info!("running every pool's jobs on this machine; images are not used");
+    }
+    tracing::info!("listening on {}; the admin token is {token_is}", dispatcher.url);
+    dispatcher.run_until(interrupts.next()).await?;
+    tracing::info!(
+        "stopped; running jobs carry on for one lease, and are adopted at the next start"
+    );
+    Ok(())
+}
+
+/// The config as the flags amend it.
+pub(super) fn config(
+    path: Option<&Path>,
+    local: bool,
+    slots: Option<u32>,
+) -> Result<(Config, Origin), Invalid> {
+    let (mut config, origin) = inputs::config(path)?;
+    if local {
+        stoker_dispatcher::run_locally(&mut config);
+    }
+    let mut local_pools =
+        config.pools.values_mut().filter(|pool| pool.executor == ExecutorKind::Local).peekable();
+    ensure(
+        slots.is_none() || local_pools.peek().is_some(),
+        "--slots",
+        "applies only to local pools, and the config has none",
+    )?;
+    local_pools.for_each(|pool| pool.slots = slots.or(pool.slots));
+    Ok((config, origin))
+}
+
+/// This program is its own worker.
+pub(super) fn worker(tethered: bool) -> anyhow::Result<WorkerProgram> {
+    let path = std::env::current_exe().context("cannot find this program's own file")?;
+    Ok(WorkerProgram { path, arguments: vec!["worker".into(), "run".into()], tethered })
+}
+
+pub(super) fn explain(error: stoker_dispatcher::Error, config: &Origin) -> anyhow::Error {
+    match error {
+        stoker_dispatcher::Error::Config(invalid) => config.place(invalid).into(),
+        other => other.into(),
+    }
+}
+
+/// `STOKER_LOG`, such as `stoker=debug,kube=info`, replaces `default`.
+pub(super) fn log_to_stderr(default: &str) {
+    let filter: Targets = variable("STOKER_LOG")
+        .as_deref()
+        .unwrap_or(default)
+        .parse()
+        .or_else(|_| default.parse())
+        .unwrap_or_default();
+    let lines = tracing_subscriber::fmt::layer()
+        .with_writer(std::io::stderr)
+        .with_ansi(std::io::stderr().is_terminal())
+        .with_target(false);
+    tracing_subscriber::registry().with(lines.log_internal_errors(false)).with(filter).init();
+}

@@ -1,0 +1,120 @@
+//! `validate`.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use serde::Serialize;
+use stoker_common::api::Resolved;
+use stoker_common::{Command, EnvName, JobSpec};
+
+use super::{serve, show};
+use crate::args::{Global, Jobs};
+use crate::client::{self, Client};
+use crate::inputs;
+use crate::render::{self, say, text};
+
+/// The route, with the parts of the job that the caller has and a dispatcher never shows.
+#[derive(Serialize)]
+struct Checked<'a> {
+    #[serde(flatten)]
+    resolved: Resolved,
+    command: &'a Command,
+    env: &'a BTreeMap<EnvName, String>,
+    key: &'a Option<String>,
+    labels: &'a BTreeMap<String, String>,
+}
+
+pub(super) async fn run(
+    global: &Global,
+    given: &Jobs,
+    local: bool,
+    config_file: Option<&Path>,
+) -> anyhow::Result<()> {
+    // The built-in config names no cluster, so it is only ever run locally.
+    let (config, _) = serve::config(config_file, local || config_file.is_none(), None)?;
+    if let Some(file) = config_file.filter(|_| given.files.is_empty() && given.command.is_empty()) {
+        say(format_args!("{} is valid", file.display()));
+        return Ok(());
+    }
+    let specs = inputs::jobs(given)?;
+    let has_served_here =
+        global.data_dir().is_some_and(|dir| dir.join(stoker_dispatcher::URL_FILE).exists());
+    let asks = !local && config_file.is_none() && (global.url.is_some() || has_served_here);
+    let dispatcher = asks.then(|| Client::find(global)).transpose()?;
+
+    for (index, (spec, origin)) in specs.iter().enumerate() {
+        let answer = match &dispatcher {
+            Some(client) => Some((client.validate(spec).await, &client.url)),
+            None => None,
+        };
+        let (resolved, rules) = match answer {
+            Some((Ok(resolved), url)) => (resolved, format!("the dispatcher at {url}")),
+            Some((Err(error), _))
+                if global.url.is_some() || !matches!(error, client::Error::Unreachable(..)) =>
+            {
+                return Err(origin.blame(error));
+            }
+            _ => {
+                let routed = config
+                    .admit_project(&global.project.clone().unwrap_or_default())
+                    .and_then(|()| stoker_planner::route(&config, spec));
+                (
+                    routed.map_err(|invalid| origin.place(invalid))?,
+                    config_file.map_or("the built-in config".to_owned(), |file| {
+                        file.display().to_string()
+                    }),
+                )
+            }
+        };
+        if index == 0 {
+            say(format_args!("Routed by {rules}."));
+        }
+        let JobSpec { command, env, key, labels, .. } = spec;
+        let gap = if index == 0 { "" } else { "\n" };
+        render::result(
+            global.output,
+            &Checked { resolved, command, env, key, labels },
+            |checked| format!("{gap}{}", describe(checked)),
+        )?;
+    }
+    Ok(())
+}
+
+fn describe(checked: &Checked) -> String {
+    let job = &checked.resolved;
+    let command = match checked.command {
+        Command::Shell(script) => excerpt(script),
+        Command::Direct(words) => {
+            format!("{:?}", words.iter().map(|word| excerpt(word)).collect::<Vec<_>>())
+        }
+    };
+    render::fields([
+        ("name", text(&job.name)),
+        ("kind", text(&job.kind)),
+        ("pool", text(&job.pool)),
+        ("image", job.image.clone()),
+        ("route", text(&job.route.message)),
+        ("resources", text(job.resources)),
+        ("gpu_memory", job.needs.gpu_memory.and_then(text)),
+        ("limits", text(show::limits(job.priority, job.limits))),
+        ("command", text(command)),
+        (
+            "env",
+            text(render::pairs(
+                checked.env.iter().map(|(name, value)| (name, excerpt(value))),
+                "\n",
+            )),
+        ),
+        ("key", checked.key.clone()),
+        ("labels", text(render::pairs(checked.labels, " "))),
+    ])
+}
+
+/// The first line, and how many more there are.
+fn excerpt(text: &str) -> String {
+    let first = text.lines().next().unwrap_or_default().replace(char::is_control, " ");
+    match text.lines().count() {
+        0 | 1 => first,
+        lines => format!("{first} … ({lines} lines)"),
+    }
+}

@@ -1,0 +1,53 @@
+//! Cuts a job's output into whole lines, leaving out the `::progress` ones, which are shown as progress.
+
+/// A line that grows past this is let through in parts.
+const MAX_PENDING: usize = 64 * 1024;
+
+#[derive(Default)]
+pub(super) struct Lines {
+    pending: Vec<u8>,
+}
+
+impl Lines {
+    /// The lines that `bytes` completes. Each ends in `\n`, or in the `\r` of a bar being redrawn.
+    pub(super) fn feed(&mut self, bytes: &[u8]) -> Vec<u8> {
+        self.pending.extend_from_slice(bytes);
+        // A final `\r` waits, in case it is the first half of `\r\n`.
+        let searched = self.pending.strip_suffix(b"\r").unwrap_or(&self.pending);
+        let whole =
+            searched.iter().rposition(|&byte| byte == b'\n' || byte == b'\r').map(|last| last + 1);
+        let end =
+            whole.unwrap_or(if self.pending.len() > MAX_PENDING { self.pending.len() } else { 0 });
+        let is_output = |line: &&[u8]| {
+            !(line.starts_with(b"::progress {") && line.trim_ascii_end().ends_with(b"}"))
+        };
+        let lines = self.pending[..end]
+            .split_inclusive(|&byte| byte == b'\n')
+            .filter(is_output)
+            .collect::<Vec<_>>()
+            .concat();
+        self.pending.drain(..end);
+        lines
+    }
+
+    pub(super) fn finish(mut self) -> Vec<u8> {
+        if self.pending.is_empty() { Vec::new() } else { self.feed(b"\n") }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn output_passes_unchanged_but_for_progress_lines() {
+        let output = b"one\r\n::progress {\"step\": 1}\r\n\r10%\r20%\n\xff ::progress {}\nlast";
+        for size in 1..output.len() {
+            let mut lines = Lines::default();
+            let mut shown: Vec<u8> =
+                output.chunks(size).flat_map(|part| lines.feed(part)).collect();
+            shown.extend(lines.finish());
+            assert_eq!(shown, b"one\r\n\r10%\r20%\n\xff ::progress {}\nlast\n");
+        }
+    }
+}

@@ -1,0 +1,86 @@
+//! Follows jobs to their end: their state, their progress and, for `run`, their output.
+
+mod lines;
+mod screen;
+mod tracker;
+
+use futures::future::try_join_all;
+use stoker_common::Job;
+use tokio::sync::watch;
+
+pub(crate) use screen::Output;
+
+use crate::client::Client;
+use lines::Lines;
+use screen::{Panel, Screen};
+
+/// Returns each job's final record, in the order given.
+pub(crate) async fn follow(
+    client: &Client,
+    jobs: Vec<Job>,
+    output: Output,
+) -> anyhow::Result<Vec<Job>> {
+    let screen = Screen::new(&jobs, output);
+    let records: Vec<_> = jobs.into_iter().map(watch::Sender::new).collect();
+    let shown =
+        try_join_all(records.iter().map(|record| show(client, &screen, record.subscribe())));
+    tokio::select! {
+        biased;
+        finished = shown => finished,
+        error = tracker::track(client, &records) => Err(error.into()),
+    }
+}
+
+/// What `run` and `wait` exit with: the status of the first job that did not succeed.
+pub(crate) fn exit_status(jobs: &[Job]) -> u8 {
+    jobs.iter().map(Job::exit_status).find(|&status| status != 0).unwrap_or(0)
+}
+
+async fn show(
+    client: &Client,
+    screen: &Screen,
+    mut record: watch::Receiver<Job>,
+) -> anyhow::Result<Job> {
+    let panel = screen.panel(&record.borrow());
+    let for_output = record.clone();
+    let status = async {
+        loop {
+            let job = record.borrow_and_update().clone();
+            if job.state.is_final() {
+                return anyhow::Ok(job);
+            }
+            panel.update(&job);
+            record.changed().await?;
+        }
+    };
+    let (job, ()) = futures::try_join!(status, print_output(client, &panel, for_output))?;
+    panel.finish(&job);
+    Ok(job)
+}
+
+/// One attempt at a time, so that each one's offsets are its own.
+async fn print_output(
+    client: &Client,
+    panel: &Panel<'_>,
+    mut record: watch::Receiver<Job>,
+) -> anyhow::Result<()> {
+    let id = record.borrow().id;
+    for index in (0..).take_while(|_| panel.wants_output()) {
+        let has_begun = |job: &Job| {
+            job.attempts
+                .get(index)
+                .is_some_and(|attempt| attempt.started_at.or(attempt.finished_at).is_some())
+        };
+        if !has_begun(&*record.wait_for(|job| has_begun(job) || job.state.is_final()).await?) {
+            break;
+        }
+        let mut lines = Lines::default();
+        let write = |bytes: &[u8]| {
+            panel.print(&lines.feed(bytes));
+            Ok(())
+        };
+        client.log(id, Some(index as u32 + 1), true, write).await?;
+        panel.print(&lines.finish());
+    }
+    Ok(())
+}

@@ -1,0 +1,195 @@
+//! Shows followed jobs: with a bar each on a terminal, and as plain lines anywhere else.
+
+use std::cell::{Cell, RefCell};
+use std::io::{self, IsTerminal, Write};
+use std::time::{Duration, Instant};
+
+use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
+use stoker_common::{Job, Progress, State};
+
+use crate::render::{self, say};
+
+const SPINNER: &str = "{prefix:.bold} {spinner:.cyan} {wide_msg}";
+const BAR: &str = "{prefix:.bold} {bar:24.cyan/dim} {percent:>3}% {pos}/{len} eta {eta} {wide_msg}";
+/// Without a terminal, progress lines come this often at first, and thin out to the second.
+const LINE_PACE: (Duration, Duration) = (Duration::from_millis(500), Duration::from_secs(30));
+
+/// Where the jobs' own output goes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Output {
+    Nowhere,
+    Stdout,
+    Stderr,
+}
+
+pub(super) struct Screen {
+    bars: Option<MultiProgress>,
+    output: Output,
+    /// The names of all the jobs being followed.
+    names: Vec<String>,
+}
+
+impl Screen {
+    pub(super) fn new(jobs: &[Job], output: Output) -> Self {
+        let bars = Some(MultiProgress::new()).filter(|bars| !bars.is_hidden());
+        Self { bars, output, names: jobs.iter().map(|job| job.name.clone()).collect() }
+    }
+
+    pub(super) fn panel(&self, job: &Job) -> Panel<'_> {
+        let is_ambiguous = self.names.iter().filter(|&name| *name == job.name).count() > 1;
+        let label = if is_ambiguous {
+            format!("[{} {}]", job.name, job.id)
+        } else {
+            format!("[{}]", job.name)
+        };
+        let bar = self.bars.as_ref().map(|bars| {
+            let bar = bars.add(
+                ProgressBar::no_length()
+                    .with_style(style(SPINNER))
+                    .with_prefix(label.clone())
+                    .with_finish(ProgressFinish::AndClear),
+            );
+            bar.enable_steady_tick(Duration::from_millis(120));
+            bar
+        });
+        Panel {
+            screen: self,
+            label,
+            bar,
+            said: RefCell::default(),
+            opened: Instant::now(),
+            next_line: Cell::new(Instant::now()),
+            failures_told: Cell::new(0),
+        }
+    }
+
+    /// Takes the bars off the terminal while `write` runs.
+    fn above_bars(&self, write: impl FnOnce()) {
+        match &self.bars {
+            Some(bars) => bars.suspend(write),
+            None => write(),
+        }
+    }
+}
+
+fn style(template: &str) -> ProgressStyle {
+    ProgressStyle::with_template(template).expect("the templates are valid").progress_chars("━╸─")
+}
+
+/// One job's part of the screen.
+pub(super) struct Panel<'a> {
+    screen: &'a Screen,
+    label: String,
+    bar: Option<ProgressBar>,
+    /// The state and progress last put in a line.
+    said: RefCell<(String, Progress)>,
+    opened: Instant,
+    next_line: Cell<Instant>,
+    failures_told: Cell<usize>,
+}
+
+impl Panel<'_> {
+    pub(super) fn wants_output(&self) -> bool {
+        self.screen.output != Output::Nowhere
+    }
+
+    pub(super) fn update(&self, job: &Job) {
+        let state = match (job.state, job.attempts.last().and_then(|attempt| attempt.node.as_ref()))
+        {
+            (State::Running, Some(node)) if job.message.is_none() => format!("running on {node}"),
+            _ => render::state(job),
+        };
+        let Some(bar) = &self.bar else { return self.update_lines(job, state) };
+        // A bar is overwritten, and a failed attempt is worth keeping on the screen.
+        for attempt in job
+            .attempts
+            .iter()
+            .skip(self.failures_told.get())
+            .filter(|attempt| attempt.finished_at.is_some())
+        {
+            self.say(format!(
+                "attempt {} failed: {}",
+                attempt.number,
+                render::or_dash(attempt.message.as_ref())
+            ));
+            self.failures_told.set(attempt.number as usize);
+        }
+        match (job.state, job.progress.step, job.progress.total) {
+            (State::Running, Some(step), Some(total)) => {
+                if bar.length().is_none() {
+                    bar.set_style(style(BAR));
+                    bar.set_position(step);
+                    bar.reset_eta();
+                }
+                bar.set_length(total);
+                bar.set_position(step);
+                bar.set_message(render::pairs(&job.progress.metrics, " "));
+            }
+            _ => {
+                bar.unset_length();
+                bar.set_style(style(SPINNER));
+                bar.set_message(if job.state == State::Running {
+                    format!("{state} {}", render::progress(&job.progress))
+                } else {
+                    state
+                });
+            }
+        }
+    }
+
+    fn update_lines(&self, job: &Job, state: String) {
+        let (said_state, said_progress) = &mut *self.said.borrow_mut();
+        if *said_state != state {
+            self.say(&state);
+            *said_state = state;
+        }
+        let is_news = job.state == State::Running
+            && job.progress != *said_progress
+            && job.progress != Progress::default();
+        if is_news && Instant::now() >= self.next_line.get() {
+            self.say(render::progress(&job.progress));
+            *said_progress = job.progress.clone();
+            self.next_line
+                .set(Instant::now() + (self.opened.elapsed() / 10).clamp(LINE_PACE.0, LINE_PACE.1));
+        }
+    }
+
+    /// Prints the job's output, naming the job on each line if there are several.
+    pub(super) fn print(&self, lines: &[u8]) {
+        let shares_the_bars_terminal = self.bar.is_some()
+            && (self.screen.output == Output::Stderr || io::stdout().is_terminal());
+        let mut text = Vec::with_capacity(lines.len());
+        for mut line in lines.split_inclusive(|&byte| byte == b'\n') {
+            if shares_the_bars_terminal {
+                // The job's own bar would fight Stoker's, so only its last frame is printed.
+                let frames = line.strip_suffix(b"\r\n").unwrap_or(line);
+                line = &line
+                    [frames.iter().rposition(|&byte| byte == b'\r').map_or(0, |last| last + 1)..];
+            }
+            if self.screen.names.len() > 1 && !line.is_empty() {
+                text.extend([self.label.as_bytes(), b" "].concat());
+            }
+            text.extend(line);
+        }
+        if !text.is_empty() {
+            // A reader that has gone must not end the jobs.
+            self.screen.above_bars(|| match self.screen.output {
+                Output::Stdout => {
+                    drop(io::stdout().write_all(&text).and_then(|()| io::stdout().flush()))
+                }
+                _ => drop(io::stderr().write_all(&text)),
+            });
+        }
+    }
+
+    pub(super) fn finish(&self, job: &Job) {
+        self.bar.iter().for_each(ProgressBar::finish_and_clear);
+        if self.wants_output() {
+            self.say(render::outcome(job));
+        }
+    }
+
+    fn say(&self, line: impl std::fmt::Display) {
+        self.screen.above_bars(|| say(format_args!("{} {line}", self.label)));
+    }
+}

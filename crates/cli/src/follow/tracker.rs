@@ -1,0 +1,88 @@
+//! Keeps jobs' records current from the event stream, across dropped connections and restarts.
+
+use std::time::Duration;
+
+use eventsource_stream::{Event, Eventsource};
+use futures::StreamExt;
+use reqwest::Method;
+use stoker_common::api::ProgressUpdate;
+use stoker_common::{Job, State};
+use tokio::sync::watch;
+
+use crate::client::{Client, Error, RETRY};
+
+/// The reason for waiting changes without a change of state, and so without an event.
+const REFRESH: Duration = Duration::from_secs(2);
+
+/// Runs until the dispatcher cannot be had.
+pub(super) async fn track(client: &Client, records: &[watch::Sender<Job>]) -> Error {
+    loop {
+        if let Err(error) = track_until_dropped(client, records).await {
+            return error;
+        }
+        tokio::time::sleep(RETRY).await;
+    }
+}
+
+async fn track_until_dropped(client: &Client, records: &[watch::Sender<Job>]) -> Result<(), Error> {
+    let only = records.first().filter(|_| records.len() == 1).map(|record| record.borrow().id);
+    let response = client
+        .patiently(|| client.send(client.request(Method::GET, "events").query(&[("job", only)])))
+        .await?;
+    let mut events = response.bytes_stream().eventsource();
+    // Subscribed first and read second, so that no change falls between the two.
+    refresh(client, records, |state| !state.is_final()).await?;
+    let mut ticks = tokio::time::interval_at(tokio::time::Instant::now() + REFRESH, REFRESH);
+    ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+    loop {
+        tokio::select! {
+            event = events.next() => match event {
+                Some(Ok(event)) if event.event != "gap" => apply(records, &event),
+                _ => return Ok(()),
+            },
+            _ = ticks.tick() => refresh(client, records, |state| matches!(state, State::Queued | State::Starting)).await?,
+        }
+    }
+}
+
+async fn refresh(
+    client: &Client,
+    records: &[watch::Sender<Job>],
+    is_due: fn(State) -> bool,
+) -> Result<(), Error> {
+    for record in records.iter().filter(|record| is_due(record.borrow().state)) {
+        let id = record.borrow().id;
+        record.send_replace(client.patiently(|| client.job(id)).await?);
+    }
+    Ok(())
+}
+
+fn apply(records: &[watch::Sender<Job>], event: &Event) {
+    if event.event == "job"
+        && let Ok(job) = serde_json::from_str::<Job>(&event.data)
+    {
+        // An event can be older than the last refresh.
+        for record in records
+            .iter()
+            .filter(|record| record.borrow().id == job.id && age(&record.borrow()) < age(&job))
+        {
+            record.send_replace(job.clone());
+        }
+    } else if event.event == "progress"
+        && let Ok(update) = serde_json::from_str::<ProgressUpdate>(&event.data)
+    {
+        let is_current = |job: &Job| {
+            job.id == update.id
+                && job.state == State::Running
+                && job.attempts.len() == update.attempt as usize
+        };
+        for record in records.iter().filter(|record| is_current(&record.borrow())) {
+            record.send_modify(|job| job.progress = update.progress.clone());
+        }
+    }
+}
+
+/// Grows with every change of state.
+fn age(job: &Job) -> (usize, State) {
+    (job.attempts.iter().filter(|attempt| attempt.finished_at.is_some()).count(), job.state)
+}

@@ -1,0 +1,151 @@
+//! Reads job and config files, and points errors back at them.
+
+use std::io::Read;
+use std::path::Path;
+
+use stoker_common::api::{Refusal, RefusalCode};
+use stoker_common::config::Config;
+use stoker_common::document::{self, Document, Invalid, MAX_SIZE};
+use stoker_common::{Command, JobSpec};
+
+use crate::args::{Fields, Jobs};
+use crate::client;
+
+/// Where a job or config came from: a file, or nowhere if it was made from flags or defaults.
+#[derive(Default)]
+pub(crate) struct Origin {
+    file: Option<(String, Vec<u8>)>,
+}
+
+impl Origin {
+    fn open(path: &Path) -> Result<Self, Invalid> {
+        let is_stdin = path == Path::new("-");
+        let name =
+            if is_stdin { "(standard input)".to_owned() } else { path.display().to_string() };
+        let mut source = Vec::new();
+        let mut read =
+            |reader: &mut dyn Read| reader.take(MAX_SIZE as u64 + 1).read_to_end(&mut source);
+        let outcome = if is_stdin {
+            read(&mut std::io::stdin())
+        } else {
+            std::fs::File::open(path).and_then(|mut file| read(&mut file))
+        };
+        outcome
+            .map_err(|error| Invalid::whole(format!("cannot be read: {error}")).in_file(&name))?;
+        Ok(Self { file: Some((name, source)) })
+    }
+
+    fn parse<T: Document + Default>(&self) -> Result<T, Invalid> {
+        self.file.as_ref().map_or_else(
+            || Ok(T::default()),
+            |(name, source)| document::parse(source).map_err(|invalid| invalid.in_file(name)),
+        )
+    }
+
+    /// Adds the file and line to a mistake that names only its field.
+    pub(crate) fn place(&self, invalid: Invalid) -> Invalid {
+        match &self.file {
+            Some((name, source)) => invalid.located_in(source).in_file(name),
+            None => invalid,
+        }
+    }
+
+    /// The dispatcher saw the job as JSON, so the line in its refusal is not the file's.
+    pub(crate) fn blame(&self, error: client::Error) -> anyhow::Error {
+        match error {
+            client::Error::Refused(Refusal {
+                code: RefusalCode::Invalid | RefusalCode::Conflict,
+                detail,
+                field: Some(field),
+                ..
+            }) => {
+                let message = detail
+                    .split_once(&format!("{field}: "))
+                    .map_or(detail.as_str(), |(_, message)| message);
+                self.place(Invalid::new(&field, message)).into()
+            }
+            other => other.into(),
+        }
+    }
+}
+
+pub(crate) fn config(path: Option<&Path>) -> Result<(Config, Origin), Invalid> {
+    let origin = path.map(Origin::open).transpose()?.unwrap_or_default();
+    let check = |config: Config| {
+        config.finish().and_then(|config| stoker_dispatcher::check(&config).map(|()| config))
+    };
+    Ok((check(origin.parse()?).map_err(|invalid| origin.place(invalid))?, origin))
+}
+
+pub(crate) fn jobs(given: &Jobs) -> Result<Vec<(JobSpec, Origin)>, Invalid> {
+    if given.files.is_empty() && given.command.is_empty() {
+        return Err(Invalid::whole(
+            "give a job file, or a command after `--`, like `--model ppo -- python train.py`",
+        ));
+    }
+    let looks_like_a_command =
+        given.command.is_empty() && (given.fields.model.is_some() || given.fields.kind.is_some());
+    let open = |path: &Path| {
+        Origin::open(path).map_err(|invalid| {
+            let hint = if looks_like_a_command { "; a command goes after `--`" } else { "" };
+            Invalid { message: invalid.message + hint, ..invalid }
+        })
+    };
+    let mut origins = given.files.iter().map(|path| open(path)).collect::<Result<Vec<_>, _>>()?;
+    if origins.is_empty() {
+        origins.push(Origin::default());
+    }
+    let job = |origin: Origin| {
+        let mut spec: JobSpec = origin.parse()?;
+        match given.command.as_slice() {
+            [] => {}
+            // No program has spaces in its name as often as a quoted command line does.
+            [line] if line.contains(char::is_whitespace) => {
+                spec.command = Command::Shell(line.clone())
+            }
+            words => spec.command = Command::Direct(words.to_vec()),
+        }
+        Ok((
+            overridden(spec, &given.fields)?.finish().map_err(|invalid| origin.place(invalid))?,
+            origin,
+        ))
+    };
+    origins.into_iter().map(job).collect()
+}
+
+fn overridden(mut spec: JobSpec, flags: &Fields) -> Result<JobSpec, Invalid> {
+    // Parsed here rather than by clap, whose errors would repeat the value.
+    for setting in &flags.env {
+        let (name, value) = setting
+            .split_once('=')
+            .map_or((setting.as_str(), None), |(name, value)| (name, Some(value.to_owned())));
+        let variable = name.parse().map_err(|problem: String| {
+            Invalid::new("--env", problem.replace("NAME: value", "NAME=VALUE"))
+        })?;
+        let value = value.or_else(|| std::env::var(name).ok());
+        spec.env.insert(
+            variable,
+            value.ok_or_else(|| {
+                Invalid::new("--env", format!("{name} is not set here; write `{name}=VALUE`"))
+            })?,
+        );
+    }
+    spec.labels.extend(flags.label.iter().cloned());
+    Ok(JobSpec {
+        name: flags.name.clone().or(spec.name),
+        model: flags.model.clone().or(spec.model),
+        kind: flags.kind.clone().or(spec.kind),
+        pool: flags.pool.clone().or(spec.pool),
+        image: flags.image.clone().or(spec.image),
+        gpus: flags.gpus.or(spec.gpus),
+        gpu_memory: flags.gpu_memory.or(spec.gpu_memory),
+        cpus: flags.cpus.or(spec.cpus),
+        memory: flags.memory.or(spec.memory),
+        priority: flags.priority.or(spec.priority),
+        timeout: flags.timeout.or(spec.timeout),
+        queue_timeout: flags.queue_timeout.or(spec.queue_timeout),
+        retries: flags.retries.or(spec.retries),
+        key: flags.key.clone().or(spec.key),
+        ..spec
+    })
+}

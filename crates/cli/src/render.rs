@@ -1,0 +1,125 @@
+//! Jobs, times and tables as text.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::time::SystemTime;
+
+use comfy_table::{Table, presets};
+use serde::Serialize;
+use stoker_common::{Duration, Job, Progress, State, Timestamp};
+
+use crate::args::Format;
+
+/// Talks. Unlike `eprintln!`, it does not panic when nobody is listening.
+pub(crate) fn say(line: impl Display) {
+    let _ = writeln!(io::stderr(), "{line}");
+}
+
+pub(crate) fn print(text: impl Display) -> io::Result<()> {
+    writeln!(io::stdout(), "{text}")
+}
+
+/// Prints a result: as one line of JSON, or as `text` makes it.
+pub(crate) fn result<T: Serialize>(
+    format: Format,
+    value: &T,
+    text: impl FnOnce(&T) -> String,
+) -> io::Result<()> {
+    print(match format {
+        Format::Json => serde_json::to_string(value)?,
+        Format::Text => text(value),
+    })
+}
+
+pub(crate) fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> String {
+    let mut table = Table::new();
+    table.load_style(presets::NOTHING).add_rows(rows);
+    for column in table.column_iter_mut() {
+        column.set_padding((0, 2));
+    }
+    table.trim_fmt()
+}
+
+/// A table with a header.
+pub(crate) fn listing<const N: usize>(
+    header: [&str; N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> String {
+    table([header.map(str::to_owned)].into_iter().chain(rows))
+}
+
+/// Names and values, leaving out the values that are absent or empty.
+pub(crate) fn fields<'a>(fields: impl IntoIterator<Item = (&'a str, Option<String>)>) -> String {
+    table(fields.into_iter().filter_map(|(name, value)| {
+        Some([name.to_owned(), value.filter(|value| !value.is_empty())?])
+    }))
+}
+
+pub(crate) fn text(value: impl Display) -> Option<String> {
+    Some(value.to_string())
+}
+
+pub(crate) fn or_dash(value: Option<impl Display>) -> String {
+    value
+        .map(|value| value.to_string())
+        .filter(|text| !text.is_empty())
+        .unwrap_or_else(|| "-".to_owned())
+}
+
+pub(crate) fn pairs(
+    pairs: impl IntoIterator<Item = (impl Display, impl Display)>,
+    separator: &str,
+) -> String {
+    pairs
+        .into_iter()
+        .map(|(name, value)| format!("{name}={value}"))
+        .collect::<Vec<_>>()
+        .join(separator)
+}
+
+/// The time from `start` to `end`, or to now.
+pub(crate) fn span(start: Timestamp, end: Option<Timestamp>) -> Duration {
+    end.unwrap_or_else(|| SystemTime::now().into()).since(start).approximate()
+}
+
+/// `1200/5000 (24%)`, or as much of that as is known.
+pub(crate) fn steps(progress: &Progress) -> Option<String> {
+    Some(match (progress.step?, progress.total) {
+        (step, Some(total)) if total > 0 => {
+            format!("{step}/{total} ({}%)", u128::from(step) * 100 / u128::from(total))
+        }
+        (step, _) => format!("step {step}"),
+    })
+}
+
+/// The steps and the metrics.
+pub(crate) fn progress(progress: &Progress) -> String {
+    format!("{} {}", steps(progress).unwrap_or_default(), pairs(&progress.metrics, " "))
+        .trim()
+        .to_owned()
+}
+
+/// The state, and the reason for it unless that goes without saying.
+pub(crate) fn state(job: &Job) -> String {
+    match job.message.as_ref().filter(|_| !matches!(job.state, State::Succeeded | State::Cancelled))
+    {
+        Some(message) => format!("{}: {message}", job.state),
+        None => job.state.to_string(),
+    }
+}
+
+/// One line on how a job ended.
+pub(crate) fn outcome(job: &Job) -> String {
+    let ran = job
+        .attempts
+        .last()
+        .and_then(|last| Some(format!(" after {}", span(last.started_at?, last.finished_at))));
+    let ending = state(job).replacen(
+        &job.state.to_string(),
+        &format!("{}{}", job.state, ran.unwrap_or_default()),
+        1,
+    );
+    let details =
+        [Some(ending), Some(pairs(&job.progress.metrics, " ")), job.cost.as_ref().and_then(text)];
+    details.into_iter().flatten().filter(|detail| !detail.is_empty()).collect::<Vec<_>>().join("; ")
+}

@@ -1,0 +1,60 @@
+//! Extractors whose refusals are problem documents, which axum's own are not.
+
+use std::str::FromStr;
+
+use axum::body::Bytes;
+use axum::extract::{FromRequest, FromRequestParts, Path, Query, Request};
+use axum::http::request::Parts;
+use axum::http::{HeaderMap, header};
+use serde::de::DeserializeOwned;
+use stoker_common::api::RefusalCode;
+use stoker_common::document::MAX_SIZE;
+
+use super::Refused;
+
+pub(super) fn bearer(headers: &HeaderMap) -> Option<&str> {
+    let (scheme, token) = headers.get(header::AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+    scheme.eq_ignore_ascii_case("bearer").then_some(token.trim())
+}
+
+/// The id in the path.
+pub(super) struct Id<T>(pub(super) T);
+
+impl<S: Send + Sync, T: FromStr<Err = String>> FromRequestParts<S> for Id<T> {
+    type Rejection = Refused;
+
+    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, Refused> {
+        let text = Path::<String>::from_request_parts(parts, state)
+            .await
+            .map(|path| path.0)
+            .unwrap_or_default();
+        Ok(Self(text.parse().map_err(|problem| RefusalCode::NotFound.because(problem))?))
+    }
+}
+
+/// The query string.
+pub(super) struct Parameters<T>(pub(super) T);
+
+impl<S: Send + Sync, T: DeserializeOwned> FromRequestParts<S> for Parameters<T> {
+    type Rejection = Refused;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Refused> {
+        let Query(parameters) = Query::try_from_uri(&parts.uri)
+            .map_err(|problem| RefusalCode::Invalid.because(problem.body_text()))?;
+        Ok(Self(parameters))
+    }
+}
+
+/// A body of at most 1 MiB, whatever its content type says.
+pub(super) struct Body(pub(super) Bytes);
+
+impl<S: Send + Sync> FromRequest<S> for Body {
+    type Rejection = Refused;
+
+    async fn from_request(request: Request, _: &S) -> Result<Self, Refused> {
+        let bytes = axum::body::to_bytes(request.into_body(), MAX_SIZE).await;
+        Ok(Self(bytes.map_err(|_| {
+            RefusalCode::TooLarge.because("the body is larger than 1 MiB, or was cut short")
+        })?))
+    }
+}

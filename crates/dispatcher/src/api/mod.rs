@@ -1,0 +1,168 @@
+//! The HTTP API, for clients under `/v1` and for workers under `/worker/v1`.
+
+mod events;
+mod extract;
+mod jobs;
+mod logs;
+mod openapi;
+mod worker;
+
+use std::sync::Arc;
+
+use axum::extract::{Request, State};
+use axum::http::{HeaderValue, StatusCode, header};
+use axum::middleware::{self, Next};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{get, post};
+use axum::serve::ListenerExt;
+use axum::{Json, Router};
+use ring::hmac;
+use secrecy::{ExposeSecret, SecretString};
+use stoker_common::api::{Pools, Problem, Refusal, RefusalCode};
+use stoker_common::config::Config;
+use stoker_common::protocol;
+use tokio::net::TcpListener;
+
+use crate::engine::Handle;
+use crate::logs::Logs;
+use crate::store::Store;
+use crate::vault::{Vault, random};
+
+/// What every handler may use.
+pub(crate) struct Shared {
+    pub(crate) config: Arc<Config>,
+    pub(crate) engine: Handle,
+    pub(crate) store: Arc<Store>,
+    pub(crate) logs: Arc<Logs>,
+    pub(crate) vault: Arc<Vault>,
+    pub(crate) admin: AdminToken,
+}
+
+type App = State<Arc<Shared>>;
+type Answer<T> = Result<T, Refused>;
+
+pub(crate) async fn serve(listener: TcpListener, shared: Shared) {
+    let shared = Arc::new(shared);
+    let no_route = async || {
+        Refused(RefusalCode::NotFound.because("there is no such route; /openapi.json lists them"))
+    };
+    let wrong_method = async || {
+        Refused(
+            RefusalCode::MethodNotAllowed
+                .because("this route takes another method; see /openapi.json"),
+        )
+    };
+    let clients = Router::new()
+        .route("/jobs", post(jobs::submit).get(jobs::list))
+        .route("/jobs/{id}", get(jobs::get))
+        .route("/jobs/{id}/cancel", post(jobs::cancel))
+        .route("/jobs/{id}/retry", post(jobs::retry))
+        .route("/jobs/{id}/explain", get(jobs::explain))
+        .route("/jobs/{id}/logs", get(logs::get))
+        .route("/validate", post(jobs::validate))
+        .route("/pools", get(pools))
+        .route("/events", get(events::get))
+        .fallback(no_route)
+        .method_not_allowed_fallback(wrong_method)
+        .layer(middleware::from_fn_with_state(shared.clone(), require_admin));
+    let router = Router::new()
+        .nest("/v1", clients)
+        .nest(protocol::PREFIX, worker::routes())
+        .route("/healthz", get(async || "ok\n"))
+        .route("/readyz", get(ready))
+        .route("/metrics", get(metrics))
+        .route("/openapi.json", get(async || Json(openapi::document())))
+        .fallback(no_route)
+        .method_not_allowed_fallback(wrong_method)
+        .with_state(shared);
+    // Without this, a small reply can wait 40 ms for the peer's acknowledgement.
+    let listener = listener.tap_io(|connection| drop(connection.set_nodelay(true)));
+    if let Err(error) = axum::serve(listener, router).await {
+        tracing::error!("the HTTP server failed: {error}");
+    }
+}
+
+/// Kept as a keyed hash, which is compared in constant time.
+pub(crate) struct AdminToken(hmac::Key, hmac::Tag);
+
+impl AdminToken {
+    pub(crate) fn new(token: &SecretString) -> Self {
+        let key = hmac::Key::new(hmac::HMAC_SHA256, &random::<32>());
+        let tag = hmac::sign(&key, token.expose_secret().as_bytes());
+        Self(key, tag)
+    }
+}
+
+async fn require_admin(State(app): App, request: Request, next: Next) -> Answer<Response> {
+    let AdminToken(key, tag) = &app.admin;
+    match extract::bearer(request.headers()) {
+        Some(token) if hmac::verify(key, token.as_bytes(), tag.as_ref()).is_ok() => {
+            Ok(next.run(request).await)
+        }
+        Some(_) => Err(RefusalCode::Unauthorized
+            .because("the token is not this dispatcher's; check STOKER_TOKEN")
+            .into()),
+        None => Err(RefusalCode::Unauthorized
+            .because("a token is required; set STOKER_TOKEN, or send `Authorization: Bearer TOKEN`")
+            .into()),
+    }
+}
+
+async fn pools(State(app): App) -> Answer<Json<Pools>> {
+    Ok(Json(Pools { pools: app.engine.ask(None, |view| view.planner.pools()).await? }))
+}
+
+/// NATS and Kubernetes are left out: workers must reach a dispatcher that has lost either.
+async fn ready(State(app): App) -> Answer<&'static str> {
+    Ok(app.engine.ask(None, |_| "ok\n").await?)
+}
+
+async fn metrics(State(app): App) -> Answer<impl IntoResponse> {
+    let pools = app.engine.ask(None, |view| view.planner.pools()).await?;
+    let text = app.engine.metrics.render(&pools, app.store.read(Store::size).await?);
+    Ok((
+        [(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")],
+        text,
+    ))
+}
+
+/// A refusal on its way to becoming a problem document.
+struct Refused(Refusal);
+
+impl<E: Into<Refusal>> From<E> for Refused {
+    fn from(error: E) -> Self {
+        Self(error.into())
+    }
+}
+
+impl IntoResponse for Refused {
+    fn into_response(self) -> Response {
+        let status = match self.0.code {
+            RefusalCode::Invalid => StatusCode::BAD_REQUEST,
+            RefusalCode::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
+            RefusalCode::Unauthorized => StatusCode::UNAUTHORIZED,
+            RefusalCode::NotFound => StatusCode::NOT_FOUND,
+            RefusalCode::MethodNotAllowed => StatusCode::METHOD_NOT_ALLOWED,
+            RefusalCode::Conflict => StatusCode::CONFLICT,
+            RefusalCode::Gone => StatusCode::GONE,
+            RefusalCode::Storage => StatusCode::INSUFFICIENT_STORAGE,
+            RefusalCode::Unavailable | RefusalCode::Unknown => StatusCode::SERVICE_UNAVAILABLE,
+        };
+        let title = status.canonical_reason().unwrap_or_default().to_owned();
+        let problem = Problem {
+            r#type: "about:blank".to_owned(),
+            title,
+            status: status.as_u16(),
+            refusal: self.0,
+        };
+        let mut response =
+            (status, [(header::CONTENT_TYPE, "application/problem+json")], Json(problem))
+                .into_response();
+        if status == StatusCode::UNAUTHORIZED {
+            response
+                .headers_mut()
+                .insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
+        }
+        response
+    }
+}

@@ -1,0 +1,119 @@
+//! The data folder: its lock, its layout, and the secrets kept in it.
+
+use std::fs::{self, DirBuilder, File, TryLockError};
+use std::io::{self, Write};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use secrecy::SecretString;
+use stoker_common::config::SecretSource;
+
+use crate::Error;
+use crate::vault::{random, reveal};
+
+/// The file in the data folder that holds the admin token.
+pub const TOKEN_FILE: &str = "token";
+/// The file in the data folder that says where the dispatcher last listened.
+pub const URL_FILE: &str = "url";
+const KEY_FILE: &str = "encryption-key";
+/// A dispatcher that was just killed may hold its lock for a moment more.
+const LOCK_TRIES: u32 = 20;
+
+/// A data folder that no other dispatcher can use while this exists.
+pub(crate) struct DataDir {
+    root: PathBuf,
+    _lock: File,
+}
+
+impl DataDir {
+    pub(crate) async fn open(root: &Path) -> Result<Self, Error> {
+        let unusable =
+            || Error::when::<io::Error>(format!("cannot use the data folder {}", root.display()));
+        create_private(root).map_err(unusable())?;
+        let lock = File::create(root.join("lock")).map_err(unusable())?;
+        for _ in 0..LOCK_TRIES {
+            match lock.try_lock() {
+                Ok(()) => {
+                    let folder =
+                        Self { root: root.canonicalize().map_err(unusable())?, _lock: lock };
+                    for part in [folder.store(), folder.objects(), folder.attempts()] {
+                        create_private(&part).map_err(unusable())?;
+                    }
+                    return Ok(folder);
+                }
+                Err(TryLockError::WouldBlock) => {
+                    tokio::time::sleep(Duration::from_millis(100)).await
+                }
+                Err(TryLockError::Error(error)) => return Err(unusable()(error)),
+            }
+        }
+        Err(Error::Failed(format!(
+            "another dispatcher is using {}; stop it, or choose another folder with --data-dir",
+            root.display()
+        )))
+    }
+
+    pub(crate) fn store(&self) -> PathBuf {
+        self.root.join("store")
+    }
+
+    pub(crate) fn objects(&self) -> PathBuf {
+        self.root.join("objects")
+    }
+
+    pub(crate) fn attempts(&self) -> PathBuf {
+        self.root.join("attempts")
+    }
+
+    pub(crate) fn admin_token(&self) -> Result<SecretString, Error> {
+        self.secret(TOKEN_FILE, true)
+    }
+
+    /// A key is only ever made for a new store: for any other, a missing key is a mistake.
+    pub(crate) fn encryption_key(
+        &self,
+        configured: Option<&SecretSource>,
+        store_is_new: bool,
+    ) -> Result<SecretString, Error> {
+        match configured {
+            Some(source) => Ok(reveal("encryption_key", source)?),
+            None => self.secret(KEY_FILE, store_is_new),
+        }
+    }
+
+    pub(crate) fn announce(&self, url: &str) -> Result<(), Error> {
+        self.write(URL_FILE, url)
+    }
+
+    fn secret(&self, name: &str, create: bool) -> Result<SecretString, Error> {
+        let path = self.root.join(name);
+        if create && !path.exists() {
+            self.write(name, &hex::encode(random::<32>()))?;
+        }
+        let text = fs::read_to_string(&path)
+            .map_err(Error::when(format!("cannot read {}", path.display())))?;
+        match text.trim() {
+            "" => Err(Error::Failed(format!("{} is empty; restore it", path.display()))),
+            secret => Ok(secret.into()),
+        }
+    }
+
+    /// Replaces a file whole and durably, for its owner's eyes only.
+    fn write(&self, name: &str, line: &str) -> Result<(), Error> {
+        let (draft, path) = (self.root.join(format!("{name}.new")), self.root.join(name));
+        let write = || {
+            let mut file =
+                File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
+            writeln!(file, "{line}")?;
+            file.sync_all()?;
+            fs::rename(&draft, &path)?;
+            File::open(&self.root)?.sync_all()
+        };
+        write().map_err(Error::when(format!("cannot write {}", path.display())))
+    }
+}
+
+fn create_private(path: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(path)
+}

@@ -1,0 +1,235 @@
+//! The one owner of state.
+//!
+//! Each turn takes all that is in the inbox, runs one planner step, commits with one sync, and then
+//! acts and replies. What arrives during a sync shares the next one, so load makes batches larger
+//! rather than syncs more frequent. A failed commit stops the engine, because memory is then ahead
+//! of the disk.
+
+mod admission;
+mod handle;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
+
+use stoker_common::config::{Config, ExecutorKind};
+use stoker_common::document::Invalid;
+use stoker_common::{Job, JobId, State, Timestamp};
+use stoker_planner::{Action, Effect, Entry, Input, Plan, Planner};
+use tokio::sync::{broadcast, mpsc, watch};
+
+pub(crate) use admission::{Admitted, NotAdmitted, Submission, Target};
+pub(crate) use handle::{Handle, Stopped};
+
+use crate::executor::Orders;
+use crate::logs::Logs;
+use crate::metrics::Metrics;
+use crate::store::{self, Commit, Meta, Store};
+use crate::vault::Vault;
+use admission::Admission;
+use handle::{Message, Reply};
+
+const INBOX: usize = 1024;
+/// How many events can be replayed over HTTP.
+const EVENTS_KEPT: u64 = 10_000;
+/// A disagreement between the wall clock and the steady one that means the first was set.
+const CLOCK_JUMP: Duration = Duration::from_secs(1);
+
+/// Committed state, for replies to read.
+pub(crate) struct View<'a> {
+    pub(crate) planner: &'a Planner,
+    store: &'a Store,
+}
+
+impl View<'_> {
+    pub(crate) fn job(&self, id: JobId) -> Result<Option<Job>, store::Error> {
+        self.planner.job(id).map_or_else(|| self.store.job(id), |job| Ok(Some(job)))
+    }
+}
+
+pub(crate) struct Engine {
+    config: Arc<Config>,
+    store: Arc<Store>,
+    vault: Arc<Vault>,
+    logs: Arc<Logs>,
+    meta: Meta,
+    planner: Planner,
+    inbox: mpsc::Receiver<Message>,
+    executors: BTreeMap<ExecutorKind, mpsc::UnboundedSender<Vec<Effect>>>,
+    outlets: Handle,
+    last_event: watch::Sender<u64>,
+    clocks: (SystemTime, Instant),
+}
+
+impl Engine {
+    pub(crate) fn new(
+        config: Arc<Config>,
+        store: Arc<Store>,
+        vault: Arc<Vault>,
+        logs: Arc<Logs>,
+        meta: Meta,
+    ) -> Result<(Self, Handle), crate::Error> {
+        let unfinished = store.jobs(u64::MAX, usize::MAX, true)?;
+        // No executor would adopt such an attempt, and each removes what it has not adopted.
+        if let Some(Entry { job, .. }) = unfinished.iter().find(|entry| {
+            entry.job.state != State::Queued && !config.pools.contains_key(&entry.job.pool)
+        }) {
+            let message = format!(
+                "has no pool `{}`, but job {} is running in it; keep the pool until its jobs have ended",
+                job.pool, job.id
+            );
+            return Err(Invalid::new("pools", message).into());
+        }
+        let clocks = (SystemTime::now(), Instant::now());
+        let planner = Planner::new(config.clone(), unfinished, clocks.0.into());
+        let (sender, inbox) = mpsc::channel(INBOX);
+        let last_event = watch::Sender::new(meta.event);
+        let handle = Handle {
+            inbox: sender,
+            last_event: last_event.subscribe(),
+            progress: broadcast::Sender::new(INBOX),
+            metrics: Arc::new(Metrics::new()),
+        };
+        let engine = Self {
+            config,
+            store,
+            vault,
+            logs,
+            meta,
+            planner,
+            inbox,
+            executors: BTreeMap::new(),
+            outlets: handle.clone(),
+            last_event,
+            clocks,
+        };
+        Ok((engine, handle))
+    }
+
+    /// The effects for one kind of executor. The engine must never wait for an executor, which may
+    /// be waiting for it, so the channel is bounded only by the number of attempts.
+    pub(crate) fn attach(&mut self, kind: ExecutorKind) -> Orders {
+        let (sender, receiver) = mpsc::unbounded_channel();
+        self.executors.insert(kind, sender);
+        receiver
+    }
+
+    /// Adopts what was running, then serves the inbox on a thread of its own.
+    pub(crate) fn start(
+        mut self,
+    ) -> Result<tokio::task::JoinHandle<Result<(), store::Error>>, store::Error> {
+        self.turn(Vec::new(), true)?;
+        let runtime = tokio::runtime::Handle::current();
+        Ok(tokio::task::spawn_blocking(move || {
+            loop {
+                let messages = runtime.block_on(self.receive());
+                let stop = messages.iter().any(|message| matches!(message, Message::ShutDown));
+                self.turn(messages, false)?;
+                if stop {
+                    return Ok(());
+                }
+            }
+        }))
+    }
+
+    /// Waits for messages, or for the planner's next deadline.
+    async fn receive(&mut self) -> Vec<Message> {
+        let mut messages = Vec::new();
+        let receiving = self.inbox.recv_many(&mut messages, INBOX);
+        match self.planner.next_deadline() {
+            Some(deadline) => drop(
+                tokio::time::timeout(deadline.since(SystemTime::now().into()).to_std(), receiving)
+                    .await,
+            ),
+            None => drop(receiving.await),
+        }
+        messages
+    }
+
+    fn turn(&mut self, messages: Vec<Message>, is_first: bool) -> Result<(), store::Error> {
+        let (now, jumped) = self.read_clock();
+        let mut admission =
+            Admission::new(&self.config, &self.store, &self.vault, &mut self.meta, now);
+        admission.inputs.extend(jumped.then_some(Input::ClockJumped));
+        let mut replies = Vec::<Reply>::new();
+        for message in messages {
+            replies.extend(admission.take(message)?);
+        }
+        let (inputs, mut commit) = admission.finish();
+
+        let plan = self.planner.step(inputs, now);
+        self.record(&plan, &mut commit);
+        // The first turn stores the instance's name before any pod can carry it.
+        if !commit.is_empty() || is_first {
+            self.meta.commit += 1;
+            let started = Instant::now();
+            self.store.commit(commit, &self.meta)?;
+            self.outlets.metrics.committed(started.elapsed());
+        }
+
+        self.act(plan, is_first);
+        let view = View { planner: &self.planner, store: &self.store };
+        replies.into_iter().for_each(|reply| reply(&view));
+        Ok(())
+    }
+
+    fn read_clock(&mut self) -> (Timestamp, bool) {
+        let (wall, steady) =
+            std::mem::replace(&mut self.clocks, (SystemTime::now(), Instant::now()));
+        let expected = wall + self.clocks.1.duration_since(steady);
+        let error =
+            self.clocks.0.duration_since(expected).unwrap_or_else(|behind| behind.duration());
+        (self.clocks.0.into(), error > CLOCK_JUMP)
+    }
+
+    fn record(&mut self, plan: &Plan, commit: &mut Commit) {
+        plan.changed.values().for_each(|entry| commit.put_job(entry));
+        if plan.events.is_empty() {
+            return;
+        }
+        // Events that NATS has yet to take are kept however many there are.
+        let expendable = if self.config.nats.is_some() { self.meta.published } else { u64::MAX };
+        while self.meta.trimmed < self.meta.event.saturating_sub(EVENTS_KEPT).min(expendable) {
+            self.meta.trimmed += 1;
+            commit.remove_event(self.meta.trimmed);
+        }
+        for job in &plan.events {
+            self.meta.event += 1;
+            commit.put_event(self.meta.event, job);
+        }
+    }
+
+    fn act(&mut self, plan: Plan, is_first: bool) {
+        for effect in &plan.effects {
+            match effect.action {
+                Action::Start(..) | Action::Adopt { .. } => self.logs.begin(effect.attempt),
+                Action::Release => self.logs.end(effect.attempt),
+                Action::Stop => {}
+            }
+        }
+        for (&kind, executor) in &self.executors {
+            let effects = plan.effects.iter().filter(|effect| {
+                self.config.pools.get(&effect.pool).is_some_and(|pool| pool.executor == kind)
+            });
+            let effects: Vec<_> = effects.cloned().collect();
+            if !effects.is_empty() || is_first {
+                let _ = executor.send(effects);
+            }
+        }
+        for update in plan.progress {
+            let _ = self.outlets.progress.send(update);
+        }
+        for job in &plan.events {
+            let message = job.message.as_deref().unwrap_or_default();
+            let attempt = job
+                .attempts
+                .last()
+                .map(|attempt| attempt.number)
+                .filter(|_| job.state != State::Queued);
+            tracing::info!(job = %job.id, attempt, project = %job.project, pool = %job.pool, state = %job.state, "{message}");
+            self.outlets.metrics.changed(job);
+        }
+        self.last_event
+            .send_if_modified(|last| std::mem::replace(last, self.meta.event) != self.meta.event);
+    }
+}

@@ -1,0 +1,145 @@
+//! Which pools a node is in, and whether it can take their pods.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::api::core::v1::{Node, Taint, Toleration};
+use kube::ResourceExt;
+use stoker_common::config::{Config, ExecutorKind};
+use stoker_common::{PoolName, Resources};
+
+use super::{quantity, template};
+
+/// What matters of a node. Its heartbeats leave this unchanged, and so cause no work.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct NodeView {
+    pub(super) responsive: bool,
+    pools: BTreeMap<PoolName, Option<String>>,
+    allocatable: Resources,
+    max_pods: u32,
+}
+
+impl NodeView {
+    /// `None` for a node that is in no pool. `others` is what each pod that is not ours holds on it.
+    pub(super) fn for_planner(
+        &self,
+        name: &str,
+        others: impl Iterator<Item = Resources> + Clone,
+    ) -> Option<stoker_planner::Node> {
+        (!self.pools.is_empty()).then(|| stoker_planner::Node {
+            name: name.to_owned(),
+            pools: self.pools.clone(),
+            responsive: self.responsive,
+            allocatable: self.allocatable,
+            max_attempts: self.max_pods.saturating_sub(others.clone().count() as u32),
+            other: others.sum(),
+        })
+    }
+}
+
+struct Membership {
+    pool: PoolName,
+    selector: BTreeMap<String, String>,
+    tolerations: Vec<Toleration>,
+}
+
+pub(super) struct Pools(Vec<Membership>);
+
+impl Pools {
+    pub(super) fn of(config: &Config) -> Self {
+        let pools =
+            config.pools.iter().filter(|(_, pool)| pool.executor == ExecutorKind::Kubernetes);
+        Self(
+            pools
+                .map(|(name, pool)| Membership {
+                    pool: name.clone(),
+                    selector: pool.selector.clone(),
+                    tolerations: template::tolerations(pool),
+                })
+                .collect(),
+        )
+    }
+
+    pub(super) fn view(&self, node: &Node) -> NodeView {
+        let status = node.status.as_ref();
+        let mut conditions =
+            status.into_iter().flat_map(|status| status.conditions.iter().flatten());
+        let responsive =
+            conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True");
+        let obstacle = |tolerations: &[Toleration]| {
+            let spec = node.spec.as_ref();
+            // Pods tolerate these two so as to ride out a blip, but a new one must not be sent there.
+            let repels = |taint: &&Taint| {
+                template::OUTAGE_TAINTS.contains(&taint.key.as_str())
+                    || !tolerations.iter().any(|toleration| tolerates(toleration, taint))
+            };
+            let mut taints = spec
+                .into_iter()
+                .flat_map(|spec| spec.taints.iter().flatten())
+                .filter(|taint| taint.effect != "PreferNoSchedule");
+            if !responsive {
+                Some("is not ready".to_owned())
+            } else if spec.is_some_and(|spec| spec.unschedulable == Some(true)) {
+                Some("is cordoned".to_owned())
+            } else {
+                taints.find(repels).map(|taint| {
+                    format!(
+                        "has the taint {}:{}, which the pool does not tolerate",
+                        taint.key, taint.effect
+                    )
+                })
+            }
+        };
+        let members = self.0.iter().filter(|member| {
+            member.selector.iter().all(|(name, value)| node.labels().get(name) == Some(value))
+        });
+        let allocatable = status.and_then(|status| status.allocatable.as_ref());
+        NodeView {
+            responsive,
+            pools: members
+                .map(|member| (member.pool.clone(), obstacle(&member.tolerations)))
+                .collect(),
+            allocatable: quantity::resources(allocatable),
+            max_pods: quantity::amount(allocatable, "pods") as u32,
+        }
+    }
+}
+
+fn tolerates(toleration: &Toleration, taint: &Taint) -> bool {
+    let text = |field: &Option<String>| field.clone().unwrap_or_default();
+    let (key, effect) = (text(&toleration.key), text(&toleration.effect));
+    (key.is_empty() || key == taint.key)
+        && (effect.is_empty() || effect == taint.effect)
+        && (text(&toleration.operator) == "Exists" || text(&toleration.value) == text(&taint.value))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+    use stoker_common::document::read;
+
+    use super::*;
+
+    fn obstacle(spec: Value) -> Option<String> {
+        let config = "pools: {ci-rl: {selector: {pool: rl}, tolerations: [{key: team, value: ml}], node: {gpus: 1, gpu_memory: 24GB, cpus: 8, memory: 48Gi}}}";
+        let node = json!({"metadata": {"labels": {"pool": "rl"}}, "spec": spec, "status": {"conditions": [{"type": "Ready", "status": "True"}]}});
+        let view = Pools::of(&read(config.as_bytes()).unwrap())
+            .view(&serde_json::from_value(node).unwrap());
+        view.pools.into_values().next().unwrap()
+    }
+
+    #[test]
+    fn a_node_takes_pods_unless_it_is_cordoned_or_has_a_taint_that_the_pool_does_not_tolerate() {
+        let taint = |key, value, effect| {
+            obstacle(json!({"taints": [{"key": key, "value": value, "effect": effect}]}))
+        };
+        assert_eq!(taint("nvidia.com/gpu", "present", "NoSchedule"), None);
+        assert_eq!(taint("team", "ml", "NoExecute"), None);
+        assert_eq!(taint("other", "", "PreferNoSchedule"), None);
+        assert_eq!(
+            taint("team", "web", "NoSchedule").unwrap(),
+            "has the taint team:NoSchedule, which the pool does not tolerate"
+        );
+        assert!(taint("node.kubernetes.io/unreachable", "", "NoExecute").is_some());
+        assert_eq!(obstacle(json!({"unschedulable": true})).unwrap(), "is cordoned");
+    }
+}

@@ -1,0 +1,285 @@
+//! An attempt's pod. It is made from the job's public record alone, so nothing private can be in it.
+
+use serde_json::{Value, json};
+use stoker_common::config::Config;
+use stoker_common::protocol::{Terms, setting};
+use stoker_common::{AttemptId, Bytes, Job, PoolName, Resources};
+
+use super::cluster::Site;
+use super::quantity::GPU;
+use super::template::{self, JOB_CONTAINER};
+
+pub(super) const INSTANCE_LABEL: &str = "stoker/instance";
+pub(super) const ATTEMPT_LABEL: &str = "stoker/attempt";
+pub(super) const TOKEN_KEY: &str = "token";
+const WORK_DIR: &str = "/.stoker";
+const TOKEN_DIR: &str = "/.stoker-token";
+/// Time beyond the job's own grace period for the worker to send the last of the log.
+const DELIVERY_SECONDS: u64 = 15;
+
+/// The name of an attempt's pod, and of the Secret that holds its token.
+pub(super) fn name(attempt: AttemptId) -> String {
+    format!("stoker-{attempt}")
+}
+
+/// The pod for the job's last attempt, or what the config lacks to make one.
+pub(super) fn render(
+    config: &Config,
+    site: &Site,
+    pool: &PoolName,
+    job: &Job,
+    terms: Terms,
+) -> Result<Value, String> {
+    let (Some(pool), Some(image), Some(id), Some(attempt)) =
+        (config.pools.get(pool), &job.image, job.last_attempt(), job.attempts.last())
+    else {
+        return Err("the job has no image; it was submitted when its pool was local".to_owned());
+    };
+    let mut pod = template::of(pool);
+    let built_in = config.images.get(image).map(|image| image.worker.clone());
+    let worker = built_in.clone().unwrap_or(format!("{WORK_DIR}/stoker-worker"));
+    if built_in.is_none() {
+        let lacking = || {
+            format!(
+                "nothing puts the worker in {image}; set `kubernetes.worker_image`, or list the image under `images`"
+            )
+        };
+        add(
+            &mut pod,
+            json!({"spec": {"initContainers": [installer(config.kubernetes.worker_image.as_ref().ok_or_else(lacking)?, &worker)]}}),
+        );
+    }
+
+    let mut container = pod["spec"]["containers"].get(0).cloned().unwrap_or_default();
+    let has_own_shm = container["volumeMounts"]
+        .as_array()
+        .into_iter()
+        .flatten()
+        .any(|mount| mount["mountPath"] == "/dev/shm");
+    add(&mut container, job_container(image, &worker, attempt.resources, site, id));
+    if !has_own_shm {
+        let memory = attempt.resources.memory;
+        let size = pool.shm.unwrap_or(Bytes(memory.0 / 2)).min(memory);
+        add(
+            &mut container,
+            json!({"volumeMounts": [{"name": "stoker-shm", "mountPath": "/dev/shm"}]}),
+        );
+        add(
+            &mut pod,
+            json!({"spec": {"volumes": [{"name": "stoker-shm", "emptyDir": {"medium": "Memory", "sizeLimit": quantity(size)}}]}}),
+        );
+    }
+    pod["spec"]["containers"] = json!([container]);
+    pod["spec"]["tolerations"] = json!(template::tolerations(pool));
+
+    let wants_service_links = pod["spec"]["enableServiceLinks"] == true;
+    add(
+        &mut pod,
+        json!({
+            "apiVersion": "v1",
+            "kind": "Pod",
+            "metadata": {
+                "name": name(id),
+                "labels": {
+                    "app.kubernetes.io/managed-by": "stoker",
+                    INSTANCE_LABEL: site.instance,
+                    ATTEMPT_LABEL: id,
+                    "stoker/job": job.id,
+                    "stoker/project": label_value(job.project.as_str()),
+                    "stoker/pool": label_value(job.pool.as_str()),
+                },
+                "annotations": {
+                    "stoker/name": job.name,
+                    "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
+                    "karpenter.sh/do-not-disrupt": "true",
+                },
+            },
+            "spec": {
+                "restartPolicy": "Never",
+                "automountServiceAccountToken": false,
+                "enableServiceLinks": wants_service_links,
+                "terminationGracePeriodSeconds": terms.grace.to_std().as_secs() + DELIVERY_SECONDS,
+                "nodeSelector": pool.selector,
+                // Affinity rather than `nodeName`, so that kube-scheduler still checks the fit.
+                "affinity": {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [
+                    {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [attempt.node]}]},
+                ]}}},
+                "volumes": [{"name": "stoker", "emptyDir": {}}, {"name": "stoker-token", "secret": {"secretName": name(id)}}],
+            },
+        }),
+    );
+    Ok(pod)
+}
+
+fn job_container(
+    image: &str,
+    worker: &str,
+    resources: Resources,
+    site: &Site,
+    attempt: AttemptId,
+) -> Value {
+    let variable = |name: &str, value: &str| json!({"name": name, "value": value});
+    // There is no CPU limit: cores that nobody else wants may as well feed the GPU.
+    let mut container = json!({
+        "name": JOB_CONTAINER,
+        "image": image,
+        "command": [worker, "run"],
+        "env": [
+            variable(setting::URL, &site.worker_url),
+            variable(setting::ATTEMPT, &attempt.to_string()),
+            variable(setting::TOKEN_FILE, &format!("{TOKEN_DIR}/{TOKEN_KEY}")),
+            variable(setting::DIR, &format!("{WORK_DIR}/attempt")),
+            variable(setting::RESULT_FILE, "/dev/termination-log"),
+        ],
+        "resources": {
+            "requests": {"cpu": format!("{}m", resources.cpus.0), "memory": quantity(resources.memory)},
+            "limits": {"memory": quantity(resources.memory)},
+        },
+        "volumeMounts": [{"name": "stoker", "mountPath": WORK_DIR}, {"name": "stoker-token", "mountPath": TOKEN_DIR, "readOnly": true}],
+    });
+    add(
+        &mut container,
+        match resources.gpus {
+            // CUDA images ask for every GPU, and get them unless this says otherwise.
+            0 => json!({"env": [variable("NVIDIA_VISIBLE_DEVICES", "none")]}),
+            gpus => {
+                json!({"resources": {"requests": {GPU: gpus.to_string()}, "limits": {GPU: gpus.to_string()}}})
+            }
+        },
+    );
+    container
+}
+
+/// It passes the `restricted` pod security standard, and a quota that demands requests and limits.
+fn installer(image: &str, destination: &str) -> Value {
+    json!({
+        "name": "stoker-worker",
+        "image": image,
+        "command": ["/stoker-worker", "install", destination],
+        "env": [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "none"}],
+        "resources": {"requests": {"cpu": "1m", "memory": "1Mi"}, "limits": {"cpu": "1", "memory": "64Mi"}},
+        "securityContext": {
+            "runAsNonRoot": true,
+            "runAsUser": 65532,
+            "allowPrivilegeEscalation": false,
+            "capabilities": {"drop": ["ALL"]},
+            "seccompProfile": {"type": "RuntimeDefault"},
+        },
+        "volumeMounts": [{"name": "stoker", "mountPath": WORK_DIR}],
+    })
+}
+
+/// Merges objects, appends to lists, and replaces anything else.
+fn add(base: &mut Value, addition: Value) {
+    match (base, addition) {
+        (Value::Object(base), Value::Object(fields)) => {
+            fields
+                .into_iter()
+                .for_each(|(name, value)| add(base.entry(name).or_insert(Value::Null), value));
+        }
+        (Value::Array(base), Value::Array(items)) => base.extend(items),
+        (base, addition) => *base = addition,
+    }
+}
+
+fn quantity(bytes: Bytes) -> String {
+    if bytes == bytes.whole_mebibytes() {
+        format!("{}Mi", bytes.0 >> 20)
+    } else {
+        bytes.0.to_string()
+    }
+}
+
+/// A label must start and end with a letter or digit, which a slug need not.
+fn label_value(slug: &str) -> &str {
+    slug.trim_matches(['-', '_'])
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use stoker_common::document::read;
+    use stoker_common::{JobId, JobSpec, Timestamp};
+    use stoker_planner::{Action, Input, Node, Planner, record, route};
+
+    use super::*;
+
+    const CONFIG: &str = "
+kubernetes: {worker_image: stoker-worker:1}
+images: {ready-made:1: {worker: /usr/bin/stoker-worker}}
+pools:
+  ci-rl:
+    selector: {pool: rl}
+    node: {gpus: 2, gpu_memory: 24GB, cpus: 16, memory: 100Gi}
+    tolerations: [{key: team, value: ml}]
+    template:
+      metadata: {labels: {team: ml}}
+      spec:
+        imagePullSecrets: [{name: registry}]
+        volumes: [{name: data, persistentVolumeClaim: {claimName: data}}]
+        containers: [{name: job, volumeMounts: [{name: data, mountPath: /data}]}]
+";
+
+    fn pod(job: &str) -> Value {
+        let config = Arc::new(read::<Config>(CONFIG.as_bytes()).unwrap());
+        crate::check(&config).unwrap();
+        let (spec, now): (JobSpec, _) = (read(job.as_bytes()).unwrap(), Timestamp::default());
+        let job = record(
+            JobId::from_bits(1),
+            "_lab".parse().unwrap(),
+            &spec,
+            route(&config, &spec).unwrap(),
+            now,
+        );
+        let pools = [(job.pool.clone(), None)].into();
+        let node = Node {
+            name: "n1".into(),
+            pools,
+            responsive: true,
+            allocatable: Resources::UNLIMITED,
+            other: Resources::default(),
+            max_attempts: 1,
+        };
+        let inputs = [Input::NodeSeen(node), Input::Submit { number: 1, job: Box::new(job) }];
+        let effect =
+            Planner::new(config.clone(), Vec::new(), now).step(inputs, now).effects.remove(0);
+        let Action::Start(job, terms) = effect.action else { panic!("{effect:?}") };
+        let site = Site {
+            namespace: "ml".into(),
+            instance: "abc123".into(),
+            worker_url: "http://stoker:7117".into(),
+        };
+        render(&config, &site, &effect.pool, &job, terms).unwrap()
+    }
+
+    #[test]
+    fn a_gpu_job_s_pod() {
+        let pod = pod(
+            "{name: 'a \"name\" $(HOME)', model: ppo, command: train --password hunter2, env: {TOKEN: hunter2}}",
+        );
+        assert!(!pod.to_string().contains("hunter2"));
+        insta::assert_json_snapshot!(pod);
+    }
+
+    #[test]
+    fn an_image_that_has_the_worker_needs_no_init_container() {
+        let spec = &pod("{model: ppo, command: x, image: 'ready-made:1'}")["spec"];
+        assert_eq!(
+            (&spec["initContainers"], &spec["containers"][0]["command"]),
+            (&Value::Null, &json!(["/usr/bin/stoker-worker", "run"]))
+        );
+    }
+
+    #[test]
+    fn a_job_without_gpus_sees_none() {
+        let container = &pod("{model: ppo, command: x, gpus: 0}")["spec"]["containers"][0];
+        assert!(
+            container["env"]
+                .as_array()
+                .unwrap()
+                .contains(&json!({"name": "NVIDIA_VISIBLE_DEVICES", "value": "none"}))
+        );
+        assert_eq!(container["resources"]["limits"].get(GPU), None);
+    }
+}

@@ -1,0 +1,267 @@
+//! What a pod's status says about its attempt, and whose fault an ending is.
+
+use k8s_openapi::api::core::v1::{
+    ContainerStateTerminated, ContainerStatus, Pod, PodCondition, PodStatus,
+};
+use kube::ResourceExt;
+use stoker_common::protocol::Report;
+use stoker_common::{Cause, Reason};
+use stoker_planner::{Stage, Status};
+
+use super::cluster::Site;
+use super::template::JOB_CONTAINER;
+use super::{PodView, pod, quantity};
+
+/// `None` for another's pod that holds nothing. Another dispatcher's pods are another's.
+pub(super) fn view(pod: &Pod, site: &Site) -> Option<PodView> {
+    let node = pod.spec.as_ref().and_then(|spec| spec.node_name.clone());
+    let is_ours = pod.labels().get(pod::INSTANCE_LABEL) == Some(&site.instance)
+        && pod.metadata.namespace.as_ref() == Some(&site.namespace);
+    let attempt = pod.labels().get(pod::ATTEMPT_LABEL).and_then(|id| id.parse().ok());
+    // A copy made with `kubectl debug` may carry the labels under another name.
+    if let Some(attempt) =
+        attempt.filter(|&attempt| is_ours && pod.name_any() == pod::name(attempt))
+    {
+        let status = Box::new(status(pod, &site.worker_url));
+        return Some(PodView::Ours {
+            attempt,
+            uid: pod.uid()?,
+            node,
+            status,
+            is_terminating: pod.metadata.deletion_timestamp.is_some(),
+        });
+    }
+    let holds = quantity::held_by(pod.spec.as_ref()?);
+    Some(PodView::Other {
+        node: node.filter(|_| !pod.status.as_ref().is_some_and(has_ended))?,
+        holds,
+    })
+}
+
+fn has_ended(status: &PodStatus) -> bool {
+    matches!(status.phase.as_deref(), Some("Succeeded" | "Failed"))
+}
+
+fn status(pod: &Pod, worker_url: &str) -> Status {
+    let unreported = PodStatus::default();
+    let status = pod.status.as_ref().unwrap_or(&unreported);
+    let deleted = pod
+        .metadata
+        .deletion_timestamp
+        .as_ref()
+        .map(|_| Reason::Evicted.because("the pod was deleted"));
+    let job_has_ended = containers(status)
+        .any(|container| container.name == JOB_CONTAINER && terminated(container).is_some());
+    if has_ended(status) || job_has_ended {
+        Status::Ended(ending(status, disruption(status).or(deleted)))
+    } else if let Some(deleted) = deleted {
+        Status::Disrupted(disruption(status).unwrap_or(deleted))
+    } else {
+        starting(status, worker_url)
+    }
+}
+
+fn containers(status: &PodStatus) -> impl Iterator<Item = &ContainerStatus> {
+    status.container_statuses.iter().chain(&status.init_container_statuses).flatten()
+}
+
+fn terminated(container: &ContainerStatus) -> Option<&ContainerStateTerminated> {
+    container.state.as_ref()?.terminated.as_ref()
+}
+
+fn condition<'a>(status: &'a PodStatus, kind: &str, value: &str) -> Option<&'a PodCondition> {
+    status
+        .conditions
+        .iter()
+        .flatten()
+        .find(|condition| condition.type_ == kind && condition.status == value)
+}
+
+/// Kubernetes' own words, on one line and of bounded length.
+pub(super) fn quote(text: Option<&str>) -> String {
+    text.unwrap_or_default()
+        .split_whitespace()
+        .collect::<Vec<_>>()
+        .join(" ")
+        .chars()
+        .filter(|c| !c.is_control())
+        .take(800)
+        .collect()
+}
+
+/// Why the cluster, rather than the job, ended the pod.
+fn disruption(status: &PodStatus) -> Option<Cause> {
+    let target = condition(status, "DisruptionTarget", "True");
+    let code = status.reason.as_deref().or(target.and_then(|target| target.reason.as_deref()))?;
+    let message =
+        quote(status.message.as_deref().or(target.and_then(|target| target.message.as_deref())));
+    let (reason, what) = match code {
+        "Terminated"
+        | "Shutdown"
+        | "NodeShutdown"
+        | "NodeLost"
+        | "TerminationByKubelet"
+        | "DeletionByPodGC" => (Reason::NodeLost, "its node went down"),
+        "UnexpectedAdmissionError" | "NodeAffinity" => {
+            (Reason::Unschedulable, "its node refused it")
+        }
+        _ if code.starts_with("OutOf") => (Reason::Unschedulable, "its node refused it"),
+        _ => (Reason::Evicted, "the pod was evicted"),
+    };
+    Some(reason.because(format!("{what} ({code}): {message}")))
+}
+
+fn ending(status: &PodStatus, disruption: Option<Cause>) -> Report {
+    let job =
+        containers(status).find(|container| container.name == JOB_CONTAINER).and_then(terminated);
+    // The worker leaves its report here in case it could not deliver it.
+    let report = job
+        .and_then(|end| serde_json::from_str::<Report>(end.message.as_ref()?).ok())
+        .map(Report::tamed);
+    let failure = containers(status).find_map(|container| {
+        Some((&container.name, terminated(container).filter(|end| end.exit_code != 0)?))
+    });
+    match (report, disruption, failure) {
+        (Some(report), ..) if report.cause.reason == Reason::Completed => report,
+        (_, Some(cause), _) => cause.into(),
+        _ if job.is_some_and(|end| end.reason.as_deref() == Some("OOMKilled")) => Report {
+            exit_code: Some(137),
+            ..Reason::OutOfMemory
+                .because("was killed for using more than its memory; ask for more with `memory`")
+                .into()
+        },
+        (Some(report), ..) => report,
+        (_, _, Some((name, end))) if end.reason.as_deref() == Some("StartError") => {
+            let message = quote(end.message.as_deref());
+            // The same error also comes from a node's own faults, such as a broken GPU runtime.
+            let is_missing = message.contains("exec:")
+                && (message.contains("no such file") || message.contains("not found"));
+            let reason = if is_missing { Reason::Configuration } else { Reason::WorkerFailed };
+            reason.because(format!("container {name} could not start: {message}")).into()
+        }
+        (_, _, Some((name, end))) => Reason::WorkerFailed
+            .because(format!("container {name} ended with code {} and no result", end.exit_code))
+            .into(),
+        _ => Reason::Lost.because("the pod ended without a result").into(),
+    }
+}
+
+fn starting(status: &PodStatus, worker_url: &str) -> Status {
+    if let Some(unscheduled) = condition(status, "PodScheduled", "False")
+        .filter(|condition| condition.reason.as_deref() == Some("Unschedulable"))
+    {
+        return Status::Starting(
+            Stage::Unschedulable,
+            format!("waiting for kube-scheduler: {}", quote(unscheduled.message.as_deref())),
+        );
+    }
+    for container in containers(status) {
+        let Some(waiting) = container.state.as_ref().and_then(|state| state.waiting.as_ref())
+        else {
+            continue;
+        };
+        let message = quote(waiting.message.as_deref());
+        let cannot_pull = format!("cannot pull {}: {message}", container.image);
+        // The GPU is paid for meanwhile, so an answer that will not change is not waited out.
+        let is_missing = message.contains("code = NotFound")
+            || message.contains("manifest unknown")
+            || message.ends_with(": not found");
+        return match waiting.reason.as_deref().unwrap_or_default() {
+            "" | "ContainerCreating" | "PodInitializing" => continue,
+            "InvalidImageName" | "ErrImageNeverPull" => {
+                Status::Ended(Reason::ImagePull.because(cannot_pull).into())
+            }
+            "ErrImagePull" | "ImagePullBackOff" if is_missing => {
+                Status::Ended(Reason::ImagePull.because(cannot_pull).into())
+            }
+            "ErrImagePull" | "ImagePullBackOff" | "RegistryUnavailable" => {
+                Status::Starting(Stage::PullFailing, cannot_pull)
+            }
+            other => Status::Starting(
+                Stage::Launching,
+                format!("container {} is waiting ({other}): {message}", container.name),
+            ),
+        };
+    }
+    let message = match status.phase.as_deref() {
+        Some("Running") => format!("waiting for the worker to reach {worker_url}"),
+        _ => "pulling the image and starting the pod".to_owned(),
+    };
+    Status::Starting(Stage::Launching, message)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn reason(pod_status: Value) -> Reason {
+        match status(
+            &serde_json::from_value(json!({"metadata": {}, "status": pod_status})).unwrap(),
+            "",
+        ) {
+            Status::Ended(report) => report.cause.reason,
+            other => panic!("{other:?}"),
+        }
+    }
+
+    fn job_ended(end: Value) -> Value {
+        json!([{"name": "job", "state": {"terminated": end}}])
+    }
+
+    fn left_behind(reason: &str) -> Value {
+        job_ended(
+            json!({"exitCode": 1, "message": json!({"reason": reason, "message": "", "exit_code": 1}).to_string()}),
+        )
+    }
+
+    #[test]
+    fn f14_the_cluster_s_doing_is_never_the_job_s_fault() {
+        let killed = job_ended(json!({"exitCode": 137, "reason": "Error"}));
+        for (code, expected) in [
+            ("Terminated", Reason::NodeLost),
+            ("Evicted", Reason::Evicted),
+            ("OutOfnvidia.com/gpu", Reason::Unschedulable),
+        ] {
+            assert_eq!(
+                reason(json!({"phase": "Failed", "reason": code, "containerStatuses": killed})),
+                expected
+            );
+        }
+        let preempted = json!([{"type": "DisruptionTarget", "status": "True", "reason": "PreemptionByScheduler"}]);
+        assert_eq!(
+            reason(
+                json!({"phase": "Failed", "conditions": preempted, "containerStatuses": left_behind("exit_code")})
+            ),
+            Reason::Evicted
+        );
+        assert_eq!(
+            reason(json!({"phase": "Failed", "containerStatuses": killed})),
+            Reason::WorkerFailed
+        );
+    }
+
+    #[test]
+    fn running_out_of_memory_is_the_job_s_fault() {
+        let killed = job_ended(json!({"exitCode": 137, "reason": "OOMKilled"}));
+        assert_eq!(
+            reason(json!({"phase": "Failed", "containerStatuses": killed})),
+            Reason::OutOfMemory
+        );
+    }
+
+    #[test]
+    fn a_result_that_the_worker_could_not_deliver_is_taken_from_the_pod() {
+        assert_eq!(
+            reason(
+                json!({"phase": "Failed", "reason": "Evicted", "containerStatuses": left_behind("completed")})
+            ),
+            Reason::Completed
+        );
+        assert_eq!(
+            reason(json!({"phase": "Failed", "containerStatuses": left_behind("exit_code")})),
+            Reason::ExitCode
+        );
+    }
+}

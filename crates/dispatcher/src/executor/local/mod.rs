@@ -1,0 +1,167 @@
+//! Runs attempts as child processes of the dispatcher. Every local pool shares one node: this machine.
+
+mod environment;
+mod gpus;
+mod process;
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use stoker_common::config::{Config, ExecutorKind};
+use stoker_common::{AttemptId, Resources};
+use stoker_planner::{Action, Effect, Input, Node};
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+
+use super::{Link, Orders};
+use process::{Tender, Wish};
+
+/// How to start a worker on this machine.
+#[derive(Clone)]
+pub struct WorkerProgram {
+    /// The program.
+    pub path: PathBuf,
+    /// Its arguments.
+    pub arguments: Vec<OsString>,
+    /// Workers end with this process, because no dispatcher will come after it to adopt them.
+    pub tethered: bool,
+}
+
+pub(crate) struct Machine {
+    pub(crate) url: String,
+    /// Holds a folder for each attempt.
+    pub(crate) dir: PathBuf,
+    pub(crate) worker: WorkerProgram,
+    /// As `CUDA_VISIBLE_DEVICES` names them.
+    pub(crate) gpus: Vec<String>,
+}
+
+/// Finds the machine's GPUs, and fills in what local pools leave to the machine.
+pub(crate) async fn fit_to_machine(config: &mut Config) -> Vec<String> {
+    let gpus = gpus::find().await;
+    let cores = std::thread::available_parallelism().map_or(1, |cores| cores.get() as u32);
+    for pool in config.pools.values_mut().filter(|pool| pool.executor == ExecutorKind::Local) {
+        pool.slots.get_or_insert(cores);
+        // A job that wants more GPUs than there are is then refused, rather than queued for ever.
+        if !gpus.is_empty() {
+            pool.node.gpus = pool.node.gpus.min(gpus.len() as u32);
+        }
+    }
+    gpus
+}
+
+struct Running {
+    wish: watch::Sender<Wish>,
+    gpus: Vec<String>,
+}
+
+struct Executor {
+    link: Link,
+    machine: Arc<Machine>,
+    attempts: BTreeMap<AttemptId, Running>,
+    tenders: JoinSet<()>,
+}
+
+pub(crate) async fn run(link: Link, machine: Machine, mut orders: Orders) {
+    let mut executor = Executor {
+        link,
+        machine: Arc::new(machine),
+        attempts: BTreeMap::new(),
+        tenders: JoinSet::new(),
+    };
+    // Before any start, so that no GPU that is still in use is given out.
+    let found = executor.adopt_folders();
+    let first = orders.recv().await.unwrap_or_default();
+    for attempt in
+        found.into_iter().filter(|&attempt| !first.iter().any(|effect| effect.attempt == attempt))
+    {
+        executor.wish(attempt, Wish::Release);
+    }
+    first.into_iter().for_each(|effect| executor.apply(effect));
+    executor.link.engine.tell(Input::NodeSeen(executor.node())).await;
+
+    while let Some(effects) = orders.recv().await {
+        effects.into_iter().for_each(|effect| executor.apply(effect));
+        while executor.tenders.try_join_next().is_some() {}
+    }
+}
+
+impl Executor {
+    fn node(&self) -> Node {
+        let pools =
+            self.link.config.pools.iter().filter(|(_, pool)| pool.executor == ExecutorKind::Local);
+        // Without real GPUs, jobs run on the CPU and only `slots` limits them.
+        let gpus =
+            if self.machine.gpus.is_empty() { u32::MAX } else { self.machine.gpus.len() as u32 };
+        Node {
+            name: "local".to_owned(),
+            pools: pools.map(|(name, _)| (name.clone(), None)).collect(),
+            responsive: true,
+            allocatable: Resources { gpus, ..Resources::UNLIMITED },
+            other: Resources::default(),
+            max_attempts: u32::MAX,
+        }
+    }
+
+    fn adopt_folders(&mut self) -> Vec<AttemptId> {
+        let folders = std::fs::read_dir(&self.machine.dir).into_iter().flatten().flatten();
+        let found: Vec<AttemptId> =
+            folders.filter_map(|folder| folder.file_name().to_str()?.parse().ok()).collect();
+        let mut adopted = Vec::new();
+        for attempt in found {
+            // A folder that does not list its GPUs was never given a worker.
+            match Tender::gpus_of(&self.machine, attempt) {
+                Some(gpus) => {
+                    self.tend(attempt, gpus);
+                    adopted.push(attempt);
+                }
+                None => drop(std::fs::remove_dir_all(self.machine.dir.join(attempt.to_string()))),
+            }
+        }
+        adopted
+    }
+
+    fn apply(&mut self, Effect { attempt, action, .. }: Effect) {
+        match action {
+            Action::Start(..) | Action::Adopt { .. } if self.attempts.contains_key(&attempt) => {}
+            Action::Start(job, _) => {
+                let is_free = |gpu: &&String| {
+                    !self.attempts.values().any(|running| running.gpus.contains(gpu))
+                };
+                let gpus = self
+                    .machine
+                    .gpus
+                    .iter()
+                    .filter(is_free)
+                    .take(job.needs.gpus as usize)
+                    .cloned()
+                    .collect();
+                self.tend(attempt, gpus);
+            }
+            // Its folder is gone. The worker started here is refused its claim, which ends the attempt.
+            Action::Adopt { .. } => self.tend(attempt, Vec::new()),
+            Action::Stop => self.wish(attempt, Wish::Stop),
+            Action::Release => self.wish(attempt, Wish::Release),
+        }
+    }
+
+    fn tend(&mut self, attempt: AttemptId, gpus: Vec<String>) {
+        let (wish, wishes) = watch::channel(Wish::Run);
+        self.tenders.spawn(
+            Tender::new(self.link.clone(), self.machine.clone(), attempt, gpus.clone(), wishes)
+                .run(),
+        );
+        self.attempts.insert(attempt, Running { wish, gpus });
+    }
+
+    fn wish(&mut self, attempt: AttemptId, wish: Wish) {
+        if let Some(running) = self.attempts.get(&attempt) {
+            running.wish.send_replace(wish);
+        }
+        if wish == Wish::Release {
+            self.attempts.remove(&attempt);
+        }
+    }
+}

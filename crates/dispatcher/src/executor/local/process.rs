@@ -1,0 +1,185 @@
+//! Looks after one attempt's worker process, from its start or adoption until its folder is gone.
+//!
+//! A worker's standard error is a file that the dispatcher locked before starting it. The lock
+//! lasts exactly as long as the worker, so a later dispatcher can tell whether it lives and wait
+//! for its end, without trusting a process id.
+
+use std::fs::{self, File, TryLockError};
+use std::io;
+use std::path::PathBuf;
+use std::process::Stdio;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use rustix::process::{Pid, Signal, kill_process};
+use secrecy::ExposeSecret;
+use stoker_common::protocol::setting;
+use stoker_common::{AttemptId, Reason};
+use stoker_planner::Status;
+use tokio::sync::{oneshot, watch};
+
+use super::{Machine, environment};
+use crate::executor::Link;
+
+/// How long a worker whose attempt is over has to exit by itself.
+const LINGER: Duration = Duration::from_millis(500);
+const GPUS_FILE: &str = "gpus";
+const LOG_FILE: &str = "worker.log";
+
+/// What the planner wants of an attempt.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Wish {
+    Run,
+    Stop,
+    Release,
+}
+
+struct Worker {
+    pid: Option<Pid>,
+    /// Resolves at its end, to whether it is known to have failed.
+    end: BoxFuture<'static, bool>,
+    is_adopted: bool,
+}
+
+pub(super) struct Tender {
+    link: Link,
+    machine: Arc<Machine>,
+    attempt: AttemptId,
+    dir: PathBuf,
+    gpus: Vec<String>,
+    wishes: watch::Receiver<Wish>,
+}
+
+impl Tender {
+    pub(super) fn new(
+        link: Link,
+        machine: Arc<Machine>,
+        attempt: AttemptId,
+        gpus: Vec<String>,
+        wishes: watch::Receiver<Wish>,
+    ) -> Self {
+        Self { dir: machine.dir.join(attempt.to_string()), link, machine, attempt, gpus, wishes }
+    }
+
+    /// The GPUs that an earlier dispatcher gave an attempt.
+    pub(super) fn gpus_of(machine: &Machine, attempt: AttemptId) -> Option<Vec<String>> {
+        let listed =
+            fs::read_to_string(machine.dir.join(attempt.to_string()).join(GPUS_FILE)).ok()?;
+        Some(listed.lines().map(str::to_owned).collect())
+    }
+
+    pub(super) async fn run(mut self) {
+        let message = match self.see_through().await {
+            Err(error) => format!("the worker could not be started: {error}"),
+            Ok(()) => {
+                let log = fs::read_to_string(self.dir.join(LOG_FILE)).unwrap_or_default();
+                format!(
+                    "the worker ended without a result{}",
+                    log.lines().last().map(|line| format!(": {line}")).unwrap_or_default()
+                )
+            }
+        };
+        if !self.is_released() {
+            self.link
+                .observe(self.attempt, Status::Ended(Reason::WorkerFailed.because(message).into()))
+                .await;
+        }
+        // If the dispatcher stops first, the folder stays for the next one.
+        if self.wishes.wait_for(|&wish| wish == Wish::Release).await.is_ok() {
+            let _ = fs::remove_dir_all(&self.dir);
+        }
+    }
+
+    /// A worker that dies leaves its job running and its log unsent. A second one, started in the
+    /// same folder, never runs the command: it kills what is left and delivers what there is.
+    async fn see_through(&mut self) -> io::Result<()> {
+        let mut worker = self.adopt_or_start()?;
+        let failed = tokio::select! {
+            failed = &mut worker.end => failed,
+            () = obey(&mut self.wishes, worker.pid) => {
+                worker.end.await;
+                true
+            }
+        };
+        if failed || (worker.is_adopted && !self.is_released()) {
+            self.adopt_or_start()?.end.await;
+        }
+        Ok(())
+    }
+
+    fn is_released(&self) -> bool {
+        *self.wishes.borrow() == Wish::Release
+    }
+
+    fn adopt_or_start(&self) -> io::Result<Worker> {
+        fs::create_dir_all(&self.dir)?;
+        let log = File::options().create(true).append(true).open(self.dir.join(LOG_FILE))?;
+        match log.try_lock() {
+            Ok(()) => self.start(log),
+            Err(TryLockError::Error(error)) => Err(error),
+            Err(TryLockError::WouldBlock) => {
+                let (ended, end) = oneshot::channel();
+                // Not a runtime thread: the dispatcher's exit would wait for that.
+                std::thread::spawn(move || {
+                    let _ = log.lock();
+                    drop(log);
+                    ended.send(())
+                });
+                let pid = fs::read_to_string(self.dir.join("pid"))
+                    .ok()
+                    .and_then(|pid| Pid::from_raw(pid.parse().ok()?));
+                Ok(Worker { pid, end: end.map(|_| false).boxed(), is_adopted: true })
+            }
+        }
+    }
+
+    fn start(&self, locked_log: File) -> io::Result<Worker> {
+        let (machine, token_file) = (&self.machine, self.dir.join("token"));
+        fs::write(&token_file, self.link.vault.token(self.attempt).expose_secret())?;
+        fs::write(self.dir.join(GPUS_FILE), self.gpus.join("\n"))?;
+        let _ = fs::remove_file(self.dir.join("pid"));
+        let gpus = (!machine.gpus.is_empty()).then_some(&self.gpus[..]);
+        let mut command = tokio::process::Command::new(&machine.worker.path);
+        command
+            .args(&machine.worker.arguments)
+            .env_clear()
+            .envs(environment::for_job(&self.link.config.local.pass_env, gpus));
+        command.env(setting::URL, &machine.url).env(setting::ATTEMPT, self.attempt.to_string());
+        command
+            .env(setting::TOKEN_FILE, token_file)
+            .env(setting::DIR, &self.dir)
+            .stdin(Stdio::null());
+        if machine.worker.tethered {
+            command.env(setting::TETHERED, "1").stdin(Stdio::piped());
+        }
+        // Its own process group keeps a Ctrl-C that is meant for the dispatcher away from it.
+        let mut child =
+            command.stdout(Stdio::null()).stderr(locked_log).process_group(0).spawn()?;
+        let pid = child.id().and_then(|id| Pid::from_raw(id.try_into().ok()?));
+        // Without this file a later dispatcher cannot signal the worker, and tells it at its next renewal.
+        let _ = fs::write(self.dir.join("pid"), child.id().unwrap_or_default().to_string());
+        let tether = child.stdin.take();
+        let end = async move {
+            let status = child.wait().await;
+            drop(tether);
+            !status.is_ok_and(|status| status.success())
+        };
+        Ok(Worker { pid, end: end.boxed(), is_adopted: false })
+    }
+}
+
+/// Signals a live worker as the planner wishes. Returns only after killing it.
+async fn obey(wishes: &mut watch::Receiver<Wish>, pid: Option<Pid>) {
+    let signal = |signal| pid.map(|pid| kill_process(pid, signal));
+    if wishes.wait_for(|&wish| wish >= Wish::Stop).await.is_ok_and(|wish| *wish == Wish::Stop) {
+        signal(Signal::TERM);
+    }
+    if wishes.wait_for(|&wish| wish == Wish::Release).await.is_err() {
+        // The dispatcher is stopping, and the worker is to carry on.
+        return std::future::pending().await;
+    }
+    tokio::time::sleep(LINGER).await;
+    signal(Signal::KILL);
+}

@@ -1,0 +1,268 @@
+//! Attempt logs: immutable segments in storage, and a live tail in memory.
+//!
+//! A segment is named by the offset it starts at. The tail is lost in a restart, which is harmless:
+//! the worker keeps every byte that is not in a segment, and is told where to send from.
+
+use std::collections::{HashMap, VecDeque};
+use std::ops::Range;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use futures::TryStreamExt;
+use object_store::local::LocalFileSystem;
+use object_store::path::Path;
+use object_store::{ObjectStore, ObjectStoreExt};
+use stoker_common::protocol::{LogChunk, LogReceipt};
+use stoker_common::{AttemptId, JobId};
+use tokio::sync::broadcast;
+
+/// A tail becomes a segment when it is this large, or this old.
+const SEGMENT_SIZE: usize = 1 << 20;
+const SEGMENT_AGE: Duration = Duration::from_secs(30);
+
+type Result<T> = object_store::Result<T>;
+
+struct Tail {
+    /// Where the segments end and `bytes` begins.
+    stored: u64,
+    bytes: Vec<u8>,
+    since: Instant,
+}
+
+/// `None` until the segments have been listed.
+type SharedTail = Arc<tokio::sync::Mutex<Option<Tail>>>;
+
+pub(crate) struct Logs {
+    storage: Arc<dyn ObjectStore>,
+    tails: Mutex<HashMap<AttemptId, SharedTail>>,
+    /// Jobs whose log has grown.
+    pub(crate) grown: broadcast::Sender<JobId>,
+}
+
+impl Logs {
+    pub(crate) fn open(dir: &std::path::Path) -> std::result::Result<Self, crate::Error> {
+        let folder = LocalFileSystem::new_with_prefix(dir)
+            .map_err(crate::Error::when("cannot open log storage"))?;
+        Ok(Self {
+            storage: Arc::new(folder.with_fsync(true)),
+            tails: Mutex::default(),
+            grown: broadcast::Sender::new(256),
+        })
+    }
+
+    /// Lets an attempt's worker append.
+    pub(crate) fn begin(&self, attempt: AttemptId) {
+        self.tails().entry(attempt).or_default();
+    }
+
+    /// Stores what is left of an attempt's tail. Only a worker that died leaves any.
+    pub(crate) fn end(self: &Arc<Self>, attempt: AttemptId) {
+        let Some(shared) = self.tails().get(&attempt).cloned() else { return };
+        let logs = self.clone();
+        tokio::spawn(async move {
+            let mut guard = shared.lock().await;
+            if let Some(tail) = guard.as_mut()
+                && let Err(error) = logs.seal(attempt, tail).await
+            {
+                tracing::error!(%attempt, "the end of the log is lost: {error}");
+            }
+            logs.tails().remove(&attempt);
+        });
+    }
+
+    /// Adds whatever of `body` is new. Gives `None` if the attempt has ended.
+    pub(crate) async fn append(
+        &self,
+        attempt: AttemptId,
+        chunk: LogChunk,
+        body: &[u8],
+    ) -> Result<Option<LogReceipt>> {
+        let Some(shared) = self.tails().get(&attempt).cloned() else { return Ok(None) };
+        let mut guard = shared.lock().await;
+        let tail = match guard.as_mut() {
+            Some(tail) => tail,
+            None => guard.insert(Tail {
+                stored: self.stored(attempt).await?,
+                bytes: Vec::new(),
+                since: Instant::now(),
+            }),
+        };
+        let known = (tail.stored + tail.bytes.len() as u64).checked_sub(chunk.offset);
+        let fresh =
+            known.and_then(|known| body.get(usize::try_from(known).ok()?..)).unwrap_or_default();
+        // A full tail means that storage is failing. The worker has the disk to wait that out.
+        if !fresh.is_empty() && tail.bytes.len() < SEGMENT_SIZE {
+            if tail.bytes.is_empty() {
+                tail.since = Instant::now();
+            }
+            tail.bytes.extend_from_slice(fresh);
+            let _ = self.grown.send(attempt.job);
+        }
+        if chunk.last || tail.bytes.len() >= SEGMENT_SIZE || tail.since.elapsed() >= SEGMENT_AGE {
+            self.seal(attempt, tail).await?;
+        }
+        Ok(Some(LogReceipt {
+            received: tail.stored + tail.bytes.len() as u64,
+            stored: tail.stored,
+        }))
+    }
+
+    /// The length of an attempt's log so far.
+    pub(crate) async fn length(&self, attempt: AttemptId) -> Result<u64> {
+        match self.in_tail(attempt, |tail| Some(tail.stored + tail.bytes.len() as u64)).await {
+            Some(length) => Ok(length),
+            None => self.stored(attempt).await,
+        }
+    }
+
+    /// The next bytes after `cursor`, or `None` if there are none yet.
+    pub(crate) async fn next(&self, cursor: &mut Cursor) -> Result<Option<Bytes>> {
+        let offset = cursor.offset;
+        let from_tail = |tail: &Tail| {
+            Some(Bytes::copy_from_slice(
+                tail.bytes.get(offset.checked_sub(tail.stored)? as usize..).unwrap_or_default(),
+            ))
+        };
+        let bytes = match self.in_tail(cursor.attempt, from_tail).await {
+            Some(bytes) => bytes,
+            None => {
+                if cursor.segments.back().is_none_or(|last| last.end <= offset) {
+                    cursor.segments = self.segments(cursor.attempt).await?.into();
+                }
+                while cursor.segments.pop_front_if(|segment| segment.end <= offset).is_some() {}
+                let Some(segment) = cursor.segments.front() else { return Ok(None) };
+                // Only a segment removed by hand leaves a gap to step over.
+                cursor.offset = offset.max(segment.start);
+                let within = cursor.offset - segment.start..segment.end - segment.start;
+                self.storage.get_range(&segment_path(cursor.attempt, segment.start), within).await?
+            }
+        };
+        cursor.offset += bytes.len() as u64;
+        Ok(Some(bytes).filter(|bytes| !bytes.is_empty()))
+    }
+
+    async fn in_tail<T>(
+        &self,
+        attempt: AttemptId,
+        read: impl FnOnce(&Tail) -> Option<T>,
+    ) -> Option<T> {
+        let shared = self.tails().get(&attempt).cloned()?;
+        read(shared.lock().await.as_ref()?)
+    }
+
+    async fn seal(&self, attempt: AttemptId, tail: &mut Tail) -> Result<()> {
+        if !tail.bytes.is_empty() {
+            self.storage
+                .put(&segment_path(attempt, tail.stored), tail.bytes.clone().into())
+                .await?;
+            tail.stored += std::mem::take(&mut tail.bytes).len() as u64;
+        }
+        Ok(())
+    }
+
+    async fn stored(&self, attempt: AttemptId) -> Result<u64> {
+        Ok(self.segments(attempt).await?.last().map_or(0, |last| last.end))
+    }
+
+    async fn segments(&self, attempt: AttemptId) -> Result<Vec<Range<u64>>> {
+        let objects: Vec<_> =
+            self.storage.list(Some(&Path::from(folder(attempt)))).try_collect().await?;
+        let start =
+            |object: &object_store::ObjectMeta| object.location.filename()?.parse::<u64>().ok();
+        let mut segments: Vec<_> = objects
+            .iter()
+            .filter_map(|object| start(object).map(|start| start..start + object.size))
+            .collect();
+        segments.sort_by_key(|segment| segment.start);
+        Ok(segments)
+    }
+
+    fn tails(&self) -> MutexGuard<'_, HashMap<AttemptId, SharedTail>> {
+        self.tails.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// A reader's place in one attempt's log.
+pub(crate) struct Cursor {
+    pub(crate) attempt: AttemptId,
+    pub(crate) offset: u64,
+    /// The segments last listed, so that a long log is listed once.
+    segments: VecDeque<Range<u64>>,
+}
+
+impl Cursor {
+    pub(crate) fn new(attempt: AttemptId, offset: u64) -> Self {
+        Self { attempt, offset, segments: VecDeque::new() }
+    }
+}
+
+/// `v1` is the version of this layout.
+fn folder(attempt: AttemptId) -> String {
+    format!("logs/v1/{}/{}", attempt.job, attempt.number)
+}
+
+fn segment_path(attempt: AttemptId, start: u64) -> Path {
+    Path::from(format!("{}/{start:020}", folder(attempt)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn attempt() -> AttemptId {
+        AttemptId { job: JobId::from_bits(1), number: 1 }
+    }
+
+    fn open(dir: &tempfile::TempDir) -> Logs {
+        let logs = Logs::open(dir.path()).unwrap();
+        logs.begin(attempt());
+        logs
+    }
+
+    async fn append(logs: &Logs, offset: u64, body: &str, last: bool) -> (u64, u64) {
+        let receipt = logs
+            .append(attempt(), LogChunk { offset, last }, body.as_bytes())
+            .await
+            .unwrap()
+            .unwrap();
+        (receipt.received, receipt.stored)
+    }
+
+    async fn read(logs: &Logs, offset: u64) -> String {
+        let (mut cursor, mut all) = (Cursor::new(attempt(), offset), Vec::new());
+        while let Some(bytes) = logs.next(&mut cursor).await.unwrap() {
+            all.extend(bytes);
+        }
+        String::from_utf8(all).unwrap()
+    }
+
+    #[tokio::test]
+    async fn repeated_and_overlapping_chunks_add_each_byte_once() {
+        let dir = tempfile::tempdir().unwrap();
+        let logs = open(&dir);
+        for (offset, body) in [(0, "abc"), (0, "abc"), (1, "bcde"), (0, "a"), (9, "beyond a gap")] {
+            append(&logs, offset, body, false).await;
+        }
+        assert_eq!(read(&logs, 0).await, "abcde");
+    }
+
+    #[tokio::test]
+    async fn after_a_restart_the_worker_is_sent_back_to_the_end_of_what_is_stored() {
+        let dir = tempfile::tempdir().unwrap();
+        let logs = open(&dir);
+        append(&logs, 0, "abc", true).await;
+        assert_eq!(append(&logs, 3, "def", false).await, (6, 3));
+
+        let logs = open(&dir);
+        assert_eq!(append(&logs, 6, "ghi", true).await, (3, 3));
+        append(&logs, 3, "defg", true).await;
+        append(&logs, 7, "hi", false).await;
+        for offset in 0..12 {
+            assert_eq!(
+                read(&logs, offset as u64).await,
+                "abcdefghi".get(offset..).unwrap_or_default()
+            );
+        }
+    }
+}

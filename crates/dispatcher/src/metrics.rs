@@ -1,0 +1,84 @@
+//! What `/metrics` serves. Labels come from the config and from enums, never from a job's text.
+
+use std::time::Duration;
+
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
+use prometheus_client::registry::{Registry, Unit};
+use stoker_common::Job;
+use stoker_common::api::PoolStatus;
+
+type Labels<const N: usize> = [(&'static str, String); N];
+
+pub(crate) struct Metrics {
+    registry: Registry,
+    queued: Family<Labels<1>, Gauge>,
+    running: Family<Labels<1>, Gauge>,
+    finished: Family<Labels<3>, Counter>,
+    commits: Histogram,
+    store_size: Gauge,
+}
+
+impl Metrics {
+    pub(crate) fn new() -> Self {
+        let mut metrics = Self {
+            registry: Registry::with_prefix("stoker"),
+            queued: Family::default(),
+            running: Family::default(),
+            finished: Family::default(),
+            commits: Histogram::new(exponential_buckets(0.0005, 2.0, 12)),
+            store_size: Gauge::default(),
+        };
+        let registry = &mut metrics.registry;
+        registry.register("jobs_queued", "Jobs waiting for a node", metrics.queued.clone());
+        registry.register("jobs_running", "Jobs starting or running", metrics.running.clone());
+        registry.register(
+            "jobs_finished",
+            "Jobs that have reached a final state",
+            metrics.finished.clone(),
+        );
+        registry.register_with_unit(
+            "commit_duration",
+            "Time to write and sync one commit",
+            Unit::Seconds,
+            metrics.commits.clone(),
+        );
+        registry.register_with_unit(
+            "store_size",
+            "The store's size on disk",
+            Unit::Bytes,
+            metrics.store_size.clone(),
+        );
+        metrics
+    }
+
+    pub(crate) fn committed(&self, took: Duration) {
+        self.commits.observe(took.as_secs_f64());
+    }
+
+    pub(crate) fn changed(&self, job: &Job) {
+        if let Some(reason) = job.reason.filter(|_| job.state.is_final()) {
+            let labels = [
+                ("pool", job.pool.to_string()),
+                ("state", job.state.to_string()),
+                ("reason", reason.to_string()),
+            ];
+            self.finished.get_or_create_owned(&labels).inc();
+        }
+    }
+
+    pub(crate) fn render(&self, pools: &[PoolStatus], store_size: u64) -> String {
+        for pool in pools {
+            let labels = [("pool", pool.name.to_string())];
+            self.queued.get_or_create_owned(&labels).set(pool.queued as i64);
+            self.running.get_or_create_owned(&labels).set(pool.running as i64);
+        }
+        self.store_size.set(store_size as i64);
+        let mut text = String::new();
+        prometheus_client::encoding::text::encode(&mut text, &self.registry)
+            .expect("writing to a string cannot fail");
+        text
+    }
+}

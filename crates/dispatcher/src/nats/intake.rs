@@ -1,0 +1,143 @@
+//! Takes jobs and cancels off the work queue. A message is acknowledged only once its job is
+//! committed, or its rejection is stored.
+
+use async_nats::jetstream::consumer::{AckPolicy, pull};
+use async_nats::jetstream::message::PublishMessage;
+use async_nats::jetstream::{Context, Message};
+use futures::future::{self, BoxFuture};
+use futures::{FutureExt, StreamExt};
+use serde::Deserialize;
+use stoker_common::Project;
+use stoker_common::api::{CancelRequest, Refusal, Rejection};
+use stoker_common::document::{self, Invalid};
+
+use super::{Endless, Failure, streams};
+use crate::engine::{Handle, Stopped, Submission, Target};
+
+const CONSUMER: &str = "dispatcher";
+const BATCH: usize = 256;
+/// Bounds what is fetched ahead, whatever the size of the messages.
+const BATCH_BYTES: usize = 16 << 20;
+
+/// Resolves, once the message has had its effect, to why it had none.
+type Outcome = BoxFuture<'static, Result<Option<Refusal>, Stopped>>;
+
+pub(super) async fn run(jetstream: &Context, engine: &Handle) -> Endless {
+    // A new consumer starts at the oldest message, at once. The old one would hold back whatever it
+    // had handed out until that timed out, and deliver newer messages first.
+    let queue = streams(jetstream).await?.requests;
+    let _ = queue.delete_consumer(CONSUMER).await;
+    let config = pull::Config {
+        durable_name: Some(CONSUMER.into()),
+        ack_policy: AckPolicy::Explicit,
+        ..Default::default()
+    };
+    let consumer = queue.create_consumer(config).await?;
+    let messages = consumer
+        .stream()
+        .max_messages_per_batch(BATCH)
+        .max_bytes_per_batch(BATCH_BYTES)
+        .heartbeat(super::FIRST_TRY);
+    let mut batches = messages.messages().await?.ready_chunks(BATCH);
+
+    let mut delivered = 0;
+    while let Some(batch) = batches.next().await {
+        let mut sent = Vec::new();
+        for message in batch {
+            let message = message?;
+            let info = message.info()?;
+            delivered += 1;
+            if info.consumer_sequence != delivered {
+                return Err("a message was lost on the way".into());
+            }
+            // The time tells this message from one with its number in a stream that was made anew.
+            let delivery = format!("nats/{}/{}", info.stream_sequence, info.published);
+            let outcome = send(engine, &message, &delivery)
+                .await
+                .unwrap_or_else(|invalid| future::ok(Some(invalid.into())).boxed());
+            sent.push((message, delivery.clone(), outcome));
+        }
+        for (message, delivery, outcome) in sent {
+            if let Some(refusal) = outcome.await? {
+                reject(jetstream, &message, &delivery, refusal).await?;
+            }
+            message.ack().await?;
+        }
+    }
+    Err("the queue's consumer was removed".into())
+}
+
+/// Splits `stoker.<verb>.<project>`.
+fn verb_and_project(message: &Message) -> (&str, &str) {
+    message
+        .subject
+        .strip_prefix("stoker.")
+        .and_then(|rest| rest.split_once('.'))
+        .unwrap_or_default()
+}
+
+async fn send(engine: &Handle, message: &Message, delivery: &str) -> Result<Outcome, Invalid> {
+    let (verb, project) = verb_and_project(message);
+    let project: Project = project.parse().map_err(|problem| Invalid::new("project", problem))?;
+    let source = message.payload.clone();
+    if verb == "cancel" {
+        let target = match document::read(&source)? {
+            CancelRequest { id: Some(id), .. } => Target::Id(id, Some(project)),
+            CancelRequest { key, .. } => Target::Key(project, key.unwrap_or_default()),
+        };
+        let pending = engine.cancel(target.clone()).await;
+        return Ok(
+            async move { Ok(pending.answer().await?.is_none().then(|| target.not_found())) }
+                .boxed(),
+        );
+    }
+    let submission = Submission {
+        project,
+        spec: document::read(&source)?,
+        delivery: Some(delivery.to_owned()),
+        retry_of: None,
+    };
+    let pending = engine.submit(submission).await;
+    Ok(async move { Ok(pending.answer().await?.err().map(|refused| refused.refusal(&source))) }
+        .boxed())
+}
+
+async fn reject(
+    jetstream: &Context,
+    message: &Message,
+    delivery: &str,
+    mut refusal: Refusal,
+) -> Result<(), Failure> {
+    #[derive(Default, Deserialize)]
+    struct Names {
+        key: Option<String>,
+        name: Option<String>,
+    }
+
+    // Everything is cut short, because a rejection too large to publish would block the queue.
+    let brief = |text: &str, limit| text.chars().take(limit).collect::<String>();
+    let names: Names = document::glean(&message.payload).unwrap_or_default();
+    refusal.detail = brief(&refusal.detail, 2000);
+    let rejection = Rejection {
+        subject: brief(&message.subject, 255),
+        sequence: message.info()?.stream_sequence,
+        key: names.key.map(|key| brief(&key, 255)),
+        name: names.name.map(|name| brief(&name, 255)),
+        refusal,
+    };
+    // A misspelt project hears of it under its own spelling, as far as that is one plain token.
+    let first_token = verb_and_project(message).1.split('.').next().unwrap_or_default();
+    let audience = brief(first_token, 63)
+        .replace(|c: char| !c.is_ascii_graphic() || c == '*' || c == '>', "_");
+    let subject = format!("stoker.rejected.{}", if audience.is_empty() { "_" } else { &audience });
+    tracing::warn!(
+        sequence = rejection.sequence,
+        "rejected a message; see {subject}: {}",
+        rejection.refusal
+    );
+    let publish = PublishMessage::build()
+        .payload(serde_json::to_vec(&rejection)?.into())
+        .message_id(delivery);
+    jetstream.send_publish(subject, publish).await?.await?;
+    Ok(())
+}

@@ -1,0 +1,246 @@
+//! All durable state, changed only by numbered, atomic commits.
+//!
+//! | Key | Value |
+//! |---|---|
+//! | `meta` | [`Meta`] |
+//! | `job/<number>` | The planner's [`Entry`] |
+//! | `id/<job id>` | The job's number |
+//! | `live/<number>` | The job's number, while it is unfinished |
+//! | `payload/<job id>` | The sealed spec |
+//! | `key/<project>/<key>`, `delivery/<project>/<id>` | A [`Receipt`] |
+//! | `event/<number>` | A job's record at a change of state |
+//!
+//! Each value is one byte of format version, then JSON (or, for a payload, ciphertext). Reads block,
+//! and never see a commit that has not been synced.
+
+mod disk;
+
+use std::path::Path;
+use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard};
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use stoker_common::{Job, JobId, Project};
+use stoker_planner::Entry;
+
+use disk::{Change, Disk};
+
+const FORMAT: u8 = 1;
+const META: &str = "meta";
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Error {
+    #[error("the store failed: {0}")]
+    Sled(#[from] sled::Error),
+    #[error("the store failed: {0}")]
+    Io(#[from] std::io::Error),
+    #[error("the stored record `{0}` is damaged; restore the data folder from a backup")]
+    Damaged(String),
+    #[error(
+        "the store has format {0} and this Stoker knows only {FORMAT}; run the release that wrote it, or a later one"
+    )]
+    Newer(u8),
+}
+
+/// The store's header, rewritten by every commit.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Meta {
+    /// Tells this store's pods and events from another dispatcher's.
+    pub(crate) instance: String,
+    /// Shows whether an encryption key is the right one.
+    pub(crate) key_check: String,
+    /// The numbers of the last commit, job and event. Each counts from 1.
+    pub(crate) commit: u64,
+    pub(crate) job: u64,
+    pub(crate) event: u64,
+    /// Events up to this one have been removed.
+    pub(crate) trimmed: u64,
+    /// Events up to this one are in NATS.
+    pub(crate) published: u64,
+}
+
+/// Proof that a submission has been seen before.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Receipt {
+    pub(crate) job: JobId,
+    pub(crate) fingerprint: String,
+}
+
+/// What a receipt is filed under.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct ReceiptKey(String);
+
+impl ReceiptKey {
+    /// A job's own `key`.
+    pub(crate) fn key(project: &Project, key: &str) -> Self {
+        Self(format!("key/{project}/{key}"))
+    }
+
+    /// One message or request, which its transport may deliver twice.
+    pub(crate) fn delivery(project: &Project, id: &str) -> Self {
+        Self(format!("delivery/{project}/{id}"))
+    }
+}
+
+/// Changes that become durable together.
+#[derive(Default)]
+pub(crate) struct Commit {
+    changes: Vec<Change>,
+}
+
+impl Commit {
+    pub(crate) fn is_empty(&self) -> bool {
+        self.changes.is_empty()
+    }
+
+    pub(crate) fn admit(&mut self, id: JobId, number: u64, payload: &[u8]) {
+        self.put(format!("id/{id}"), &number);
+        self.put(numbered("live", number), &number);
+        self.changes.push((format!("payload/{id}"), Some([&[FORMAT], payload].concat())));
+    }
+
+    pub(crate) fn put_job(&mut self, entry: &Entry) {
+        self.put(numbered("job", entry.number), entry);
+        if entry.job.state.is_final() {
+            self.changes.push((numbered("live", entry.number), None));
+        }
+    }
+
+    pub(crate) fn put_receipt(&mut self, key: &ReceiptKey, receipt: &Receipt) {
+        self.put(key.0.clone(), receipt);
+    }
+
+    pub(crate) fn put_event(&mut self, number: u64, job: &Job) {
+        self.put(numbered("event", number), job);
+    }
+
+    pub(crate) fn remove_event(&mut self, number: u64) {
+        self.changes.push((numbered("event", number), None));
+    }
+
+    fn put(&mut self, key: String, value: &impl Serialize) {
+        let mut bytes = vec![FORMAT];
+        serde_json::to_writer(&mut bytes, value).expect("stored records have only text keys");
+        self.changes.push((key, Some(bytes)));
+    }
+}
+
+pub(crate) struct Store {
+    disk: RwLock<Disk>,
+}
+
+impl Store {
+    pub(crate) fn open(dir: &Path) -> Result<Self, Error> {
+        Ok(Self { disk: RwLock::new(Disk::open(dir)?) })
+    }
+
+    pub(crate) fn commit(&self, mut commit: Commit, meta: &Meta) -> Result<(), Error> {
+        commit.put(META.to_owned(), meta);
+        self.disk.write().unwrap_or_else(PoisonError::into_inner).apply(commit.changes)
+    }
+
+    /// Runs `read` off the async threads, because it may wait for a commit's sync.
+    pub(crate) async fn read<T: Send + 'static>(
+        self: &Arc<Self>,
+        read: impl FnOnce(&Self) -> Result<T, Error> + Send + 'static,
+    ) -> Result<T, Error> {
+        let store = self.clone();
+        tokio::task::spawn_blocking(move || read(&store)).await.map_err(std::io::Error::other)?
+    }
+
+    /// `None` if nothing has ever been committed.
+    pub(crate) fn meta(&self) -> Result<Option<Meta>, Error> {
+        get(&self.disk(), META)
+    }
+
+    pub(crate) fn job(&self, id: JobId) -> Result<Option<Job>, Error> {
+        let disk = self.disk();
+        let entry =
+            get(&disk, &format!("id/{id}"))?.map(|number| entry(&disk, number)).transpose()?;
+        Ok(entry.map(|entry| entry.job))
+    }
+
+    /// Up to `count` jobs numbered below `before`, newest first.
+    pub(crate) fn jobs(
+        &self,
+        before: u64,
+        count: usize,
+        unfinished_only: bool,
+    ) -> Result<Vec<Entry>, Error> {
+        let disk = self.disk();
+        let table = if unfinished_only { "live" } else { "job" };
+        let read = |(key, value): (String, Vec<u8>)| {
+            if unfinished_only { entry(&disk, decode(&key, &value)?) } else { decode(&key, &value) }
+        };
+        disk.range(numbered(table, 0)..numbered(table, before))
+            .rev()
+            .take(count)
+            .map(|pair| read(pair?))
+            .collect()
+    }
+
+    pub(crate) fn payload(&self, id: JobId) -> Result<Vec<u8>, Error> {
+        let key = format!("payload/{id}");
+        let stored = self.disk().get(&key)?.unwrap_or_default();
+        body(&key, &stored).map(<[u8]>::to_vec)
+    }
+
+    pub(crate) fn receipt(&self, key: &ReceiptKey) -> Result<Option<Receipt>, Error> {
+        get(&self.disk(), &key.0)
+    }
+
+    /// Up to `count` of the events that are still kept and are numbered above `after`, in order.
+    pub(crate) fn events(&self, after: u64, count: usize) -> Result<Vec<(u64, Job)>, Error> {
+        let read = |(key, value): (String, Vec<u8>)| {
+            let number = key.rsplit('/').next().and_then(|hex| u64::from_str_radix(hex, 16).ok());
+            Ok((number.ok_or_else(|| Error::Damaged(key.clone()))?, decode(&key, &value)?))
+        };
+        let keys = numbered("event", after.saturating_add(1))..numbered("event", u64::MAX);
+        self.disk().range(keys).take(count).map(|pair| read(pair?)).collect()
+    }
+
+    pub(crate) fn size(&self) -> Result<u64, Error> {
+        self.disk().size()
+    }
+
+    fn disk(&self) -> RwLockReadGuard<'_, Disk> {
+        self.disk.read().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// Fixed-width hex, so that keys sort as their numbers do.
+fn numbered(table: &str, number: u64) -> String {
+    format!("{table}/{number:016x}")
+}
+
+fn entry(disk: &Disk, number: u64) -> Result<Entry, Error> {
+    let key = numbered("job", number);
+    get(disk, &key)?.ok_or(Error::Damaged(key))
+}
+
+fn get<T: DeserializeOwned>(disk: &Disk, key: &str) -> Result<Option<T>, Error> {
+    disk.get(key)?.map(|value| decode(key, &value)).transpose()
+}
+
+fn decode<T: DeserializeOwned>(key: &str, value: &[u8]) -> Result<T, Error> {
+    serde_json::from_slice(body(key, value)?).map_err(|_| Error::Damaged(key.to_owned()))
+}
+
+fn body<'a>(key: &str, value: &'a [u8]) -> Result<&'a [u8], Error> {
+    match value.split_first() {
+        Some((&FORMAT, body)) => Ok(body),
+        Some((&format, _)) if format > FORMAT => Err(Error::Newer(format)),
+        _ => Err(Error::Damaged(key.to_owned())),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_record_from_a_later_release_is_refused_rather_than_misread() {
+        let error = decode::<Meta>(META, b"\x02{}").unwrap_err().to_string();
+        assert!(error.starts_with("the store has format 2"), "{error}");
+    }
+}

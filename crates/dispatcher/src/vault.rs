@@ -1,0 +1,172 @@
+//! All that is done with the encryption key: sealing payloads, fingerprinting specs, and making
+//! attempt tokens.
+
+use ring::rand::{SecureRandom, SystemRandom};
+use ring::{aead, hmac};
+use secrecy::{ExposeSecret, SecretString};
+use stoker_common::config::SecretSource;
+use stoker_common::document::Invalid;
+use stoker_common::{AttemptId, JobId, JobSpec};
+
+use crate::Error;
+use crate::store::Meta;
+
+pub(crate) fn random<const N: usize>() -> [u8; N] {
+    let mut bytes = [0; N];
+    SystemRandom::new().fill(&mut bytes).expect("the system has a source of randomness");
+    bytes
+}
+
+/// Reads the secret that the config's `field` points to.
+pub(crate) fn reveal(field: &str, source: &SecretSource) -> Result<SecretString, Invalid> {
+    let text = match source {
+        SecretSource::File(path) => std::fs::read_to_string(path)
+            .map_err(|error| format!("cannot read {}: {error}", path.display())),
+        SecretSource::Env(name) => {
+            std::env::var(name).map_err(|_| format!("the variable {name} is not set"))
+        }
+    };
+    text.map(|text| text.trim().into()).map_err(|message| Invalid::new(field, message))
+}
+
+/// One key for each use, all derived from the operator's. The labels are part of the stored format.
+pub(crate) struct Vault {
+    payloads: aead::LessSafeKey,
+    fingerprints: hmac::Key,
+    tokens: hmac::Key,
+    check: String,
+}
+
+impl Vault {
+    pub(crate) fn new(key: &SecretString) -> Result<Self, Invalid> {
+        let malformed = || {
+            Invalid::new(
+                "encryption_key",
+                "must be 64 hex digits; make one with `openssl rand -hex 32`",
+            )
+        };
+        let key = hex::decode(key.expose_secret())
+            .ok()
+            .filter(|key| key.len() == 32)
+            .ok_or_else(malformed)?;
+        let derive =
+            |label: &str| hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, &key), label.as_bytes());
+        let payloads = aead::UnboundKey::new(&aead::CHACHA20_POLY1305, derive("payloads").as_ref())
+            .map_err(|_| malformed())?;
+        Ok(Self {
+            payloads: aead::LessSafeKey::new(payloads),
+            fingerprints: hmac::Key::new(hmac::HMAC_SHA256, derive("fingerprints").as_ref()),
+            tokens: hmac::Key::new(hmac::HMAC_SHA256, derive("attempt tokens").as_ref()),
+            check: hex::encode(derive("check")),
+        })
+    }
+
+    /// Starts a new store's header, or makes sure that an old store was written with this key.
+    pub(crate) fn vouch_for(&self, stored: Option<Meta>) -> Result<Meta, Error> {
+        match stored {
+            None => Ok(Meta {
+                instance: hex::encode(random::<6>()),
+                key_check: self.check.clone(),
+                ..Meta::default()
+            }),
+            Some(meta) if meta.key_check == self.check => Ok(meta),
+            Some(_) => Err(Invalid::new(
+                "encryption_key",
+                "is not the key that this data folder was written with; restore that key",
+            )
+            .into()),
+        }
+    }
+
+    /// Encrypts a spec, bound to its job so that it cannot be moved to another.
+    pub(crate) fn seal(&self, id: JobId, spec: &JobSpec) -> Vec<u8> {
+        let (nonce, mut sealed) = (random::<{ aead::NONCE_LEN }>(), json(spec));
+        self.payloads
+            .seal_in_place_append_tag(
+                aead::Nonce::assume_unique_for_key(nonce),
+                aead::Aad::from(id.to_string()),
+                &mut sealed,
+            )
+            .expect("a spec is far below the cipher's limit");
+        [&nonce[..], &sealed].concat()
+    }
+
+    pub(crate) fn open(&self, id: JobId, mut sealed: Vec<u8>) -> Option<JobSpec> {
+        let (nonce, rest) = sealed.split_first_chunk_mut()?;
+        let json = self
+            .payloads
+            .open_in_place(
+                aead::Nonce::assume_unique_for_key(*nonce),
+                aead::Aad::from(id.to_string()),
+                rest,
+            )
+            .ok()?;
+        serde_json::from_slice(json).ok()
+    }
+
+    /// Equal for equal specs. It is keyed, so that a short secret in `env` cannot be guessed from it.
+    pub(crate) fn fingerprint(&self, spec: &JobSpec) -> String {
+        hex::encode(hmac::sign(&self.fingerprints, &json(spec)))
+    }
+
+    /// Derived rather than stored, so that starting an attempt again gives the same token.
+    pub(crate) fn token(&self, attempt: AttemptId) -> SecretString {
+        hex::encode(hmac::sign(&self.tokens, attempt.to_string().as_bytes())).into()
+    }
+
+    pub(crate) fn is_token_of(&self, attempt: AttemptId, token: &str) -> bool {
+        hex::decode(token).is_ok_and(|tag| {
+            hmac::verify(&self.tokens, attempt.to_string().as_bytes(), &tag).is_ok()
+        })
+    }
+}
+
+fn json(spec: &JobSpec) -> Vec<u8> {
+    serde_json::to_vec(spec).expect("a spec has only text keys")
+}
+
+#[cfg(test)]
+mod tests {
+    use stoker_common::document::read;
+
+    use super::*;
+
+    fn vault(digit: &str) -> Vault {
+        Vault::new(&digit.repeat(64).into()).unwrap()
+    }
+
+    fn spec() -> JobSpec {
+        read(b"{model: ppo, command: train, env: {TOKEN: hunter2}, memory: 1Gi, key: k}").unwrap()
+    }
+
+    #[test]
+    fn a_payload_opens_only_for_its_own_job_and_key() {
+        let (id, other) = (JobId::from_bits(1), JobId::from_bits(2));
+        let sealed = vault("a").seal(id, &spec());
+        assert_eq!(vault("a").open(id, sealed.clone()), Some(spec()));
+        assert_eq!(
+            (vault("a").open(other, sealed.clone()), vault("b").open(id, sealed)),
+            (None, None)
+        );
+    }
+
+    #[test]
+    fn a_token_is_good_for_one_attempt() {
+        let [first, second] = [1, 2].map(|number| AttemptId { job: JobId::from_bits(1), number });
+        let token = vault("a").token(first);
+        assert!(vault("a").is_token_of(first, token.expose_secret()));
+        assert!(
+            !vault("a").is_token_of(second, token.expose_secret())
+                && !vault("a").is_token_of(first, "")
+        );
+    }
+
+    /// If this changes, every stored key conflicts with the very job that it was made for.
+    #[test]
+    fn fingerprints_are_the_same_in_every_release() {
+        assert_eq!(
+            vault("a").fingerprint(&spec()),
+            "57fdb38a0821e50fe90b6fa3db3bdb412960919fa662119422e7e81d7fc99f18"
+        );
+    }
+}

@@ -1,0 +1,85 @@
+//! What the worker is started with, and the files it keeps.
+
+use std::io;
+use std::path::PathBuf;
+use std::{env, fs};
+
+use ring::rand::{SecureRandom, SystemRandom};
+use stoker_common::protocol::{Report, setting};
+use stoker_common::{AttemptId, Progress};
+
+use crate::{context, warn};
+
+/// Kubernetes keeps no more of a termination log than this.
+const RESULT_FILE_LIMIT: usize = 2048;
+
+pub(crate) struct Settings {
+    pub(crate) url: String,
+    pub(crate) attempt: AttemptId,
+    pub(crate) token: String,
+    pub(crate) dir: PathBuf,
+    pub(crate) tethered: bool,
+    result_file: Option<PathBuf>,
+}
+
+/// The name that a worker claims an attempt under.
+pub(crate) struct Identity {
+    pub(crate) id: String,
+    /// An earlier worker left this id behind, and may have started the command.
+    pub(crate) inherited: bool,
+}
+
+impl Settings {
+    pub(crate) fn from_env() -> io::Result<Self> {
+        let required =
+            |name| env::var(name).map_err(|error| io::Error::other(format!("{name}: {error}")));
+        let token_file = required(setting::TOKEN_FILE)?;
+        Ok(Self {
+            url: required(setting::URL)?,
+            attempt: required(setting::ATTEMPT)?.parse().map_err(io::Error::other)?,
+            token: fs::read_to_string(&token_file).map_err(context(&token_file))?.trim().to_owned(),
+            dir: required(setting::DIR)?.into(),
+            tethered: env::var_os(setting::TETHERED).is_some(),
+            result_file: env::var_os(setting::RESULT_FILE).map(PathBuf::from),
+        })
+    }
+
+    pub(crate) fn identity(&self) -> io::Result<Identity> {
+        let path = self.dir.join("worker-id");
+        if let Ok(id) = fs::read_to_string(&path) {
+            return Ok(Identity { id, inherited: true });
+        }
+        let mut random = [0; 16];
+        SystemRandom::new()
+            .fill(&mut random)
+            .map_err(|_| io::Error::other("the system has no source of randomness"))?;
+        let id = hex::encode(random);
+        fs::create_dir_all(&self.dir)
+            .and_then(|()| fs::write(&path, &id))
+            .map_err(context(path.display()))?;
+        Ok(Identity { id, inherited: false })
+    }
+
+    /// Keeps the result where it can be found if this process dies before delivering it.
+    pub(crate) fn save_result(&self, report: &Report) {
+        let json = |report: &Report| serde_json::to_vec(report).unwrap_or_default();
+        let whole = json(report);
+        if let Err(error) = fs::write(self.dir.join("result"), &whole) {
+            warn(format_args!("cannot keep the result on disk: {error}"));
+        }
+        if let Some(path) = &self.result_file {
+            let fitting = if whole.len() <= RESULT_FILE_LIMIT {
+                whole
+            } else {
+                json(&Report { progress: Progress::default(), ..report.clone() })
+            };
+            if let Err(error) = fs::write(path, fitting) {
+                warn(format_args!("cannot write {}: {error}", path.display()));
+            }
+        }
+    }
+
+    pub(crate) fn saved_result(&self) -> Option<Report> {
+        serde_json::from_slice(&fs::read(self.dir.join("result")).ok()?).ok()
+    }
+}

@@ -1,0 +1,59 @@
+//! Sends the spool to the dispatcher, from whichever offset the dispatcher asks for.
+
+use std::thread::sleep;
+use std::time::Duration;
+
+use stoker_common::protocol::{LogReceipt, MAX_LOG_CHUNK};
+
+use crate::client::{Backoff, Client, Failure};
+use crate::spool::Spool;
+use crate::warn;
+
+/// How long small writes are gathered for.
+const GATHER: Duration = Duration::from_millis(50);
+/// How often a quiet job asks whether its tail is stored. That also finds a restarted dispatcher.
+const CHECK: Duration = Duration::from_secs(2);
+/// A finished job's result is worth more than the end of a log that storage keeps refusing.
+const STORAGE_TRIES: u32 = 30;
+
+/// Returns when the spool is closed and all of it is stored, or when that can never be.
+pub(crate) fn ship(client: &Client, spool: &Spool) {
+    let (mut receipt, mut backoff, mut refusals) = (LogReceipt::default(), Backoff::default(), 0);
+    let mut chunk = Vec::new();
+    // The first call carries nothing if an earlier worker has trimmed the spool, and learns the offset.
+    let mut is_first = true;
+    loop {
+        let extent = spool.wait_past(receipt.received, CHECK);
+        if receipt.stored >= extent.written {
+            if extent.closed {
+                return;
+            }
+            continue;
+        }
+        if let Err(error) = spool.read(receipt.received, extent.written, &mut chunk) {
+            if !is_first {
+                spool.lift_bound();
+                return warn(format_args!("cannot read the log back from disk: {error}"));
+            }
+            chunk.clear();
+        }
+        let last = extent.closed && receipt.received + chunk.len() as u64 >= extent.written;
+        match client.log(receipt.received, &chunk, last) {
+            Ok(reply) => {
+                (receipt, backoff, refusals, is_first) = (reply, Backoff::default(), 0, false);
+                spool.trim(receipt.stored);
+                if receipt.received >= extent.written {
+                    spool.wait_past(receipt.received + MAX_LOG_CHUNK as u64, GATHER);
+                }
+            }
+            Err(Failure::Gone) => return,
+            Err(failure) => {
+                refusals += u32::from(extent.closed && matches!(failure, Failure::Storage));
+                if refusals == STORAGE_TRIES {
+                    return warn("giving up on the end of the log");
+                }
+                sleep(backoff.after(&failure));
+            }
+        }
+    }
+}

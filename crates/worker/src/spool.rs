@@ -1,0 +1,211 @@
+//! The job's output, on disk until the dispatcher says it is in storage.
+//!
+//! It is kept in files of a fixed size, named by their place in the log, so that the start can be
+//! removed while the end is written.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use stoker_common::protocol::MAX_LOG_CHUNK;
+
+use crate::lock;
+
+const FILE_SIZE: u64 = 4 * MAX_LOG_CHUNK as u64;
+/// With this much undelivered, the job's writes wait, as they would on a full pipe.
+const MAX_BACKLOG: u64 = 1 << 30;
+
+#[derive(Default)]
+struct State {
+    written: u64,
+    /// The first file that has not been removed.
+    first_file: u64,
+    file: Option<(u64, File)>,
+    /// Bytes dropped because the disk refused them, and not yet owned up to in the log.
+    dropped: u64,
+    unbounded: bool,
+    closed: bool,
+}
+
+/// How much there is to send.
+#[derive(Clone, Copy)]
+pub(crate) struct Extent {
+    pub(crate) written: u64,
+    pub(crate) closed: bool,
+}
+
+pub(crate) struct Spool {
+    dir: PathBuf,
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+impl Spool {
+    /// Carries on after whatever an earlier worker left in `dir`.
+    pub(crate) fn open(dir: &Path) -> io::Result<Self> {
+        let mut files = Vec::new();
+        for entry in fs::read_dir(dir)? {
+            let entry = entry?;
+            if let Some(index) = entry
+                .file_name()
+                .to_str()
+                .and_then(|name| name.strip_prefix("log.")?.parse::<u64>().ok())
+            {
+                files.push((index, entry.metadata()?.len()));
+            }
+        }
+        let state = State {
+            written: files.iter().max().map_or(0, |(index, size)| index * FILE_SIZE + size),
+            first_file: files.iter().min().map_or(0, |&(index, _)| index),
+            ..State::default()
+        };
+        Ok(Self { dir: dir.to_owned(), state: Mutex::new(state), changed: Condvar::new() })
+    }
+
+    /// Adds to the log. A full disk costs output, never the training run.
+    pub(crate) fn append(&self, bytes: &[u8]) {
+        let is_full = |state: &mut State| {
+            !state.unbounded && state.written - state.first_file * FILE_SIZE > MAX_BACKLOG
+        };
+        let mut state = self
+            .changed
+            .wait_while(lock(&self.state), is_full)
+            .unwrap_or_else(PoisonError::into_inner);
+        if state.closed {
+            return;
+        }
+        if state.dropped > 0 {
+            let note = format!(
+                "\nstoker: {} bytes of output were lost, because the worker could not write to its disk\n",
+                state.dropped
+            );
+            if self.write(&mut state, note.as_bytes()).is_ok() {
+                state.dropped = 0;
+            }
+        }
+        if state.dropped > 0 || self.write(&mut state, bytes).is_err() {
+            state.dropped += bytes.len() as u64;
+        }
+        self.changed.notify_all();
+    }
+
+    fn write(&self, state: &mut State, mut bytes: &[u8]) -> io::Result<()> {
+        while !bytes.is_empty() {
+            let (index, within) = (state.written / FILE_SIZE, state.written % FILE_SIZE);
+            let file = match state.file.take() {
+                Some((open, file)) if open == index => file,
+                _ => File::options()
+                    .write(true)
+                    .create(true)
+                    .truncate(false)
+                    .open(self.path(index))?,
+            };
+            let (part, rest) = bytes.split_at(bytes.len().min((FILE_SIZE - within) as usize));
+            file.write_all_at(part, within)?;
+            (state.file, bytes) = (Some((index, file)), rest);
+            state.written += part.len() as u64;
+        }
+        Ok(())
+    }
+
+    /// Lets writers through whatever the backlog, once the job is over and only its pipe is left.
+    pub(crate) fn lift_bound(&self) {
+        lock(&self.state).unbounded = true;
+        self.changed.notify_all();
+    }
+
+    pub(crate) fn close(&self) {
+        self.lift_bound();
+        self.append(&[]);
+        lock(&self.state).closed = true;
+        self.changed.notify_all();
+    }
+
+    /// Waits until the log is longer than `offset` or is closed, or for `patience`.
+    pub(crate) fn wait_past(&self, offset: u64, patience: Duration) -> Extent {
+        let waiting = self.changed.wait_timeout_while(lock(&self.state), patience, |state| {
+            state.written <= offset && !state.closed
+        });
+        let (state, _): (MutexGuard<State>, _) = waiting.unwrap_or_else(PoisonError::into_inner);
+        Extent { written: state.written, closed: state.closed }
+    }
+
+    /// Fills `buffer` with as much of `offset..end` as one call carries.
+    pub(crate) fn read(&self, offset: u64, end: u64, buffer: &mut Vec<u8>) -> io::Result<()> {
+        let within = offset % FILE_SIZE;
+        buffer.resize(
+            end.saturating_sub(offset).min(FILE_SIZE - within).min(MAX_LOG_CHUNK as u64) as usize,
+            0,
+        );
+        if buffer.is_empty() {
+            Ok(())
+        } else {
+            File::open(self.path(offset / FILE_SIZE))?.read_exact_at(buffer, within)
+        }
+    }
+
+    /// Forgets bytes before `stored`. The last file stays, because its name says how long the log is.
+    pub(crate) fn trim(&self, stored: u64) {
+        let mut state = lock(&self.state);
+        while state.first_file < stored.min(state.written.saturating_sub(1)) / FILE_SIZE {
+            let _ = fs::remove_file(self.path(state.first_file));
+            state.first_file += 1;
+        }
+        self.changed.notify_all();
+    }
+
+    fn path(&self, index: u64) -> PathBuf {
+        self.dir.join(format!("log.{index}"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read_from(spool: &Spool, offset: u64) -> Vec<u8> {
+        let end = spool.wait_past(0, Duration::ZERO).written;
+        let (mut all, mut chunk) = (Vec::new(), Vec::new());
+        while offset + (all.len() as u64) < end {
+            spool.read(offset + all.len() as u64, end, &mut chunk).unwrap();
+            all.extend(&chunk);
+        }
+        all
+    }
+
+    #[test]
+    fn what_is_not_yet_stored_survives_trimming_and_a_new_worker() {
+        let dir = tempfile::tempdir().unwrap();
+        let log: Vec<u8> = (0..2 * FILE_SIZE).map(|n| (n % 251) as u8).collect();
+        let spool = Spool::open(dir.path()).unwrap();
+        log.chunks(65_000).for_each(|part| spool.append(part));
+        assert!(read_from(&spool, 0) == log);
+
+        spool.trim(2 * FILE_SIZE);
+        assert_eq!(fs::read_dir(dir.path()).unwrap().count(), 1);
+        let reopened = Spool::open(dir.path()).unwrap();
+        reopened.append(b"end");
+        assert_eq!(
+            read_from(&reopened, 2 * FILE_SIZE - 2),
+            [&log[log.len() - 2..], b"end"].concat()
+        );
+    }
+
+    #[test]
+    fn output_that_the_disk_refuses_is_owned_up_to() {
+        let dir = tempfile::tempdir().unwrap();
+        let spool = Spool::open(dir.path()).unwrap();
+        fs::create_dir(spool.path(0)).unwrap();
+        spool.append(b"12345");
+        fs::remove_dir(spool.path(0)).unwrap();
+        spool.append(b"after");
+        let log = String::from_utf8(read_from(&spool, 0)).unwrap();
+        assert!(
+            log.starts_with("\nstoker: 5 bytes of output were lost") && log.ends_with("\nafter"),
+            "{log}"
+        );
+    }
+}
