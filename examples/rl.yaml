@@ -23,7 +23,7 @@ command:
 
 
     def push(state: Vector, action: int) -> Vector:
-        """One 20 ms step of the cart-pole equations of Barto, Sutton and Anderson (1983)."""
+        """One 20 ms step of a 1 kg cart with a 100 g pole that is 1 m long."""
         x, speed, angle, spin = state
         sin, cos = math.sin(angle), math.cos(angle)
         drive = ((10.0 if action else -10.0) + 0.05 * spin * spin * sin) / 1.1

@@ -103,13 +103,13 @@ impl<'a> Admission<'a> {
         Ok(match message {
             Message::Submit(submission, sender) => {
                 let verdict = self.submit(*submission)?;
+                // If the job cannot be read back there is no answer, and the caller tries again.
                 Some(Box::new(move |view| match verdict {
-                    Ok((id, is_new)) => drop(
-                        view.job(id)
-                            .ok()
-                            .flatten()
-                            .map(|job| sender.send(Ok(Admitted { job, is_new }))),
-                    ),
+                    Ok((id, is_new)) => {
+                        if let Ok(Some(job)) = view.job(id) {
+                            let _ = sender.send(Ok(Admitted { job, is_new }));
+                        }
+                    }
                     Err(refused) => drop(sender.send(Err(refused))),
                 }))
             }
@@ -117,7 +117,9 @@ impl<'a> Admission<'a> {
                 let id = self.find(target)?;
                 self.inputs.extend(id.map(Input::Cancel));
                 Some(Box::new(move |view| {
-                    drop(id.map_or(Ok(None), |id| view.job(id)).map(|job| sender.send(job)))
+                    if let Ok(job) = id.map_or(Ok(None), |id| view.job(id)) {
+                        let _ = sender.send(job);
+                    }
                 }))
             }
             Message::Tell(input) => {

@@ -12,6 +12,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
+use stoker_common::api::ProgressUpdate;
 use stoker_common::config::{Config, ExecutorKind};
 use stoker_common::document::Invalid;
 use stoker_common::{Job, JobId, State, Timestamp};
@@ -56,7 +57,8 @@ pub(crate) struct Engine {
     planner: Planner,
     inbox: mpsc::Receiver<Message>,
     executors: BTreeMap<ExecutorKind, mpsc::UnboundedSender<Vec<Effect>>>,
-    outlets: Handle,
+    progress: broadcast::Sender<ProgressUpdate>,
+    metrics: Arc<Metrics>,
     last_event: watch::Sender<u64>,
     clocks: (SystemTime, Instant),
 }
@@ -99,7 +101,8 @@ impl Engine {
             planner,
             inbox,
             executors: BTreeMap::new(),
-            outlets: handle.clone(),
+            progress: handle.progress.clone(),
+            metrics: handle.metrics.clone(),
             last_event,
             clocks,
         };
@@ -123,7 +126,8 @@ impl Engine {
         Ok(tokio::task::spawn_blocking(move || {
             loop {
                 let messages = runtime.block_on(self.receive());
-                let stop = messages.iter().any(|message| matches!(message, Message::ShutDown));
+                let stop = self.inbox.is_closed()
+                    || messages.iter().any(|message| matches!(message, Message::ShutDown));
                 self.turn(messages, false)?;
                 if stop {
                     return Ok(());
@@ -164,7 +168,7 @@ impl Engine {
             self.meta.commit += 1;
             let started = Instant::now();
             self.store.commit(commit, &self.meta)?;
-            self.outlets.metrics.committed(started.elapsed());
+            self.metrics.committed(started.elapsed());
         }
 
         self.act(plan, is_first);
@@ -217,7 +221,7 @@ impl Engine {
             }
         }
         for update in plan.progress {
-            let _ = self.outlets.progress.send(update);
+            let _ = self.progress.send(update);
         }
         for job in &plan.events {
             let message = job.message.as_deref().unwrap_or_default();
@@ -227,7 +231,7 @@ impl Engine {
                 .map(|attempt| attempt.number)
                 .filter(|_| job.state != State::Queued);
             tracing::info!(job = %job.id, attempt, project = %job.project, pool = %job.pool, state = %job.state, "{message}");
-            self.outlets.metrics.changed(job);
+            self.metrics.changed(job);
         }
         self.last_event
             .send_if_modified(|last| std::mem::replace(last, self.meta.event) != self.meta.event);

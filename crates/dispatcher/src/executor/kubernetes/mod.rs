@@ -72,6 +72,7 @@ struct Executor {
     removals: BTreeMap<String, Removal>,
     /// What is wrong with each watch.
     troubles: BTreeMap<&'static str, String>,
+    reported_trouble: Option<String>,
     // What must be looked at again.
     stale_nodes: BTreeSet<String>,
     stale_attempts: BTreeSet<AttemptId>,
@@ -93,6 +94,7 @@ pub(crate) async fn run(link: Link, cluster: Cluster, mut orders: Orders) {
         attempts: BTreeMap::new(),
         removals: BTreeMap::new(),
         troubles: BTreeMap::new(),
+        reported_trouble: None,
         stale_nodes: BTreeSet::new(),
         stale_attempts: BTreeSet::new(),
         calls: JoinSet::new(),
@@ -100,6 +102,7 @@ pub(crate) async fn run(link: Link, cluster: Cluster, mut orders: Orders) {
     };
     orders.recv().await.into_iter().flatten().for_each(|effect| executor.apply(effect));
     loop {
+        executor.report_trouble().await;
         tokio::select! {
             // A launch's last words come before its end, so that they cannot overwrite newer news.
             biased;
@@ -110,12 +113,12 @@ pub(crate) async fn run(link: Link, cluster: Cluster, mut orders: Orders) {
                 None => return,
             },
             Some(event) = node_events.next() => {
-                if let Some(event) = executor.unless_failed("nodes", event).await {
+                if let Some(event) = executor.unless_failed("nodes", event) {
                     executor.see_node(event);
                 }
             }
             Some(event) = pod_events.next() => {
-                if let Some(event) = executor.unless_failed("pods", event).await {
+                if let Some(event) = executor.unless_failed("pods", event) {
                     executor.see_pod(event);
                 }
             }
@@ -168,27 +171,36 @@ impl Executor {
         self.stale_attempts.insert(attempt);
     }
 
-    /// Notes a watch's failure. Only a watch that has never worked closes the pools: after that the
-    /// mirror is still a fair guess, and kube-scheduler has the last word on every pod.
-    async fn unless_failed<K>(
+    fn unless_failed<K>(
         &mut self,
         what: &'static str,
         event: watcher::Result<Event<K>>,
     ) -> Option<Event<K>> {
-        let before = self.troubles.clone();
         match &event {
             Err(error) => {
-                drop(self.troubles.insert(
-                    what,
-                    format!("cannot watch {what}: {}", cluster::describe_watch(error)),
-                ))
+                let trouble = format!("cannot watch {what}: {}", cluster::describe_watch(error));
+                if self.troubles.insert(what, trouble.clone()).as_ref() != Some(&trouble) {
+                    tracing::warn!("{trouble}");
+                }
             }
             Ok(Event::Init) => {}
             Ok(_) => drop(self.troubles.remove(what)),
         }
-        if self.troubles != before {
-            self.troubles.get(what).iter().for_each(|trouble| tracing::warn!("{trouble}"));
-            let message = self.troubles.values().next().filter(|_| !self.is_synced());
+        event.ok()
+    }
+
+    /// Pools are closed only until the first lists are in. If a watch fails after that, the mirror
+    /// is still a fair guess, and kube-scheduler has the last word on every pod.
+    async fn report_trouble(&mut self) {
+        let waiting = || {
+            self.troubles
+                .values()
+                .next()
+                .map_or("the cluster has not answered yet", String::as_str)
+                .to_owned()
+        };
+        let message = (!self.is_synced()).then(waiting);
+        if std::mem::replace(&mut self.reported_trouble, message.clone()) != message {
             for (pool, _) in self
                 .link
                 .config
@@ -198,11 +210,10 @@ impl Executor {
             {
                 self.link
                     .engine
-                    .tell(Input::PoolTrouble { pool: pool.clone(), message: message.cloned() })
+                    .tell(Input::PoolTrouble { pool: pool.clone(), message: message.clone() })
                     .await;
             }
         }
-        event.ok()
     }
 
     fn is_synced(&self) -> bool {

@@ -57,7 +57,7 @@ fn status(pod: &Pod, worker_url: &str) -> Status {
     } else if let Some(deleted) = deleted {
         Status::Disrupted(disruption(status).unwrap_or(deleted))
     } else {
-        starting(status, worker_url)
+        starting(status, &pod.name_any(), worker_url)
     }
 }
 
@@ -146,7 +146,7 @@ fn ending(status: &PodStatus, disruption: Option<Cause>) -> Report {
     }
 }
 
-fn starting(status: &PodStatus, worker_url: &str) -> Status {
+fn starting(status: &PodStatus, name: &str, worker_url: &str) -> Status {
     if let Some(unscheduled) = condition(status, "PodScheduled", "False")
         .filter(|condition| condition.reason.as_deref() == Some("Unschedulable"))
     {
@@ -185,7 +185,7 @@ fn starting(status: &PodStatus, worker_url: &str) -> Status {
     }
     let message = match status.phase.as_deref() {
         Some("Running") => format!("waiting for the worker to reach {worker_url}"),
-        _ => "pulling the image and starting the pod".to_owned(),
+        _ => format!("pulling the image and starting pod {name}"),
     };
     Status::Starting(Stage::Launching, message)
 }

@@ -1,0 +1,12 @@
+//! Runs the real `stoker` binary. The tests in `nats` and `cluster` need services, so they are
+//! marked as ignored, and `scripts/test` runs them.
+
+#![cfg(test)]
+
+mod cluster;
+mod commands;
+mod http;
+mod local;
+mod nats;
+mod restart;
+mod support;

@@ -1,0 +1,44 @@
+//! A TCP proxy that a test can cut.
+
+use std::net::SocketAddr;
+
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+
+use super::block_on;
+
+pub(crate) struct Proxy {
+    pub(crate) address: SocketAddr,
+    open: watch::Sender<bool>,
+    _task: JoinSet<()>,
+}
+
+impl Proxy {
+    pub(crate) fn new(listen: &str, target: &str) -> Self {
+        let (open, target) = (watch::Sender::new(true), target.to_owned());
+        block_on(async {
+            let listener = TcpListener::bind(listen).await.unwrap();
+            let (address, is_open, mut task) =
+                (listener.local_addr().unwrap(), open.subscribe(), JoinSet::new());
+            task.spawn(async move {
+                while let Ok((mut client, _)) = listener.accept().await {
+                    let (mut is_open, target) = (is_open.clone(), target.clone());
+                    tokio::spawn(async move {
+                        tokio::select! {
+                            biased;
+                            _ = is_open.wait_for(|open| !open) => {}
+                            _ = async { tokio::io::copy_bidirectional(&mut client, &mut TcpStream::connect(target).await?).await } => {}
+                        }
+                    });
+                }
+            });
+            Self { address, open, _task: task }
+        })
+    }
+
+    /// While it is closed, it drops the connections it has and each new one.
+    pub(crate) fn set_open(&self, open: bool) {
+        self.open.send_replace(open);
+    }
+}
