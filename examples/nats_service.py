@@ -51,7 +51,7 @@ async def run(url: str, project: str, specs: dict[str, Json]) -> bool:
         if topic == "progress" and body["id"] in names:
             print(f"{names[body['id']]}: step {body['step']} of {body['total']} {body['metrics']}")
         elif topic == "rejected" and body["key"] in specs:
-            print(f"{body['name']}: rejected: {body['detail']}")
+            print(f"{body['name'] or 'a job'}: rejected: {body['detail']}")
             results[body["key"]] = False
         elif topic == "events" and body["key"] in specs:
             names[body["id"]] = body["name"]

@@ -83,8 +83,8 @@ impl Client {
         let parsed = Url::parse(url).ok().filter(is_plain);
         let parsed = parsed.ok_or_else(|| {
             Invalid::new(
-                "STOKER_URL",
-                "write it like `https://stoker.example.com`, with no password",
+                "--url or STOKER_URL",
+                "write it like `http://HOST:7117` or `https://HOST`, with no password",
             )
         })?;
         let mut http =

@@ -83,20 +83,23 @@ pub(crate) fn jobs(given: &Jobs) -> Result<Vec<(JobSpec, Origin)>, Invalid> {
             "give a job file, or a command after `--`, like `--model ppo -- python train.py`",
         ));
     }
-    let looks_like_a_command =
-        given.command.is_empty() && (given.fields.model.is_some() || given.fields.kind.is_some());
-    let open = |path: &Path| {
-        Origin::open(path).map_err(|invalid| {
-            let hint = if looks_like_a_command { "; a command goes after `--`" } else { "" };
-            Invalid { message: invalid.message + hint, ..invalid }
-        })
+    let has_flags = given.fields.model.is_some() || given.fields.kind.is_some();
+    let is_script = |path: &Path| path.extension().is_some_and(|end| end == "py" || end == "sh");
+    let may_be_a_command =
+        given.command.is_empty() && (has_flags || given.files.iter().any(|path| is_script(path)));
+    let with_hint = |invalid: Invalid| match invalid.field {
+        None if may_be_a_command => {
+            Invalid { message: invalid.message + "; a command goes after `--`", ..invalid }
+        }
+        _ => invalid,
     };
-    let mut origins = given.files.iter().map(|path| open(path)).collect::<Result<Vec<_>, _>>()?;
+    let origins: Result<Vec<_>, _> = given.files.iter().map(|path| Origin::open(path)).collect();
+    let mut origins = origins.map_err(with_hint)?;
     if origins.is_empty() {
         origins.push(Origin::default());
     }
     let job = |origin: Origin| {
-        let mut spec: JobSpec = origin.parse()?;
+        let mut spec: JobSpec = origin.parse().map_err(with_hint)?;
         match given.command.as_slice() {
             [] => {}
             // No program has spaces in its name as often as a quoted command line does.

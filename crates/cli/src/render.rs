@@ -2,17 +2,31 @@
 
 use std::fmt::Display;
 use std::io::{self, Write};
+use std::sync::LazyLock;
 use std::time::SystemTime;
 
 use comfy_table::{Table, presets};
+use indicatif::MultiProgress;
 use serde::Serialize;
-use stoker_common::{Duration, Job, Progress, State, Timestamp};
+use stoker_common::{Duration, Job, Progress, Reason, State, Timestamp};
 
 use crate::args::Format;
 
+/// The progress bars at the foot of the terminal, which everything else is printed above.
+pub(crate) static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
+
 /// Talks. Unlike `eprintln!`, it does not panic when nobody is listening.
 pub(crate) fn say(line: impl Display) {
-    let _ = writeln!(io::stderr(), "{line}");
+    let _ = BARS.suspend(|| writeln!(io::stderr(), "{line}"));
+}
+
+/// Cuts `text` to `width` columns at a space, so that no number is shown in part.
+pub(crate) fn fit(text: &str, width: usize) -> String {
+    if console::measure_text_width(text) <= width {
+        return text.to_owned();
+    }
+    let cut = console::truncate_str(text, width.saturating_sub(1), "");
+    format!("{} …", cut.rsplit_once(' ').map_or("", |(words, _)| words.trim_end()))
 }
 
 pub(crate) fn print(text: impl Display) -> io::Result<()> {
@@ -103,6 +117,7 @@ pub(crate) fn progress(progress: &Progress) -> String {
 pub(crate) fn state(job: &Job) -> String {
     match job.message.as_ref().filter(|_| !matches!(job.state, State::Succeeded | State::Cancelled))
     {
+        Some(message) if job.reason == Some(Reason::Stopping) => message.clone(),
         Some(message) => format!("{}: {message}", job.state),
         None => job.state.to_string(),
     }
@@ -110,16 +125,32 @@ pub(crate) fn state(job: &Job) -> String {
 
 /// One line on how a job ended.
 pub(crate) fn outcome(job: &Job) -> String {
-    let ran = job
-        .attempts
-        .last()
-        .and_then(|last| Some(format!(" after {}", span(last.started_at?, last.finished_at))));
-    let ending = state(job).replacen(
-        &job.state.to_string(),
-        &format!("{}{}", job.state, ran.unwrap_or_default()),
-        1,
-    );
+    let mut ending = job.state.to_string();
+    if job.attempts.len() > 1 {
+        ending += &format!(" on attempt {}", job.attempts.len());
+    }
+    if let Some(ran) =
+        job.attempts.last().and_then(|last| Some(span(last.started_at?, last.finished_at)))
+    {
+        ending += &format!(" after {ran}");
+    }
+    if let Some(message) = job.message.as_ref().filter(|_| job.state == State::Failed) {
+        ending += &format!(": {message}");
+    }
     let details =
         [Some(ending), Some(pairs(&job.progress.metrics, " ")), job.cost.as_ref().and_then(text)];
     details.into_iter().flatten().filter(|detail| !detail.is_empty()).collect::<Vec<_>>().join("; ")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_number_is_shown_whole_or_not_at_all() {
+        assert_eq!(
+            [15, 14, 3].map(|width| fit("a=1.25 loss=0.5", width)),
+            ["a=1.25 loss=0.5", "a=1.25 …", " …"]
+        );
+    }
 }

@@ -243,6 +243,8 @@ pub struct CancelRequest {
 impl Document for CancelRequest {
     const NOUN: &'static str = "message";
     const NOT_BUILT: &'static [&'static str] = &[];
+    const HINTS: &'static [(&'static str, &'static str)] =
+        &[("", r#"send `{"id": "..."}` or `{"key": "..."}`"#)];
 
     fn finish(self) -> Result<Self, Invalid> {
         ensure(self.id.is_some() != self.key.is_some(), "id", "give either `id` or `key`")?;

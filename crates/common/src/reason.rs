@@ -69,7 +69,7 @@ pub enum Reason {
     WorkerFailed,
     /// The cluster would not put the pod on its node.
     Unschedulable,
-    /// The command had not started when the pool's `start_timeout` passed.
+    /// The command did not start in time.
     StartTimeout,
     /// A reason from a later release.
     #[serde(other)]

@@ -10,11 +10,12 @@ use serde::de::{self, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::document::{Document, Invalid, ensure};
-use crate::text::written_as_text;
+use crate::text::{count, or_empty, written_as_text};
 use crate::{Bytes, Cpus, Duration, GpuMemory, protocol};
 
 /// Linux refuses to start a program with a longer argument or variable.
 const MAX_ARGUMENT: usize = 128 * 1024 - 1;
+const MIN_MEMORY: Bytes = Bytes(16 << 20);
 const MAX_TEXT: usize = 255;
 const MAX_LABELS: usize = 64;
 const MAX_RETRIES: u32 = 100;
@@ -44,7 +45,7 @@ pub struct JobSpec {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub image: Option<String>,
     /// Whole GPUs, on one node. By default 1, or 0 in a pool without GPUs.
-    #[serde(skip_serializing_if = "Option::is_none")]
+    #[serde(default, deserialize_with = "count", skip_serializing_if = "Option::is_none")]
     pub gpus: Option<u32>,
     /// The nominal size of card needed: `24GB` and `24Gi` both fit an L4.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -56,7 +57,7 @@ pub struct JobSpec {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub memory: Option<Bytes>,
     /// Environment variables. Values are kept exactly as written, and are private.
-    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    #[serde(default, deserialize_with = "or_empty", skip_serializing_if = "BTreeMap::is_empty")]
     #[schemars(with = "BTreeMap<EnvName, Scalar>")]
     pub env: BTreeMap<EnvName, String>,
     /// Higher goes first. By default 0.
@@ -69,14 +70,14 @@ pub struct JobSpec {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub queue_timeout: Option<Duration>,
     /// How often the job's own failures are retried. By default 0.
-    #[serde(skip_serializing_if = "Option::is_none")]
+    #[serde(default, deserialize_with = "count", skip_serializing_if = "Option::is_none")]
     #[schemars(range(max = MAX_RETRIES))]
     pub retries: Option<u32>,
     /// Submitting the same key again in a project returns the first job.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub key: Option<String>,
     /// Free-form and public, for search.
-    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    #[serde(default, deserialize_with = "or_empty", skip_serializing_if = "BTreeMap::is_empty")]
     #[schemars(with = "BTreeMap<String, Scalar>")]
     pub labels: BTreeMap<String, String>,
 }
@@ -100,6 +101,17 @@ impl Document for JobSpec {
         "group",
         "matrix",
         "gates",
+    ];
+    const HINTS: &'static [(&'static str, &'static str)] = &[
+        ("", "a job is fields such as `model: ppo` and `command: python train.py`"),
+        ("command", "write it like `command: python train.py`"),
+        ("env", "write it like `env: {SEED: 7}`"),
+        ("labels", "write it like `labels: {team: vision}`"),
+        ("resources", "give `gpus`, `gpu_memory`, `cpus` and `memory` at the top level"),
+        ("args", "put the arguments in `command`"),
+        ("script", "use `command`"),
+        ("variables", "use `env`"),
+        ("project", "it comes from --project, or from the NATS subject"),
     ];
 
     fn finish(mut self) -> Result<Self, Invalid> {
@@ -168,12 +180,16 @@ impl JobSpec {
     fn check_amounts(&self) -> Result<(), Invalid> {
         for (field, is_zero) in [
             ("cpus", self.cpus == Some(Cpus(0))),
-            ("memory", self.memory == Some(Bytes(0))),
             ("timeout", self.timeout == Some(Duration::ZERO)),
             ("queue_timeout", self.queue_timeout == Some(Duration::ZERO)),
         ] {
             ensure(!is_zero, field, "must be more than zero; remove it to get the default")?;
         }
+        ensure(
+            self.memory.is_none_or(|memory| memory >= MIN_MEMORY),
+            "memory",
+            format!("is too little to start a container; the least is {MIN_MEMORY}"),
+        )?;
         ensure(
             self.gpus != Some(0) || self.gpu_memory.is_none(),
             "gpu_memory",
@@ -308,6 +324,9 @@ impl FromStr for EnvName {
         if !name.starts_with(|c: char| !c.is_ascii_digit()) || !name.chars().all(allowed) {
             // The name is not repeated: `TOKEN=secret` is the usual way to get here.
             return Err("a variable's name takes letters, digits and `_`, and no digit first; write each as `NAME: value`".into());
+        }
+        if name.len() > MAX_TEXT {
+            return Err(format!("a variable's name is at most {MAX_TEXT} bytes"));
         }
         if name == "NVIDIA_VISIBLE_DEVICES" || name == "CUDA_VISIBLE_DEVICES" {
             return Err(format!(

@@ -1,10 +1,10 @@
-//! Serde and JSON Schema support for types that are written as one piece of text.
+//! Serde and JSON Schema support for values as people write them.
 
 use std::fmt;
 use std::marker::PhantomData;
 use std::str::FromStr;
 
-use serde::de::{self, Deserializer, Visitor};
+use serde::de::{self, Deserialize, Deserializer, Visitor};
 
 /// Reads a scalar as it was written and parses it, so that `2` and `"2"` mean the same.
 pub(crate) fn parse<'de, T, D>(deserializer: D) -> Result<T, D::Error>
@@ -27,6 +27,26 @@ where
     }
 
     deserializer.deserialize_string(Text(PhantomData))
+}
+
+/// Reads a count as `2`, or as the `"2"` and `2.0` that templates and other programs write.
+pub(crate) fn count<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<u32>, D::Error> {
+    let number = match serde_json::Value::deserialize(deserializer)? {
+        serde_json::Value::Null => return Ok(None),
+        serde_json::Value::String(text) => text.trim().parse().ok(),
+        other => other.as_f64(),
+    };
+    match number {
+        Some(number) if f64::from(number as u32) == number => Ok(Some(number as u32)),
+        _ => Err(de::Error::custom("expected a whole number, zero or more")),
+    }
+}
+
+/// Reads a block whose entries have all been commented out as an empty one.
+pub(crate) fn or_empty<'de, T: Default + Deserialize<'de>, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<T, D::Error> {
+    Option::deserialize(deserializer).map(Option::unwrap_or_default)
 }
 
 /// Implements `Serialize`, `Deserialize` and `JsonSchema` through `Display` and `FromStr`.

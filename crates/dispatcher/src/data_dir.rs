@@ -83,6 +83,15 @@ impl DataDir {
     }
 
     pub(crate) fn announce(&self, url: &str) -> Result<(), Error> {
+        let before = fs::read_to_string(self.root.join(URL_FILE)).unwrap_or_default();
+        let has_workers =
+            fs::read_dir(self.attempts()).is_ok_and(|mut folders| folders.next().is_some());
+        if has_workers && !before.is_empty() && before.trim() != url {
+            tracing::warn!(
+                "running jobs still call {}; listen there, or they are run again after their lease",
+                before.trim()
+            );
+        }
         self.write(URL_FILE, url)
     }
 

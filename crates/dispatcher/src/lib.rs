@@ -27,6 +27,7 @@ use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 
 pub use data_dir::{TOKEN_FILE, URL_FILE};
+pub use executor::kubernetes::check_worker_source;
 pub use executor::local::WorkerProgram;
 pub use executor::{check, run_locally};
 
@@ -78,9 +79,12 @@ impl From<store::Error> for Error {
 pub struct Dispatcher {
     /// Where it can be reached from this machine.
     pub url: String,
+    /// The address it listens on.
+    pub address: SocketAddr,
     /// The admin token.
     pub token: SecretString,
     engine: Handle,
+    logs: Arc<Logs>,
     engine_thread: tokio::task::JoinHandle<Result<(), store::Error>>,
     adapters: JoinSet<()>,
     _data_dir: DataDir,
@@ -151,16 +155,26 @@ impl Dispatcher {
             config,
             engine: handle.clone(),
             store: store.clone(),
-            logs,
+            logs: logs.clone(),
             vault,
             admin: api::AdminToken::new(&token),
         };
+        adapters.spawn(logs.clone().store_tails_regularly());
         adapters.spawn(api::serve(listener, state));
         if let Some(settings) = nats {
             nats::start(settings, handle.clone(), store, instance, &mut adapters).await;
         }
         data_dir.announce(&url)?;
-        Ok(Self { url, token, engine: handle, engine_thread, adapters, _data_dir: data_dir })
+        Ok(Self {
+            url,
+            address,
+            token,
+            engine: handle,
+            logs,
+            engine_thread,
+            adapters,
+            _data_dir: data_dir,
+        })
     }
 
     /// Serves until `stop` resolves or something fails. Workers are left running, to be adopted.
@@ -171,6 +185,7 @@ impl Dispatcher {
             Some(ended) = self.adapters.join_next() => Some(ended),
         };
         self.engine.shut_down().await;
+        self.logs.store_tails().await;
         self.adapters.shutdown().await;
         self.engine_thread.await.map_err(Error::when("the engine failed"))??;
         match adapter_failure {

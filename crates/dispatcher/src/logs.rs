@@ -6,7 +6,7 @@
 use std::collections::{HashMap, VecDeque};
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures::TryStreamExt;
@@ -17,9 +17,9 @@ use stoker_common::protocol::{LogChunk, LogReceipt};
 use stoker_common::{AttemptId, JobId};
 use tokio::sync::broadcast;
 
-/// A tail becomes a segment when it is this large, or this old.
+/// A tail becomes a segment when it is this large, and whatever its size this often.
 const SEGMENT_SIZE: usize = 1 << 20;
-const SEGMENT_AGE: Duration = Duration::from_secs(30);
+const SEGMENT_INTERVAL: Duration = Duration::from_secs(30);
 
 type Result<T> = object_store::Result<T>;
 
@@ -27,7 +27,6 @@ struct Tail {
     /// Where the segments end and `bytes` begins.
     stored: u64,
     bytes: Vec<u8>,
-    since: Instant,
 }
 
 /// `None` until the segments have been listed.
@@ -58,17 +57,35 @@ impl Logs {
 
     /// Stores what is left of an attempt's tail. Only a worker that died leaves any.
     pub(crate) fn end(self: &Arc<Self>, attempt: AttemptId) {
-        let Some(shared) = self.tails().get(&attempt).cloned() else { return };
         let logs = self.clone();
         tokio::spawn(async move {
-            let mut guard = shared.lock().await;
-            if let Some(tail) = guard.as_mut()
-                && let Err(error) = logs.seal(attempt, tail).await
-            {
-                tracing::error!(%attempt, "the end of the log is lost: {error}");
-            }
+            logs.store_tail(attempt).await;
             logs.tails().remove(&attempt);
         });
+    }
+
+    /// A worker whose node has died will never ask for its tail to be stored, nor send it again.
+    pub(crate) async fn store_tails_regularly(self: Arc<Self>) {
+        loop {
+            tokio::time::sleep(SEGMENT_INTERVAL).await;
+            self.store_tails().await;
+        }
+    }
+
+    pub(crate) async fn store_tails(&self) {
+        let attempts: Vec<_> = self.tails().keys().copied().collect();
+        for attempt in attempts {
+            self.store_tail(attempt).await;
+        }
+    }
+
+    async fn store_tail(&self, attempt: AttemptId) {
+        let Some(shared) = self.tails().get(&attempt).cloned() else { return };
+        if let Some(tail) = shared.lock().await.as_mut()
+            && let Err(error) = self.seal(attempt, tail).await
+        {
+            tracing::error!(%attempt, "cannot store the end of the log: {error}");
+        }
     }
 
     /// Adds whatever of `body` is new. Gives `None` if the attempt has ended.
@@ -82,24 +99,17 @@ impl Logs {
         let mut guard = shared.lock().await;
         let tail = match guard.as_mut() {
             Some(tail) => tail,
-            None => guard.insert(Tail {
-                stored: self.stored(attempt).await?,
-                bytes: Vec::new(),
-                since: Instant::now(),
-            }),
+            None => guard.insert(Tail { stored: self.stored(attempt).await?, bytes: Vec::new() }),
         };
         let known = (tail.stored + tail.bytes.len() as u64).checked_sub(chunk.offset);
         let fresh =
             known.and_then(|known| body.get(usize::try_from(known).ok()?..)).unwrap_or_default();
         // A full tail means that storage is failing. The worker has the disk to wait that out.
         if !fresh.is_empty() && tail.bytes.len() < SEGMENT_SIZE {
-            if tail.bytes.is_empty() {
-                tail.since = Instant::now();
-            }
             tail.bytes.extend_from_slice(fresh);
             let _ = self.grown.send(attempt.job);
         }
-        if chunk.last || tail.bytes.len() >= SEGMENT_SIZE || tail.since.elapsed() >= SEGMENT_AGE {
+        if chunk.last || tail.bytes.len() >= SEGMENT_SIZE {
             self.seal(attempt, tail).await?;
         }
         Ok(Some(LogReceipt {
@@ -245,6 +255,15 @@ mod tests {
             append(&logs, offset, body, false).await;
         }
         assert_eq!(read(&logs, 0).await, "abcde");
+    }
+
+    #[tokio::test]
+    async fn a_tail_is_stored_without_its_worker_asking() {
+        let dir = tempfile::tempdir().unwrap();
+        let logs = open(&dir);
+        append(&logs, 0, "last words", false).await;
+        logs.store_tails().await;
+        assert_eq!(read(&open(&dir), 0).await, "last words");
     }
 
     #[tokio::test]

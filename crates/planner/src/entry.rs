@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 use stoker_common::config::Config;
-use stoker_common::protocol::Terms;
+use stoker_common::protocol::{Report, Terms};
 use stoker_common::{Attempt, AttemptId, Cause, Duration, Job, Reason, Timestamp};
 
 use crate::{Action, Effect, Stage};
@@ -11,6 +11,8 @@ use crate::{Action, Effect, Stage};
 const FENCE_MARGIN: Duration = Duration::seconds(2);
 /// Time beyond the grace period for a stopped job to be reported and its pod removed.
 const STOP_MARGIN: Duration = Duration::seconds(30);
+/// A worker that is running calls at once, so a GPU is not kept for a whole `start_timeout`.
+const CONNECT_LIMIT: Duration = Duration::minutes(2);
 
 /// A job and its place in the planner. This is a stored format.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -67,6 +69,19 @@ pub(crate) struct Stop {
 }
 
 impl Running {
+    /// What really ended the attempt, where that is not what `report` says.
+    pub(crate) fn overriding_cause(&self, report: &Report) -> Option<&Cause> {
+        let ended_by_itself = report.exit_code.is_some() && report.cause.reason != Reason::Evicted;
+        match &self.stop {
+            // A job that finished its work before it could be stopped has still finished it.
+            _ if report.cause.reason == Reason::Completed => None,
+            // The worker keeps the timeout too, so this ending came first and is only heard of late.
+            Some(stop) if stop.cause.reason == Reason::Timeout && ended_by_itself => None,
+            Some(stop) => Some(&stop.cause),
+            None => self.disruption.as_ref(),
+        }
+    }
+
     /// When the worker, if it hears nothing more, is sure to have killed the job.
     pub(crate) fn fenced_at(&self) -> Timestamp {
         self.heard + self.terms.lease + self.terms.grace + FENCE_MARGIN
@@ -168,6 +183,10 @@ impl Entry {
                 match launching.stage {
                     Stage::Launching => Some((start_limit, Reason::StartTimeout)),
                     Stage::PullFailing => Some((start_limit, Reason::ImagePull)),
+                    Stage::Connecting => Some((
+                        start_limit.min(launching.stage_since + CONNECT_LIMIT),
+                        Reason::StartTimeout,
+                    )),
                     Stage::Quota => queue_limit(launching.queued_since),
                     // The pod that had the GPU before may take this long to go.
                     Stage::Unschedulable => Some((

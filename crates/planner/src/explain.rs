@@ -7,7 +7,7 @@ use stoker_common::config::Pool;
 use stoker_common::{Cause, Job, JobId, PoolName, Resources, State};
 
 use crate::queue::Class;
-use crate::{Entry, Node, Planner};
+use crate::{Entry, Node, Planner, placement};
 
 impl Planner {
     /// An unfinished job's record now: with its latest progress, and why it waits.
@@ -57,15 +57,18 @@ impl Planner {
                 .nodes_of(name)
                 .map(|(node, obstacle)| self.node_status(pool, node, obstacle))
                 .collect(),
-            message: self.fleet.trouble(name).map(str::to_owned),
+            message: self.fleet.trouble(name).map(str::to_owned).or_else(|| {
+                placement::unmatched(pool).filter(|_| self.fleet.nodes_of(name).next().is_none())
+            }),
         };
         self.config.pools.iter().map(status).collect()
     }
 
     fn node_status(&self, pool: &Pool, node: &Node, obstacle: Option<&str>) -> NodeStatus {
         let is_small = !pool.usable().fits_in(node.allocatable);
-        let small =
-            is_small.then(|| format!("is smaller than the config declares ({})", pool.usable()));
+        let small = is_small.then(|| {
+            format!("is smaller than the config declares, which leaves jobs {}", pool.usable())
+        });
         NodeStatus {
             name: node.name.clone(),
             ready: obstacle.is_none(),

@@ -172,7 +172,7 @@ impl Change<'_> {
                 "the worker has been silent for longer than its lease".to_owned()
             }
             Reason::Unschedulable => format!("its node had no room for it after all{last_news}"),
-            _ => format!("did not start within the pool's start_timeout{last_news}"),
+            _ => format!("did not start in time{last_news}"),
         });
         match self.entry.live_attempt() {
             Some(_) => self.end_attempt(cause.into(), self.now),
@@ -208,14 +208,11 @@ impl Change<'_> {
 
     /// Ends the live attempt, and retries no sooner than `safe_at` if a budget allows.
     fn end_attempt(&mut self, report: Report, safe_at: Timestamp) {
-        let overriding = match &self.entry.phase {
-            // A job that finished its work before it could be stopped has still finished it.
-            Phase::Running(running) if report.cause.reason != Reason::Completed => {
-                running.stop.as_ref().map(|stop| stop.cause.clone()).or(running.disruption.clone())
-            }
+        let cause = match &self.entry.phase {
+            Phase::Running(running) => running.overriding_cause(&report).cloned(),
             _ => None,
-        };
-        let cause = overriding.unwrap_or(report.cause);
+        }
+        .unwrap_or(report.cause);
         self.absorb(report.progress);
         self.act(Action::Release);
         if let Some(attempt) = self.entry.job.attempts.last_mut() {

@@ -64,7 +64,7 @@ pub enum Input {
         /// What is wrong, if anything.
         message: Option<String>,
     },
-    /// The wall clock was set, so time since a worker was last heard is not known.
+    /// The clock was set or the dispatcher was paused, so a worker's silence means nothing.
     ClockJumped,
 }
 
@@ -93,6 +93,8 @@ pub enum Stage {
     Unschedulable,
     /// Its image cannot be pulled at the moment.
     PullFailing,
+    /// Its worker is running, and has yet to call.
+    Connecting,
 }
 
 /// The outcome of a step.

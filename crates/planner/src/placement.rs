@@ -97,7 +97,7 @@ impl Planner {
             .min_by_key(|(lack, ..)| (lack.gpus, lack.memory, lack.cpus))
             .map(|(_, node, takes)| (node.name.clone(), takes));
         Verdict::Wait {
-            cause: wait_cause(class, &fits, hold.as_ref().map(|(node, _)| node.as_str())),
+            cause: wait_cause(class, pool, &fits, hold.as_ref().map(|(node, _)| node.as_str())),
             hold,
         }
     }
@@ -160,8 +160,20 @@ impl Planner {
     }
 }
 
+/// Why a pool has no nodes, if its selector could be to blame.
+pub(crate) fn unmatched(pool: &Pool) -> Option<String> {
+    let labels: Vec<_> =
+        pool.selector.iter().map(|(name, value)| format!("{name}={value}")).collect();
+    (!labels.is_empty()).then(|| format!("no node is labelled {}", labels.join(",")))
+}
+
 /// Sums up, by the node that came nearest, why none took the job.
-fn wait_cause(class: &Class, fits: &[(&Node, Fit)], holding: Option<&str>) -> Cause {
+fn wait_cause(
+    class: &Class,
+    settings: &Pool,
+    fits: &[(&Node, Fit)],
+    holding: Option<&str>,
+) -> Cause {
     let pool = &class.pool;
     let nearness = |fit: &Fit| match fit {
         Fit::Unavailable(_) => 0,
@@ -172,7 +184,10 @@ fn wait_cause(class: &Class, fits: &[(&Node, Fit)], holding: Option<&str>) -> Ca
         Fit::Held | Fit::Yes { .. } => 5,
     };
     let Some((node, fit)) = fits.iter().rev().max_by_key(|(_, fit)| nearness(fit)) else {
-        return Reason::NoNodes.because(format!("{pool} has no nodes"));
+        return Reason::NoNodes.because(format!(
+            "{pool} has no nodes{}",
+            unmatched(settings).map(|why| format!(": {why}")).unwrap_or_default()
+        ));
     };
     let (name, detail) = (&node.name, fit.describe(node));
     match (fit, holding) {
@@ -196,31 +211,26 @@ impl Fit<'_> {
             Fit::Yes { .. } => "has room".to_owned(),
             Fit::Unavailable(obstacle) => obstacle.to_owned(),
             Fit::BeyondMax => "is not used, because the pool is at its `max`".to_owned(),
-            Fit::TooSmall { takes } => shortfall("offers", node.allocatable, takes),
-            Fit::Taken { takes } => format!(
-                "runs other pods, and {}",
-                shortfall("is left with", node.allocatable - node.other, takes)
-            ),
-            Fit::Busy { takes, free } => {
-                format!("is busy, and {}", shortfall("is left with", free, takes))
+            Fit::TooSmall { takes } => shortfall(node.allocatable, "in all", takes),
+            Fit::Taken { takes } => {
+                shortfall(node.allocatable - node.other, "left by other pods", takes)
             }
+            Fit::Busy { takes, free } => shortfall(free, "free", takes),
             Fit::Held => "has room, but it is held for a job ahead in the queue".to_owned(),
         }
     }
 }
 
-fn shortfall(verb: &str, room: Resources, takes: Resources) -> String {
-    if takes.gpus > room.gpus {
-        format!("{verb} {} GPU of the {} needed", room.gpus, takes.gpus)
+/// Such as `has 0 GPU free and the job needs 1`.
+fn shortfall(room: Resources, state: &str, takes: Resources) -> String {
+    let (has, needs) = if takes.gpus > room.gpus {
+        (format!("{} GPU", room.gpus), takes.gpus.to_string())
     } else if takes.memory > room.memory {
-        format!(
-            "{verb} {} of memory of the {} needed",
-            room.memory.approximate(),
-            takes.memory.approximate()
-        )
+        (format!("{} of memory", room.memory.approximate()), takes.memory.approximate())
     } else if takes.cpus > room.cpus {
-        format!("{verb} {} CPU of the {} needed", room.cpus, takes.cpus)
+        (format!("{} CPU", room.cpus), takes.cpus.to_string())
     } else {
-        "runs as many pods as it can".to_owned()
-    }
+        return "runs as many pods as it can".to_owned();
+    };
+    format!("has {has} {state} and the job needs {needs}")
 }

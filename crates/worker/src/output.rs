@@ -12,38 +12,42 @@ use crate::spool::Spool;
 pub(crate) fn pump(mut pipe: PipeReader, spool: &Spool, latest: &Latest) {
     let mut scanner = Scanner::default();
     let mut buffer = vec![0; 64 * 1024];
-    let mut complaint = None;
-    let mut scan = |bytes: &[u8]| {
-        scanner.feed(bytes, |report| {
-            let problem = match report.map(|report| latest.absorb(report)) {
-                Ok(true) => return,
-                Ok(false) => format!(
-                    "at most {} metrics are kept, with names of at most {} bytes",
-                    Progress::MAX_METRICS,
-                    Progress::MAX_NAME
-                ),
-                Err(problem) => problem,
-            };
-            complaint.get_or_insert(problem);
-        });
-        complaint.take()
-    };
-    // Said once, and only between lines, so that it never lands inside the job's own output.
-    let (mut unsaid, mut said) = (None, false);
+    let mut has_complained = false;
     loop {
         let bytes = match pipe.read(&mut buffer) {
             Err(error) if error.kind() == ErrorKind::Interrupted => continue,
             Ok(0) | Err(_) => break,
             Ok(count) => &buffer[..count],
         };
-        spool.append(bytes);
-        unsaid = unsaid.or(scan(bytes));
-        if let Some(problem) = unsaid.take_if(|_| !said && bytes.ends_with(b"\n")) {
-            spool.append(
-                format!("stoker: a ::progress line was not understood: {problem}\n").as_bytes(),
-            );
-            said = true;
+        match scan(&mut scanner, bytes, latest).filter(|_| !has_complained) {
+            None => spool.append(bytes),
+            // Between lines, so that it never lands inside one of the job's own.
+            Some(problem) => {
+                let (lines, rest) =
+                    bytes.split_at(memchr::memrchr2(b'\n', b'\r', bytes).map_or(0, |end| end + 1));
+                let note = format!("stoker: a ::progress line was not understood: {problem}\n");
+                spool.append(&[lines, note.as_bytes(), rest].concat());
+                has_complained = true;
+            }
         }
     }
-    scan(b"\n");
+    scan(&mut scanner, b"\n", latest);
+}
+
+/// Takes in the reports that `bytes` completes, and returns what was wrong with the first bad one.
+fn scan(scanner: &mut Scanner, bytes: &[u8], latest: &Latest) -> Option<String> {
+    let mut complaint = None;
+    scanner.feed(bytes, |report| {
+        let problem = match report.map(|report| latest.absorb(report)) {
+            Ok(true) => return,
+            Ok(false) => format!(
+                "at most {} metrics are kept, with names of at most {} bytes",
+                Progress::MAX_METRICS,
+                Progress::MAX_NAME
+            ),
+            Err(problem) => format!("{problem}; it must be JSON, as Python's json.dumps writes it"),
+        };
+        complaint.get_or_insert(problem);
+    });
+    complaint
 }

@@ -91,31 +91,55 @@ pub(crate) fn reap(first: Pid, events: &Sender<Event>) {
 pub(crate) fn signal_all(group: Pid, signal: Signal) {
     let _ = process::kill_process_group(group, signal);
     let family: BTreeMap<_, _> =
-        all().filter_map(|pid| Some((pid.as_raw_pid(), parent_and_group(pid)?))).collect();
+        all().filter_map(|pid| Some((pid.as_raw_pid(), stat(pid)?))).collect();
     let me = process::getpid().as_raw_pid();
-    for (&pid, &(parent, its_group)) in &family {
+    for (&pid, stat) in &family {
         let mut ancestors =
-            std::iter::successors(Some(parent), |pid| Some(family.get(pid)?.0)).take(family.len());
-        if its_group != group.as_raw_pid() && ancestors.any(|ancestor| ancestor == me) {
+            std::iter::successors(Some(stat.parent), |pid| Some(family.get(pid)?.parent))
+                .take(family.len());
+        if stat.group != group.as_raw_pid() && ancestors.any(|ancestor| ancestor == me) {
             let _ = Pid::from_raw(pid).map(|pid| process::kill_process(pid, signal));
         }
     }
 }
 
-/// Kills what a dead worker's job left running, and says whether there was any. They are known by
-/// their environment, because a remembered process id may since have been given to another program.
-pub(crate) fn kill_leftovers(attempt: AttemptId) -> bool {
+/// Names a process across restarts: its id alone may since have been given to another program.
+pub(crate) fn birth_certificate(pid: Pid) -> Option<String> {
+    Some(format!("{} {} {}", pid.as_raw_pid(), stat(pid)?.started, boot()))
+}
+
+/// Kills what a dead worker's job left running, and says whether there was any. A process is known
+/// by its group or by its environment, because a job can change either.
+pub(crate) fn kill_leftovers(attempt: AttemptId, first_process: Option<&str>) -> bool {
+    let group = first_process.and_then(|certificate| {
+        let pid = Pid::from_raw(certificate.split(' ').next()?.parse().ok()?)?;
+        // An id is not given out again while a group has it, even one whose leader has gone.
+        let is_ours = birth_certificate(pid)
+            .map_or(certificate.ends_with(&boot()), |found| found == certificate);
+        is_ours.then_some(pid.as_raw_pid())
+    });
     let [job, _, _, number] = JOB_VARIABLES;
     let marks = [format!("{job}={}", attempt.job), format!("{number}={}", attempt.number)];
-    let is_marked = |pid: &Pid| {
+    let is_marked = |pid: Pid| {
         let environment =
             fs::read(format!("/proc/{}/environ", pid.as_raw_pid())).unwrap_or_default();
         marks.iter().all(|mark| {
             environment.split(|&byte| byte == 0).any(|variable| variable == mark.as_bytes())
         })
     };
-    all().filter(is_marked).filter(|&pid| process::kill_process(pid, Signal::KILL).is_ok()).count()
+    let is_leftover = |&pid: &Pid| {
+        stat(pid)
+            .is_some_and(|stat| !stat.is_zombie && (Some(stat.group) == group || is_marked(pid)))
+    };
+    all()
+        .filter(is_leftover)
+        .filter(|&pid| process::kill_process(pid, Signal::KILL).is_ok())
+        .count()
         > 0
+}
+
+fn boot() -> String {
+    fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default()
 }
 
 fn all() -> impl Iterator<Item = Pid> {
@@ -123,10 +147,23 @@ fn all() -> impl Iterator<Item = Pid> {
     entries.filter_map(|entry| Pid::from_raw(entry.file_name().to_str()?.parse().ok()?))
 }
 
-fn parent_and_group(pid: Pid) -> Option<(i32, i32)> {
+struct Stat {
+    is_zombie: bool,
+    parent: i32,
+    group: i32,
+    /// In clock ticks since boot.
+    started: u64,
+}
+
+fn stat(pid: Pid) -> Option<Stat> {
     let stat = fs::read(format!("/proc/{}/stat", pid.as_raw_pid())).ok()?;
     // The program's name comes first, in parentheses, and may hold anything.
     let stat = String::from_utf8_lossy(&stat);
-    let mut fields = stat.rsplit_once(')')?.1.split_whitespace().skip(1).map(str::parse);
-    Some((fields.next()?.ok()?, fields.next()?.ok()?))
+    let mut fields = stat.rsplit_once(')')?.1.split_whitespace();
+    Some(Stat {
+        is_zombie: fields.next()? == "Z",
+        parent: fields.next()?.parse().ok()?,
+        group: fields.next()?.parse().ok()?,
+        started: fields.nth(16)?.parse().ok()?,
+    })
 }

@@ -60,6 +60,15 @@ impl Settings {
         Ok(Identity { id, inherited: false })
     }
 
+    /// Lets a later worker find the job if this one dies.
+    pub(crate) fn save_first_process(&self, certificate: &str) {
+        let _ = fs::write(self.dir.join("first-process"), certificate);
+    }
+
+    pub(crate) fn saved_first_process(&self) -> Option<String> {
+        fs::read_to_string(self.dir.join("first-process")).ok()
+    }
+
     /// Keeps the result where it can be found if this process dies before delivering it.
     pub(crate) fn save_result(&self, report: &Report) {
         let json = |report: &Report| serde_json::to_vec(report).unwrap_or_default();

@@ -16,8 +16,8 @@ const CHECK: Duration = Duration::from_secs(2);
 /// A finished job's result is worth more than the end of a log that storage keeps refusing.
 const STORAGE_TRIES: u32 = 30;
 
-/// Returns when the spool is closed and all of it is stored, or when that can never be.
-pub(crate) fn ship(client: &Client, spool: &Spool) {
+/// Returns `true` when the spool is closed and all of it is stored, or `false` when that can never be.
+pub(crate) fn ship(client: &Client, spool: &Spool) -> bool {
     let (mut receipt, mut backoff, mut refusals) = (LogReceipt::default(), Backoff::default(), 0);
     let mut chunk = Vec::new();
     // The first call carries nothing if an earlier worker has trimmed the spool, and learns the offset.
@@ -26,14 +26,15 @@ pub(crate) fn ship(client: &Client, spool: &Spool) {
         let extent = spool.wait_past(receipt.received, CHECK);
         if receipt.stored >= extent.written {
             if extent.closed {
-                return;
+                return true;
             }
             continue;
         }
         if let Err(error) = spool.read(receipt.received, extent.written, &mut chunk) {
             if !is_first {
                 spool.lift_bound();
-                return warn(format_args!("cannot read the log back from disk: {error}"));
+                warn(format_args!("cannot read the log back from disk: {error}"));
+                return false;
             }
             chunk.clear();
         }
@@ -46,11 +47,12 @@ pub(crate) fn ship(client: &Client, spool: &Spool) {
                     spool.wait_past(receipt.received + MAX_LOG_CHUNK as u64, GATHER);
                 }
             }
-            Err(Failure::Gone) => return,
+            Err(Failure::Gone) => return false,
             Err(failure) => {
                 refusals += u32::from(extent.closed && matches!(failure, Failure::Storage));
                 if refusals == STORAGE_TRIES {
-                    return warn("giving up on the end of the log");
+                    warn("giving up on the end of the log");
+                    return false;
                 }
                 sleep(backoff.after(&failure));
             }

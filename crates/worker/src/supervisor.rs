@@ -7,7 +7,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal};
-use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGKILL, SIGTERM};
 use stoker_common::protocol::{Assignment, Report};
 use stoker_common::{Cause, Command, Reason};
 
@@ -37,7 +37,8 @@ pub(crate) enum Event {
     /// No process remains. It has the first one's end unless `Exited` told of that.
     AllGone(Option<Exit>),
     OutputClosed,
-    Shipped,
+    /// Whether the whole log is in storage.
+    Shipped(bool),
     Renewed {
         until: Instant,
         stop: bool,
@@ -58,7 +59,7 @@ struct Supervisor {
     signalled: bool,
     unwanted: bool,
     output_closed: bool,
-    shipped: bool,
+    shipped: Option<bool>,
 }
 
 pub(crate) fn run(settings: Settings) -> io::Result<()> {
@@ -74,12 +75,15 @@ pub(crate) fn run(settings: Settings) -> io::Result<()> {
         signalled: false,
         unwanted: false,
         output_closed: false,
-        shipped: false,
+        shipped: None,
     };
     supervisor.listen(settings.tethered)?;
 
     let report = if identity.inherited {
-        for _ in (0..KILL_TRIES).take_while(|_| processes::kill_leftovers(settings.attempt)) {
+        let first = settings.saved_first_process();
+        for _ in (0..KILL_TRIES)
+            .take_while(|_| processes::kill_leftovers(settings.attempt, first.as_deref()))
+        {
             thread::sleep(KILL_INTERVAL);
         }
         settings.saved_result().unwrap_or_else(|| {
@@ -88,12 +92,12 @@ pub(crate) fn run(settings: Settings) -> io::Result<()> {
     } else {
         let claim = |client: &Client| Ok((Instant::now(), client.claim()?));
         match supervisor.persist(Instant::now() + CLAIM_PATIENCE, Duration::ZERO, claim)? {
-            Some((asked, assignment)) => supervisor.execute(&assignment, asked),
+            Some((asked, assignment)) => supervisor.execute(&settings, &assignment, asked),
             None => return Ok(()),
         }
     };
     settings.save_result(&report);
-    supervisor.deliver(&report)
+    supervisor.deliver(report)
 }
 
 impl Supervisor {
@@ -111,8 +115,7 @@ impl Supervisor {
         }
         let (client, spool) = (self.client.clone(), self.spool.clone());
         self.spawn(move |events| {
-            shipper::ship(&client, &spool);
-            let _ = events.send(Event::Shipped);
+            let _ = events.send(Event::Shipped(shipper::ship(&client, &spool)));
         });
         Ok(())
     }
@@ -130,7 +133,7 @@ impl Supervisor {
             Event::Signalled => self.signalled = true,
             Event::Dismissed | Event::Untethered => self.unwanted = true,
             Event::OutputClosed => self.output_closed = true,
-            Event::Shipped => self.shipped = true,
+            Event::Shipped(is_whole) => self.shipped = Some(is_whole),
             _ => {}
         }
         Some(event)
@@ -163,7 +166,12 @@ impl Supervisor {
     }
 
     /// Runs the command, and returns when none of its processes is left.
-    fn execute(&mut self, assignment: &Assignment, claimed: Instant) -> Report {
+    fn execute(
+        &mut self,
+        settings: &Settings,
+        assignment: &Assignment,
+        claimed: Instant,
+    ) -> Report {
         let latest = Arc::new(Latest::default());
         let (client, lease, progress) =
             (self.client.clone(), assignment.terms.lease.to_std(), latest.clone());
@@ -173,6 +181,9 @@ impl Supervisor {
             Ok(started) => started,
             Err(error) => return self.could_not_start(&assignment.command, &error),
         };
+        if let Some(certificate) = processes::birth_certificate(first) {
+            settings.save_first_process(&certificate);
+        }
         let (spool, progress) = (self.spool.clone(), latest.clone());
         self.spawn(move |events| {
             output::pump(pipe, &spool, &progress);
@@ -267,7 +278,7 @@ impl Supervisor {
             (io::ErrorKind::NotFound, _) => (
                 Reason::CommandNotFound,
                 Some(127),
-                "; the list's first item must be a program on PATH",
+                "; its first word must be one program on PATH, which the log names",
             ),
             (io::ErrorKind::WouldBlock | io::ErrorKind::OutOfMemory, _) => {
                 (Reason::WorkerFailed, None, "")
@@ -281,10 +292,10 @@ impl Supervisor {
     }
 
     /// Sends the rest of the log and then the report, so that a finished job's log is whole.
-    fn deliver(&mut self, report: &Report) -> io::Result<()> {
+    fn deliver(&mut self, mut report: Report) -> io::Result<()> {
         self.spool.close();
         let mut deadline = Instant::now() + DELIVERY_PATIENCE;
-        while !self.shipped && !self.unwanted {
+        while self.shipped.is_none() && !self.unwanted {
             if self.signalled {
                 deadline = deadline.min(Instant::now() + PARTING_PATIENCE);
             }
@@ -292,7 +303,10 @@ impl Supervisor {
                 break;
             }
         }
-        self.persist(deadline, PARTING_PATIENCE, |client| client.finish(report)).map(drop)
+        if self.shipped != Some(true) {
+            report.cause.message += "; the end of its log could not be stored";
+        }
+        self.persist(deadline, PARTING_PATIENCE, |client| client.finish(&report)).map(drop)
     }
 }
 
@@ -300,6 +314,9 @@ fn cause_of(exit: Exit) -> Cause {
     match exit {
         Exit::Code(0) => Reason::Completed.because("exited with code 0"),
         Exit::Code(code) => Reason::ExitCode.because(format!("exited with code {code}")),
+        Exit::Signal(SIGKILL) => Reason::ExitCode.because(
+            "was killed by signal 9 (SIGKILL), which most often means that it ran out of `memory`",
+        ),
         Exit::Signal(number) => {
             let name = signal_hook::low_level::signal_name(number)
                 .map(|name| format!(" ({name})"))

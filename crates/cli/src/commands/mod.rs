@@ -37,11 +37,7 @@ pub(crate) async fn run(Cli { command, global }: Cli) -> anyhow::Result<u8> {
             &client()?.get(&format!("jobs/{id}/explain")).await?,
             show::explanation,
         )?,
-        Command::Logs { id, follow, attempt } => {
-            let write =
-                |bytes: &[u8]| io::stdout().write_all(bytes).and_then(|()| io::stdout().flush());
-            client()?.log(id, attempt, follow, write).await?;
-        }
+        Command::Logs { id, follow, attempt } => logs(&client()?, id, attempt, follow).await?,
         Command::Pools => pools::run(&client()?, format).await?,
         Command::Validate { jobs, local, config } => {
             validate::run(&global, &jobs, local, config.as_deref()).await?
@@ -61,6 +57,27 @@ pub(crate) async fn run(Cli { command, global }: Cli) -> anyhow::Result<u8> {
         }
     }
     Ok(0)
+}
+
+async fn logs(
+    client: &Client,
+    id: JobId,
+    attempt: Option<u32>,
+    follow: bool,
+) -> anyhow::Result<()> {
+    let write = |bytes: &[u8]| io::stdout().write_all(bytes).and_then(|()| io::stdout().flush());
+    if attempt.is_some() || !follow {
+        return client.log(id, attempt, follow, write).await;
+    }
+    // One attempt at a time: a lost attempt's log can end up shorter than what was seen of it.
+    for number in 1.. {
+        client.log(id, Some(number), true, write).await?;
+        let job = client.patiently(|| client.job(id)).await?;
+        if job.state.is_final() && job.attempts.len() <= number as usize {
+            break;
+        }
+    }
+    Ok(())
 }
 
 async fn wait(client: &Client, ids: &[JobId], format: Format) -> anyhow::Result<u8> {

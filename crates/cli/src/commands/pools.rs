@@ -3,6 +3,8 @@
 use stoker_common::Cpus;
 use stoker_common::api::{NodeStatus, PoolStatus, Pools};
 
+use stoker_common::config::ExecutorKind;
+
 use crate::args::Format;
 use crate::client::Client;
 use crate::render::{self, or_dash};
@@ -40,11 +42,12 @@ fn pool_row(pool: &PoolStatus) -> [String; 7] {
     let node = pool.node;
     let cards =
         node.gpu_memory.map(|size| format!("{} x {size} GPU, ", node.gpus)).unwrap_or_default();
+    let pretence = if pool.executor == ExecutorKind::Local { "routed as " } else { "" };
     let ready = pool.nodes.iter().filter(|node| node.ready).count();
     [
         pool.name.to_string(),
         pool.executor.to_string(),
-        format!("{cards}{} CPU, {}", node.cpus, node.memory),
+        format!("{pretence}{cards}{} CPU, {}", node.cpus, node.memory),
         format!(
             "{ready}/{}{}",
             pool.nodes.len(),
@@ -57,10 +60,12 @@ fn pool_row(pool: &PoolStatus) -> [String; 7] {
         ),
         pool.queued.to_string(),
         or_dash(pool.price.map(|price| {
-            format!(
-                "{} {}/h, by the {}, at least {}",
-                pool.currency, price.hourly, price.increment, price.minimum
-            )
+            let minimum = if price.minimum > price.increment {
+                format!(", at least {}", price.minimum)
+            } else {
+                String::new()
+            };
+            format!("{} {}/h, billed per {}{minimum}", pool.currency, price.hourly, price.increment)
         })),
     ]
 }

@@ -28,10 +28,15 @@ pub(super) async fn run(global: &Global, filter: &Filter) -> anyhow::Result<()> 
             jobs.iter().try_for_each(|job| render::print(serde_json::to_string(job)?))?
         }
         Format::Text if jobs.is_empty() => say("no jobs"),
-        Format::Text => render::print(render::listing(
-            ["ID", "NAME", "PROJECT", "POOL", "STATE", "AGE", "PROGRESS", "DETAIL"],
-            jobs.iter().map(row),
-        ))?,
+        Format::Text => {
+            let header = ["ID", "NAME", "PROJECT", "POOL", "STATE", "AGE", "PROGRESS", "DETAIL"];
+            let width = console::Term::stdout()
+                .size_checked()
+                .map_or(usize::MAX, |(_, columns)| columns.into());
+            render::listing(header, jobs.iter().map(row))
+                .lines()
+                .try_for_each(|line| render::print(render::fit(line, width)))?;
+        }
     }
     Ok(())
 }

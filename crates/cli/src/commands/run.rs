@@ -26,7 +26,7 @@ pub(super) async fn detached(global: &Global, given: &Jobs) -> anyhow::Result<()
 
 pub(super) async fn remotely(global: &Global, given: &Jobs) -> anyhow::Result<u8> {
     let specs = inputs::jobs(given)?;
-    attached(&Client::find(global)?, &specs, global.output).await
+    attached(&Client::find(global)?, &specs, global.output, Interrupts::catch()?).await
 }
 
 /// Runs a dispatcher of its own for as long as the jobs take, and leaves nothing behind.
@@ -41,6 +41,8 @@ pub(super) async fn locally(
     // Those belong to the real dispatcher, whose queue this one must not take jobs from.
     (config.nats, config.encryption_key) = (None, None);
     serve::log_to_stderr("stoker=warn");
+    // Dying of a closed terminal would leave the folder behind, with the jobs' `env` in it.
+    let interrupts = Interrupts::catch()?.and_hangup()?;
     let folder = tempfile::Builder::new()
         .prefix("stoker-")
         .tempdir()
@@ -61,13 +63,17 @@ pub(super) async fn locally(
     say("Running on this machine: jobs are routed as on a cluster, but images are not used.");
     let mut outcome = Ok(exit::INFRASTRUCTURE);
     dispatcher
-        .run_until(async { outcome = attached(&client, &specs, global.output).await })
+        .run_until(async { outcome = attached(&client, &specs, global.output, interrupts).await })
         .await?;
     outcome
 }
 
-async fn attached(client: &Client, specs: &Specs, format: Format) -> anyhow::Result<u8> {
-    let mut interrupts = Interrupts::catch()?;
+async fn attached(
+    client: &Client,
+    specs: &Specs,
+    format: Format,
+    mut interrupts: Interrupts,
+) -> anyhow::Result<u8> {
     let (mut jobs, mut made) = (Vec::new(), Vec::new());
     let submitting = submit(client, specs, |job, is_new| {
         made.extend(is_new.then_some(job.id));
@@ -91,18 +97,20 @@ async fn attached(client: &Client, specs: &Specs, format: Format) -> anyhow::Res
             interrupts.next().await;
         }
         say("cancelling; interrupt again to leave without waiting");
-        let cancelling = async {
-            cancel(client, &ids).await;
-            std::future::pending().await
-        };
         tokio::select! {
-            () = cancelling => {}
-            () = interrupts.next() => {}
+            () = cancel(client, &ids) => interrupts.next().await,
+            () = interrupts.next() => {
+                let ids: Vec<_> = ids.iter().map(JobId::to_string).collect();
+                say(format_args!("the cancel has not reached the dispatcher; run `stoker cancel {}`", ids.join(" ")));
+            }
         }
     };
     let jobs = tokio::select! {
         jobs = follow::follow(client, jobs, if format == Format::Json { Output::Stderr } else { Output::Stdout }) => jobs?,
-        () = cancel_on_interrupt => return Ok(exit::CANCELLED),
+        () = cancel_on_interrupt => {
+            say("left without waiting; jobs may take their grace period to stop");
+            return Ok(exit::CANCELLED);
+        }
     };
     for job in jobs.iter().filter(|_| format == Format::Json) {
         let _ = render::print(serde_json::to_string(job)?);

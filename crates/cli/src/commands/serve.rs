@@ -45,7 +45,7 @@ pub(super) async fn run(global: &Global, options: Serve) -> anyhow::Result<()> {
     if options.local {
         tracing::info!("running every pool's jobs on this machine; images are not used");
     }
-    tracing::info!("listening on {}; the admin token is {token_is}", dispatcher.url);
+    tracing::info!("listening on http://{}; the admin token is {token_is}", dispatcher.address);
     dispatcher.run_until(interrupts.next()).await?;
     tracing::info!(
         "stopped; running jobs carry on for one lease, and are adopted at the next start"

@@ -31,9 +31,16 @@ pub(super) async fn run(
     config_file: Option<&Path>,
 ) -> anyhow::Result<()> {
     // The built-in config names no cluster, so it is only ever run locally.
-    let (config, _) = serve::config(config_file, local || config_file.is_none(), None)?;
+    let (config, origin) = serve::config(config_file, local || config_file.is_none(), None)?;
     if let Some(file) = config_file.filter(|_| given.files.is_empty() && given.command.is_empty()) {
-        say(format_args!("{} is valid", file.display()));
+        match stoker_dispatcher::check_worker_source(&config) {
+            Ok(()) => say(format_args!("{} is valid", file.display())),
+            Err(lack) => say(format_args!(
+                "{} is valid only with --local. For a cluster: {}",
+                file.display(),
+                origin.place(lack)
+            )),
+        }
         return Ok(());
     }
     let specs = inputs::jobs(given)?;

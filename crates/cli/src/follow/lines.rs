@@ -30,6 +30,11 @@ impl Lines {
         lines
     }
 
+    /// The line being written, which is a bar's latest frame if the job draws one.
+    pub(super) fn unfinished(&self) -> &[u8] {
+        &self.pending
+    }
+
     pub(super) fn finish(mut self) -> Vec<u8> {
         if self.pending.is_empty() { Vec::new() } else { self.feed(b"\n") }
     }

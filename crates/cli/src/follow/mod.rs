@@ -1,5 +1,6 @@
 //! Follows jobs to their end: their state, their progress and, for `run`, their output.
 
+mod bar;
 mod lines;
 mod screen;
 mod tracker;
@@ -77,6 +78,7 @@ async fn print_output(
         let mut lines = Lines::default();
         let write = |bytes: &[u8]| {
             panel.print(&lines.feed(bytes));
+            panel.preview(lines.unfinished());
             Ok(())
         };
         client.log(id, Some(index as u32 + 1), true, write).await?;

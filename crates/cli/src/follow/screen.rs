@@ -4,13 +4,11 @@ use std::cell::{Cell, RefCell};
 use std::io::{self, IsTerminal, Write};
 use std::time::{Duration, Instant};
 
-use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
 use stoker_common::{Job, Progress, State};
 
-use crate::render::{self, say};
+use super::bar::Bar;
+use crate::render::{self, BARS, say};
 
-const SPINNER: &str = "{prefix:.bold} {spinner:.cyan} {wide_msg}";
-const BAR: &str = "{prefix:.bold} {bar:24.cyan/dim} {percent:>3}% {pos}/{len} eta {eta} {wide_msg}";
 /// Without a terminal, progress lines come this often at first, and thin out to the second.
 const LINE_PACE: (Duration, Duration) = (Duration::from_millis(500), Duration::from_secs(30));
 
@@ -23,7 +21,6 @@ pub(crate) enum Output {
 }
 
 pub(super) struct Screen {
-    bars: Option<MultiProgress>,
     output: Output,
     /// The names of all the jobs being followed.
     names: Vec<String>,
@@ -31,8 +28,7 @@ pub(super) struct Screen {
 
 impl Screen {
     pub(super) fn new(jobs: &[Job], output: Output) -> Self {
-        let bars = Some(MultiProgress::new()).filter(|bars| !bars.is_hidden());
-        Self { bars, output, names: jobs.iter().map(|job| job.name.clone()).collect() }
+        Self { output, names: jobs.iter().map(|job| job.name.clone()).collect() }
     }
 
     pub(super) fn panel(&self, job: &Job) -> Panel<'_> {
@@ -42,16 +38,7 @@ impl Screen {
         } else {
             format!("[{}]", job.name)
         };
-        let bar = self.bars.as_ref().map(|bars| {
-            let bar = bars.add(
-                ProgressBar::no_length()
-                    .with_style(style(SPINNER))
-                    .with_prefix(label.clone())
-                    .with_finish(ProgressFinish::AndClear),
-            );
-            bar.enable_steady_tick(Duration::from_millis(120));
-            bar
-        });
+        let bar = Bar::new(&label);
         Panel {
             screen: self,
             label,
@@ -62,25 +49,13 @@ impl Screen {
             failures_told: Cell::new(0),
         }
     }
-
-    /// Takes the bars off the terminal while `write` runs.
-    fn above_bars(&self, write: impl FnOnce()) {
-        match &self.bars {
-            Some(bars) => bars.suspend(write),
-            None => write(),
-        }
-    }
-}
-
-fn style(template: &str) -> ProgressStyle {
-    ProgressStyle::with_template(template).expect("the templates are valid").progress_chars("━╸─")
 }
 
 /// One job's part of the screen.
 pub(super) struct Panel<'a> {
     screen: &'a Screen,
     label: String,
-    bar: Option<ProgressBar>,
+    bar: Option<Bar>,
     /// The state and progress last put in a line.
     said: RefCell<(String, Progress)>,
     opened: Instant,
@@ -114,27 +89,11 @@ impl Panel<'_> {
             ));
             self.failures_told.set(attempt.number as usize);
         }
-        match (job.state, job.progress.step, job.progress.total) {
-            (State::Running, Some(step), Some(total)) => {
-                if bar.length().is_none() {
-                    bar.set_style(style(BAR));
-                    bar.set_position(step);
-                    bar.reset_eta();
-                }
-                bar.set_length(total);
-                bar.set_position(step);
-                bar.set_message(render::pairs(&job.progress.metrics, " "));
-            }
-            _ => {
-                bar.unset_length();
-                bar.set_style(style(SPINNER));
-                bar.set_message(if job.state == State::Running {
-                    format!("{state} {}", render::progress(&job.progress))
-                } else {
-                    state
-                });
-            }
-        }
+        bar.update(job, state);
+    }
+
+    pub(super) fn preview(&self, unfinished_line: &[u8]) {
+        self.bar.iter().for_each(|bar| bar.preview(unfinished_line));
     }
 
     fn update_lines(&self, job: &Job, state: String) {
@@ -173,7 +132,7 @@ impl Panel<'_> {
         }
         if !text.is_empty() {
             // A reader that has gone must not end the jobs.
-            self.screen.above_bars(|| match self.screen.output {
+            BARS.suspend(|| match self.screen.output {
                 Output::Stdout => {
                     drop(io::stdout().write_all(&text).and_then(|()| io::stdout().flush()))
                 }
@@ -183,13 +142,13 @@ impl Panel<'_> {
     }
 
     pub(super) fn finish(&self, job: &Job) {
-        self.bar.iter().for_each(ProgressBar::finish_and_clear);
+        self.bar.iter().for_each(Bar::clear);
         if self.wants_output() {
             self.say(render::outcome(job));
         }
     }
 
     fn say(&self, line: impl std::fmt::Display) {
-        self.screen.above_bars(|| say(format_args!("{} {line}", self.label)));
+        say(format_args!("{} {line}", self.label));
     }
 }

@@ -181,7 +181,7 @@ fn gpus_that_other_pods_hold_are_waited_for() {
 
     let both = server.submit(json!({"command": "true", "gpus": 2}));
     server.job_when(&both, "it names the other pod's GPU", |job| {
-        message(job).contains("runs other pods, and is left with 1 GPU of the 2 needed")
+        message(job).contains("has 1 GPU left by other pods and the job needs 2")
     });
     assert_has(&server.stoker(&["pools"]).stdout, "other pods hold 1 GPU");
     assert_eq!(
@@ -190,6 +190,23 @@ fn gpus_that_other_pods_hold_are_waited_for() {
     );
     corner.kubectl("delete pod notebook");
     assert_eq!(reasons(&server.finished(&both)), ["completed"]);
+}
+
+#[test]
+#[ignore = "needs the lab; run scripts/test cluster"]
+fn a_pod_that_is_slow_to_leave_costs_the_next_job_no_retry() {
+    let mut corner = Corner::new();
+    corner.node("ci-rl", 1);
+    let server = corner.serve(|config| {
+        // It keeps its pod in being for as long as the pod's grace period allows.
+        let sidecar = json!({"name": "slow", "image": format!("{REGISTRY}/pause:1"), "restartPolicy": "Always"});
+        config["pools"]["ci-rl"]["template"]["spec"]["initContainers"] = json!([sidecar]);
+    });
+    let [first, second] = [(); 2].map(|()| server.submit(json!({"command": "true"})));
+    let waiting = format!("waiting for pod stoker-{first}-1 to leave the node");
+    server.job_when(&second, "it names the pod in its way", |job| message(job) == waiting);
+    assert_eq!(server.get("/v1/pools")["pools"][0]["nodes"][0]["other"]["gpus"], 1);
+    assert_eq!(reasons(&server.finished(&second)), ["completed"]);
 }
 
 #[test]

@@ -54,9 +54,9 @@ fn standard_output_is_the_job_s_own_and_nothing_is_left_behind() {
 }
 
 #[test]
-fn a_terminal_gets_a_bar() {
+fn a_terminal_shows_the_job_s_own_bar_and_then_stoker_s() {
     let desk = Desk::new();
-    desk.write("job.json", json!({"model": "ppo", "command": format!("echo '::progress {{\"step\": 3, \"total\": 4}}'; {}", gate("go"))}).to_string());
+    desk.write("job.json", json!({"model": "ppo", "command": format!("printf '\\r10%%|#\\r20%%|##'; {}; echo; echo '::progress {{\"step\": 3, \"total\": 4}}'; {}", gate("seen"), gate("go"))}).to_string());
     let mut terminal = std::process::Command::new("python3");
     terminal.args([
         "-c",
@@ -70,6 +70,8 @@ fn a_terminal_gets_a_bar() {
         "terminal",
         terminal.current_dir(desk.path("")).env("TERM", "xterm").env_remove("NO_COLOR"),
     );
+    until("the job's bar is drawn", || desk.read("terminal.out").contains(" 20%|##"));
+    desk.write("seen", "");
     until("the bar is drawn", || desk.read("terminal.out").contains(" 75% 3/4"));
     desk.write("go", "");
     assert_eq!(terminal.exit_code(), Some(0));
@@ -215,6 +217,32 @@ fn a_job_does_not_outlive_a_run_that_was_killed() {
     let job = desk.pid_in("pid");
     run.signal(Signal::KILL);
     until("the job has ended", || !is_alive(job));
+}
+
+#[test]
+fn closing_the_terminal_leaves_no_state_behind() {
+    let desk = Desk::new();
+    // The test runner may itself be under `nohup`.
+    let with_hangups = "import os, signal, sys; signal.signal(signal.SIGHUP, signal.SIG_DFL); os.execv(sys.argv[1], sys.argv[1:])";
+    let mut command = std::process::Command::new("python3");
+    command.args([
+        "-c",
+        with_hangups,
+        env!("CARGO_BIN_EXE_stoker"),
+        "run",
+        "--local",
+        "--kind",
+        "cpu",
+        "--",
+        "echo $$ >pid; exec sleep 170",
+    ]);
+    let mut run =
+        desk.start("run", command.current_dir(desk.path("")).env("TMPDIR", desk.path("")));
+    desk.pid_in("pid");
+    run.signal(Signal::HUP);
+    assert_eq!(run.exit_code(), Some(130));
+    let mut left = std::fs::read_dir(desk.path("")).unwrap().map(|entry| entry.unwrap().path());
+    assert!(!left.any(|path| path.is_dir()));
 }
 
 #[test]

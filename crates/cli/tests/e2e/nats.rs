@@ -60,6 +60,7 @@ fn bad_messages_are_rejected_with_their_cause_and_block_nothing() {
         ("stoker.submit.p", "{\"env\": {\"TOKEN\": \"hunter2".into(), "p", "not valid YAML or JSON"),
         ("stoker.submit.p", String::new(), "p", "the job is empty"),
         ("stoker.submit.p", json!({"name": "n".repeat(1_000_000), "model": "ppo", "command": "x"}).to_string(), "p", "the most is 255"),
+        ("stoker.submit.p", format!("model: ppo\ncommand: x\nenv:\n  ? {}\n  : x", "A".repeat(1_047_500)), "p", "name is at most 255"),
         ("stoker.submit.Team", job("x", "x").to_string(), "Team", "not a project name"),
         ("stoker.submit.a.b", job("x", "x").to_string(), "a", "not a project name"),
         ("stoker.cancel.p", "{}".into(), "p", "give either `id` or `key`"),

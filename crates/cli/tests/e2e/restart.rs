@@ -124,8 +124,8 @@ fn an_adopted_job_can_be_cancelled_after_a_graceful_stop() {
     assert_eq!((&server.finished(&id)["state"], is_alive(job)), (&json!("cancelled"), false));
 }
 
-/// The second attempt fails if the first one's process is still there.
-const NEVER_TWO: &str = "if [ $STOKER_ATTEMPT = 1 ]; then echo first; echo $PPID >worker; echo $$ >pid; exec sleep 170; fi; ! grep -qv ') Z ' /proc/$(cat pid)/stat 2>/dev/null";
+/// The second attempt fails if the first one's process, which hides its environment, is still there.
+const NEVER_TWO: &str = "if [ $STOKER_ATTEMPT = 1 ]; then echo first; echo $PPID >worker; echo $$ >pid; exec env -i sleep 170; fi; ! grep -qv ') Z ' /proc/$(cat pid)/stat 2>/dev/null";
 
 #[test]
 fn a_killed_worker_s_job_is_ended_and_retried_at_no_cost_to_the_job() {
@@ -158,6 +158,23 @@ fn a_worker_that_cannot_renew_stops_its_job_by_itself() {
     until("the job has been stopped", || !is_alive(job));
     server.restart();
     assert_eq!(reasons(&server.finished(&id)), ["lease_expired", "completed"]);
+}
+
+#[test]
+fn a_dispatcher_that_was_paused_for_longer_than_a_lease_runs_nothing_again() {
+    let mut server = Server::local("attempts: {lease: 3s, grace: 0s}", &[]);
+    let id =
+        server.submit(json!({"command": format!("echo $$ >pid; {}; echo run >>runs", gate("go"))}));
+    server.pid_in("pid");
+    server.process().signal(Signal::STOP);
+    let paused = std::time::Instant::now();
+    server.write("go", "");
+    until("the lease is long past", || paused.elapsed().as_secs() >= 8);
+    server.process().signal(Signal::CONT);
+    assert_eq!(
+        (reasons(&server.finished(&id)), server.read("runs").as_str()),
+        (vec!["completed"], "run\n")
+    );
 }
 
 #[test]

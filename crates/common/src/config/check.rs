@@ -16,7 +16,7 @@ pub(super) fn check(config: &Config) -> Result<(), Invalid> {
             ensure(
                 plain,
                 field,
-                "write it like `https://stoker.example.com`, with no password or query",
+                "write it like `http://HOST:7117` or `https://HOST`, with no password or query",
             )?;
         }
     }

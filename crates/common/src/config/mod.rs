@@ -79,6 +79,13 @@ impl Document for Config {
         "command",
         "slurm",
     ];
+    const HINTS: &'static [(&'static str, &'static str)] = &[
+        ("nats", "write it like `nats: {url: nats://nats.example.com:4222}`"),
+        ("projects", "write it like `projects: {vision: {}, speech: {}}`"),
+        ("node", "a pool has `node: {gpus: 1, gpu_memory: 24GB, cpus: 8, memory: 48Gi}`"),
+        ("price", "a pool has `price: {hourly: 0.79}`"),
+        ("provider", "a pool has `provider: {type: static}`"),
+    ];
 
     fn finish(mut self) -> Result<Self, Invalid> {
         let defaults = Self::default();

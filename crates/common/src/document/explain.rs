@@ -32,14 +32,18 @@ pub(super) fn explain<T: Document>(error: &Error, path: &Path, text: &str) -> In
         Error::SerdeMissingField { field: name, .. } => {
             line = super::lines::line_of(text.as_bytes(), &field);
             field = if field.is_empty() { (*name).to_owned() } else { format!("{field}.{name}") };
-            "is missing; add it".to_owned()
+            format!("is missing; {}", hint::<T>(name).unwrap_or("add it"))
         }
         Error::DuplicateMappingKey { key, .. } => {
             format!("`{}` is given twice; keep one", printable(key.as_deref().unwrap_or("a key")))
         }
-        Error::Eof { .. } => format!("the {} is empty", T::NOUN),
+        Error::NullIntoString { .. } => "has no value; give one, or write `\"\"` for an empty one".to_owned(),
+        Error::Eof { .. } => format!("the {} is empty, or is all one comment", T::NOUN),
         Error::MultipleDocuments { .. } => format!("a second document starts here; give each {} its own file", T::NOUN),
-        Error::Unexpected { expected, .. } if expected.contains("mapping") => "expected `name: value` pairs".to_owned(),
+        Error::Unexpected { expected, .. } if expected.contains("mapping") => {
+let fix = hint::<T>(field.rsplit('.').next().unwrap_or_default());
+            format!("expected a mapping; {}", fix.unwrap_or("write it like `{field: value}`"))
+}
         Error::Unexpected { expected, .. } if expected.contains("sequence") => "expected a list, like `[a, b]`".to_owned(),
         Error::Unexpected { .. } => "expected a single value; put quotes around text that starts with `{` or `[`, or contains `: `".to_owned(),
         Error::InvalidScalar { ty, .. } if ty.starts_with('u') => "expected a whole number, zero or more".to_owned(),
@@ -54,17 +58,27 @@ pub(super) fn explain<T: Document>(error: &Error, path: &Path, text: &str) -> In
         Error::ExternalMessage { msg, .. } => {
             // The parser reads ahead, so the field being filled is not where the mistake is.
             field.clear();
-            syntax(msg, line.and_then(|line| text.lines().nth((line as usize).saturating_sub(1))))
+            syntax(msg, source_line(text, line))
         }
         // The reader's own wording for the rest may quote the value.
         _ => "this value cannot be read; put quotes around it if it is text".to_owned(),
     };
+    // Pasted from a web page, it looks like a space and is not one to YAML.
+    let hint = if source_line(text, line).contains('\u{a0}') {
+        "; this line has a no-break space, so type its spaces again"
+    } else {
+        ""
+    };
+    let message = message + hint;
     Invalid { file: None, line, field: Some(field).filter(|field| !field.is_empty()), message }
 }
 
 fn unknown<T: Document>(what: &str, word: &str, known: &[&str]) -> String {
     if T::NOT_BUILT.contains(&word) {
         return "is not supported by this version of Stoker; remove it".to_owned();
+    }
+    if let Some(fix) = hint::<T>(word).filter(|_| !word.is_empty()) {
+        return format!("{what} here; {fix}");
     }
     match nearest(word, known.iter().copied()) {
         Some(guess) => format!("{what}; did you mean `{guess}`?"),
@@ -73,12 +87,19 @@ fn unknown<T: Document>(what: &str, word: &str, known: &[&str]) -> String {
     }
 }
 
-fn syntax(complaint: &str, line: Option<&str>) -> String {
-    let hint = match line {
-        Some(line) if line.trim_start_matches(' ').starts_with('\t') => {
-            "indent with spaces, not tabs"
-        }
-        _ => "check the indentation, and put quotes around text that contains `: ` or ` #`",
+fn hint<T: Document>(name: &str) -> Option<&'static str> {
+    T::HINTS.iter().find(|(field, _)| *field == name).map(|&(_, hint)| hint)
+}
+
+fn source_line(text: &str, line: Option<u64>) -> &str {
+    line.and_then(|line| text.lines().nth((line as usize).saturating_sub(1))).unwrap_or_default()
+}
+
+fn syntax(complaint: &str, line: &str) -> String {
+    let hint = if line.trim_start_matches(' ').starts_with('\t') {
+        "indent with spaces, not tabs"
+    } else {
+        "check the indentation, and put quotes around text that contains `: ` or ` #`"
     };
     format!("not valid YAML or JSON: {complaint}; {hint}")
 }

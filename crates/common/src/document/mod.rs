@@ -23,6 +23,9 @@ pub trait Document: DeserializeOwned {
     const NOUN: &'static str;
     /// Names kept for features that this release lacks. They are refused with a message that says so.
     const NOT_BUILT: &'static [&'static str];
+    /// What to write for a field that is missing, unknown or of the wrong shape, by the field's own
+    /// name. The empty name is the whole document.
+    const HINTS: &'static [(&'static str, &'static str)];
 
     /// Normalises the value and checks the rules that span fields.
     fn finish(self) -> Result<Self, Invalid>;
@@ -59,8 +62,6 @@ fn options() -> serde_saphyr::Options {
         budget: serde_saphyr::budget! { max_depth: 32, max_nodes: 50_000, max_aliases: 1000, max_total_scalar_bytes: 2 * MAX_SIZE },
         alias_limits: serde_saphyr::alias_limits! { max_total_replayed_events: 50_000 },
         strict_booleans: true,
-        // `FLAG:` and `MODE: null` are kept as written, like every other value in `env`.
-        null_as_string: true,
         non_finite_float_policy: serde_saphyr::NonFiniteFloatPolicy::PassThrough,
         // A tag such as `!secret` promises something that Stoker would not do.
         reject_unsupported_tags: true,

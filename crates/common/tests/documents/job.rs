@@ -41,27 +41,20 @@ fn json_is_read_as_other_programs_write_it() {
 
 #[test]
 fn values_are_kept_as_written() {
-    for value in [
-        "1e-4",
-        "3.10",
-        "007",
-        "0x1F",
-        "1_000",
-        "True",
-        "no",
-        "12:30",
-        "2027-01-01",
-        ".inf",
-        "+1",
-        "null",
-        "~",
-        "",
-    ] {
+    for value in
+        ["1e-4", "3.10", "007", "0x1F", "1_000", "True", "no", "12:30", "2027-01-01", ".inf", "+1"]
+    {
         let job = job(format!(
             "kind: rl\ncommand:\n- echo\n- {value}\nenv:\n  X: {value}\nlabels:\n  x: {value}\n"
         ));
         assert_eq!([&job["env"]["X"], &job["command"][1], &job["labels"]["x"]], [value; 3]);
     }
+}
+
+#[test]
+fn counts_may_be_quoted_and_a_block_may_be_commented_out() {
+    let job = job("{kind: rl, command: x, gpus: '2', retries: 3.0, env: , labels: null}");
+    assert_eq!(job, json!({"kind": "rl", "command": "x", "gpus": 2, "retries": 3}));
 }
 
 #[test]
@@ -96,6 +89,11 @@ fn errors_name_the_file_the_line_the_field_and_the_fix() {
         ("retries: 1000", "retries: is too many; the most is 100"),
         ("image: my image", "image: is not an image reference"),
         ("name: \"a\\u001b[2J\"", "name: must be one line"),
+        ("resources: {gpus: 1}", "resources: unknown field here; give `gpus`"),
+        ("memory: 16KB", "memory: is too little"),
+        ("env: [A=1]", "env: expected a mapping; write it like `env: {SEED: 7}`"),
+        ("env: {A: null}", "env.A: has no value"),
+        ("env: {A: }", "env.A: has no value"),
         ("env: {A: [1]}", "env.A: expected a single value"),
         (
             "env: {NVIDIA_VISIBLE_DEVICES: all}",
@@ -115,8 +113,9 @@ fn a_file_that_is_not_one_job_says_so() {
         (b"model: ppo", "job.yaml: command: is missing"),
         (b"command: x", "job.yaml: model: is missing"),
         (b"model: ppo\ncommand:\n", "job.yaml:2: command: is empty"),
-        (b"- model: ppo", "job.yaml:1: expected `name: value` pairs"),
+        (b"- model: ppo", "job.yaml:1: expected a mapping; a job is fields such as"),
         (b"model: ppo\ncommand: x\n---\nmodel: dqn\n", "give each job its own file"),
+        ("model:\u{a0}ppo\ncommand: x".as_bytes(), "no-break space"),
         (b"model: ppo\nenv:\n\tA: b\n", "indent with spaces"),
         (b"model: ppo\nname: caf\xe9\n", "job.yaml:2: this is not UTF-8"),
     ] {

@@ -37,9 +37,9 @@ pub(super) async fn get(
     // Subscribed before the first look, so that nothing can happen unseen in between.
     let (grown, events) = (app.logs.grown.subscribe(), app.engine.last_event.clone());
     let job = app.engine.job(id).await?;
-    if let Some(number) =
-        query.attempt.filter(|&number| number == 0 || number as usize > job.attempts.len())
-    {
+    // A follower may ask for the attempt that is to come.
+    let last = job.attempts.len() + usize::from(query.follow);
+    if let Some(number) = query.attempt.filter(|&number| number == 0 || number as usize > last) {
         return Err(RefusalCode::NotFound
             .because(format!("job {id} has no attempt {number}; it has had {}", job.attempts.len()))
             .into());

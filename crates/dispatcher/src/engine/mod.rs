@@ -33,8 +33,8 @@ use handle::{Message, Reply};
 const INBOX: usize = 1024;
 /// How many events can be replayed over HTTP.
 const EVENTS_KEPT: u64 = 10_000;
-/// A disagreement between the wall clock and the steady one that means the first was set.
-const CLOCK_JUMP: Duration = Duration::from_secs(1);
+/// A clock that is out by more than this was set, or the process was paused.
+const CLOCK_JUMP: Duration = Duration::from_secs(2);
 
 /// Committed state, for replies to read.
 pub(crate) struct View<'a> {
@@ -177,13 +177,16 @@ impl Engine {
         Ok(())
     }
 
+    /// The time, and whether some has passed in which no worker could have been heard.
     fn read_clock(&mut self) -> (Timestamp, bool) {
         let (wall, steady) =
             std::mem::replace(&mut self.clocks, (SystemTime::now(), Instant::now()));
         let expected = wall + self.clocks.1.duration_since(steady);
         let error =
             self.clocks.0.duration_since(expected).unwrap_or_else(|behind| behind.duration());
-        (self.clocks.0.into(), error > CLOCK_JUMP)
+        let now = Timestamp::from(self.clocks.0);
+        let overslept = self.planner.next_deadline().map(|deadline| now.since(deadline).to_std());
+        (now, error.max(overslept.unwrap_or_default()) > CLOCK_JUMP)
     }
 
     fn record(&mut self, plan: &Plan, commit: &mut Commit) {
@@ -224,7 +227,11 @@ impl Engine {
             let _ = self.progress.send(update);
         }
         for job in &plan.events {
-            let message = job.message.as_deref().unwrap_or_default();
+            let message = job.message.as_deref().unwrap_or(if job.state == State::Queued {
+                "accepted"
+            } else {
+                "the command has started"
+            });
             let attempt = job
                 .attempts
                 .last()

@@ -16,7 +16,7 @@ use crate::engine::{Handle, Stopped, Submission, Target};
 
 const CONSUMER: &str = "dispatcher";
 const BATCH: usize = 256;
-/// Bounds what is fetched ahead, whatever the size of the messages.
+/// Bounds what is fetched ahead, unless the server allows one message that would not fit in it.
 const BATCH_BYTES: usize = 16 << 20;
 
 /// Resolves, once the message has had its effect, to why it had none.
@@ -36,7 +36,7 @@ pub(super) async fn run(jetstream: &Context, engine: &Handle) -> Endless {
     let messages = consumer
         .stream()
         .max_messages_per_batch(BATCH)
-        .max_bytes_per_batch(BATCH_BYTES)
+        .max_bytes_per_batch(BATCH_BYTES.max(2 * jetstream.client().server_info().max_payload))
         .heartbeat(super::FIRST_TRY);
     let mut batches = messages.messages().await?.ready_chunks(BATCH);
 
@@ -118,6 +118,7 @@ async fn reject(
     let brief = |text: &str, limit| text.chars().take(limit).collect::<String>();
     let names: Names = document::glean(&message.payload).unwrap_or_default();
     refusal.detail = brief(&refusal.detail, 2000);
+    refusal.field = refusal.field.map(|field| brief(&field, 255));
     let rejection = Rejection {
         subject: brief(&message.subject, 255),
         sequence: message.info()?.stream_sequence,

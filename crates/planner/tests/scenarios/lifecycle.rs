@@ -119,6 +119,19 @@ fn the_timeout_counts_from_the_start_of_the_command_and_is_not_retried() {
 }
 
 #[test]
+fn a_failure_that_is_heard_of_after_the_timeout_is_still_a_failure() {
+    let mut world = one_node();
+    let id = world.run("kind: small, timeout: 2m, retries: 1");
+    world.restart(CONFIG, "5m");
+    world.observe(id, Status::Disrupted(Reason::Evicted.because("Stoker deleted the pod")));
+    world.exit(id, 3);
+    assert_eq!(
+        (world.job(id).state, world.job(id).attempts[0].reason),
+        (State::Queued, Some(Reason::ExitCode))
+    );
+}
+
+#[test]
 fn a_queue_timeout_says_what_the_job_was_waiting_for() {
     let mut world = World::new(CONFIG, &[]);
     let id = world.submit("kind: small, queue_timeout: 90s");
@@ -283,6 +296,15 @@ fn a_pod_that_its_node_will_not_take_moves_to_another() {
         (world.job(id).attempts[0].reason, world.node_of(id).as_str()),
         (Some(Reason::Unschedulable), "b")
     );
+}
+
+#[test]
+fn a_worker_that_never_calls_does_not_keep_a_gpu_for_long() {
+    let mut world = one_node();
+    let id = world.submit("kind: small");
+    world.observe(id, Status::Starting(Stage::Connecting, "check `worker_url`".into()));
+    world.pass("2m");
+    assert_eq!(world.job(id).attempts[0].reason, Some(Reason::StartTimeout));
 }
 
 #[test]

@@ -26,9 +26,9 @@ fn jobs_start_by_priority_then_age_whatever_their_size() {
 #[test]
 fn each_of_gpus_cpus_and_memory_can_fill_a_node() {
     for (size, lacking) in [
-        ("gpus: 3", "2 GPU of the 3"),
-        ("cpus: 24", "16 CPU of the 24"),
-        ("memory: 200Gi", "112Gi of memory of the 200Gi"),
+        ("gpus: 3", "2 GPU free and the job needs 3"),
+        ("cpus: 24", "16 CPU free and the job needs 24"),
+        ("memory: 200Gi", "112Gi of memory free and the job needs 200Gi"),
     ] {
         let mut world = World::new(CONFIG, &[("a", "big")]);
         let jobs = [(); 3].map(|()| world.submit(&format!("kind: big, {size}")));
@@ -56,7 +56,7 @@ fn what_other_pods_hold_is_not_given_out() {
     let (two, one) = (world.submit("kind: big, gpus: 2"), world.submit("kind: big"));
     assert_eq!(
         world.message(two),
-        "big is full; a runs other pods, and is left with 1 GPU of the 2 needed"
+        "big is full; a has 1 GPU left by other pods and the job needs 2"
     );
     assert_eq!(world.job(one).attempts[0].resources, resources(1, "8", "64Gi"));
 }
@@ -94,6 +94,13 @@ fn a_node_that_is_not_ready_gets_nothing_and_is_named() {
 }
 
 #[test]
+fn an_empty_pool_shows_the_selector_that_matched_nothing() {
+    let mut world = World::new(&format!("{CONFIG}    selector: {{pool: smal}}"), &[]);
+    let id = world.submit("kind: small");
+    assert_eq!(world.message(id), "small has no nodes: no node is labelled pool=smal");
+}
+
+#[test]
 fn a_pool_uses_no_more_nodes_than_its_max() {
     let mut world = World::new(&format!("{CONFIG}    max: 1"), &[("a", "small"), ("b", "small")]);
     let (first, second) = (world.submit("kind: small"), world.submit("kind: small"));
@@ -123,7 +130,7 @@ fn pools_that_share_a_machine_have_their_own_slots_and_the_same_gpus() {
         [true, true, false, true, false]
     );
     assert!(world.message(jobs[2]).contains("every slot"));
-    assert!(world.message(jobs[4]).contains("0 GPU of the 1 needed"));
+    assert!(world.message(jobs[4]).contains("0 GPU free"));
 }
 
 #[test]

@@ -63,25 +63,17 @@ impl Cluster {
                 "is missing; give the URL at which pods reach this dispatcher, or pass --local",
             )
         })?;
-        let in_cluster = |pool| {
-            config.pools.get(pool).is_some_and(|pool| pool.executor == ExecutorKind::Kubernetes)
-        };
-        let images = config
-            .kinds
-            .values()
-            .filter(|kind| kind.pools.iter().any(in_cluster))
-            .filter_map(|kind| kind.image.as_ref());
-        for image in images {
-            let has_worker =
-                config.kubernetes.worker_image.is_some() || config.images.contains_key(image);
-            ensure(
-                has_worker,
-                "kubernetes.worker_image",
-                format!(
-                    "is missing, so nothing puts the worker in {image}; set it, or list that image under `images`"
-                ),
-            )?;
+        let is_loopback =
+            ["://localhost", "://127.", "://[::1]"].iter().any(|host| worker_url.contains(host));
+        if is_loopback
+            || (listening.ip().is_loopback()
+                && worker_url.ends_with(&format!(":{}", listening.port())))
+        {
+            tracing::warn!(
+                "pods are unlikely to reach {worker_url} with the dispatcher on {listening}; check `worker_url` and --listen"
+            );
         }
+        check_worker_source(config)?;
 
         let settings = &config.kubernetes;
         let unusable = |error: &dyn std::error::Error| {
@@ -234,6 +226,30 @@ impl Cluster {
     ) -> Api<K> {
         Api::namespaced(self.client.clone(), &self.site.namespace)
     }
+}
+
+/// Refuses a kind whose pods would have no worker.
+pub fn check_worker_source(config: &Config) -> Result<(), Invalid> {
+    let in_cluster =
+        |pool| config.pools.get(pool).is_some_and(|pool| pool.executor == ExecutorKind::Kubernetes);
+    let images = config
+        .kinds
+        .values()
+        .filter(|kind| kind.pools.iter().any(in_cluster))
+        .filter_map(|kind| kind.image.as_ref());
+    for image in images {
+        let has_worker =
+            config.kubernetes.worker_image.is_some() || config.images.contains_key(image);
+        ensure(
+            has_worker,
+            "kubernetes.worker_image",
+            format!(
+                "is missing, so nothing puts the worker in {image}; set it, or list that image under `images`"
+            ),
+        )?;
+    }
+
+    Ok(())
 }
 
 /// A failure is its HTTP status, or 0 if there was none, and its message.

@@ -1,10 +1,11 @@
 //! Runs each attempt as a pod.
 //!
-//! Two watches, of nodes and of all pods, are mirrored here. After any change the mirrors are
+//! Two watches, of nodes and of all pods, keep an inventory of the cluster. After any change it is
 //! compared with the attempts that the planner has asked for, and the differences are reported or
-//! mended. Nothing is concluded from an absence until both watches have listed everything once.
+//! mended.
 
 mod cluster;
+mod inventory;
 mod mirror;
 mod nodes;
 mod pod;
@@ -12,70 +13,54 @@ mod quantity;
 mod status;
 mod template;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use futures::StreamExt;
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::runtime::watcher::{self, Event};
 use stoker_common::config::ExecutorKind;
-use stoker_common::{AttemptId, Reason, Resources};
-use stoker_planner::{Action, Effect, Input, Status};
+use stoker_common::{AttemptId, Reason};
+use stoker_planner::{Action, Effect, Input, Stage, Status};
 use tokio::sync::mpsc;
 use tokio::task::{AbortHandle, JoinSet};
 
 pub(crate) use cluster::Cluster;
+pub use cluster::check_worker_source;
 pub(super) use template::check as check_template;
 
 use super::{Link, Orders};
 use cluster::Removal;
-use mirror::Mirror;
-use nodes::{NodeView, Pools};
-
-/// What matters of any pod in the cluster.
-#[derive(Clone, PartialEq)]
-enum PodView {
-    Ours {
-        attempt: AttemptId,
-        uid: String,
-        node: Option<String>,
-        status: Box<Status>,
-        is_terminating: bool,
-    },
-    Other {
-        node: String,
-        holds: Resources,
-    },
-}
+use inventory::{Inventory, PodView};
+use nodes::Pools;
 
 /// An attempt that the planner holds to be live.
 struct Tracked {
     node: Option<String>,
-    /// Makes its pod.
+    /// Makes its pod and Secret.
     launch: Option<AbortHandle>,
-    /// Its pod is known to have existed, so a mirror without it means that it is gone.
+    /// Its pod is known to have existed, so an inventory without it means that it is gone.
     expected: bool,
     stop: bool,
     reported: Option<Status>,
 }
 
+impl Tracked {
+    fn is_launching(&self) -> bool {
+        self.launch.as_ref().is_some_and(|launch| !launch.is_finished())
+    }
+}
+
 struct Executor {
     link: Link,
     cluster: Arc<Cluster>,
-    pools: Pools,
-    nodes: Mirror<NodeView>,
-    pods: Mirror<PodView>,
-    /// For each node, what each pod that is not ours holds on it.
-    others: BTreeMap<String, BTreeMap<String, Resources>>,
+    inventory: Inventory,
     attempts: BTreeMap<AttemptId, Tracked>,
-    /// The strongest removal asked for so far, by pod.
-    removals: BTreeMap<String, Removal>,
+    /// The strongest removal asked for so far, for each pod that is still there.
+    removals: BTreeMap<AttemptId, Removal>,
     /// What is wrong with each watch.
     troubles: BTreeMap<&'static str, String>,
     reported_trouble: Option<String>,
-    // What must be looked at again.
-    stale_nodes: BTreeSet<String>,
-    stale_attempts: BTreeSet<AttemptId>,
     /// Calls to the API server, each ending with the attempt that it was for.
     calls: JoinSet<AttemptId>,
     launched: mpsc::UnboundedSender<(AttemptId, Status)>,
@@ -85,18 +70,13 @@ pub(crate) async fn run(link: Link, cluster: Cluster, mut orders: Orders) {
     let (launched, mut launch_news) = mpsc::unbounded_channel();
     let (mut node_events, mut pod_events) = (cluster.watch::<Node>(), cluster.watch::<Pod>());
     let mut executor = Executor {
-        pools: Pools::of(&link.config),
+        inventory: Inventory::new(Pools::of(&link.config)),
         link,
         cluster: Arc::new(cluster),
-        nodes: Mirror::default(),
-        pods: Mirror::default(),
-        others: BTreeMap::new(),
         attempts: BTreeMap::new(),
         removals: BTreeMap::new(),
         troubles: BTreeMap::new(),
         reported_trouble: None,
-        stale_nodes: BTreeSet::new(),
-        stale_attempts: BTreeSet::new(),
         calls: JoinSet::new(),
         launched,
     };
@@ -107,14 +87,14 @@ pub(crate) async fn run(link: Link, cluster: Cluster, mut orders: Orders) {
             // A launch's last words come before its end, so that they cannot overwrite newer news.
             biased;
             Some((attempt, status)) = launch_news.recv() => executor.report(attempt, status).await,
-            Some(ended) = executor.calls.join_next() => executor.stale_attempts.extend(ended.ok()),
+            Some(ended) = executor.calls.join_next() => executor.inventory.stale_attempts.extend(ended.ok()),
             effects = orders.recv() => match effects {
                 Some(effects) => effects.into_iter().for_each(|effect| executor.apply(effect)),
                 None => return,
             },
             Some(event) = node_events.next() => {
                 if let Some(event) = executor.unless_failed("nodes", event) {
-                    executor.see_node(event);
+                    executor.inventory.see_node(event);
                 }
             }
             Some(event) = pod_events.next() => {
@@ -129,46 +109,39 @@ pub(crate) async fn run(link: Link, cluster: Cluster, mut orders: Orders) {
 
 impl Executor {
     fn apply(&mut self, Effect { attempt, action, pool }: Effect) {
-        let tracked = |node, launch, expected| Tracked {
-            node,
-            launch,
-            expected,
-            stop: false,
-            reported: None,
-        };
         match action {
             Action::Start(job, terms) => {
-                let (cluster, news, token) =
-                    (self.cluster.clone(), self.launched.clone(), self.link.vault.token(attempt));
+                let (cluster, news) = (self.cluster.clone(), self.launched.clone());
                 let pod = pod::render(&self.link.config, &cluster.site, &pool, &job, terms);
+                let token = self.link.vault.token(attempt);
                 let launch = self.calls.spawn(async move {
                     cluster.launch(pod, &token, |status| drop(news.send((attempt, status)))).await;
                     attempt
                 });
-                self.attempts.insert(
-                    attempt,
-                    tracked(
-                        job.attempts.last().and_then(|last| last.node.clone()),
-                        Some(launch),
-                        false,
-                    ),
-                );
+                let node = job.attempts.last().and_then(|last| last.node.clone());
+                self.track(attempt, node, Some(launch));
             }
-            Action::Adopt { node } => {
-                drop(self.attempts.insert(attempt, tracked(node, None, true)))
-            }
+            Action::Adopt { node } => self.track(attempt, node, None),
             Action::Stop => {
-                self.attempts.get_mut(&attempt).into_iter().for_each(|tracked| tracked.stop = true)
+                if let Some(tracked) = self.attempts.get_mut(&attempt) {
+                    tracked.stop = true;
+                }
             }
-            // A pod whose creation is cut short here may still appear, and is then removed as an orphan.
-            Action::Release => self
-                .attempts
-                .remove(&attempt)
-                .and_then(|tracked| tracked.launch)
-                .iter()
-                .for_each(AbortHandle::abort),
+            Action::Release => {
+                if let Some(tracked) = self.attempts.remove(&attempt) {
+                    // A pod whose creation is cut short may still appear, and is then removed.
+                    tracked.launch.iter().for_each(AbortHandle::abort);
+                    self.inventory.stale_nodes.extend(tracked.node);
+                }
+            }
         }
-        self.stale_attempts.insert(attempt);
+        self.inventory.stale_attempts.insert(attempt);
+    }
+
+    fn track(&mut self, attempt: AttemptId, node: Option<String>, launch: Option<AbortHandle>) {
+        let expected = launch.is_none();
+        self.attempts
+            .insert(attempt, Tracked { node, launch, expected, stop: false, reported: None });
     }
 
     fn unless_failed<K>(
@@ -199,7 +172,7 @@ impl Executor {
                 .map_or("the cluster has not answered yet", String::as_str)
                 .to_owned()
         };
-        let message = (!self.is_synced()).then(waiting);
+        let message = (!self.inventory.is_synced()).then(waiting);
         if std::mem::replace(&mut self.reported_trouble, message.clone()) != message {
             for (pool, _) in self
                 .link
@@ -216,83 +189,46 @@ impl Executor {
         }
     }
 
-    fn is_synced(&self) -> bool {
-        self.nodes.is_synced() && self.pods.is_synced()
-    }
-
-    fn see_node(&mut self, event: Event<Node>) {
-        for (name, _) in self.nodes.apply(event, |node| Some(self.pools.view(node))) {
-            let on_it = |node: &Option<String>| node.as_ref() == Some(&name);
-            self.stale_attempts.extend(
-                self.attempts
-                    .iter()
-                    .filter(|(_, tracked)| on_it(&tracked.node))
-                    .map(|(&attempt, _)| attempt),
-            );
-            self.stale_attempts.extend(self.pods.values().filter_map(|pod| match pod {
-                PodView::Ours { attempt, node, .. } if on_it(node) => Some(*attempt),
-                _ => None,
-            }));
-            self.stale_nodes.insert(name);
-        }
-    }
-
     fn see_pod(&mut self, event: Event<Pod>) {
         match event {
             // The list that is about to be made must have every pod that has been created by now.
             Event::Init => {
-                let launched = self
-                    .attempts
-                    .values_mut()
-                    .filter(|tracked| tracked.launch.as_ref().is_none_or(AbortHandle::is_finished));
-                launched.for_each(|tracked| tracked.expected = true);
+                for tracked in self.attempts.values_mut() {
+                    tracked.expected |= !tracked.is_launching();
+                }
             }
-            Event::InitDone => self.stale_attempts.extend(self.attempts.keys()),
+            Event::InitDone => self.inventory.stale_attempts.extend(self.attempts.keys()),
             _ => {}
         }
-        let site = &self.cluster.site;
-        for (key, old) in self.pods.apply(event, |pod| status::view(pod, site)) {
-            match old {
-                Some(PodView::Ours { attempt, uid, .. }) => {
-                    self.stale_attempts.insert(attempt);
-                    if self.pods.get(&key).is_none() {
-                        self.removals.remove(&uid);
-                    }
-                }
-                Some(PodView::Other { node, .. }) => {
-                    if self
-                        .others
-                        .get_mut(&node)
-                        .is_some_and(|pods| pods.remove(&key).is_some() && pods.is_empty())
-                    {
-                        self.others.remove(&node);
-                    }
-                    self.stale_nodes.insert(node);
-                }
-                None => {}
-            }
-            match self.pods.get(&key) {
-                Some(PodView::Ours { attempt, .. }) => drop(self.stale_attempts.insert(*attempt)),
-                Some(PodView::Other { node, holds }) => {
-                    self.others.entry(node.clone()).or_default().insert(key, *holds);
-                    self.stale_nodes.insert(node.clone());
-                }
-                None => {}
-            }
-        }
+        self.inventory.see_pod(event, &self.cluster.site);
     }
 
     async fn reconcile(&mut self) {
-        if !self.is_synced() {
+        if !self.inventory.is_synced() {
             return;
         }
+        let nodes = std::mem::take(&mut self.inventory.stale_nodes);
+        let mut attempts = std::mem::take(&mut self.inventory.stale_attempts);
         // Nodes first: whether a node is in touch decides how long a vanished pod is fenced for.
-        for name in std::mem::take(&mut self.stale_nodes) {
-            let others = self.others.get(&name).into_iter().flat_map(|pods| pods.values().copied());
-            let node = self.nodes.get(&name).and_then(|view| view.for_planner(&name, others));
-            self.link.engine.tell(node.map_or(Input::NodeGone(name), Input::NodeSeen)).await;
+        for name in &nodes {
+            let pods = self.inventory.pods_on(name);
+            attempts.extend(pods.clone().filter_map(|pod| Some(pod.ours.as_ref()?.attempt)));
+            let others = pods.filter(|pod| !self.is_planned(pod)).filter_map(|pod| pod.holds);
+            let node = self.inventory.node(name).and_then(|view| view.for_planner(name, others));
+            self.link
+                .engine
+                .tell(node.map_or_else(|| Input::NodeGone(name.clone()), Input::NodeSeen))
+                .await;
         }
-        for attempt in std::mem::take(&mut self.stale_attempts) {
+        let is_affected =
+            |tracked: &Tracked| tracked.node.as_ref().is_some_and(|node| nodes.contains(node));
+        attempts.extend(
+            self.attempts
+                .iter()
+                .filter(|(_, tracked)| is_affected(tracked))
+                .map(|(&attempt, _)| attempt),
+        );
+        for attempt in attempts {
             self.remove_if_unwanted(attempt);
             if let Some(status) = self.status_of(attempt) {
                 self.report(attempt, status).await;
@@ -300,43 +236,49 @@ impl Executor {
         }
     }
 
-    fn pod_of(&self, attempt: AttemptId) -> Option<&PodView> {
-        self.pods.get(&format!("{}/{}", self.cluster.site.namespace, pod::name(attempt)))
+    /// Whether the planner counts this pod itself. It stops at the attempt's end, but a pod that is
+    /// stuck in a pull or an unmount holds its node for longer.
+    fn is_planned(&self, pod: &PodView) -> bool {
+        pod.ours.as_ref().is_some_and(|ours| self.attempts.contains_key(&ours.attempt))
+    }
+
+    /// An ended attempt whose pod still takes up room on `node`.
+    fn lingering_on(&self, node: &str) -> Option<AttemptId> {
+        let mut pods =
+            self.inventory.pods_on(node).filter(|pod| pod.holds.is_some() && !self.is_planned(pod));
+        pods.find_map(|pod| Some(pod.ours.as_ref()?.attempt))
     }
 
     fn status_of(&mut self, attempt: AttemptId) -> Option<Status> {
-        let seen = match self.pod_of(attempt) {
-            Some(PodView::Ours { status, .. }) => Some(Status::clone(status)),
-            _ => None,
-        };
-        let tracked = self.attempts.get_mut(&attempt)?;
-        tracked.expected |= seen.is_some();
-        let lost_node = tracked.node.as_ref().filter(|node| self.nodes.get(node).is_none());
-        match (seen, lost_node) {
+        let seen =
+            self.inventory.pod_of(attempt, &self.cluster.site).map(|(pod, _)| pod.status.clone());
+        self.attempts.get_mut(&attempt)?.expected |= seen.is_some();
+        let tracked = self.attempts.get(&attempt)?;
+        let node = tracked.node.as_deref();
+        match (seen, node.filter(|node| self.inventory.node(node).is_none())) {
             (Some(Status::Ended(report)), _) => Some(Status::Ended(report)),
-            (_, Some(node)) => Some(Status::Ended(
-                Reason::NodeLost
-                    .because(format!("node {node} was removed from the cluster"))
-                    .into(),
-            )),
+            (_, Some(lost)) => {
+                let message = format!("node {lost} was removed from the cluster");
+                Some(Status::Ended(Reason::NodeLost.because(message).into()))
+            }
             (None, _) if tracked.expected => {
                 Some(Status::Vanished(Reason::Lost.because("the pod is gone")))
             }
             // Until its Secret exists, the launch knows better than the pod why it does not start.
-            (Some(Status::Starting(..)), _)
-                if tracked.launch.as_ref().is_some_and(|launch| !launch.is_finished()) =>
+            (Some(Status::Starting(..)), _) if tracked.is_launching() => None,
+            (Some(Status::Starting(Stage::Unschedulable, _)), _)
+                if let Some(earlier) = node.and_then(|node| self.lingering_on(node)) =>
             {
-                None
+                let message = format!("waiting for pod {} to leave the node", pod::name(earlier));
+                Some(Status::Starting(Stage::Launching, message))
             }
             (seen, _) => seen,
         }
     }
 
     async fn report(&mut self, attempt: AttemptId, status: Status) {
-        if let Some(tracked) = self
-            .attempts
-            .get_mut(&attempt)
-            .filter(|tracked| tracked.reported.as_ref() != Some(&status))
+        if let Some(tracked) = self.attempts.get_mut(&attempt)
+            && tracked.reported.as_ref() != Some(&status)
         {
             tracked.reported = Some(status.clone());
             self.link.observe(attempt, status).await;
@@ -344,23 +286,22 @@ impl Executor {
     }
 
     fn remove_if_unwanted(&mut self, attempt: AttemptId) {
-        let Some(PodView::Ours { uid, node, is_terminating, .. }) = self.pod_of(attempt) else {
+        let Some((pod, node)) = self.inventory.pod_of(attempt, &self.cluster.site) else {
+            self.removals.remove(&attempt);
             return;
         };
         // A dead kubelet never confirms a deletion, and the pod would hold its quota for ever.
-        let is_stranded = node
-            .as_ref()
-            .is_some_and(|node| !self.nodes.get(node).is_some_and(|node| node.responsive));
+        let is_stranded =
+            node.is_some_and(|node| !self.inventory.node(node).is_some_and(|node| node.responsive));
         let removal = match self.attempts.get(&attempt) {
             None if is_stranded => Removal::Forced,
             Some(tracked) if !tracked.stop => return,
-            _ if *is_terminating => return,
+            _ if pod.is_terminating => return,
             _ => Removal::Graceful,
         };
-        let uid = uid.clone();
-        if self.removals.get(&uid) < Some(&removal) {
-            self.removals.insert(uid.clone(), removal);
-            let cluster = self.cluster.clone();
+        if self.removals.get(&attempt) < Some(&removal) {
+            self.removals.insert(attempt, removal);
+            let (cluster, uid) = (self.cluster.clone(), pod.uid.clone());
             self.calls.spawn(async move {
                 cluster.remove(&pod::name(attempt), uid, removal).await;
                 attempt

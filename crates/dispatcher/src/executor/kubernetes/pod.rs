@@ -156,7 +156,6 @@ fn installer(image: &str, destination: &str) -> Value {
         "name": "stoker-worker",
         "image": image,
         "command": ["/stoker-worker", "install", destination],
-        "env": [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "none"}],
         "resources": {"requests": {"cpu": "1m", "memory": "1Mi"}, "limits": {"cpu": "1", "memory": "64Mi"}},
         "securityContext": {
             "runAsNonRoot": true,

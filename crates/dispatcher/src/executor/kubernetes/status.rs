@@ -9,33 +9,27 @@ use stoker_common::{Cause, Reason};
 use stoker_planner::{Stage, Status};
 
 use super::cluster::Site;
+use super::inventory::{OurPod, PodView};
 use super::template::JOB_CONTAINER;
-use super::{PodView, pod, quantity};
+use super::{pod, quantity};
 
 /// `None` for another's pod that holds nothing. Another dispatcher's pods are another's.
 pub(super) fn view(pod: &Pod, site: &Site) -> Option<PodView> {
-    let node = pod.spec.as_ref().and_then(|spec| spec.node_name.clone());
-    let is_ours = pod.labels().get(pod::INSTANCE_LABEL) == Some(&site.instance)
-        && pod.metadata.namespace.as_ref() == Some(&site.namespace);
-    let attempt = pod.labels().get(pod::ATTEMPT_LABEL).and_then(|id| id.parse().ok());
+    let spec = pod.spec.as_ref()?;
+    let holds = (!pod.status.as_ref().is_some_and(has_ended)).then(|| quantity::held_by(spec));
+    let view = PodView { node: spec.node_name.clone(), holds, ours: ours(pod, site) };
+    (view.ours.is_some() || (view.node.is_some() && holds.is_some())).then_some(view)
+}
+
+fn ours(pod: &Pod, site: &Site) -> Option<Box<OurPod>> {
+    let attempt = pod.labels().get(pod::ATTEMPT_LABEL)?.parse().ok()?;
     // A copy made with `kubectl debug` may carry the labels under another name.
-    if let Some(attempt) =
-        attempt.filter(|&attempt| is_ours && pod.name_any() == pod::name(attempt))
-    {
-        let status = Box::new(status(pod, &site.worker_url));
-        return Some(PodView::Ours {
-            attempt,
-            uid: pod.uid()?,
-            node,
-            status,
-            is_terminating: pod.metadata.deletion_timestamp.is_some(),
-        });
-    }
-    let holds = quantity::held_by(pod.spec.as_ref()?);
-    Some(PodView::Other {
-        node: node.filter(|_| !pod.status.as_ref().is_some_and(has_ended))?,
-        holds,
-    })
+    let is_ours = pod.labels().get(pod::INSTANCE_LABEL) == Some(&site.instance)
+        && pod.metadata.namespace.as_ref() == Some(&site.namespace)
+        && pod.name_any() == pod::name(attempt);
+    let uid = pod.uid().filter(|_| is_ours)?;
+    let is_terminating = pod.metadata.deletion_timestamp.is_some();
+    Some(Box::new(OurPod { attempt, uid, status: status(pod, &site.worker_url), is_terminating }))
 }
 
 fn has_ended(status: &PodStatus) -> bool {
@@ -161,7 +155,10 @@ fn starting(status: &PodStatus, name: &str, worker_url: &str) -> Status {
             continue;
         };
         let message = quote(waiting.message.as_deref());
-        let cannot_pull = format!("cannot pull {}: {message}", container.image);
+        // Each layer of the runtime adds `failed to ... "image": `; the registry's words come last.
+        let answer = message.rsplit("\": ").next().unwrap_or_default();
+        let answer = answer.strip_prefix(&format!("{}: ", container.image)).unwrap_or(answer);
+        let cannot_pull = format!("cannot pull {}: {answer}", container.image);
         // The GPU is paid for meanwhile, so an answer that will not change is not waited out.
         let is_missing = message.contains("code = NotFound")
             || message.contains("manifest unknown")
@@ -183,11 +180,14 @@ fn starting(status: &PodStatus, name: &str, worker_url: &str) -> Status {
             ),
         };
     }
-    let message = match status.phase.as_deref() {
-        Some("Running") => format!("waiting for the worker to reach {worker_url}"),
-        _ => format!("pulling the image and starting pod {name}"),
-    };
-    Status::Starting(Stage::Launching, message)
+    if status.phase.as_deref() == Some("Running") {
+        let advice = "if this lasts, check `worker_url`, --listen and `kubectl logs`";
+        return Status::Starting(
+            Stage::Connecting,
+            format!("waiting for the worker in {name} to reach {worker_url}; {advice}"),
+        );
+    }
+    Status::Starting(Stage::Launching, format!("pulling the image and starting pod {name}"))
 }
 
 #[cfg(test)]
