@@ -13,9 +13,8 @@ pub(crate) const DEFAULT_ADDRESS: &str = "127.0.0.1:7117";
 /// Runs GPU training jobs on the right pool with the right image.
 #[derive(Parser)]
 #[command(name = "stoker", version, max_term_width = 100)]
-#[command(
-    after_help = "Try it with no server:\n  stoker run --local --model ppo -- python3 train.py\n\nThe dispatcher's token is read from STOKER_TOKEN."
-)]
+#[command(after_help = "Try it with no server:\n  stoker run --local --model ppo -- python3 \
+                        train.py\n\nThe dispatcher's token is read from STOKER_TOKEN.")]
 pub(crate) struct Cli {
     #[command(subcommand)]
     pub(crate) command: Command,
@@ -35,7 +34,8 @@ pub(crate) struct Global {
     /// The dispatcher [default: the one that uses the data folder]
     #[arg(long, global = true, env = "STOKER_URL", hide_env_values = true)]
     pub(crate) url: Option<String>,
-    /// Where `serve` keeps its state, and where clients find its token [default: ~/.local/share/stoker]
+    /// Where `serve` keeps its state, and where clients find its token [default:
+    /// ~/.local/share/stoker]
     #[arg(long, global = true, env = "STOKER_DATA_DIR", value_name = "DIR")]
     pub(crate) data_dir: Option<PathBuf>,
 }

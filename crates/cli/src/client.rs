@@ -19,7 +19,8 @@ use crate::render::say;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// Longer than the event stream's keep-alive. A quiet log is simply asked for again.
 const READ_TIMEOUT: Duration = Duration::from_secs(45);
-/// How long a dispatcher that was there is waited for. Jobs outlive it by a lease, which is this long by default.
+/// How long a dispatcher that was there is waited for. Jobs outlive it by a lease, which is this
+/// long by default.
 const PATIENCE: Duration = Duration::from_secs(15 * 60);
 pub(crate) const RETRY: Duration = Duration::from_millis(250);
 
@@ -29,7 +30,8 @@ pub(crate) enum Error {
     Refused(Refusal),
     /// The request was never sent.
     #[error(
-        "cannot reach a dispatcher at {0}: {1}. Check STOKER_URL, start one with `stoker serve`, or use `stoker run --local`"
+        "cannot reach a dispatcher at {0}: {1}. Check STOKER_URL, start one with `stoker serve`, \
+         or use `stoker run --local`"
     )]
     Unreachable(String, String),
     /// The request may or may not have been acted on.

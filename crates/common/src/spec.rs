@@ -323,7 +323,9 @@ impl FromStr for EnvName {
         let allowed = |c: char| c.is_ascii_alphanumeric() || c == '_';
         if !name.starts_with(|c: char| !c.is_ascii_digit()) || !name.chars().all(allowed) {
             // The name is not repeated: `TOKEN=secret` is the usual way to get here.
-            return Err("a variable's name takes letters, digits and `_`, and no digit first; write each as `NAME: value`".into());
+            return Err("a variable's name takes letters, digits and `_`, and no digit first; \
+                        write each as `NAME: value`"
+                .into());
         }
         if name.len() > MAX_TEXT {
             return Err(format!("a variable's name is at most {MAX_TEXT} bytes"));

@@ -104,7 +104,8 @@ impl Vault {
         serde_json::from_slice(json).ok()
     }
 
-    /// Equal for equal specs. It is keyed, so that a short secret in `env` cannot be guessed from it.
+    /// Equal for equal specs. It is keyed, so that a short secret in `env` cannot be guessed from
+    /// it.
     pub(crate) fn fingerprint(&self, spec: &JobSpec) -> String {
         hex::encode(hmac::sign(&self.fingerprints, &json(spec)))
     }

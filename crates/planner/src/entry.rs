@@ -75,7 +75,8 @@ impl Running {
         match &self.stop {
             // A job that finished its work before it could be stopped has still finished it.
             _ if report.cause.reason == Reason::Completed => None,
-            // The worker keeps the timeout too, so this ending came first and is only heard of late.
+            // The worker keeps the timeout too, so this ending came first and is only heard of
+            // late.
             Some(stop) if stop.cause.reason == Reason::Timeout && ended_by_itself => None,
             Some(stop) => Some(&stop.cause),
             None => self.disruption.as_ref(),

@@ -1,4 +1,5 @@
-//! Read-only views of the planner. They use placement's own verdicts, so they cannot disagree with it.
+//! Read-only views of the planner. They use placement's own verdicts, so they cannot disagree with
+//! it.
 
 use std::collections::BTreeMap;
 

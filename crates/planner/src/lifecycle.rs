@@ -114,7 +114,8 @@ impl Change<'_> {
                 self.store();
             }
             (Status::Vanished(cause), Phase::Running(running)) => {
-                // A healthy node kills what it has been told is gone. A silent one has not been told.
+                // A healthy node kills what it has been told is gone. A silent one has not been
+                // told.
                 let fenced_at = running.fenced_at();
                 let killed_at = self.now + running.terms.grace;
                 let node = self.entry.live_attempt().and_then(|attempt| attempt.node.as_deref());
@@ -250,7 +251,10 @@ impl Change<'_> {
         let until = backoff_ends.max(safe_at);
         let (number, failure) = (self.entry.job.attempts.len(), &cause.message);
         let cause = if safe_at > backoff_ends {
-            Reason::Fencing.because(format!("attempt {number} was lost ({failure}); retrying at {until}, when it cannot still be running"))
+            Reason::Fencing.because(format!(
+                "attempt {number} was lost ({failure}); retrying at {until}, when it cannot still \
+                 be running"
+            ))
         } else {
             Reason::Backoff.because(format!(
                 "attempt {number} failed ({failure}); retrying after {}",

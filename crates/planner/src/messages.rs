@@ -124,7 +124,8 @@ pub struct Effect {
 /// What an executor can do to an attempt.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Action {
-    /// Start its worker unless that has been done. The job's last attempt has the node and resources.
+    /// Start its worker unless that has been done. The job's last attempt has the node and
+    /// resources.
     Start(Box<Job>, Terms),
     /// Watch it again after a restart. Its command has started, so it must not be started anew.
     Adopt {

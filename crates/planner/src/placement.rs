@@ -86,7 +86,8 @@ impl Planner {
             return Verdict::Place { node: node.name.clone(), takes };
         }
 
-        // The node that lacks least is held. It only gains room from then on, so the choice is steady.
+        // The node that lacks least is held. It only gains room from then on, so the choice is
+        // steady.
         let aged =
             matches!(entry.phase, Phase::Queued { since } if now.since(since) >= pool.hold_after);
         let draining = fits.iter().filter(|_| aged).filter_map(|(node, fit)| match *fit {

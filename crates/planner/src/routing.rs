@@ -177,7 +177,8 @@ pub(crate) fn misfit(needs: Needs, name: &PoolName, pool: &Pool) -> Option<Inval
         (
             "memory",
             format!(
-                "needs {memory} of memory and a node of {name} can give {usable} (its {whole} less what is reserved)"
+                "needs {memory} of memory and a node of {name} can give {usable} (its {whole} \
+                 less what is reserved)"
             ),
         )
     } else {

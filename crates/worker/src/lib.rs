@@ -57,7 +57,8 @@ pub fn main(arguments: impl Iterator<Item = OsString>) -> ExitCode {
 /// Makes `ring` the process's TLS provider. rustls panics on first use if it has none.
 #[allow(
     deprecated,
-    reason = "ring has no post-quantum key exchange, but it is the provider that kube and async-nats use"
+    reason = "ring has no post-quantum key exchange, but it is the provider that kube and \
+              async-nats use"
 )]
 pub fn install_tls_provider() {
     // An error means that it is installed already.

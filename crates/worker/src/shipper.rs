@@ -16,11 +16,13 @@ const CHECK: Duration = Duration::from_secs(2);
 /// A finished job's result is worth more than the end of a log that storage keeps refusing.
 const STORAGE_TRIES: u32 = 30;
 
-/// Returns `true` when the spool is closed and all of it is stored, or `false` when that can never be.
+/// Returns `true` when the spool is closed and all of it is stored, or `false` when that can never
+/// be.
 pub(crate) fn ship(client: &Client, spool: &Spool) -> bool {
     let (mut receipt, mut backoff, mut refusals) = (LogReceipt::default(), Backoff::default(), 0);
     let mut chunk = Vec::new();
-    // The first call carries nothing if an earlier worker has trimmed the spool, and learns the offset.
+    // The first call carries nothing if an earlier worker has trimmed the spool, and learns the
+    // offset.
     let mut is_first = true;
     loop {
         let extent = spool.wait_past(receipt.received, CHECK);

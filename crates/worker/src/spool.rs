@@ -79,7 +79,8 @@ impl Spool {
         }
         if state.dropped > 0 {
             let note = format!(
-                "\nstoker: {} bytes of output were lost, because the worker could not write to its disk\n",
+                "\nstoker: {} bytes of output were lost, because the worker could not write to \
+                 its disk\n",
                 state.dropped
             );
             if self.write(&mut state, note.as_bytes()).is_ok() {
@@ -147,7 +148,8 @@ impl Spool {
         }
     }
 
-    /// Forgets bytes before `stored`. The last file stays, because its name says how long the log is.
+    /// Forgets bytes before `stored`. The last file stays, because its name says how long the log
+    /// is.
     pub(crate) fn trim(&self, stored: u64) {
         let mut state = lock(&self.state);
         while state.first_file < stored.min(state.written.saturating_sub(1)) / FILE_SIZE {

@@ -80,10 +80,15 @@ async fn attached(
         jobs.push(job);
     });
     let mut was_interrupted = false;
+    let interrupted_twice = async {
+        interrupts.next().await;
+        was_interrupted = true;
+        interrupts.next().await;
+    };
     let submitted = tokio::select! {
         submitted = submitting => submitted,
         // The request in flight is seen through, because the job that it makes has to be cancelled.
-        () = async { interrupts.next().await; was_interrupted = true; interrupts.next().await } => return Ok(exit::CANCELLED),
+        () = interrupted_twice => return Ok(exit::CANCELLED),
     };
     if let Err(error) = submitted {
         // Nobody would be watching the jobs that did get in.
@@ -101,12 +106,14 @@ async fn attached(
             () = cancel(client, &ids) => interrupts.next().await,
             () = interrupts.next() => {
                 let ids: Vec<_> = ids.iter().map(JobId::to_string).collect();
-                say(format_args!("the cancel has not reached the dispatcher; run `stoker cancel {}`", ids.join(" ")));
+                let fix = format!("run `stoker cancel {}`", ids.join(" "));
+                say(format_args!("the cancel has not reached the dispatcher; {fix}"));
             }
         }
     };
+    let output = if format == Format::Json { Output::Stderr } else { Output::Stdout };
     let jobs = tokio::select! {
-        jobs = follow::follow(client, jobs, if format == Format::Json { Output::Stderr } else { Output::Stdout }) => jobs?,
+        jobs = follow::follow(client, jobs, output) => jobs?,
         () = cancel_on_interrupt => {
             say("left without waiting; jobs may take their grace period to stop");
             return Ok(exit::CANCELLED);
@@ -126,7 +133,8 @@ async fn submit(
 ) -> anyhow::Result<()> {
     for (spec, origin) in specs {
         match client.validate(spec).await {
-            // Its key may belong to a job from before a change of config, which only submitting tells.
+            // Its key may belong to a job from before a change of config, which only submitting
+            // tells.
             Err(client::Error::Refused(_)) if specs.len() == 1 => {}
             checked => drop(checked.map_err(|error| origin.blame(error))?),
         }

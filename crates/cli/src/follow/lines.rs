@@ -1,4 +1,5 @@
-//! Cuts a job's output into whole lines, leaving out the `::progress` ones, which are shown as progress.
+//! Cuts a job's output into whole lines, leaving out the `::progress` ones, which are shown as
+//! progress.
 
 /// A line that grows past this is let through in parts.
 const MAX_PENDING: usize = 64 * 1024;

@@ -34,13 +34,14 @@ async fn track_until_dropped(client: &Client, records: &[watch::Sender<Job>]) ->
     refresh(client, records, |state| !state.is_final()).await?;
     let mut ticks = tokio::time::interval_at(tokio::time::Instant::now() + REFRESH, REFRESH);
     ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+    let is_waiting = |state| matches!(state, State::Queued | State::Starting);
     loop {
         tokio::select! {
             event = events.next() => match event {
                 Some(Ok(event)) if event.event != "gap" => apply(records, &event),
                 _ => return Ok(()),
             },
-            _ = ticks.tick() => refresh(client, records, |state| matches!(state, State::Queued | State::Starting)).await?,
+            _ = ticks.tick() => refresh(client, records, is_waiting).await?,
         }
     }
 }

@@ -27,12 +27,14 @@ fn message(job: &Value) -> &str {
     job["message"].as_str().unwrap_or_default()
 }
 
-/// An example job that also notes each run, keeps a copy of its output, and talks until told to stop.
+/// An example job that also notes each run, keeps a copy of its output, and talks until told to
+/// stop.
 fn witnessed(example: &str) -> Value {
     let spec: JobSpec =
         stoker_common::document::read(&std::fs::read(in_repository(example)).unwrap()).unwrap();
     let script = "echo run >>$STOKER_JOB_NAME.runs
-        { cat /etc/image; \"$@\"; n=0; until [ -e go ]; do n=$((n + 1)); echo line $n; sleep 0.05; done; } 2>&1 | tee $STOKER_JOB_NAME.log";
+        { cat /etc/image; \"$@\"; n=0; until [ -e go ]; do n=$((n + 1)); echo line $n; sleep 0.05; \
+                  done; } 2>&1 | tee $STOKER_JOB_NAME.log";
     let mut spec = json!(spec);
     spec["command"]
         .as_array_mut()
@@ -110,7 +112,9 @@ fn a_pod_has_what_its_job_needs_and_no_credentials_and_stops_gracefully() {
     let server = corner.serve(|config| {
         config["pools"]["ci-rl"]["tolerations"] = json!([{"key": "team", "value": "ml"}])
     });
-    let script = "trap 'echo checkpoint; exit' TERM; echo $SECRET; ls /var/run/secrets 2>/dev/null; df -m /dev/shm | awk 'END {print $1, $2}'; touch ready; sleep 170 & wait";
+    let script = "trap 'echo checkpoint; exit' TERM; echo $SECRET; ls /var/run/secrets \
+                  2>/dev/null; df -m /dev/shm | awk 'END {print $1, $2}'; touch ready; sleep 170 \
+                  & wait";
     let id = server.submit(
         json!({"command": script, "env": {"SECRET": "hunter2"}, "gpus": 2, "memory": "512Mi"}),
     );
@@ -151,8 +155,15 @@ fn the_worker_runs_in_an_image_that_has_nothing_else_and_as_any_user() {
     let server = corner.serve(|config| {
         config["images"] = json!({&empty: {"worker": "/stoker-worker"}});
         let spec = &mut config["pools"]["ci-rl"]["template"]["spec"];
-        spec["securityContext"] = json!({"runAsNonRoot": true, "runAsUser": 1234, "seccompProfile": {"type": "RuntimeDefault"}});
-        spec["containers"] = json!([{"name": "job", "securityContext": {"allowPrivilegeEscalation": false, "capabilities": {"drop": ["ALL"]}}}]);
+        spec["securityContext"] = json!({
+            "runAsNonRoot": true,
+            "runAsUser": 1234,
+            "seccompProfile": {"type": "RuntimeDefault"},
+        });
+        spec["containers"] = json!([{"name": "job", "securityContext": {
+            "allowPrivilegeEscalation": false,
+            "capabilities": {"drop": ["ALL"]},
+        }}]);
         spec["volumes"] = json!([]);
     });
     let direct = server.submit(json!({"image": empty, "command": ["/stoker-worker", "--version"]}));
@@ -171,8 +182,16 @@ fn the_worker_runs_in_an_image_that_has_nothing_else_and_as_any_user() {
 fn gpus_that_other_pods_hold_are_waited_for() {
     let mut corner = Corner::new();
     let node = corner.node("ci-rl", 2);
-    let container = json!({"name": "c", "image": format!("{REGISTRY}/pause:1"), "resources": {"limits": {"nvidia.com/gpu": 1}}});
-    let spec = json!({"nodeName": format!("node-{node}"), "terminationGracePeriodSeconds": 1, "containers": [container]});
+    let container = json!({
+        "name": "c",
+        "image": format!("{REGISTRY}/pause:1"),
+        "resources": {"limits": {"nvidia.com/gpu": 1}},
+    });
+    let spec = json!({
+        "nodeName": format!("node-{node}"),
+        "terminationGracePeriodSeconds": 1,
+        "containers": [container],
+    });
     corner.apply(
         &json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "notebook"}, "spec": spec})
             .to_string(),
@@ -199,7 +218,11 @@ fn a_pod_that_is_slow_to_leave_costs_the_next_job_no_retry() {
     corner.node("ci-rl", 1);
     let server = corner.serve(|config| {
         // It keeps its pod in being for as long as the pod's grace period allows.
-        let sidecar = json!({"name": "slow", "image": format!("{REGISTRY}/pause:1"), "restartPolicy": "Always"});
+        let sidecar = json!({
+            "name": "slow",
+            "image": format!("{REGISTRY}/pause:1"),
+            "restartPolicy": "Always",
+        });
         config["pools"]["ci-rl"]["template"]["spec"]["initContainers"] = json!([sidecar]);
     });
     let [first, second] = [(); 2].map(|()| server.submit(json!({"command": "true"})));
@@ -292,7 +315,11 @@ fn f14_eviction_shutdown_and_node_deletion_are_retried_and_exit_1_is_not() {
     let id = server.submit(json!({"command": format!("{}; exit 1", gate("go"))}));
 
     server.running(&id, 1);
-    let eviction = json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": format!("stoker-{id}-1")}});
+    let eviction = json!({
+        "apiVersion": "policy/v1",
+        "kind": "Eviction",
+        "metadata": {"name": format!("stoker-{id}-1")},
+    });
     corner.kubectl_with(
         &format!(
             "create --raw /api/v1/namespaces/{}/pods/stoker-{id}-1/eviction --filename -",
@@ -301,11 +328,16 @@ fn f14_eviction_shutdown_and_node_deletion_are_retried_and_exit_1_is_not() {
         &eviction.to_string(),
     );
 
-    // The lab's kubelets have no systemd to tell them of a shutdown, so the test writes what they would.
+    // The lab's kubelets have no systemd to tell them of a shutdown, so the test writes what they
+    // would.
     let node = node_of(&server.running(&id, 2));
     lab(&["node-down", &node]);
     corner.kubectl(&format!("cordon node-{node}"));
-    let shutdown = json!({"status": {"phase": "Failed", "reason": "Terminated", "message": "Pod was terminated in response to imminent node shutdown."}});
+    let shutdown = json!({"status": {
+        "phase": "Failed",
+        "reason": "Terminated",
+        "message": "Pod was terminated in response to imminent node shutdown.",
+    }});
     corner.kubectl_with(
         &format!("patch pod stoker-{id}-2 --subresource status --patch-file /dev/stdin"),
         &shutdown.to_string(),

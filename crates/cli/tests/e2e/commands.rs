@@ -91,7 +91,13 @@ fn a_queue_can_be_seen_explained_cancelled_and_retried() {
     let report = r#"echo '::progress {"step": 5, "total": 20, "metrics": {"reward": 1.5}}'"#;
     let first =
         server.submit(json!({"name": "first", "command": format!("{report}; {}", gate("go"))}));
-    let second = server.submit(json!({"name": "second", "command": "echo $WORD", "env": {"WORD": "again"}, "key": "k", "labels": {"team": "a"}}));
+    let second = server.submit(json!({
+        "name": "second",
+        "command": "echo $WORD",
+        "env": {"WORD": "again"},
+        "key": "k",
+        "labels": {"team": "a"},
+    }));
     server.job_when(&first, "it has reported", |job| job["progress"]["step"] == 5);
 
     // Ids, times and column widths differ from run to run.
@@ -149,7 +155,10 @@ fn a_queue_can_be_seen_explained_cancelled_and_retried() {
 fn logs_follow_a_job_from_the_queue_through_every_attempt() {
     let server = Server::local("", &["--slots", "1"]);
     server.submit(json!({"command": gate("start")}));
-    let id = server.submit(json!({"command": format!("echo try $STOKER_ATTEMPT; {}; exit 3", gate("end")), "retries": 1}));
+    let id = server.submit(json!({
+        "command": format!("echo try $STOKER_ATTEMPT; {}; exit 3", gate("end")),
+        "retries": 1,
+    }));
     let mut logs = server.start("logs", &mut server.command(&["logs", "-f", &id]));
     server.write("start", "");
     until("output arrives while the job runs", || server.read("logs.out") == "try 1\n");

@@ -79,7 +79,15 @@ fn every_refusal_is_a_problem_document() {
     let server = Server::local("", &[]);
     let (status, problem) = server.post("/v1/jobs", "model: ppo\ncommand: x\ngpu_mem: 1GB\n");
     let detail = "line 3: gpu_mem: unknown field; did you mean `gpu_memory`?";
-    let expected = json!({"type": "about:blank", "title": "Bad Request", "status": 400, "code": "invalid", "detail": detail, "field": "gpu_mem", "line": 3});
+    let expected = json!({
+        "type": "about:blank",
+        "title": "Bad Request",
+        "status": 400,
+        "code": "invalid",
+        "detail": detail,
+        "field": "gpu_mem",
+        "line": 3,
+    });
     assert_eq!((status, problem), (400, expected));
     for (path, body, expected) in [
         ("/v1/jobs", "#".repeat((1 << 20) + 1), 413),

@@ -56,7 +56,10 @@ fn standard_output_is_the_job_s_own_and_nothing_is_left_behind() {
 #[test]
 fn a_terminal_shows_the_job_s_own_bar_and_then_stoker_s() {
     let desk = Desk::new();
-    desk.write("job.json", json!({"model": "ppo", "command": format!("printf '\\r10%%|#\\r20%%|##'; {}; echo; echo '::progress {{\"step\": 3, \"total\": 4}}'; {}", gate("seen"), gate("go"))}).to_string());
+    let report = r#"echo; echo '::progress {"step": 3, "total": 4}'"#;
+    let command =
+        format!("printf '\\r10%%|#\\r20%%|##'; {}; {report}; {}", gate("seen"), gate("go"));
+    desk.write("job.json", json!({"model": "ppo", "command": command}).to_string());
     let mut terminal = std::process::Command::new("python3");
     terminal.args([
         "-c",
@@ -128,7 +131,11 @@ fn a_mistake_in_the_last_file_starts_nothing() {
 #[test]
 fn a_job_gets_its_text_as_written_and_none_of_the_caller_s_secrets() {
     let desk = Desk::new();
-    desk.write("job.yaml", "\u{feff}model: PPO\r\nname: $(touch pwned)\r\nenv: {LR: 1e-4, PY: 3.10, ID: 007}\r\ncommand: [env]\r\n");
+    desk.write(
+        "job.yaml",
+        "\u{feff}model: PPO\r\nname: $(touch pwned)\r\nenv: {LR: 1e-4, PY: 3.10, ID: \
+         007}\r\ncommand: [env]\r\n",
+    );
     let mut command =
         desk.command(&["run", "--local", "job.yaml", "-e", "PASSED", "-e", "ODD=a=b; $HOME"]);
     let env = run_with_input(
@@ -178,7 +185,8 @@ fn nothing_that_a_job_started_outlives_it() {
 
 #[test]
 fn orphans_are_reaped_while_the_job_runs() {
-    let command = "(sh -c 'echo $$ >orphan' &); for _ in $(seq 3000); do [ -s orphan ] && ! [ -e /proc/$(cat orphan) ] && exit 0; sleep 0.05; done; exit 1";
+    let command = "(sh -c 'echo $$ >orphan' &); for _ in $(seq 3000); do [ -s orphan ] && ! [ -e \
+                   /proc/$(cat orphan) ] && exit 0; sleep 0.05; done; exit 1";
     run(&Desk::new(), json!({"command": command})).succeeded();
 }
 
@@ -187,7 +195,8 @@ fn an_interrupt_gives_every_process_its_grace_period() {
     let desk = Desk::new();
     // The outer shell dies of SIGTERM at once, as it does around `python train.py`.
     let script = format!(
-        "sh -c 'trap \"touch asked; {}; echo checkpoint saved; exit\" TERM; echo $$ >pid; sleep 170 & wait'; true",
+        "sh -c 'trap \"touch asked; {}; echo checkpoint saved; exit\" TERM; echo $$ >pid; sleep \
+         170 & wait'; true",
         "until [ -e go ]; do sleep 0.05; done"
     );
     let mut run =
@@ -223,7 +232,8 @@ fn a_job_does_not_outlive_a_run_that_was_killed() {
 fn closing_the_terminal_leaves_no_state_behind() {
     let desk = Desk::new();
     // The test runner may itself be under `nohup`.
-    let with_hangups = "import os, signal, sys; signal.signal(signal.SIGHUP, signal.SIG_DFL); os.execv(sys.argv[1], sys.argv[1:])";
+    let with_hangups = "import os, signal, sys; signal.signal(signal.SIGHUP, signal.SIG_DFL); \
+                        os.execv(sys.argv[1], sys.argv[1:])";
     let mut command = std::process::Command::new("python3");
     command.args([
         "-c",
@@ -265,9 +275,11 @@ fn progress_takes_nan_and_says_once_what_it_cannot_read() {
 fn real_gpus_are_shared_out_across_pools() {
     let desk = Desk::new();
     desk.program("nvidia-smi", "printf '0\\n1\\n'");
-    // Each holds its GPU's folder until two have run side by side, and fails if the folder is taken.
+    // Each holds its GPU's folder until two have run side by side, and fails if the folder is
+    // taken.
     let command = format!(
-        "mkdir gpu$CUDA_VISIBLE_DEVICES || exit 9; [ -e gpu0 -a -e gpu1 ] && touch both; {}; rmdir gpu$CUDA_VISIBLE_DEVICES",
+        "mkdir gpu$CUDA_VISIBLE_DEVICES || exit 9; [ -e gpu0 -a -e gpu1 ] && touch both; {}; \
+         rmdir gpu$CUDA_VISIBLE_DEVICES",
         gate("both")
     );
     for model in ["ppo", "cnn"] {

@@ -5,7 +5,9 @@ use std::process::Command;
 use serde_json::{Value, json};
 
 use crate::support::nats::{Nats, states};
-use crate::support::{Server, assert_has, eventually, gate, in_repository, run_with_input, until};
+use crate::support::{
+    Desk, Server, assert_has, eventually, gate, in_repository, run_with_input, until,
+};
 
 const WHOLE_LIFE: [&str; 4] = ["queued", "starting", "running", "succeeded"];
 
@@ -54,13 +56,66 @@ fn bad_messages_are_rejected_with_their_cause_and_block_nothing() {
     );
     let private = json!({"TOKEN": "hunter2"});
     let bad = [
-        ("stoker.submit.p", json!({"name": "n", "key": "k", "model": "ppo", "command": "x", "env": private, "gpu": 1}).to_string(), "p", "did you mean `gpus`?"),
-        ("stoker.submit.p", json!({"model": "gan", "command": "x", "env": private}).to_string(), "p", "not a known model"),
-        ("stoker.submit.p", json!({"model": "ppo", "command": "x", "key": "taken"}).to_string(), "p", "already belongs to job"),
-        ("stoker.submit.p", "{\"env\": {\"TOKEN\": \"hunter2".into(), "p", "not valid YAML or JSON"),
+        (
+            "stoker.submit.p",
+            json!({
+                "name": "n",
+                "key": "k",
+                "model": "ppo",
+                "command": "x",
+                "env": private,
+                "gpu": 1,
+            })
+            .to_string(),
+            "p",
+            "did you mean `gpus`?",
+        ),
+        (
+            "stoker.submit.p",
+            json!({
+                "model": "gan",
+                "command": "x",
+                "env": private,
+            })
+            .to_string(),
+            "p",
+            "not a known model",
+        ),
+        (
+            "stoker.submit.p",
+            json!({
+                "model": "ppo",
+                "command": "x",
+                "key": "taken",
+            })
+            .to_string(),
+            "p",
+            "already belongs to job",
+        ),
+        (
+            "stoker.submit.p",
+            "{\"env\": {\"TOKEN\": \"hunter2".into(),
+            "p",
+            "not valid YAML or JSON",
+        ),
         ("stoker.submit.p", String::new(), "p", "the job is empty"),
-        ("stoker.submit.p", json!({"name": "n".repeat(1_000_000), "model": "ppo", "command": "x"}).to_string(), "p", "the most is 255"),
-        ("stoker.submit.p", format!("model: ppo\ncommand: x\nenv:\n  ? {}\n  : x", "A".repeat(1_047_500)), "p", "name is at most 255"),
+        (
+            "stoker.submit.p",
+            json!({
+                "name": "n".repeat(1_000_000),
+                "model": "ppo",
+                "command": "x",
+            })
+            .to_string(),
+            "p",
+            "the most is 255",
+        ),
+        (
+            "stoker.submit.p",
+            format!("model: ppo\ncommand: x\nenv:\n  ? {}\n  : x", "A".repeat(1_047_500)),
+            "p",
+            "name is at most 255",
+        ),
         ("stoker.submit.Team", job("x", "x").to_string(), "Team", "not a project name"),
         ("stoker.submit.a.b", job("x", "x").to_string(), "a", "not a project name"),
         ("stoker.cancel.p", "{}".into(), "p", "give either `id` or `key`"),
@@ -151,6 +206,29 @@ fn kills_in_the_middle_of_a_burst_lose_no_job_or_event_and_double_none() {
 
 #[test]
 #[ignore = "needs nats-server; run scripts/test"]
+fn a_message_whose_acknowledgement_is_lost_makes_one_job() {
+    let mute = "{user: mute, password: hunter2, permissions: {publish: {deny: '$JS.ACK.>'}}}";
+    let nats =
+        Nats::with(&format!("authorization {{users: [{{user: u, password: hunter2}}, {mute}]}}"));
+    let desk = Desk::new();
+    desk.write("password", "hunter2\n");
+    let config = |user: &str| {
+        let password = json!({"file": desk.path("password")});
+        json!({"nats": {"url": nats.url, "user": user, "password": password}}).to_string()
+    };
+    let mut server = Server::local(&config("mute"), &[]);
+    nats.publish("stoker.submit.p", job("a", "true"));
+    assert_eq!((states(&nats.history("a")), nats.backlog()), (WHOLE_LIFE.into(), 1));
+
+    server.write("stoker.yaml", config("u"));
+    server.restart();
+    until("it has been delivered again", || nats.backlog() == 0);
+    assert_eq!(server.jobs().len(), 1);
+    assert!(!server.read("serve.err").contains("hunter2"));
+}
+
+#[test]
+#[ignore = "needs nats-server; run scripts/test"]
 fn jobs_run_while_nats_is_down_and_their_events_follow() {
     let (mut nats, server) = pair();
     nats.kill();
@@ -161,19 +239,6 @@ fn jobs_run_while_nats_is_down_and_their_events_follow() {
         (states(&nats.history("meanwhile")), states(&nats.history("afterwards"))),
         (WHOLE_LIFE.into(), WHOLE_LIFE.into())
     );
-}
-
-#[test]
-#[ignore = "needs nats-server; run scripts/test"]
-fn the_dispatcher_signs_in_with_a_password_from_a_file() {
-    let (nats, desk) =
-        (Nats::with("authorization {user: u, password: hunter2}"), crate::support::Desk::new());
-    desk.write("password", "hunter2\n");
-    let config = json!({"nats": {"url": nats.url, "user": "u", "password": {"file": desk.path("password")}}});
-    let server = Server::local(&config.to_string(), &[]);
-    nats.publish("stoker.submit.p", job("a", "true"));
-    assert_eq!(states(&nats.history("a")), WHOLE_LIFE);
-    assert!(!server.read("serve.err").contains("hunter2"));
 }
 
 #[test]

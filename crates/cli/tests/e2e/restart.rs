@@ -124,8 +124,11 @@ fn an_adopted_job_can_be_cancelled_after_a_graceful_stop() {
     assert_eq!((&server.finished(&id)["state"], is_alive(job)), (&json!("cancelled"), false));
 }
 
-/// The second attempt fails if the first one's process, which hides its environment, is still there.
-const NEVER_TWO: &str = "if [ $STOKER_ATTEMPT = 1 ]; then echo first; echo $PPID >worker; echo $$ >pid; exec env -i sleep 170; fi; ! grep -qv ') Z ' /proc/$(cat pid)/stat 2>/dev/null";
+/// The second attempt fails if the first one's process, which hides its environment, is still
+/// there.
+const NEVER_TWO: &str = "if [ $STOKER_ATTEMPT = 1 ]; then echo first; echo $PPID >worker; echo $$ \
+                         >pid; exec env -i sleep 170; fi; ! grep -qv ') Z ' /proc/$(cat pid)/stat \
+                         2>/dev/null";
 
 #[test]
 fn a_killed_worker_s_job_is_ended_and_retried_at_no_cost_to_the_job() {

@@ -48,7 +48,8 @@ pub struct Config {
     pub local: Local,
     /// The NATS server to take jobs from and send events to.
     pub nats: Option<Nats>,
-    /// 64 hex digits that encrypt commands and `env` at rest. By default, a file in the data folder.
+    /// 64 hex digits that encrypt commands and `env` at rest. By default, a file in the data
+    /// folder.
     pub encryption_key: Option<SecretSource>,
 }
 
@@ -173,7 +174,8 @@ impl Default for Attempts {
 pub struct Kubernetes {
     /// Where job pods are made. By default, the namespace of the credentials.
     pub namespace: Option<String>,
-    /// A kubeconfig file. By default `KUBECONFIG`, `~/.kube/config`, then the pod's service account.
+    /// A kubeconfig file. By default `KUBECONFIG`, `~/.kube/config`, then the pod's service
+    /// account.
     pub kubeconfig: Option<PathBuf>,
     /// A context in the kubeconfig. By default, its current one.
     pub context: Option<String>,

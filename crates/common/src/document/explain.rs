@@ -25,9 +25,15 @@ pub(super) fn explain<T: Document>(error: &Error, path: &Path, text: &str) -> In
     let mut field = spell(path);
     let mut line = error.location().map(|location| location.line());
     let message = match error.original_error() {
-        Error::SerdeUnknownField { field: name, expected, .. } => unknown::<T>("unknown field", name, expected),
+        Error::SerdeUnknownField { field: name, expected, .. } => {
+            unknown::<T>("unknown field", name, expected)
+        }
         Error::SerdeUnknownVariant { variant, expected, .. } => {
-            format!("`{}`: {}", printable(variant), unknown::<T>("unknown value", variant, expected))
+            format!(
+                "`{}`: {}",
+                printable(variant),
+                unknown::<T>("unknown value", variant, expected)
+            )
         }
         Error::SerdeMissingField { field: name, .. } => {
             line = super::lines::line_of(text.as_bytes(), &field);
@@ -37,20 +43,36 @@ pub(super) fn explain<T: Document>(error: &Error, path: &Path, text: &str) -> In
         Error::DuplicateMappingKey { key, .. } => {
             format!("`{}` is given twice; keep one", printable(key.as_deref().unwrap_or("a key")))
         }
-        Error::NullIntoString { .. } => "has no value; give one, or write `\"\"` for an empty one".to_owned(),
+        Error::NullIntoString { .. } => {
+            "has no value; give one, or write `\"\"` for an empty one".to_owned()
+        }
         Error::Eof { .. } => format!("the {} is empty, or is all one comment", T::NOUN),
-        Error::MultipleDocuments { .. } => format!("a second document starts here; give each {} its own file", T::NOUN),
+        Error::MultipleDocuments { .. } => {
+            format!("a second document starts here; give each {} its own file", T::NOUN)
+        }
         Error::Unexpected { expected, .. } if expected.contains("mapping") => {
-let fix = hint::<T>(field.rsplit('.').next().unwrap_or_default());
+            let fix = hint::<T>(field.rsplit('.').next().unwrap_or_default());
             format!("expected a mapping; {}", fix.unwrap_or("write it like `{field: value}`"))
-}
-        Error::Unexpected { expected, .. } if expected.contains("sequence") => "expected a list, like `[a, b]`".to_owned(),
-        Error::Unexpected { .. } => "expected a single value; put quotes around text that starts with `{` or `[`, or contains `: `".to_owned(),
-        Error::InvalidScalar { ty, .. } if ty.starts_with('u') => "expected a whole number, zero or more".to_owned(),
+        }
+        Error::Unexpected { expected, .. } if expected.contains("sequence") => {
+            "expected a list, like `[a, b]`".to_owned()
+        }
+        Error::Unexpected { .. } => "expected a single value; put quotes around text that starts \
+                                     with `{` or `[`, or contains `: `"
+            .to_owned(),
+        Error::InvalidScalar { ty, .. } if ty.starts_with('u') => {
+            "expected a whole number, zero or more".to_owned()
+        }
         Error::InvalidScalar { .. } => "expected a number".to_owned(),
-        Error::SerdeInvalidType { expected, .. } | Error::SerdeInvalidValue { expected, .. } => format!("expected {expected}"),
-        Error::UnsupportedTag { .. } => "YAML tags are not supported; put quotes around text that starts with `!`".to_owned(),
-        Error::UnknownAnchor { .. } => "unknown alias; put quotes around text that starts with `*`".to_owned(),
+        Error::SerdeInvalidType { expected, .. } | Error::SerdeInvalidValue { expected, .. } => {
+            format!("expected {expected}")
+        }
+        Error::UnsupportedTag { .. } => {
+            "YAML tags are not supported; put quotes around text that starts with `!`".to_owned()
+        }
+        Error::UnknownAnchor { .. } => {
+            "unknown alias; put quotes around text that starts with `*`".to_owned()
+        }
         Error::Budget { .. } | Error::AliasReplayLimitExceeded { .. } => {
             format!("the {} is too deeply nested, or has too many values or aliases", T::NOUN)
         }

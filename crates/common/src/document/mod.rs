@@ -21,7 +21,8 @@ pub const MAX_SIZE: usize = 1 << 20;
 pub trait Document: DeserializeOwned {
     /// What messages call it.
     const NOUN: &'static str;
-    /// Names kept for features that this release lacks. They are refused with a message that says so.
+    /// Names kept for features that this release lacks. They are refused with a message that says
+    /// so.
     const NOT_BUILT: &'static [&'static str];
     /// What to write for a field that is missing, unknown or of the wrong shape, by the field's own
     /// name. The empty name is the whole document.
@@ -59,7 +60,12 @@ pub fn glean<T: DeserializeOwned>(source: &[u8]) -> Option<T> {
 
 fn options() -> serde_saphyr::Options {
     serde_saphyr::options! {
-        budget: serde_saphyr::budget! { max_depth: 32, max_nodes: 50_000, max_aliases: 1000, max_total_scalar_bytes: 2 * MAX_SIZE },
+        budget: serde_saphyr::budget! {
+            max_depth: 32,
+            max_nodes: 50_000,
+            max_aliases: 1000,
+            max_total_scalar_bytes: 2 * MAX_SIZE,
+        },
         alias_limits: serde_saphyr::alias_limits! { max_total_replayed_events: 50_000 },
         strict_booleans: true,
         non_finite_float_policy: serde_saphyr::NonFiniteFloatPolicy::PassThrough,

@@ -63,7 +63,8 @@ fn errors_name_the_line_of_a_nested_field() {
 
 #[test]
 fn a_secret_pasted_into_the_config_is_refused_and_not_repeated() {
-    let expected = "stoker.yaml:1: encryption_key: say where the secret is kept, as `{file: PATH}` or `{env: NAME}`";
+    let expected = "stoker.yaml:1: encryption_key: say where the secret is kept, as `{file: \
+                    PATH}` or `{env: NAME}`";
     assert_eq!(error("encryption_key: hunter2"), expected);
 }
 

@@ -4,7 +4,8 @@ use serde_json::{Value, json};
 use stoker_common::JobSpec;
 use stoker_common::document::read;
 
-const CLEAN: &str = "name: café\nmodel: ppo\ngpu_memory: 24GB\ncommand: |\n  cd src\n  python train.py\nenv:\n  SEED: 7\n";
+const CLEAN: &str = "name: café\nmodel: ppo\ngpu_memory: 24GB\ncommand: |\n  cd src\n  python \
+                     train.py\nenv:\n  SEED: 7\n";
 
 fn job(source: impl AsRef<[u8]>) -> Value {
     serde_json::to_value(read::<JobSpec>(source.as_ref()).unwrap()).unwrap()
@@ -34,8 +35,18 @@ fn a_file_gives_the_same_job_however_it_was_saved() {
 
 #[test]
 fn json_is_read_as_other_programs_write_it() {
-    let source = "{\n\t\"name\":\"\\ud83d\\ude00 a\\/b\",\n\t\"model\":\"ppo\",\"gpus\":null,\"command\":[\"a\",1],\"env\":{\"LR\":1e-4,\"ON\":true}\n}";
-    let expected = json!({"name": "😀 a/b", "model": "ppo", "command": ["a", "1"], "env": {"LR": "1e-4", "ON": "true"}});
+    let lines = [
+        r#"{"name":"\ud83d\ude00 a\/b","#,
+        r#""model":"ppo","gpus":null,"command":["a",1],"#,
+        r#""env":{"LR":1e-4,"ON":true}}"#,
+    ];
+    let source = lines.join("\n\t");
+    let expected = json!({
+        "name": "😀 a/b",
+        "model": "ppo",
+        "command": ["a", "1"],
+        "env": {"LR": "1e-4", "ON": "true"},
+    });
     assert_eq!(job(source), expected);
 }
 

@@ -27,7 +27,8 @@ pub(super) struct Following {
     project: Option<Project>,
     /// Only this job.
     job: Option<JobId>,
-    /// Replay the events after the one with this id; 0 replays all that are kept. `Last-Event-ID` overrides it.
+    /// Replay the events after the one with this id; 0 replays all that are kept. `Last-Event-ID`
+    /// overrides it.
     after: Option<u64>,
 }
 
@@ -91,8 +92,9 @@ impl Feed {
                     self.read_stored().await?;
                 }
                 update = self.progress.recv() => {
-                    let update = update.ok().filter(|update| self.query.wants(update.id, &update.project));
-                    self.ready.extend(update.and_then(|update| Event::default().event("progress").json_data(update).ok()));
+                    if let Ok(update) = update && self.query.wants(update.id, &update.project) {
+                        self.ready.extend(Event::default().event("progress").json_data(update));
+                    }
                 }
             }
         }

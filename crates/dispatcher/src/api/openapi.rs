@@ -17,7 +17,10 @@ struct Builder {
 
 impl Builder {
     fn json<T: JsonSchema>(&mut self, description: &str) -> Value {
-        json!({"description": description, "content": {"application/json": {"schema": self.schemas.subschema_for::<T>()}}})
+        json!({
+            "description": description,
+            "content": {"application/json": {"schema": self.schemas.subschema_for::<T>()}},
+        })
     }
 
     /// Adds an operation whose query is the fields of `Q`.
@@ -34,12 +37,22 @@ impl Builder {
             .map(|(name, schema)| json!({"name": name, "in": "query", "schema": schema}))
             .collect();
         if path.contains("{id}") {
-            parameters.push(json!({"name": "id", "in": "path", "required": true, "schema": self.schemas.subschema_for::<JobId>()}));
+            parameters.push(json!({
+                "name": "id",
+                "in": "path",
+                "required": true,
+                "schema": self.schemas.subschema_for::<JobId>(),
+            }));
         }
         let problem = json!({"application/problem+json": {"schema": self.schemas.subschema_for::<Problem>()}});
         responses["default"] = json!({"description": "Refused", "content": problem});
         let operation = &mut self.paths[path][method];
-        *operation = json!({"operationId": id, "summary": summary, "parameters": parameters, "responses": responses});
+        *operation = json!({
+            "operationId": id,
+            "summary": summary,
+            "parameters": parameters,
+            "responses": responses,
+        });
         operation
     }
 }
@@ -51,8 +64,16 @@ pub(super) fn document() -> Value {
     let spec = json!({"schema": api.schemas.subschema_for::<JobSpec>()});
     let spec =
         json!({"required": true, "content": {"application/json": spec, "application/yaml": spec}});
-    let submitted = json!({"201": api.json::<Submitted>("Accepted and durable"), "200": api.json::<Submitted>("Seen before; the first job")});
-    let text = |kind: &str, description: &str| json!({"200": {"description": description, "content": {kind: {"schema": {"type": "string"}}}}});
+    let submitted = json!({
+        "201": api.json::<Submitted>("Accepted and durable"),
+        "200": api.json::<Submitted>("Seen before; the first job"),
+    });
+    let text = |kind: &str, description: &str| {
+        json!({"200": {
+            "description": description,
+            "content": {kind: {"schema": {"type": "string"}}},
+        }})
+    };
     api.schemas.subschema_for::<ProgressUpdate>();
 
     api.add::<jobs::InProject>("post", "/v1/jobs", ["submit", "Submit a job"], submitted.clone())

@@ -77,7 +77,8 @@ impl Engine {
             entry.job.state != State::Queued && !config.pools.contains_key(&entry.job.pool)
         }) {
             let message = format!(
-                "has no pool `{}`, but job {} is running in it; keep the pool until its jobs have ended",
+                "has no pool `{}`, but job {} is running in it; keep the pool until its jobs have \
+                 ended",
                 job.pool, job.id
             );
             return Err(Invalid::new("pools", message).into());
@@ -237,7 +238,8 @@ impl Engine {
                 .last()
                 .map(|attempt| attempt.number)
                 .filter(|_| job.state != State::Queued);
-            tracing::info!(job = %job.id, attempt, project = %job.project, pool = %job.pool, state = %job.state, "{message}");
+            let Job { id, project, pool, state, .. } = job;
+            tracing::info!(job = %id, attempt, %project, %pool, %state, "{message}");
             self.metrics.changed(job);
         }
         self.last_event

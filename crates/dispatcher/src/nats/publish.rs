@@ -10,6 +10,7 @@ use async_nats::header::NATS_MESSAGE_ID;
 use async_nats::jetstream::Context;
 use async_nats::jetstream::message::PublishMessage;
 use async_nats::jetstream::stream::{LastRawMessageErrorKind, Stream};
+use stoker_common::api::ProgressUpdate;
 
 use super::{Endless, Failure, streams};
 use crate::engine::Handle;
@@ -25,7 +26,8 @@ pub(super) async fn events(
     store: &Arc<Store>,
     instance: &str,
 ) -> Endless {
-    // NATS forgets a message id after two minutes, so the stream's own end is what prevents repeats.
+    // NATS forgets a message id after two minutes, so the stream's own end is what prevents
+    // repeats.
     let remembered = store.read(Store::meta).await?.map_or(0, |meta| meta.published);
     let mut published = remembered.max(last_in(&streams(jetstream).await?.events, instance).await?);
     let mut last_event = engine.last_event.clone();
@@ -40,7 +42,8 @@ pub(super) async fn events(
             let id = format!("{instance}-{number}");
             let mut message =
                 PublishMessage::build().payload(serde_json::to_vec(&job)?.into()).message_id(&id);
-            // If one of a batch is lost, this makes NATS refuse the rest rather than store them early.
+            // If one of a batch is lost, this makes NATS refuse the rest rather than store them
+            // early.
             if let Some(previous) = previous.replace(id) {
                 message = message.expected_last_message_id(previous);
             }
@@ -78,12 +81,19 @@ pub(super) async fn progress(client: &Client, engine: &Handle) {
         tokio::select! {
             update = updates.recv() => latest.extend(update.ok().map(|update| (update.id, update))),
             () = &mut rest, if !latest.is_empty() => {
-                for update in std::mem::take(&mut latest).into_values().filter(|_| client.connection_state() == State::Connected) {
-                    let subject = format!("stoker.progress.{}.{}", update.project, update.id);
-                    let _ = client.publish(subject, serde_json::to_vec(&update).unwrap_or_default().into()).await;
+                for update in std::mem::take(&mut latest).into_values() {
+                    send_progress(client, &update).await;
                 }
                 rest.set(tokio::time::sleep(PROGRESS_PACE));
             }
         }
+    }
+}
+
+async fn send_progress(client: &Client, update: &ProgressUpdate) {
+    if client.connection_state() == State::Connected {
+        let subject = format!("stoker.progress.{}.{}", update.project, update.id);
+        let _ =
+            client.publish(subject, serde_json::to_vec(update).unwrap_or_default().into()).await;
     }
 }

@@ -10,8 +10,8 @@
 //! | `key/<project>/<key>`, `delivery/<project>/<id>` | A [`Receipt`] |
 //! | `event/<number>` | A job's record at a change of state |
 //!
-//! Each value is one byte of format version, then JSON (or, for a payload, ciphertext). Reads block,
-//! and never see a commit that has not been synced.
+//! Each value is one byte of format version, then JSON (or, for a payload, ciphertext). Reads
+//! block, and never see a commit that has not been synced.
 
 mod disk;
 
@@ -37,7 +37,8 @@ pub(crate) enum Error {
     #[error("the stored record `{0}` is damaged; restore the data folder from a backup")]
     Damaged(String),
     #[error(
-        "the store has format {0} and this Stoker knows only {FORMAT}; run the release that wrote it, or a later one"
+        "the store has format {0} and this Stoker knows only {FORMAT}; run the release that wrote \
+         it, or a later one"
     )]
     Newer(u8),
 }

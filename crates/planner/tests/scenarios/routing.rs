@@ -35,7 +35,8 @@ fn each_job_gets_its_pool_and_image_with_the_reason() {
 
 #[test]
 fn a_move_to_a_larger_pool_gives_both_numbers() {
-    let expected = "model ppo is of kind rl, and goes to ci-training because it needs 32GB of GPU memory and the cards in ci-rl have 24GB";
+    let expected = "model ppo is of kind rl, and goes to ci-training because it needs 32GB of GPU \
+                    memory and the cards in ci-rl have 24GB";
     assert_eq!(resolve("", "model: ppo, gpu_memory: 32GB").unwrap().route.message, expected);
 }
 
@@ -56,20 +57,24 @@ fn a_job_that_could_never_fit_is_refused_with_both_numbers() {
     for (fields, expected) in [
         (
             "model: cnn, gpus: 4",
-            "gpus: the job could never start: it needs 4 GPU and a node of ci-training has 1. Ask for less, or add",
+            "gpus: the job could never start: it needs 4 GPU and a node of ci-training has 1. Ask \
+             for less, or add",
         ),
         (
             "model: ppo, gpu_memory: 80GB",
-            "cards in ci-rl have 24GB; it needs 80GB of GPU memory and the cards in ci-training have 48GB",
+            "cards in ci-rl have 24GB; it needs 80GB of GPU memory and the cards in ci-training \
+             have 48GB",
         ),
         (
             "model: cnn, memory: 96Gi",
-            "needs 96Gi of memory and a node of ci-training can give 86.4Gi (its 96Gi less what is reserved)",
+            "needs 96Gi of memory and a node of ci-training can give 86.4Gi (its 96Gi less what \
+             is reserved)",
         ),
         ("model: cnn, cpus: 8", "needs 8 CPUs and a node of ci-training can give 7.2"),
         (
             "kind: cpu, gpu_memory: 40GB",
-            "needs 1 GPU and a node of ci-compile-cpu has 0. Ask for less, or set `pool: ci-training`",
+            "needs 1 GPU and a node of ci-compile-cpu has 0. Ask for less, or set `pool: \
+             ci-training`",
         ),
     ] {
         let error = resolve("", fields).unwrap_err();

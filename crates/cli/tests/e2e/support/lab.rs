@@ -78,15 +78,32 @@ impl Corner {
         }});
         let pool = |name: &str, card: &str| {
             let node = json!({"gpus": 2, "gpu_memory": card, "cpus": 1, "memory": "1Gi"});
-            json!({"selector": {"test": self.namespace, "pool": name}, "node": node, "template": template, "price": {"hourly": 1}})
+            json!({
+                "selector": {"test": self.namespace, "pool": name},
+                "node": node,
+                "template": template,
+                "price": {"hourly": 1},
+            })
         };
         let mut config = json!({
             "worker_url": format!("http://stoker.test:{port}"),
             "attempts": {"grace": "2s"},
-            "kubernetes": {"namespace": self.namespace, "kubeconfig": "kubeconfig", "worker_image": format!("{REGISTRY}/stoker-worker:1")},
+            "kubernetes": {
+                "namespace": self.namespace,
+                "kubeconfig": "kubeconfig",
+                "worker_image": format!("{REGISTRY}/stoker-worker:1"),
+            },
             "kinds": {
-                "rl": {"models": ["ppo"], "pools": ["ci-rl"], "image": format!("{REGISTRY}/train-cuda:12")},
-                "supervised": {"models": ["mlp"], "pools": ["ci-training"], "image": format!("{REGISTRY}/train-cudnn:12")},
+                "rl": {
+                    "models": ["ppo"],
+                    "pools": ["ci-rl"],
+                    "image": format!("{REGISTRY}/train-cuda:12"),
+                },
+                "supervised": {
+                    "models": ["mlp"],
+                    "pools": ["ci-training"],
+                    "image": format!("{REGISTRY}/train-cudnn:12"),
+                },
             },
             "pools": {"ci-rl": pool("ci-rl", "24GB"), "ci-training": pool("ci-training", "48GB")},
         });

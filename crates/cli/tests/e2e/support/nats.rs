@@ -25,7 +25,14 @@ impl Nats {
     /// `settings` may name a user `u` with the password `hunter2`.
     pub(crate) fn with(settings: &str) -> Self {
         let (desk, address) = (Desk::new(), private_address());
-        desk.write("nats.conf", format!("listen: '{address}'\njetstream {{store_dir: '{}', sync_interval: always}}\n{settings}", desk.path("store").display()));
+        desk.write(
+            "nats.conf",
+            format!(
+                "listen: '{address}'\njetstream {{store_dir: '{}', sync_interval: \
+                 always}}\n{settings}",
+                desk.path("store").display()
+            ),
+        );
         let (process, url) = (Self::launch(&desk), format!("nats://{address}"));
         let client = eventually("NATS answers", || {
             block_on(

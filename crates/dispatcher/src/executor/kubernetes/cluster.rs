@@ -48,7 +48,8 @@ pub(crate) struct Cluster {
 }
 
 impl Cluster {
-    /// Reads the credentials. It contacts nothing, so workers are served even while the cluster is down.
+    /// Reads the credentials. It contacts nothing, so workers are served even while the cluster is
+    /// down.
     pub(crate) async fn connect(
         config: &Config,
         instance: String,
@@ -70,7 +71,8 @@ impl Cluster {
                 && worker_url.ends_with(&format!(":{}", listening.port())))
         {
             tracing::warn!(
-                "pods are unlikely to reach {worker_url} with the dispatcher on {listening}; check `worker_url` and --listen"
+                "pods are unlikely to reach {worker_url} with the dispatcher on {listening}; \
+                 check `worker_url` and --listen"
             );
         }
         check_worker_source(config)?;
@@ -172,7 +174,8 @@ impl Cluster {
             None => {
                 created.insert(match self.api::<Pod>().create(&PostParams::default(), pod).await {
                     Ok(made) => made,
-                    // A quota is checked before the name, so a pod can be refused for the room that it holds itself.
+                    // A quota is checked before the name, so a pod can be refused for the room that
+                    // it holds itself.
                     Err(error @ kube::Error::Api(_)) => {
                         let found = self.api::<Pod>().get_opt(&pod.name_any()).await.ok().flatten();
                         found
@@ -244,7 +247,8 @@ pub fn check_worker_source(config: &Config) -> Result<(), Invalid> {
             has_worker,
             "kubernetes.worker_image",
             format!(
-                "is missing, so nothing puts the worker in {image}; set it, or list that image under `images`"
+                "is missing, so nothing puts the worker in {image}; set it, or list that image \
+                 under `images`"
             ),
         )?;
     }

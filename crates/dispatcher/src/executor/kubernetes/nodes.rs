@@ -19,7 +19,8 @@ pub(super) struct NodeView {
 }
 
 impl NodeView {
-    /// `None` for a node that is in no pool. `others` is what each pod that is not ours holds on it.
+    /// `None` for a node that is in no pool. `others` is what each pod that is not ours holds on
+    /// it.
     pub(super) fn for_planner(
         &self,
         name: &str,
@@ -67,7 +68,8 @@ impl Pools {
             conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True");
         let obstacle = |tolerations: &[Toleration]| {
             let spec = node.spec.as_ref();
-            // Pods tolerate these two so as to ride out a blip, but a new one must not be sent there.
+            // Pods tolerate these two so as to ride out a blip, but a new one must not be sent
+            // there.
             let repels = |taint: &&Taint| {
                 template::OUTAGE_TAINTS.contains(&taint.key.as_str())
                     || !tolerations.iter().any(|toleration| tolerates(toleration, taint))
@@ -120,8 +122,13 @@ mod tests {
     use super::*;
 
     fn obstacle(spec: Value) -> Option<String> {
-        let config = "pools: {ci-rl: {selector: {pool: rl}, tolerations: [{key: team, value: ml}], node: {gpus: 1, gpu_memory: 24GB, cpus: 8, memory: 48Gi}}}";
-        let node = json!({"metadata": {"labels": {"pool": "rl"}}, "spec": spec, "status": {"conditions": [{"type": "Ready", "status": "True"}]}});
+        let config = "pools: {ci-rl: {selector: {pool: rl}, tolerations: [{key: team, value: \
+                      ml}], node: {gpus: 1, gpu_memory: 24GB, cpus: 8, memory: 48Gi}}}";
+        let node = json!({
+            "metadata": {"labels": {"pool": "rl"}},
+            "spec": spec,
+            "status": {"conditions": [{"type": "Ready", "status": "True"}]},
+        });
         let view = Pools::of(&read(config.as_bytes()).unwrap())
             .view(&serde_json::from_value(node).unwrap());
         view.pools.into_values().next().unwrap()

@@ -1,4 +1,5 @@
-//! An attempt's pod. It is made from the job's public record alone, so nothing private can be in it.
+//! An attempt's pod. It is made from the job's public record alone, so nothing private can be in
+//! it.
 
 use serde_json::{Value, json};
 use stoker_common::config::Config;
@@ -41,13 +42,12 @@ pub(super) fn render(
     if built_in.is_none() {
         let lacking = || {
             format!(
-                "nothing puts the worker in {image}; set `kubernetes.worker_image`, or list the image under `images`"
+                "nothing puts the worker in {image}; set `kubernetes.worker_image`, or list the \
+                 image under `images`"
             )
         };
-        add(
-            &mut pod,
-            json!({"spec": {"initContainers": [installer(config.kubernetes.worker_image.as_ref().ok_or_else(lacking)?, &worker)]}}),
-        );
+        let source = config.kubernetes.worker_image.as_ref().ok_or_else(lacking)?;
+        add(&mut pod, json!({"spec": {"initContainers": [installer(source, &worker)]}}));
     }
 
     let mut container = pod["spec"]["containers"].get(0).cloned().unwrap_or_default();
@@ -64,14 +64,17 @@ pub(super) fn render(
             &mut container,
             json!({"volumeMounts": [{"name": "stoker-shm", "mountPath": "/dev/shm"}]}),
         );
+        let in_memory = json!({"medium": "Memory", "sizeLimit": quantity(size)});
         add(
             &mut pod,
-            json!({"spec": {"volumes": [{"name": "stoker-shm", "emptyDir": {"medium": "Memory", "sizeLimit": quantity(size)}}]}}),
+            json!({"spec": {"volumes": [{"name": "stoker-shm", "emptyDir": in_memory}]}}),
         );
     }
     pod["spec"]["containers"] = json!([container]);
     pod["spec"]["tolerations"] = json!(template::tolerations(pool));
 
+    let is_the_node = json!({"key": "metadata.name", "operator": "In", "values": [attempt.node]});
+    let pinned = json!({"nodeSelectorTerms": [{"matchFields": [is_the_node]}]});
     let wants_service_links = pod["spec"]["enableServiceLinks"] == true;
     add(
         &mut pod,
@@ -101,10 +104,11 @@ pub(super) fn render(
                 "terminationGracePeriodSeconds": terms.grace.to_std().as_secs() + DELIVERY_SECONDS,
                 "nodeSelector": pool.selector,
                 // Affinity rather than `nodeName`, so that kube-scheduler still checks the fit.
-                "affinity": {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [
-                    {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [attempt.node]}]},
-                ]}}},
-                "volumes": [{"name": "stoker", "emptyDir": {}}, {"name": "stoker-token", "secret": {"secretName": name(id)}}],
+                "affinity": {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": pinned}},
+                "volumes": [
+                    {"name": "stoker", "emptyDir": {}},
+                    {"name": "stoker-token", "secret": {"secretName": name(id)}},
+                ],
             },
         }),
     );
@@ -132,10 +136,16 @@ fn job_container(
             variable(setting::RESULT_FILE, "/dev/termination-log"),
         ],
         "resources": {
-            "requests": {"cpu": format!("{}m", resources.cpus.0), "memory": quantity(resources.memory)},
+            "requests": {
+                "cpu": format!("{}m", resources.cpus.0),
+                "memory": quantity(resources.memory),
+            },
             "limits": {"memory": quantity(resources.memory)},
         },
-        "volumeMounts": [{"name": "stoker", "mountPath": WORK_DIR}, {"name": "stoker-token", "mountPath": TOKEN_DIR, "readOnly": true}],
+        "volumeMounts": [
+            {"name": "stoker", "mountPath": WORK_DIR},
+            {"name": "stoker-token", "mountPath": TOKEN_DIR, "readOnly": true},
+        ],
     });
     add(
         &mut container,
@@ -143,7 +153,10 @@ fn job_container(
             // CUDA images ask for every GPU, and get them unless this says otherwise.
             0 => json!({"env": [variable("NVIDIA_VISIBLE_DEVICES", "none")]}),
             gpus => {
-                json!({"resources": {"requests": {GPU: gpus.to_string()}, "limits": {GPU: gpus.to_string()}}})
+                json!({"resources": {
+                    "requests": {GPU: gpus.to_string()},
+                    "limits": {GPU: gpus.to_string()},
+                }})
             }
         },
     );
@@ -156,7 +169,10 @@ fn installer(image: &str, destination: &str) -> Value {
         "name": "stoker-worker",
         "image": image,
         "command": ["/stoker-worker", "install", destination],
-        "resources": {"requests": {"cpu": "1m", "memory": "1Mi"}, "limits": {"cpu": "1", "memory": "64Mi"}},
+        "resources": {
+            "requests": {"cpu": "1m", "memory": "1Mi"},
+            "limits": {"cpu": "1", "memory": "64Mi"},
+        },
         "securityContext": {
             "runAsNonRoot": true,
             "runAsUser": 65532,
@@ -254,9 +270,8 @@ pools:
 
     #[test]
     fn a_gpu_job_s_pod() {
-        let pod = pod(
-            "{name: 'a \"name\" $(HOME)', model: ppo, command: train --password hunter2, env: {TOKEN: hunter2}}",
-        );
+        let pod = pod("{name: 'a \"name\" $(HOME)', model: ppo, command: train --password \
+                       hunter2, env: {TOKEN: hunter2}}");
         assert!(!pod.to_string().contains("hunter2"));
         insta::assert_json_snapshot!(pod);
     }

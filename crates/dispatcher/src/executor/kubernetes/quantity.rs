@@ -87,7 +87,10 @@ mod tests {
         sidecar["restartPolicy"] = "Always".into();
         let pod = json!({
             "initContainers": [sidecar, container(json!({"cpu": "4"}))],
-            "containers": [container(json!({"cpu": "1", "memory": "2Gi", GPU: "1"})), container(json!({GPU: "2"}))],
+            "containers": [
+                container(json!({"cpu": "1", "memory": "2Gi", GPU: "1"})),
+                container(json!({GPU: "2"})),
+            ],
             "overhead": {"cpu": "250m"},
         });
         assert_eq!(

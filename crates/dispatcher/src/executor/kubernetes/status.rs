@@ -211,9 +211,10 @@ mod tests {
     }
 
     fn left_behind(reason: &str) -> Value {
-        job_ended(
-            json!({"exitCode": 1, "message": json!({"reason": reason, "message": "", "exit_code": 1}).to_string()}),
-        )
+        job_ended(json!({
+            "exitCode": 1,
+            "message": json!({"reason": reason, "message": "", "exit_code": 1}).to_string(),
+        }))
     }
 
     #[test]
@@ -231,9 +232,11 @@ mod tests {
         }
         let preempted = json!([{"type": "DisruptionTarget", "status": "True", "reason": "PreemptionByScheduler"}]);
         assert_eq!(
-            reason(
-                json!({"phase": "Failed", "conditions": preempted, "containerStatuses": left_behind("exit_code")})
-            ),
+            reason(json!({
+                "phase": "Failed",
+                "conditions": preempted,
+                "containerStatuses": left_behind("exit_code"),
+            })),
             Reason::Evicted
         );
         assert_eq!(
@@ -254,9 +257,11 @@ mod tests {
     #[test]
     fn a_result_that_the_worker_could_not_deliver_is_taken_from_the_pod() {
         assert_eq!(
-            reason(
-                json!({"phase": "Failed", "reason": "Evicted", "containerStatuses": left_behind("completed")})
-            ),
+            reason(json!({
+                "phase": "Failed",
+                "reason": "Evicted",
+                "containerStatuses": left_behind("completed"),
+            })),
             Reason::Completed
         );
         assert_eq!(

@@ -150,7 +150,8 @@ mod tests {
             ("containers: [{name: job, image: x}]", "containers[0].image: comes from the job"),
         ] {
             let source = format!(
-                "pools:\n  ci-rl:\n    node: {{cpus: 8, memory: 8Gi}}\n    template:\n      spec:\n        {spec}\n"
+                "pools:\n  ci-rl:\n    node: {{cpus: 8, memory: 8Gi}}\n    template:\n      \
+                 spec:\n        {spec}\n"
             );
             let config: Config = read(source.as_bytes()).unwrap();
             let error =

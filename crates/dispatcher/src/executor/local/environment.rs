@@ -1,4 +1,5 @@
-//! The variables that a local job inherits: what finds its tools, and none of the dispatcher's credentials.
+//! The variables that a local job inherits: what finds its tools, and none of the dispatcher's
+//! credentials.
 
 use std::env;
 use std::ffi::OsString;

@@ -1,4 +1,5 @@
-//! Runs attempts as child processes of the dispatcher. Every local pool shares one node: this machine.
+//! Runs attempts as child processes of the dispatcher. Every local pool shares one node: this
+//! machine.
 
 mod environment;
 mod gpus;
@@ -140,7 +141,8 @@ impl Executor {
                     .collect();
                 self.tend(attempt, gpus);
             }
-            // Its folder is gone. The worker started here is refused its claim, which ends the attempt.
+            // Its folder is gone. The worker started here is refused its claim, which ends the
+            // attempt.
             Action::Adopt { .. } => self.tend(attempt, Vec::new()),
             Action::Stop => self.wish(attempt, Wish::Stop),
             Action::Release => self.wish(attempt, Wish::Release),

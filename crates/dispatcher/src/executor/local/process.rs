@@ -158,7 +158,8 @@ impl Tender {
         let mut child =
             command.stdout(Stdio::null()).stderr(locked_log).process_group(0).spawn()?;
         let pid = child.id().and_then(|id| Pid::from_raw(id.try_into().ok()?));
-        // Without this file a later dispatcher cannot signal the worker, and tells it at its next renewal.
+        // Without this file a later dispatcher cannot signal the worker, and tells it at its next
+        // renewal.
         let _ = fs::write(self.dir.join("pid"), child.id().unwrap_or_default().to_string());
         let tether = child.stdin.take();
         let end = async move {
