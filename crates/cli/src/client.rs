@@ -23,6 +23,8 @@ const READ_TIMEOUT: Duration = Duration::from_secs(45);
 /// long by default.
 const PATIENCE: Duration = Duration::from_secs(15 * 60);
 pub(crate) const RETRY: Duration = Duration::from_millis(250);
+/// How often in a row a log may be cut off before its first byte.
+const MAX_FRUITLESS: u32 = 20;
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Error {
@@ -169,7 +171,7 @@ impl Client {
         follow: bool,
         mut write: impl FnMut(&[u8]) -> std::io::Result<()>,
     ) -> anyhow::Result<()> {
-        let mut offset = 0;
+        let (mut offset, mut fruitless) = (0, 0);
         loop {
             let request = || {
                 self.request(
@@ -178,18 +180,23 @@ impl Client {
                 )
                 .query(&[("attempt", attempt)])
             };
-            let (mut response, start) = (self.patiently(|| self.send(request())).await?, offset);
+            let mut response = self.patiently(|| self.send(request())).await?;
+            let opened = Instant::now();
             loop {
                 match response.chunk().await {
                     Ok(Some(bytes)) => {
                         write(&bytes)?;
-                        offset += bytes.len();
+                        (offset, fruitless) = (offset + bytes.len(), 0);
                     }
                     Ok(None) => return Ok(()),
-                    Err(error) if !follow && offset == start => {
+                    Err(error) if fruitless == MAX_FRUITLESS => {
                         return Err(self.failure(&error).into());
                     }
-                    Err(_) => break tokio::time::sleep(RETRY).await,
+                    Err(_) => {
+                        // A quiet log's connection times out in due course. One cut off at once is a fault.
+                        fruitless = if opened.elapsed() < RETRY { fruitless + 1 } else { 0 };
+                        break tokio::time::sleep(RETRY).await;
+                    }
                 }
             }
         }

@@ -60,7 +60,7 @@ pub(super) async fn locally(
     let client =
         Client::new(&dispatcher.url, Some(dispatcher.token.clone()), global.project.clone())?;
 
-    say("Running on this machine: jobs are routed as on a cluster, but images are not used.");
+    say("Running on this machine: routing is as on a cluster, but images are not used.");
     let mut outcome = Ok(exit::INFRASTRUCTURE);
     dispatcher
         .run_until(async { outcome = attached(&client, &specs, global.output, interrupts).await })

@@ -10,8 +10,7 @@ use crate::render::{self, BARS};
 
 const SPINNER: &str = "{prefix:.bold} {spinner:.cyan} {msg}";
 const BAR: &str = "{prefix:.bold} {bar:16.cyan/dim} {percent:>3}% {pos}/{len} eta {eta} {msg}";
-/// The columns that each template takes besides its prefix, its counts and its message. Both leave
-/// room for the `^C` that a terminal echoes, which would otherwise wrap the line.
+/// The columns that each template takes besides its prefix, its counts and its message.
 const SPINNER_WIDTH: usize = 6;
 const BAR_WIDTH: usize = 36;
 

@@ -165,7 +165,7 @@ fn logs_follow_a_job_from_the_queue_through_every_attempt() {
     server.write("end", "");
     assert_eq!((logs.exit_code(), server.read("logs.out").as_str()), (Some(0), "try 1\ntry 2\n"));
     assert_eq!(server.stoker(&["logs", &id, "--attempt", "2"]).stdout, "try 2\n");
-    assert_eq!(server.get(&format!("/v1/jobs/{id}/logs?offset=7")), "ry 2\n");
+    assert_eq!(server.get(&format!("/v1/jobs/{id}/logs?offset=7&follow=1")), "ry 2\n");
 }
 
 #[test]

@@ -6,7 +6,7 @@ use axum::body::Bytes;
 use axum::extract::{FromRequest, FromRequestParts, Path, Query, Request};
 use axum::http::request::Parts;
 use axum::http::{HeaderMap, header};
-use serde::de::DeserializeOwned;
+use serde::de::{self, Deserialize, DeserializeOwned, Deserializer};
 use stoker_common::api::RefusalCode;
 use stoker_common::document::MAX_SIZE;
 
@@ -42,6 +42,15 @@ impl<S: Send + Sync, T: DeserializeOwned> FromRequestParts<S> for Parameters<T> 
         let Query(parameters) = Query::try_from_uri(&parts.uri)
             .map_err(|problem| RefusalCode::Invalid.because(problem.body_text()))?;
         Ok(Self(parameters))
+    }
+}
+
+/// Reads `?name`, `?name=1` and `?name=True` alike.
+pub(super) fn flag<'de, D: Deserializer<'de>>(deserializer: D) -> Result<bool, D::Error> {
+    match String::deserialize(deserializer)?.to_ascii_lowercase().as_str() {
+        "" | "1" | "true" => Ok(true),
+        "0" | "false" => Ok(false),
+        _ => Err(de::Error::custom("write `true` or `false`")),
     }
 }
 

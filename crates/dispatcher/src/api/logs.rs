@@ -12,7 +12,7 @@ use stoker_common::api::{Refusal, RefusalCode};
 use stoker_common::{AttemptId, JobId};
 use tokio::sync::{broadcast, watch};
 
-use super::extract::{Id, Parameters};
+use super::extract::{Id, Parameters, flag};
 use super::{Answer, App, Shared};
 use crate::logs::Cursor;
 
@@ -23,7 +23,7 @@ pub(super) struct Reading {
     #[serde(default)]
     offset: u64,
     /// Keep the response open until the job, or the one attempt, has ended.
-    #[serde(default)]
+    #[serde(default, deserialize_with = "flag")]
     follow: bool,
     /// Only this attempt's log, counting from 1.
     attempt: Option<u32>,
