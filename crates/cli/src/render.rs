@@ -33,16 +33,20 @@ pub(crate) fn print(text: impl Display) -> io::Result<()> {
     writeln!(io::stdout(), "{text}")
 }
 
+pub(crate) fn json(value: &impl Serialize) -> io::Result<()> {
+    print(serde_json::to_string(value)?)
+}
+
 /// Prints a result: as one line of JSON, or as `text` makes it.
 pub(crate) fn result<T: Serialize>(
     format: Format,
     value: &T,
     text: impl FnOnce(&T) -> String,
 ) -> io::Result<()> {
-    print(match format {
-        Format::Json => serde_json::to_string(value)?,
-        Format::Text => text(value),
-    })
+    match format {
+        Format::Json => json(value),
+        Format::Text => print(text(value)),
+    }
 }
 
 pub(crate) fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> String {

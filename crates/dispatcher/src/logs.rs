@@ -29,6 +29,13 @@ struct Tail {
     bytes: Vec<u8>,
 }
 
+impl Tail {
+    /// The length of the whole log.
+    fn end(&self) -> u64 {
+        self.stored + self.bytes.len() as u64
+    }
+}
+
 /// `None` until the segments have been listed.
 type SharedTail = Arc<tokio::sync::Mutex<Option<Tail>>>;
 
@@ -101,7 +108,7 @@ impl Logs {
             Some(tail) => tail,
             None => guard.insert(Tail { stored: self.stored(attempt).await?, bytes: Vec::new() }),
         };
-        let known = (tail.stored + tail.bytes.len() as u64).checked_sub(chunk.offset);
+        let known = tail.end().checked_sub(chunk.offset);
         let fresh =
             known.and_then(|known| body.get(usize::try_from(known).ok()?..)).unwrap_or_default();
         // A full tail means that storage is failing. The worker has the disk to wait that out.
@@ -112,15 +119,12 @@ impl Logs {
         if chunk.last || tail.bytes.len() >= SEGMENT_SIZE {
             self.seal(attempt, tail).await?;
         }
-        Ok(Some(LogReceipt {
-            received: tail.stored + tail.bytes.len() as u64,
-            stored: tail.stored,
-        }))
+        Ok(Some(LogReceipt { received: tail.end(), stored: tail.stored }))
     }
 
     /// The length of an attempt's log so far.
     pub(crate) async fn length(&self, attempt: AttemptId) -> Result<u64> {
-        match self.in_tail(attempt, |tail| Some(tail.stored + tail.bytes.len() as u64)).await {
+        match self.in_tail(attempt, |tail| Some(tail.end())).await {
             Some(length) => Ok(length),
             None => self.stored(attempt).await,
         }

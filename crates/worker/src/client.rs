@@ -3,13 +3,12 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use serde::Serialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use stoker_common::Progress;
 use stoker_common::protocol::{self, Assignment, LogReceipt, Renewal, Renewed, Report};
 
 use crate::settings::Settings;
-use crate::warn;
+use crate::{json, warn};
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(30);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
@@ -109,10 +108,6 @@ impl Client {
             _ => Err(passing(&response.status())),
         }
     }
-}
-
-fn json(body: &impl Serialize) -> Vec<u8> {
-    serde_json::to_vec(body).unwrap_or_default()
 }
 
 /// The pause between tries of a call that keeps failing.

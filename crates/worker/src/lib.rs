@@ -76,6 +76,10 @@ fn warn(message: impl std::fmt::Display) {
     let _ = writeln!(io::stderr(), "stoker-worker: {message}");
 }
 
+fn json(value: &impl serde::Serialize) -> Vec<u8> {
+    serde_json::to_vec(value).unwrap_or_default()
+}
+
 fn context(what: impl std::fmt::Display) -> impl FnOnce(io::Error) -> io::Error {
     move |error| io::Error::new(error.kind(), format!("{what}: {error}"))
 }

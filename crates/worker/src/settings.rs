@@ -8,7 +8,7 @@ use ring::rand::{SecureRandom, SystemRandom};
 use stoker_common::protocol::{Report, setting};
 use stoker_common::{AttemptId, Progress};
 
-use crate::{context, warn};
+use crate::{context, json, warn};
 
 /// Kubernetes keeps no more of a termination log than this.
 const RESULT_FILE_LIMIT: usize = 2048;
@@ -71,7 +71,6 @@ impl Settings {
 
     /// Keeps the result where it can be found if this process dies before delivering it.
     pub(crate) fn save_result(&self, report: &Report) {
-        let json = |report: &Report| serde_json::to_vec(report).unwrap_or_default();
         let whole = json(report);
         if let Err(error) = fs::write(self.dir.join("result"), &whole) {
             warn(format_args!("cannot keep the result on disk: {error}"));

@@ -12,9 +12,7 @@ use crate::render::{self, or_dash};
 pub(super) async fn run(client: &Client, format: Format) -> anyhow::Result<()> {
     let Pools { pools } = client.get("pools").await?;
     if format == Format::Json {
-        return Ok(pools
-            .iter()
-            .try_for_each(|pool| render::print(serde_json::to_string(pool)?))?);
+        return Ok(pools.iter().try_for_each(render::json)?);
     }
     render::print(render::listing(
         ["POOL", "EXECUTOR", "NODE", "READY", "RUNNING", "QUEUED", "PRICE"],

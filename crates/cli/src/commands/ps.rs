@@ -24,9 +24,7 @@ pub(super) async fn run(global: &Global, filter: &Filter) -> anyhow::Result<()> 
     jobs.extend(finished);
 
     match global.output {
-        Format::Json => {
-            jobs.iter().try_for_each(|job| render::print(serde_json::to_string(job)?))?
-        }
+        Format::Json => jobs.iter().try_for_each(render::json)?,
         Format::Text if jobs.is_empty() => say("no jobs"),
         Format::Text => {
             let header = ["ID", "NAME", "PROJECT", "POOL", "STATE", "AGE", "PROGRESS", "DETAIL"];

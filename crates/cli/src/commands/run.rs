@@ -120,7 +120,7 @@ async fn attached(
         }
     };
     for job in jobs.iter().filter(|_| format == Format::Json) {
-        let _ = render::print(serde_json::to_string(job)?);
+        let _ = render::json(job);
     }
     Ok(follow::exit_status(&jobs))
 }

@@ -109,6 +109,11 @@ impl Document for Config {
 }
 
 impl Config {
+    /// The pools whose jobs `executor` runs.
+    pub fn pools_on(&self, executor: ExecutorKind) -> impl Iterator<Item = (&PoolName, &Pool)> {
+        self.pools.iter().filter(move |(_, pool)| pool.executor == executor)
+    }
+
     /// Refuses a project that the `projects` block leaves out.
     pub fn admit_project(&self, project: &Project) -> Result<(), Invalid> {
         let listed = self.projects.as_ref().is_none_or(|projects| projects.contains_key(project));

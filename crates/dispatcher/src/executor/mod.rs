@@ -38,8 +38,7 @@ impl Link {
 
 /// Checks the parts of a config that only an executor understands. It contacts nothing.
 pub fn check(config: &Config) -> Result<(), Invalid> {
-    let mut on_kubernetes =
-        config.pools.iter().filter(|(_, pool)| pool.executor == ExecutorKind::Kubernetes);
+    let mut on_kubernetes = config.pools_on(ExecutorKind::Kubernetes);
     on_kubernetes.try_for_each(|(name, pool)| kubernetes::check_template(name, pool))
 }
 

@@ -1,6 +1,8 @@
 //! Takes jobs and cancels off the work queue. A message is acknowledged only once its job is
 //! committed, or its rejection is stored.
 
+use std::time::Duration;
+
 use async_nats::jetstream::consumer::{AckPolicy, pull};
 use async_nats::jetstream::message::PublishMessage;
 use async_nats::jetstream::{Context, Message};
@@ -16,6 +18,8 @@ use crate::engine::{Handle, Stopped, Submission, Target};
 
 const CONSUMER: &str = "dispatcher";
 const BATCH: usize = 256;
+/// How often an idle consumer shows that it is still there.
+const HEARTBEAT: Duration = Duration::from_secs(5);
 /// Bounds what is fetched ahead, unless the server allows one message that would not fit in it.
 const BATCH_BYTES: usize = 16 << 20;
 
@@ -37,7 +41,7 @@ pub(super) async fn run(jetstream: &Context, engine: &Handle) -> Endless {
         .stream()
         .max_messages_per_batch(BATCH)
         .max_bytes_per_batch(BATCH_BYTES.max(2 * jetstream.client().server_info().max_payload))
-        .heartbeat(super::FIRST_TRY);
+        .heartbeat(HEARTBEAT);
     let mut batches = messages.messages().await?.ready_chunks(BATCH);
 
     let mut delivered = 0;
@@ -55,7 +59,7 @@ pub(super) async fn run(jetstream: &Context, engine: &Handle) -> Endless {
             let outcome = send(engine, &message, &delivery)
                 .await
                 .unwrap_or_else(|invalid| future::ok(Some(invalid.into())).boxed());
-            sent.push((message, delivery.clone(), outcome));
+            sent.push((message, delivery, outcome));
         }
         for (message, delivery, outcome) in sent {
             if let Some(refusal) = outcome.await? {

@@ -168,7 +168,6 @@ impl Cluster {
         token: &SecretString,
         created: &mut Option<Pod>,
     ) -> kube::Result<()> {
-        let is_repeat = |error: &kube::Error| matches!(error, kube::Error::Api(status) if status.is_already_exists());
         let owner = match created {
             Some(owner) => owner,
             None => {
@@ -199,11 +198,10 @@ impl Cluster {
             immutable: Some(true),
             ..Default::default()
         };
-        self.api::<Secret>()
-            .create(&PostParams::default(), &secret)
-            .await
-            .map(drop)
-            .or_else(|error| if is_repeat(&error) { Ok(()) } else { Err(error) })
+        match self.api::<Secret>().create(&PostParams::default(), &secret).await {
+            Err(kube::Error::Api(status)) if status.is_already_exists() => Ok(()),
+            outcome => outcome.map(drop),
+        }
     }
 
     /// Removes the pod with this name and uid, trying until it is going or gone.

@@ -174,13 +174,7 @@ impl Executor {
         };
         let message = (!self.inventory.is_synced()).then(waiting);
         if std::mem::replace(&mut self.reported_trouble, message.clone()) != message {
-            for (pool, _) in self
-                .link
-                .config
-                .pools
-                .iter()
-                .filter(|(_, pool)| pool.executor == ExecutorKind::Kubernetes)
-            {
+            for (pool, _) in self.link.config.pools_on(ExecutorKind::Kubernetes) {
                 self.link
                     .engine
                     .tell(Input::PoolTrouble { pool: pool.clone(), message: message.clone() })
@@ -220,14 +214,13 @@ impl Executor {
                 .tell(node.map_or_else(|| Input::NodeGone(name.clone()), Input::NodeSeen))
                 .await;
         }
-        let is_affected =
-            |tracked: &Tracked| tracked.node.as_ref().is_some_and(|node| nodes.contains(node));
-        attempts.extend(
-            self.attempts
-                .iter()
-                .filter(|(_, tracked)| is_affected(tracked))
-                .map(|(&attempt, _)| attempt),
-        );
+        // An attempt with no pod on its node is found only by a scan, which most events can skip.
+        if !nodes.is_empty() {
+            let affected = self.attempts.iter().filter(|(_, tracked)| {
+                tracked.node.as_ref().is_some_and(|node| nodes.contains(node))
+            });
+            attempts.extend(affected.map(|(&attempt, _)| attempt));
+        }
         for attempt in attempts {
             self.remove_if_unwanted(attempt);
             if let Some(status) = self.status_of(attempt) {

@@ -47,8 +47,7 @@ pub(super) struct Pools(Vec<Membership>);
 
 impl Pools {
     pub(super) fn of(config: &Config) -> Self {
-        let pools =
-            config.pools.iter().filter(|(_, pool)| pool.executor == ExecutorKind::Kubernetes);
+        let pools = config.pools_on(ExecutorKind::Kubernetes);
         Self(
             pools
                 .map(|(name, pool)| Membership {

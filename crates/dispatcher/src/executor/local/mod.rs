@@ -39,6 +39,12 @@ pub(crate) struct Machine {
     pub(crate) gpus: Vec<String>,
 }
 
+impl Machine {
+    fn dir_of(&self, attempt: AttemptId) -> PathBuf {
+        self.dir.join(attempt.to_string())
+    }
+}
+
 /// Finds the machine's GPUs, and fills in what local pools leave to the machine.
 pub(crate) async fn fit_to_machine(config: &mut Config) -> Vec<String> {
     let gpus = gpus::find().await;
@@ -91,8 +97,7 @@ pub(crate) async fn run(link: Link, machine: Machine, mut orders: Orders) {
 
 impl Executor {
     fn node(&self) -> Node {
-        let pools =
-            self.link.config.pools.iter().filter(|(_, pool)| pool.executor == ExecutorKind::Local);
+        let pools = self.link.config.pools_on(ExecutorKind::Local);
         // Without real GPUs, jobs run on the CPU and only `slots` limits them.
         let gpus =
             if self.machine.gpus.is_empty() { u32::MAX } else { self.machine.gpus.len() as u32 };
@@ -118,7 +123,7 @@ impl Executor {
                     self.tend(attempt, gpus);
                     adopted.push(attempt);
                 }
-                None => drop(std::fs::remove_dir_all(self.machine.dir.join(attempt.to_string()))),
+                None => drop(std::fs::remove_dir_all(self.machine.dir_of(attempt))),
             }
         }
         adopted

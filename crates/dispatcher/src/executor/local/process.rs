@@ -60,31 +60,27 @@ impl Tender {
         gpus: Vec<String>,
         wishes: watch::Receiver<Wish>,
     ) -> Self {
-        Self { dir: machine.dir.join(attempt.to_string()), link, machine, attempt, gpus, wishes }
+        Self { dir: machine.dir_of(attempt), link, machine, attempt, gpus, wishes }
     }
 
     /// The GPUs that an earlier dispatcher gave an attempt.
     pub(super) fn gpus_of(machine: &Machine, attempt: AttemptId) -> Option<Vec<String>> {
-        let listed =
-            fs::read_to_string(machine.dir.join(attempt.to_string()).join(GPUS_FILE)).ok()?;
+        let listed = fs::read_to_string(machine.dir_of(attempt).join(GPUS_FILE)).ok()?;
         Some(listed.lines().map(str::to_owned).collect())
     }
 
     pub(super) async fn run(mut self) {
-        let message = match self.see_through().await {
-            Err(error) => format!("the worker could not be started: {error}"),
-            Ok(()) => {
-                let log = fs::read_to_string(self.dir.join(LOG_FILE)).unwrap_or_default();
-                format!(
-                    "the worker ended without a result{}",
-                    log.lines().last().map(|line| format!(": {line}")).unwrap_or_default()
-                )
-            }
-        };
+        let outcome = self.see_through().await;
         if !self.is_released() {
-            self.link
-                .observe(self.attempt, Status::Ended(Reason::WorkerFailed.because(message).into()))
-                .await;
+            let cause = Reason::WorkerFailed.because(match outcome {
+                Err(error) => format!("the worker could not be started: {error}"),
+                Ok(()) => {
+                    let log = fs::read_to_string(self.dir.join(LOG_FILE)).unwrap_or_default();
+                    let last_words = log.lines().last().map(|line| format!(": {line}"));
+                    format!("the worker ended without a result{}", last_words.unwrap_or_default())
+                }
+            });
+            self.link.observe(self.attempt, Status::Ended(cause.into())).await;
         }
         // If the dispatcher stops first, the folder stays for the next one.
         if self.wishes.wait_for(|&wish| wish == Wish::Release).await.is_ok() {
