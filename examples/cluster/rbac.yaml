@@ -13,6 +13,8 @@ kind: ClusterRole
 metadata: {name: stoker-watch}
 rules:
   - {apiGroups: [""], resources: [nodes, pods], verbs: [list, watch]}
+  # To cordon a node before releasing it. Static pools can do without.
+  - {apiGroups: [""], resources: [nodes], verbs: [get, patch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -20,7 +22,7 @@ metadata: {name: stoker-watch}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: stoker-watch}
 subjects: [{kind: ServiceAccount, name: dispatcher, namespace: stoker}]
 ---
-# To run attempts. Each token's Secret is owned by its pod, and is removed with it.
+# To run attempts, pulls and checks. Each token's Secret is owned by its pod, and is removed with it.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata: {name: run-jobs, namespace: stoker}

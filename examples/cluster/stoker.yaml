@@ -1,9 +1,12 @@
-# Two GPU pools. The addresses and node sizes are the lab's (see CONTRIBUTING.md); put in your own.
+# Two GPU pools whose nodes are already there. The addresses and node sizes are the lab's (see
+# CONTRIBUTING.md); put in your own.
 worker_url: http://198.18.0.1:7117
 nats: {url: "nats://198.18.0.1:4222"}
 kubernetes:
   namespace: stoker
   worker_image: 198.18.0.1:5000/stoker-worker:1
+registries:
+  198.18.0.1:5000: {plain_http: true}
 kinds:
   rl:
     models: [dqn, ppo, a2c, sac, td3]

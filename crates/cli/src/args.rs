@@ -86,8 +86,13 @@ pub(crate) enum Command {
     Retry(Ids),
     /// Say why a job went to its pool, and why it waits or failed
     Explain { id: JobId },
-    /// Show pools and their nodes
-    Pools,
+    /// Show pools and their nodes, or pause, resume, drain or check one
+    Pools {
+        #[command(subcommand)]
+        action: Option<PoolAction>,
+    },
+    /// Announce a job so that a node is warm when it comes, or list what is planned
+    Warm(Warm),
     /// Check jobs or a config, print each job's route, and run nothing
     Validate {
         #[command(flatten)]
@@ -108,6 +113,81 @@ pub(crate) enum Command {
     Serve(Serve),
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
+}
+
+#[derive(Subcommand)]
+pub(crate) enum PoolAction {
+    /// Start no more jobs in a pool or on a node; a pool adds no nodes
+    Pause(Target),
+    /// Undo a pause or a drain, or lift a node's quarantine
+    Resume(Target),
+    /// Pause, and release each node as soon as its jobs have ended
+    Drain(Target),
+    /// Run the node check again, and wait for the results
+    Check {
+        /// A pool or a node [default: every pool that has a check]
+        name: Option<String>,
+        /// NAME is a node, although a pool has that name too
+        #[arg(long, requires = "name")]
+        node: bool,
+    },
+}
+
+#[derive(Args)]
+pub(crate) struct Target {
+    /// A pool or a node
+    pub(crate) name: String,
+    /// NAME is a node, although a pool has that name too
+    #[arg(long)]
+    pub(crate) node: bool,
+}
+
+#[derive(Args)]
+#[command(
+    group = clap::ArgGroup::new("what")
+        .args(["kind", "model", "pool", "list", "cancel"]).required(true).multiple(true),
+    group = clap::ArgGroup::new("job")
+        .args(["kind", "model", "pool", "image", "gpu_memory", "in", "for", "nodes", "key"])
+        .multiple(true).conflicts_with_all(["list", "cancel", "config"]),
+    override_usage = "stoker warm KIND [--in TIME] [--for TIME] [OPTIONS]\n       \
+                      stoker warm --list [--config FILE]\n       stoker warm --cancel ID",
+)]
+pub(crate) struct Warm {
+    /// The job's kind, such as rl
+    pub(crate) kind: Option<String>,
+    /// The job's model, instead of its kind
+    #[arg(long)]
+    pub(crate) model: Option<String>,
+    /// The job's pool, if it is not the kind's
+    #[arg(long)]
+    pub(crate) pool: Option<String>,
+    /// The job's image, if it is not the kind's
+    #[arg(long)]
+    pub(crate) image: Option<String>,
+    /// The size of card that the job needs, such as 48GB
+    #[arg(long, value_name = "SIZE")]
+    pub(crate) gpu_memory: Option<GpuMemory>,
+    /// How long until the job comes [default: 0s]
+    #[arg(long = "in", id = "in", value_name = "TIME")]
+    pub(crate) r#in: Option<Duration>,
+    /// How long from then the nodes are kept [default: 15m]
+    #[arg(long = "for", id = "for", value_name = "TIME")]
+    pub(crate) r#for: Option<Duration>,
+    /// How many nodes [default: 1]
+    #[arg(long, value_name = "N")]
+    pub(crate) nodes: Option<u32>,
+    /// The announcement's id; it replaces an earlier one with the same key
+    #[arg(long)]
+    pub(crate) key: Option<String>,
+    /// List announcements, and the next firings of windows and refreshes
+    #[arg(long, conflicts_with = "cancel")]
+    pub(crate) list: bool,
+    /// With --list: read this config, without asking a dispatcher
+    #[arg(long, value_name = "FILE", conflicts_with = "cancel")]
+    pub(crate) config: Option<PathBuf>,
+    /// Cancel an announcement
+    #[arg(long, value_name = "ID")]
+    pub(crate) cancel: Option<String>,
 }
 
 #[derive(Clone, Copy, ValueEnum)]

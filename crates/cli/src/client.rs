@@ -8,7 +8,9 @@ use reqwest::{Method, RequestBuilder, Response, StatusCode, Url};
 use ring::rand::{SecureRandom, SystemRandom};
 use secrecy::{ExposeSecret, SecretString};
 use serde::de::DeserializeOwned;
-use stoker_common::api::{IDEMPOTENCY_HEADER, Problem, Refusal, RefusalCode, Resolved, Submitted};
+use stoker_common::api::{
+    Firing, IDEMPOTENCY_HEADER, Problem, Refusal, RefusalCode, Resolved, Submitted, WarmRequest,
+};
 use stoker_common::document::Invalid;
 use stoker_common::{Job, JobId, JobSpec, Project};
 use stoker_dispatcher::{TOKEN_FILE, URL_FILE};
@@ -116,6 +118,10 @@ impl Client {
         self.token.iter().fold(request, |request, token| request.bearer_auth(token.expose_secret()))
     }
 
+    pub(crate) fn in_project(&self, method: Method, path: &str) -> RequestBuilder {
+        self.request(method, path).query(&[("project", &self.project)])
+    }
+
     pub(crate) async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T, Error> {
         self.json(self.request(Method::GET, path)).await
     }
@@ -129,36 +135,37 @@ impl Client {
     }
 
     pub(crate) async fn validate(&self, spec: &JobSpec) -> Result<Resolved, Error> {
-        self.json(
-            self.request(Method::POST, "validate").query(&[("project", &self.project)]).json(spec),
-        )
-        .await
+        self.json(self.in_project(Method::POST, "validate").json(spec)).await
     }
 
     /// Gives the jobs, and whether they are new.
     pub(crate) async fn submit(&self, spec: &JobSpec) -> Result<(Vec<Job>, bool), Error> {
-        self.create(|| {
-            self.request(Method::POST, "jobs").query(&[("project", &self.project)]).json(spec)
-        })
-        .await
+        let (Submitted { jobs }, is_new) =
+            self.create(|| self.in_project(Method::POST, "jobs").json(spec)).await?;
+        Ok((jobs, is_new))
     }
 
     pub(crate) async fn retry(&self, id: JobId) -> Result<Vec<Job>, Error> {
-        Ok(self.create(|| self.request(Method::POST, &format!("jobs/{id}/retry"))).await?.0)
+        let request = || self.request(Method::POST, &format!("jobs/{id}/retry"));
+        Ok(self.create::<Submitted>(request).await?.0.jobs)
     }
 
-    /// Repeats the request under one idempotency key, so that a lost reply costs no second job.
-    async fn create(
+    pub(crate) async fn announce(&self, request: &WarmRequest) -> Result<Firing, Error> {
+        Ok(self.create(|| self.in_project(Method::POST, "warm").json(request)).await?.0)
+    }
+
+    /// Repeats the request under one idempotency key, so that a lost reply makes nothing twice.
+    async fn create<T: DeserializeOwned>(
         &self,
         request: impl Fn() -> RequestBuilder,
-    ) -> Result<(Vec<Job>, bool), Error> {
+    ) -> Result<(T, bool), Error> {
         let mut key = [0; 16];
         SystemRandom::new().fill(&mut key).expect("the system has a source of randomness");
         self.patiently(async || {
             let response =
                 self.send(request().header(IDEMPOTENCY_HEADER, hex::encode(key))).await?;
             let is_new = response.status() == StatusCode::CREATED;
-            Ok((self.read::<Submitted>(response).await?.jobs, is_new))
+            Ok((self.read(response).await?, is_new))
         })
         .await
     }

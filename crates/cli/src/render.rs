@@ -8,7 +8,7 @@ use std::time::SystemTime;
 use comfy_table::{Table, presets};
 use indicatif::MultiProgress;
 use serde::Serialize;
-use stoker_common::{Duration, Job, Progress, Reason, State, Timestamp};
+use stoker_common::{Duration, Job, Progress, Reason, State, Times, Timestamp};
 
 use crate::args::Format;
 
@@ -98,6 +98,32 @@ pub(crate) fn pairs(
 /// The time from `start` to `end`, or to now.
 pub(crate) fn span(start: Timestamp, end: Option<Timestamp>) -> Duration {
     end.unwrap_or_else(|| SystemTime::now().into()).since(start).approximate()
+}
+
+/// `in 5m`, `now` or `5m ago`.
+pub(crate) fn when(time: Timestamp) -> String {
+    let now = Timestamp::from(SystemTime::now());
+    // Rounded, so that what was asked for as `8m` does not read back as `7m59s`.
+    let half = Duration::from_millis(500);
+    match (time.since(now) + half, now.since(time) + half) {
+        (ahead, _) if ahead.millis() >= 1000 => format!("in {}", ahead.approximate()),
+        (_, behind) if behind.millis() >= 2000 => format!("{} ago", behind.approximate()),
+        _ => "now".to_owned(),
+    }
+}
+
+/// Where a job's time has gone.
+pub(crate) fn times(Times { queue_s, boot_s, pull_s, start_s, run_s }: Times) -> String {
+    let parts = [
+        ("queue", queue_s),
+        ("boot", boot_s),
+        ("pull", pull_s),
+        ("start", start_s),
+        ("run", run_s),
+    ];
+    let length =
+        |seconds: f64| Duration::from_millis((seconds * 1000.0).round() as u64).approximate();
+    parts.map(|(name, seconds)| format!("{name} {}", length(seconds))).join(", ")
 }
 
 /// `1200/5000 (24%)`, or as much of that as is known.

@@ -22,7 +22,9 @@ mod units;
 pub use names::{AttemptId, JobId, KindName, PoolName, Project};
 pub use progress::{Metric, Progress};
 pub use reason::{Budget, Cause, Reason, exit};
-pub use record::{Attempt, Cost, Job, Limits, Needs, Route, RouteReason, State};
+pub use record::{
+    Attempt, Cost, Job, Limits, Needs, Route, RouteReason, State, Times, exact_image,
+};
 pub use resources::Resources;
 pub use spec::{Command, EnvName, JobSpec, Priority};
 pub use time::{Duration, Timestamp};

@@ -29,6 +29,14 @@ pub enum Reason {
     NodesTooSmall,
     /// The node with room is being kept for a larger job that has waited longer.
     NodeHeld,
+    /// A node is on its way for this job.
+    NodeBooting,
+    /// The provider has no node to give, or the account's quota allows none.
+    OutOfStock,
+    /// The provider cannot be reached, or refuses for another reason.
+    ProviderError,
+    /// The pool is paused, by an operator or after its nodes failed to boot.
+    PoolPaused,
     /// The job will be tried again after a pause.
     Backoff,
     /// The last attempt may still be running, so the next waits until it cannot be.
@@ -59,6 +67,8 @@ pub enum Reason {
     Configuration,
     /// The node was removed or shut down.
     NodeLost,
+    /// The node could not hand over its GPUs, and is quarantined.
+    NodeBroken,
     /// The pod was evicted, preempted or deleted, or the worker was told to stop.
     Evicted,
     /// The pod or worker process is gone without a result.
@@ -92,6 +102,7 @@ impl Reason {
         match self {
             Self::ExitCode | Self::OutOfMemory => Some(Budget::Job),
             Self::NodeLost
+            | Self::NodeBroken
             | Self::Evicted
             | Self::Lost
             | Self::LeaseExpired

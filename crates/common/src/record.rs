@@ -38,6 +38,9 @@ pub struct Job {
     pub pool: PoolName,
     /// The image it runs in, where its pool uses images.
     pub image: Option<String>,
+    /// What `image` pointed to when the job was accepted. Every attempt runs exactly this.
+    #[serde(default)]
+    pub image_digest: Option<String>,
     /// Why it went to that pool.
     pub route: Route,
     /// What it asked for.
@@ -68,6 +71,9 @@ pub struct Job {
     pub started_at: Option<Timestamp>,
     /// When it reached its final state.
     pub finished_at: Option<Timestamp>,
+    /// Where its time has gone.
+    #[serde(default)]
+    pub times: Times,
     /// What its ended attempts cost, where its pool has a price.
     pub cost: Option<Cost>,
 }
@@ -76,6 +82,11 @@ impl Job {
     /// The latest attempt's id.
     pub fn last_attempt(&self) -> Option<AttemptId> {
         self.attempts.last().map(|attempt| AttemptId { job: self.id, number: attempt.number })
+    }
+
+    /// The image as nodes are to pull it.
+    pub fn exact_image(&self) -> Option<String> {
+        Some(exact_image(self.image.as_deref()?, self.image_digest.as_deref()))
     }
 
     /// Sets `reason` and `message` together.
@@ -97,6 +108,29 @@ impl Job {
             _ => exit::INFRASTRUCTURE,
         }
     }
+}
+
+/// A reference with its digest, where that is known.
+pub fn exact_image(image: &str, digest: Option<&str>) -> String {
+    match digest {
+        Some(digest) if !image.contains('@') => format!("{image}@{digest}"),
+        _ => image.to_owned(),
+    }
+}
+
+/// Where a job's time has gone, over all its attempts, in seconds. The parts add up to its age.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Times {
+    /// Waiting for its turn, for stock, or between attempts.
+    pub queue_s: f64,
+    /// Waiting for its node to boot, show its GPUs and pass its check.
+    pub boot_s: f64,
+    /// Waiting for its image, on a node that was ready and did not have it.
+    pub pull_s: f64,
+    /// Starting its pod and worker.
+    pub start_s: f64,
+    /// Running its command.
+    pub run_s: f64,
 }
 
 /// Where a job is in its life.
@@ -192,6 +226,8 @@ pub enum RouteReason {
     Size,
     /// The pool that it named.
     Pool,
+    /// Another pool of its kind, because its own could not get nodes.
+    Fallback,
     /// A rule from a later release.
     #[serde(other)]
     #[schemars(skip)]
@@ -211,6 +247,12 @@ pub struct Attempt {
     pub resources: Resources,
     /// When it was given its node.
     pub placed_at: Timestamp,
+    /// How much of the wait before that was for the node to come up.
+    #[serde(default)]
+    pub boot: Duration,
+    /// When the node was known to have the image. On a warm node, that is `placed_at`.
+    #[serde(default)]
+    pub pulled_at: Option<Timestamp>,
     /// When its command started.
     pub started_at: Option<Timestamp>,
     /// When it ended.

@@ -1,7 +1,7 @@
 //! Instants and lengths of time, to the millisecond.
 
 use std::fmt;
-use std::ops::Add;
+use std::ops::{Add, Sub};
 use std::str::FromStr;
 
 use crate::text::{scale, split_number, written_as_text};
@@ -29,6 +29,21 @@ impl Duration {
     /// That many minutes.
     pub const fn minutes(count: u64) -> Self {
         Self(count * MINUTE)
+    }
+
+    /// That many milliseconds.
+    pub const fn from_millis(count: u64) -> Self {
+        Self(count)
+    }
+
+    /// The length in milliseconds.
+    pub const fn millis(self) -> u64 {
+        self.0
+    }
+
+    /// This length, doubled `times` times, and no more than `limit`.
+    pub fn doubled(self, times: u32, limit: Self) -> Self {
+        Self(self.0.saturating_mul(1 << times.min(32))).min(limit)
     }
 
     /// The same length as the standard library's type.
@@ -115,6 +130,16 @@ written_as_text!(Duration, {"type": "string", "examples": ["90s", "2h", "1h30m"]
 pub struct Timestamp(u64);
 
 impl Timestamp {
+    /// That many milliseconds after the start of 1970.
+    pub const fn from_millis(count: u64) -> Self {
+        Self(count)
+    }
+
+    /// The milliseconds since the start of 1970.
+    pub const fn millis(self) -> u64 {
+        self.0
+    }
+
     /// The time that has passed from `earlier` to this instant, or none if it is not earlier.
     pub fn since(self, earlier: Self) -> Duration {
         Duration(self.0.saturating_sub(earlier.0))
@@ -133,6 +158,14 @@ impl Add<Duration> for Timestamp {
 
     fn add(self, duration: Duration) -> Self {
         Self(self.0.saturating_add(duration.0))
+    }
+}
+
+impl Sub<Duration> for Timestamp {
+    type Output = Self;
+
+    fn sub(self, duration: Duration) -> Self {
+        Self(self.0.saturating_sub(duration.0))
     }
 }
 

@@ -1,10 +1,11 @@
 //! The dispatcher: an engine that owns all state, and the adapters around it.
 //!
 //! Adapters send what has happened to the engine. It asks the planner what follows, commits that
-//! with one sync, and only then replies, publishes and tells executors what to do.
+//! with one sync, and only then replies, publishes and tells executors and providers what to do.
 //!
 //! This crate's Rust API is internal to Stoker and may change in any release.
 
+mod announce;
 mod api;
 mod data_dir;
 mod engine;
@@ -12,8 +13,11 @@ mod executor;
 mod logs;
 mod metrics;
 mod nats;
+mod provider;
+mod registry;
 mod store;
 mod vault;
+mod words;
 
 use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -94,7 +98,7 @@ impl Dispatcher {
     /// Opens the store, adopts what is running, and starts serving.
     pub async fn start(options: Options) -> Result<Self, Error> {
         let Options { mut config, listen, data_dir, token, worker } = options;
-        let data_dir = DataDir::open(&data_dir).await?;
+        let (folder, data_dir) = (data_dir.clone(), DataDir::open(&data_dir).await?);
         let listener = TcpListener::bind(listen).await.map_err(Error::when(format!(
             "cannot listen on {listen}; choose another address with --listen"
         )))?;
@@ -123,7 +127,7 @@ impl Dispatcher {
         let (mut engine, handle) =
             Engine::new(config.clone(), store.clone(), vault.clone(), logs.clone(), meta)?;
 
-        let mut adapters = JoinSet::new();
+        let (mut adapters, mut providers) = (JoinSet::new(), Vec::new());
         for kind in kinds {
             let link = executor::Link {
                 config: config.clone(),
@@ -145,11 +149,25 @@ impl Dispatcher {
                     let cluster =
                         executor::kubernetes::Cluster::connect(&config, instance.clone(), address)
                             .await?;
+                    let cluster = Arc::new(cluster);
+                    for (name, pool) in config.pools_on(kind) {
+                        let task = provider::task(provider::Link {
+                            name,
+                            pool,
+                            cluster: &cluster,
+                            data_dir: &folder,
+                            engine: handle.clone(),
+                            orders: engine.attach_provider(name),
+                        })?;
+                        providers.extend(task);
+                    }
                     adapters.spawn(executor::kubernetes::run(link, cluster, orders))
                 }
             };
         }
+        adapters.spawn(registry::serve(handle.clone(), engine.attach_registries()));
         let engine_thread = engine.start()?;
+        providers.into_iter().for_each(|task| drop(adapters.spawn(task)));
 
         let state = api::Shared {
             config,

@@ -7,8 +7,9 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::{Registry, Unit};
-use stoker_common::Job;
-use stoker_common::api::PoolStatus;
+use stoker_common::api::{NodeState, PoolStatus};
+use stoker_common::{Job, PoolName, Reason};
+use stoker_planner::Notice;
 
 type Labels<const N: usize> = [(&'static str, String); N];
 
@@ -17,6 +18,10 @@ pub(crate) struct Metrics {
     queued: Family<Labels<1>, Gauge>,
     running: Family<Labels<1>, Gauge>,
     finished: Family<Labels<3>, Counter>,
+    nodes: Family<Labels<2>, Gauge>,
+    paused: Family<Labels<1>, Gauge>,
+    node_failures: Family<Labels<1>, Counter>,
+    provider_failures: Family<Labels<2>, Counter>,
     commits: Histogram,
     store_size: Gauge,
 }
@@ -28,6 +33,10 @@ impl Metrics {
             queued: Family::default(),
             running: Family::default(),
             finished: Family::default(),
+            nodes: Family::default(),
+            paused: Family::default(),
+            node_failures: Family::default(),
+            provider_failures: Family::default(),
             commits: Histogram::new(exponential_buckets(0.0005, 2.0, 12)),
             store_size: Gauge::default(),
         };
@@ -38,6 +47,14 @@ impl Metrics {
             "jobs_finished",
             "Jobs that have reached a final state",
             metrics.finished.clone(),
+        );
+        registry.register("nodes", "Nodes in each state", metrics.nodes.clone());
+        registry.register("pool_paused", "Whether a pool is paused", metrics.paused.clone());
+        registry.register("node_failures", "Nodes quarantined", metrics.node_failures.clone());
+        registry.register(
+            "provider_failures",
+            "Orders that a provider did not carry out",
+            metrics.provider_failures.clone(),
         );
         registry.register_with_unit(
             "commit_duration",
@@ -69,11 +86,32 @@ impl Metrics {
         }
     }
 
+    pub(crate) fn noticed(&self, pool: &PoolName, notice: &Notice) {
+        let pool = ("pool", pool.to_string());
+        match notice {
+            Notice::NodeFailed(_) => drop(self.node_failures.get_or_create_owned(&[pool]).inc()),
+            Notice::Trouble(cause)
+                if matches!(cause.reason, Reason::OutOfStock | Reason::ProviderError) =>
+            {
+                let labels = [pool, ("reason", cause.reason.to_string())];
+                self.provider_failures.get_or_create_owned(&labels).inc();
+            }
+            _ => {}
+        }
+    }
+
     pub(crate) fn render(&self, pools: &[PoolStatus], store_size: u64) -> String {
         for pool in pools {
             let labels = [("pool", pool.name.to_string())];
             self.queued.get_or_create_owned(&labels).set(pool.queued as i64);
             self.running.get_or_create_owned(&labels).set(pool.running as i64);
+            self.paused.get_or_create_owned(&labels).set(pool.paused.is_some().into());
+            self.node_failures.get_or_create_owned(&labels);
+            for state in NodeState::ALL {
+                let count = pool.nodes.iter().filter(|node| node.state == state).count();
+                let labels = [("pool", pool.name.to_string()), ("state", state.to_string())];
+                self.nodes.get_or_create_owned(&labels).set(count as i64);
+            }
         }
         self.store_size.set(store_size as i64);
         let mut text = String::new();

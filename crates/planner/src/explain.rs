@@ -1,20 +1,18 @@
-//! Read-only views of the planner. They use placement's own verdicts, so they cannot disagree with
-//! it.
+//! Read-only views of a job. They use placement's own verdicts, so they cannot disagree with it.
 
-use std::collections::BTreeMap;
-
-use stoker_common::api::{Explanation, NodeStatus, NodeVerdict, PoolStatus};
-use stoker_common::config::Pool;
-use stoker_common::{Cause, Job, JobId, PoolName, Resources, State};
+use stoker_common::api::{Explanation, NodeVerdict};
+use stoker_common::{Cause, Job, JobId, Reason, State};
 
 use crate::queue::Class;
-use crate::{Entry, Node, Planner, placement};
+use crate::roster::{Life, NodeRecord};
+use crate::{Entry, Planner, times};
 
 impl Planner {
     /// An unfinished job's record now: with its latest progress, and why it waits.
     pub fn job(&self, id: JobId) -> Option<Job> {
         let mut job = self.jobs.get(&id)?.job.clone();
         self.say_why_it_waits(&mut job);
+        job.times = times::of(&job, self.booting_since(id), self.now);
         Some(job)
     }
 
@@ -29,6 +27,11 @@ impl Planner {
                 node: node.name.clone(),
                 message: fit.describe(node),
             }));
+            let unseen =
+                self.owned_by(&class.pool).filter(|(node, _)| self.fleet.node(node).is_none());
+            nodes.extend(unseen.filter_map(|(node, _)| {
+                Some(NodeVerdict { node: node.clone(), message: self.obstacle(&class.pool, node)? })
+            }));
         }
         Some(Explanation {
             job: self.job(id)?,
@@ -37,55 +40,45 @@ impl Planner {
         })
     }
 
-    /// Every pool's nodes and load.
-    pub fn pools(&self) -> Vec<PoolStatus> {
-        let mut queued = BTreeMap::<_, usize>::new();
-        for entry in self.jobs.values().filter(|entry| entry.job.state == State::Queued) {
-            *queued.entry(&entry.job.pool).or_default() += 1;
-        }
-        let status = |(name, pool): (&PoolName, &Pool)| PoolStatus {
-            name: name.clone(),
-            executor: pool.executor,
-            node: pool.node,
-            max: pool.max,
-            slots: pool.slots,
-            price: pool.price,
-            currency: self.config.currency.clone(),
-            queued: queued.get(name).copied().unwrap_or(0),
-            running: self.fleet.attempts_in(name) as usize,
-            nodes: self
-                .fleet
-                .nodes_of(name)
-                .map(|(node, obstacle)| self.node_status(pool, node, obstacle))
-                .collect(),
-            message: self.fleet.trouble(name).map(str::to_owned).or_else(|| {
-                placement::unmatched(pool).filter(|_| self.fleet.nodes_of(name).next().is_none())
-            }),
-        };
-        self.config.pools.iter().map(status).collect()
+    /// The node that is not ready yet and that a queued job is counting on.
+    fn awaited_node(&self, id: JobId) -> Option<(&String, &NodeRecord)> {
+        let awaited = self.roster.get_key_value(self.bound.get(&id)?);
+        awaited.filter(|(_, record)| record.life != Life::Ready)
     }
 
-    fn node_status(&self, pool: &Pool, node: &Node, obstacle: Option<&str>) -> NodeStatus {
-        let is_small = !pool.usable().fits_in(node.allocatable);
-        let small = is_small.then(|| {
-            format!("is smaller than the config declares, which leaves jobs {}", pool.usable())
-        });
-        NodeStatus {
-            name: node.name.clone(),
-            ready: obstacle.is_none(),
-            message: obstacle.map(str::to_owned).or(small),
-            allocatable: Some(node.allocatable)
-                .filter(|offer| offer.cpus != Resources::UNLIMITED.cpus),
-            allocated: self.fleet.allocated(node),
-            other: node.other,
-        }
+    pub(crate) fn booting_since(&self, id: JobId) -> Option<stoker_common::Timestamp> {
+        self.awaited_node(id).filter(|(_, it)| it.ready_at.is_none()).map(|(_, it)| it.since)
     }
 
     pub(crate) fn wait_of(&self, entry: &Entry) -> Option<Cause> {
-        self.queue.wait(&Class::of(&entry.job)).filter(|_| entry.is_in_queue()).cloned()
+        if !entry.is_in_queue() {
+            return None;
+        }
+        let pool = &entry.job.pool;
+        let Some((node, record)) = self.awaited_node(entry.job.id) else {
+            return self.queue.wait(&Class::of(&entry.job)).cloned();
+        };
+        if record.life == Life::Requested {
+            if let Some(fault) = self.provider_trouble(pool) {
+                let message = format!("{pool} cannot get nodes: {}; trying again", fault.message);
+                return Some(Reason::ProviderError.because(message));
+            }
+            // Until the provider has made a machine, nothing shows that the shortage is over.
+            if let Some(setback) = self.ledger(pool).recent_setback(self.now) {
+                let Cause { reason, message } = &setback.cause;
+                return Some(
+                    reason.because(format!("{pool} could not get nodes: {message}; asking again")),
+                );
+            }
+        }
+        let (state, pull) = (self.obstacle(pool, node)?, self.caches.get(node));
+        let pull = pull.and_then(|cache| cache.pulling()).map(|_| ", and is pulling an image");
+        let node = if record.life < Life::Joined { "a new node" } else { node };
+        let message = format!("waiting for {pool}: {node} {state}{}", pull.unwrap_or_default());
+        Some(Reason::NodeBooting.because(message))
     }
 
-    /// The reason for waiting belongs to a whole class, so it is added on the way out, not stored.
+    /// The reason for waiting changes with every node, so it is added on the way out, not stored.
     pub(crate) fn say_why_it_waits(&self, job: &mut Job) {
         if job.state == State::Queued && job.reason.is_none() {
             job.set_cause(self.jobs.get(&job.id).and_then(|entry| self.wait_of(entry)));

@@ -1,11 +1,11 @@
 //! The nodes that executors have reported, and what attempts hold on them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use stoker_common::{Attempt, PoolName, Resources};
+use stoker_common::{Attempt, JobId, PoolName, Resources};
 
 /// A machine that can run attempts.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Node {
     /// Unique among all executors' nodes.
     pub name: String,
@@ -19,13 +19,31 @@ pub struct Node {
     pub other: Resources,
     /// The most attempts that it can run at once.
     pub max_attempts: u32,
+    /// What its provider knows it by.
+    pub provider_id: Option<String>,
+    /// The part of `other` that every node of its kind has.
+    pub daemons: Resources,
+    /// The part of `other` that is Stoker's own, and is on its way out.
+    pub leaving: Resources,
+    /// How many pods that are not Stoker's would be harmed if it were removed.
+    pub guests: u32,
+    /// Whether Stoker has cordoned it.
+    pub is_cordoned: bool,
+    /// The images that it lists, by tag and by digest.
+    pub images: Vec<String>,
+    /// Whether that list may have been cut short.
+    pub has_more_images: bool,
+    /// Whether its disk is nearly full.
+    pub disk_pressure: bool,
+    /// Whether it has yet to pull the image that installs its GPU driver.
+    pub awaits_driver: bool,
 }
 
 /// What Stoker's attempts hold on one node.
 #[derive(Default)]
 struct Load {
     resources: Resources,
-    attempts: u32,
+    jobs: BTreeSet<JobId>,
 }
 
 /// Attempts are counted apart from nodes, because after a restart they are known first.
@@ -55,20 +73,55 @@ impl Fleet {
         self.trouble.get(pool)?.as_deref()
     }
 
-    pub(crate) fn hold(&mut self, attempt: &Attempt) {
+    /// Whether the executor has reported every node of the pool, so that an absence means something.
+    pub(crate) fn is_seen(&self, pool: &PoolName) -> bool {
+        self.trouble.get(pool) == Some(&None)
+    }
+
+    /// Takes a fresh count over that of the watch, until the executor reports the node again.
+    pub(crate) fn note_guests(&mut self, name: &str, guests: u32) {
+        self.nodes.get_mut(name).into_iter().for_each(|node| node.guests = guests);
+    }
+
+    pub(crate) fn node(&self, name: &str) -> Option<&Node> {
+        self.nodes.get(name)
+    }
+
+    pub(crate) fn nodes(&self) -> impl Iterator<Item = &Node> {
+        self.nodes.values()
+    }
+
+    pub(crate) fn jobs_on(&self, node: &str) -> impl Iterator<Item = JobId> + use<'_> {
+        self.loads.get(node).into_iter().flat_map(|load| load.jobs.iter().copied())
+    }
+
+    pub(crate) fn is_loaded(&self, node: &str) -> bool {
+        self.loads.contains_key(node)
+    }
+
+    /// Whether anything runs there that must not be lost.
+    pub(crate) fn is_occupied(&self, node: &str) -> bool {
+        self.is_loaded(node) || self.node(node).is_some_and(|node| node.guests > 0)
+    }
+
+    pub(crate) fn busy_nodes(&self, pool: &PoolName) -> impl Iterator<Item = &String> {
+        self.busy.get(pool).into_iter().flat_map(BTreeMap::keys)
+    }
+
+    pub(crate) fn hold(&mut self, job: JobId, attempt: &Attempt) {
         let Some(node) = &attempt.node else { return };
         let load = self.loads.entry(node.clone()).or_default();
         load.resources = load.resources + attempt.resources;
-        load.attempts += 1;
+        load.jobs.insert(job);
         *self.busy.entry(attempt.pool.clone()).or_default().entry(node.clone()).or_default() += 1;
     }
 
-    pub(crate) fn release(&mut self, attempt: &Attempt) {
+    pub(crate) fn release(&mut self, job: JobId, attempt: &Attempt) {
         let Some(node) = &attempt.node else { return };
         match self.loads.get_mut(node) {
-            Some(load) if load.attempts > 1 => {
-                (load.resources, load.attempts) =
-                    (load.resources - attempt.resources, load.attempts - 1)
+            Some(load) if load.jobs.len() > 1 => {
+                load.resources = load.resources - attempt.resources;
+                load.jobs.remove(&job);
             }
             _ => drop(self.loads.remove(node)),
         }
@@ -93,7 +146,7 @@ impl Fleet {
     }
 
     pub(crate) fn has_room_for_an_attempt(&self, node: &Node) -> bool {
-        self.loads.get(&node.name).map_or(0, |load| load.attempts) < node.max_attempts
+        self.loads.get(&node.name).map_or(0, |load| load.jobs.len()) < node.max_attempts as usize
     }
 
     pub(crate) fn attempts_in(&self, pool: &PoolName) -> u32 {

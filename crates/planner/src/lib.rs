@@ -2,74 +2,138 @@
 //!
 //! [`route`] picks a job's pool when it is submitted. [`Planner::step`] then takes what has
 //! happened and the time, and returns a [`Plan`]: what to commit, and what to do once that is
-//! durable. The planner knows no executor by name.
+//! durable. The planner knows no executor or provider by name, only what each can do.
 //!
 //! This crate's Rust API is internal to Stoker and may change in any release.
 
+mod alarm;
+mod boot;
+mod chores;
+mod control;
+mod demand;
 mod entry;
 mod explain;
 mod fleet;
+mod images;
+mod ledger;
 mod lifecycle;
+mod machines;
 mod messages;
 mod placement;
+mod provision;
 mod queue;
+mod release;
+mod roster;
 mod routing;
+mod saving;
+mod schedule;
 mod share;
+mod status;
+mod supply;
+mod times;
+mod warm;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use stoker_common::config::Config;
-use stoker_common::{JobId, Resources, Timestamp};
+use stoker_common::{AttemptId, JobId, PoolName, Reason, Resources, Timestamp};
 
+pub use chores::{Chore, Task, Work};
 pub use entry::{Entry, Standing};
 pub use fleet::Node;
-pub use messages::{Action, Effect, Input, Plan, Stage, Status};
-pub use routing::{record, route};
+pub use ledger::PoolRecord;
+pub use messages::{Action, Effect, Input, Notice, Plan, Stage, Status};
+pub use provision::{Fault, FaultKind, Identity, Listing, Machine, MachineState, Order};
+pub use roster::NodeRecord;
+pub use routing::{record, route, route_announcement};
+pub use saving::Stored;
+pub use schedule::check_schedules;
+pub use warm::Announcement;
 
+use alarm::Alarm;
 use fleet::Fleet;
 use queue::Queue;
+
+/// A job that falls back, or a node that is recalled, calls for another round of placement.
+const ROUNDS: usize = 4;
 
 /// Every unfinished job and every known node.
 pub struct Planner {
     config: Arc<Config>,
+    /// The time of the last step.
+    now: Timestamp,
     jobs: BTreeMap<JobId, Entry>,
     // The next three are indexes over `jobs`, kept in step by `insert` and `remove`.
     queue: Queue,
     fleet: Fleet,
     deadlines: BTreeSet<(Timestamp, JobId)>,
-    /// Room kept on nodes for jobs that have waited long. Each placement works it out anew, so it
-    /// is never stored.
+
+    roster: BTreeMap<String, NodeRecord>,
+    ledgers: BTreeMap<PoolName, PoolRecord>,
+    /// Those two as they were last committed.
+    saved: Stored,
+
+    // These are found again after a restart.
+    supplies: BTreeMap<PoolName, supply::Supply>,
+    caches: BTreeMap<String, images::Cache>,
+    /// What each tag that is kept warm points to. `None` if it could not be looked up.
+    digests: BTreeMap<String, Option<String>>,
+    timers: Vec<warm::Timer>,
+    told: chores::Told,
+
+    // These are worked out anew whenever the planner settles.
+    /// Room kept on nodes for jobs that have waited long.
     holds: BTreeMap<String, Resources>,
-    /// Whether anything has happened that could let a queued job start.
+    /// The node that each of the next few queued jobs can count on.
+    bound: BTreeMap<JobId, String>,
+    release_times: BTreeMap<String, Timestamp>,
+    alarm: Alarm,
+
+    /// Whether anything has happened that could change what runs where, or which nodes there are.
     unsettled: bool,
     plan: Plan,
 }
 
 impl Planner {
-    /// Takes up the jobs that were unfinished at the last commit. The first step's plan adopts
-    /// their attempts.
-    pub fn new(config: Arc<Config>, unfinished: Vec<Entry>, now: Timestamp) -> Self {
+    /// Takes up where the last commit left off. The first step's plan adopts what was running.
+    pub fn new(config: Arc<Config>, mut stored: Stored, now: Timestamp) -> Self {
+        let unfinished = std::mem::take(&mut stored.jobs);
         let mut planner = Self {
-            config,
+            now,
             jobs: BTreeMap::new(),
             queue: Queue::default(),
             fleet: Fleet::default(),
             deadlines: BTreeSet::new(),
+            roster: BTreeMap::new(),
+            ledgers: BTreeMap::new(),
+            saved: stored,
+            supplies: BTreeMap::new(),
+            caches: BTreeMap::new(),
+            digests: BTreeMap::new(),
+            timers: warm::Timer::all(&config, now),
+            told: chores::Told::default(),
             holds: BTreeMap::new(),
+            bound: BTreeMap::new(),
+            release_times: BTreeMap::new(),
+            alarm: Alarm::default(),
             unsettled: true,
             plan: Plan::default(),
+            config: config.clone(),
         };
         for mut entry in unfinished {
             entry.restart_clocks(now);
             planner.plan.effects.extend(entry.effects_to_resume());
             planner.insert(entry);
         }
+        planner.restore(now);
+        config.pools.keys().for_each(|pool| planner.look_up_tags(pool));
         planner
     }
 
-    /// Applies `inputs` in order, acts on deadlines that have passed, and places what fits.
+    /// Applies `inputs` in order, acts on deadlines that have passed, and settles what follows.
     pub fn step(&mut self, inputs: impl IntoIterator<Item = Input>, now: Timestamp) -> Plan {
+        self.now = now;
         for input in inputs {
             self.apply(input, now);
         }
@@ -78,17 +142,37 @@ impl Planner {
             let wait = self.jobs.get(&id).and_then(|entry| self.wait_of(entry));
             self.change(id, now, |job| job.deadline_passed(wait));
         }
-        if self.unsettled {
-            self.place(now);
+        if self.unsettled || self.alarm.time().is_some_and(|time| time <= now) {
+            self.settle(now);
         }
         let mut plan = std::mem::take(&mut self.plan);
         plan.events.iter_mut().for_each(|job| self.say_why_it_waits(job));
         plan
     }
 
+    fn settle(&mut self, now: Timestamp) {
+        self.alarm = Alarm::default();
+        self.advance_nodes(now);
+        self.time_boots(now);
+        self.follow_timers(now);
+        for _ in 0..ROUNDS {
+            self.place(now);
+            if !self.forecast(now) {
+                break;
+            }
+        }
+        self.release_idle(now);
+        self.pull_images(now);
+        self.give_orders(now);
+        self.hand_out_chores();
+        self.save();
+        self.unsettled = false;
+    }
+
     /// When `step` must be called again even if nothing happens.
     pub fn next_deadline(&self) -> Option<Timestamp> {
-        self.deadlines.first().map(|&(deadline, _)| deadline)
+        let job = self.deadlines.first().map(|&(deadline, _)| deadline);
+        job.into_iter().chain(self.alarm.time()).min()
     }
 
     /// An unfinished job.
@@ -97,16 +181,25 @@ impl Planner {
     }
 
     fn apply(&mut self, input: Input, now: Timestamp) {
+        // What a worker or its executor says unsettles things only if it changes the job's phase.
+        let is_routine =
+            matches!(input, Input::Claim { .. } | Input::Renew { .. } | Input::Observed { .. });
+        self.unsettled |= !is_routine;
         match input {
             Input::Submit { number, job } => {
+                if let (Some(image), Some(digest), None) =
+                    (&job.image, &job.image_digest, job.retry_of)
+                {
+                    self.resolved(image.clone(), Some(digest.clone()));
+                }
                 let entry = Entry::new(number, *job, now);
                 self.plan.events.push(entry.job.clone());
                 self.plan.changed.insert(entry.job.id, entry.clone());
                 self.insert(entry);
-                self.unsettled = true;
             }
             Input::Cancel(id) => self.change(id, now, |job| job.cancel()),
             Input::Claim { attempt, worker } => {
+                self.note_running(attempt, now);
                 self.change(attempt.job, now, |job| job.claim(attempt, worker))
             }
             Input::Renew { attempt, worker, progress } => {
@@ -116,25 +209,46 @@ impl Planner {
                 self.change(attempt.job, now, |job| job.finish(attempt, &worker, report));
             }
             Input::Observed { attempt, status } => {
+                if matches!(status, Status::Starting(Stage::Connecting, _)) {
+                    self.note_running(attempt, now);
+                }
                 self.change(attempt.job, now, |job| job.observe(attempt, status))
             }
-            Input::NodeSeen(node) => {
-                self.fleet.see(node);
-                self.unsettled = true;
+            Input::NodeSeen(node) => self.see_node(*node, now),
+            Input::NodeGone(name) => self.forget_node(&name),
+            Input::PoolTrouble { pool, message } => self.fleet.set_trouble(pool, message),
+            Input::TaskEnded { node, id, outcome } => {
+                self.pull_ended(&node, &id, outcome.clone(), now);
+                self.step_ended(&node, &id, outcome, now);
             }
-            Input::NodeGone(name) => {
-                self.fleet.forget(&name);
-                self.unsettled = true;
-            }
-            Input::PoolTrouble { pool, message } => {
-                self.fleet.set_trouble(pool, message);
-                self.unsettled = true;
-            }
+            Input::Cordoned { node, since, guests } => self.cordoned(&node, since, guests, now),
+            Input::Listed { pool, listing } => self.listed(&pool, listing, now),
+            Input::Answered { pool, answer } => self.answered(&pool, answer, now),
+            Input::Resolved { image, digest } => self.resolved(image, digest),
+            Input::Announce(announcement) => self.announce(announcement),
+            Input::Retract { project, id } => self.retract(&project, &id),
+            Input::ControlPool(pool, control) => self.control_pool(&pool, control, now),
+            Input::ControlNode(node, control) => self.control_node(&node, control, now),
             Input::ClockJumped => {
                 for id in self.jobs.keys().copied().collect::<Vec<_>>() {
                     self.change(id, now, |job| job.entry.restart_clocks(now));
                 }
+                let steps = self.roster.values_mut().filter_map(|record| record.step.as_mut());
+                steps.for_each(|step| step.since = now);
+                self.timers.iter_mut().for_each(|timer| timer.rewind(now));
             }
+        }
+    }
+
+    /// An attempt's container has started, so its node has its image.
+    fn note_running(&mut self, attempt: AttemptId, now: Timestamp) {
+        let entry = self.jobs.get(&attempt.job).filter(|it| it.job.last_attempt() == Some(attempt));
+        let cold = entry.and_then(|entry| {
+            let attempt = entry.live_attempt().filter(|it| it.pulled_at.is_none())?;
+            attempt.node.clone().zip(entry.job.exact_image())
+        });
+        if let Some((node, image)) = cold {
+            self.image_arrived(&node, &image, now);
         }
     }
 
@@ -147,7 +261,9 @@ impl Planner {
     ) {
         let Some(mut entry) = self.remove(id) else { return };
         let was = std::mem::discriminant(&entry.phase);
+        let node = entry.live_attempt().and_then(|attempt| attempt.node.clone());
         transition(&mut lifecycle::Change {
+            booting_since: self.booting_since(id).filter(|_| entry.is_in_queue()),
             entry: &mut entry,
             config: &self.config,
             fleet: &self.fleet,
@@ -155,6 +271,16 @@ impl Planner {
             now,
         });
         self.unsettled |= was != std::mem::discriminant(&entry.phase);
+        if let (Some(node), None, Some(ended)) =
+            (node, entry.live_attempt(), entry.job.attempts.last())
+        {
+            if let Some(record) = self.roster.get_mut(&node) {
+                record.freed_at = now;
+            }
+            if let (Some(Reason::NodeBroken), Some(message)) = (ended.reason, &ended.message) {
+                self.quarantine(&node, &format!("failed job {id}: {message}"), now);
+            }
+        }
         if !entry.job.state.is_final() {
             self.insert(entry);
         }
@@ -165,7 +291,7 @@ impl Planner {
             self.queue.add(&entry);
         }
         if let Some(attempt) = entry.live_attempt() {
-            self.fleet.hold(attempt);
+            self.fleet.hold(entry.job.id, attempt);
         }
         self.deadlines
             .extend(entry.deadline(&self.config).map(|deadline| (deadline, entry.job.id)));
@@ -178,7 +304,7 @@ impl Planner {
             self.queue.remove(&entry);
         }
         if let Some(attempt) = entry.live_attempt() {
-            self.fleet.release(attempt);
+            self.fleet.release(id, attempt);
         }
         if let Some(deadline) = entry.deadline(&self.config) {
             self.deadlines.remove(&(deadline, id));

@@ -10,13 +10,13 @@ use stoker_common::api::ProgressUpdate;
 use stoker_common::config::Config;
 use stoker_common::protocol::{Report, Terms};
 use stoker_common::{
-    Attempt, AttemptId, Budget, Cause, Cost, Duration, Progress, Reason, Resources, State,
-    Timestamp,
+    Attempt, AttemptId, Budget, Cause, Cost, Duration, PoolName, Progress, Reason, Resources,
+    Route, RouteReason, State, Timestamp,
 };
 
 use crate::entry::{Entry, Launching, Phase, Running, Stop};
 use crate::fleet::Fleet;
-use crate::{Action, Plan, Stage, Status, share};
+use crate::{Action, Plan, Stage, Status, share, times};
 
 /// One job, and all that a transition may read and write.
 pub(crate) struct Change<'a> {
@@ -25,11 +25,23 @@ pub(crate) struct Change<'a> {
     pub(crate) fleet: &'a Fleet,
     pub(crate) plan: &'a mut Plan,
     pub(crate) now: Timestamp,
+    /// When the node that it is waiting for was asked for.
+    pub(crate) booting_since: Option<Timestamp>,
+}
+
+/// The node that a job has been given.
+pub(crate) struct Seat {
+    pub(crate) node: String,
+    pub(crate) resources: Resources,
+    /// When the node was asked for, and when it was ready.
+    pub(crate) boot: (Timestamp, Timestamp),
+    pub(crate) has_image: bool,
 }
 
 impl Change<'_> {
-    pub(crate) fn start(&mut self, node: String, resources: Resources) {
+    pub(crate) fn start(&mut self, Seat { node, resources, boot, has_image }: Seat) {
         let Phase::Queued { since: queued_since } = self.entry.phase else { return };
+        self.booting_since = None;
         let terms = Terms { lease: self.config.attempts.lease, grace: self.config.attempts.grace };
         let cause = Reason::Launching.because(format!("placed on {node}"));
         let job = &mut self.entry.job;
@@ -40,6 +52,8 @@ impl Change<'_> {
             node: Some(node),
             resources,
             placed_at: self.now,
+            boot: boot.1.since(boot.0.max(queued_since)),
+            pulled_at: has_image.then_some(self.now),
             started_at: None,
             finished_at: None,
             reason: None,
@@ -55,6 +69,20 @@ impl Change<'_> {
         };
         self.enter(Phase::Launching(launching), State::Starting, Some(cause));
         self.act(Action::Start(Box::new(self.entry.job.clone()), terms));
+    }
+
+    pub(crate) fn reroute(&mut self, pool: PoolName, why: &Cause) {
+        let message = format!("fell back to {pool}, because {}", why.message);
+        self.entry.job.route = Route { reason: RouteReason::Fallback, message };
+        self.entry.job.pool = pool;
+        self.store();
+    }
+
+    pub(crate) fn pulled(&mut self) {
+        if let Some(attempt) = self.entry.job.attempts.last_mut() {
+            attempt.pulled_at = Some(self.now);
+            self.store();
+        }
     }
 
     pub(crate) fn claim(&mut self, attempt: AttemptId, worker: String) {
@@ -279,11 +307,12 @@ impl Change<'_> {
         self.entry.phase = phase;
         self.entry.job.state = state;
         self.entry.job.set_cause(cause);
-        self.plan.events.push(self.entry.job.clone());
         self.store();
+        self.plan.events.push(self.entry.job.clone());
     }
 
     fn store(&mut self) {
+        self.entry.job.times = times::of(&self.entry.job, self.booting_since, self.now);
         self.plan.changed.insert(self.entry.job.id, self.entry.clone());
     }
 

@@ -1,13 +1,13 @@
 //! What goes into a step and what comes out.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
-use stoker_common::api::ProgressUpdate;
+use stoker_common::api::{Control, NodeFailure, NodeState, ProgressUpdate};
 use stoker_common::protocol::{Report, Terms};
-use stoker_common::{AttemptId, Cause, Job, JobId, PoolName, Progress};
+use stoker_common::{AttemptId, Cause, Job, JobId, PoolName, Progress, Project, Timestamp};
 
-use crate::{Entry, Node};
+use crate::{Announcement, Chore, Entry, Fault, Listing, Node, NodeRecord, Order, PoolRecord};
 
 /// Something that has happened. Any of these but `Submit` may arrive twice or late.
 #[derive(Clone, Debug)]
@@ -54,7 +54,7 @@ pub enum Input {
         status: Status,
     },
     /// A node is new or has changed.
-    NodeSeen(Node),
+    NodeSeen(Box<Node>),
     /// A node no longer exists, or is no longer in any pool.
     NodeGone(String),
     /// An executor cannot see a pool, or can again.
@@ -64,6 +64,58 @@ pub enum Input {
         /// What is wrong, if anything.
         message: Option<String>,
     },
+    /// A pull, hook or check has ended.
+    TaskEnded {
+        /// Its node.
+        node: String,
+        /// The id that it was given.
+        id: String,
+        /// A failure says why, with the last of any output.
+        outcome: Result<(), String>,
+    },
+    /// A node takes no new pods, and those on it have been looked at since.
+    Cordoned {
+        /// Which node.
+        node: String,
+        /// The time that came with the chore.
+        since: Timestamp,
+        /// How many pods would die with it.
+        guests: u32,
+    },
+    /// A provider has been asked what it has.
+    Listed {
+        /// For which pool.
+        pool: PoolName,
+        /// What it said.
+        listing: Result<Listing, Fault>,
+    },
+    /// A provider has dealt with its order. Any listing that follows was made after that.
+    Answered {
+        /// For which pool.
+        pool: PoolName,
+        /// How it went.
+        answer: Result<(), Fault>,
+    },
+    /// A tag has been looked up.
+    Resolved {
+        /// The image, as the config or an announcement names it.
+        image: String,
+        /// What it points to, if that could be found out.
+        digest: Option<String>,
+    },
+    /// A job is coming. This replaces any announcement of that project with the same id.
+    Announce(Announcement),
+    /// An announced job is not coming after all.
+    Retract {
+        /// The announcement's project.
+        project: Project,
+        /// Its id.
+        id: String,
+    },
+    /// An operator acts on a pool.
+    ControlPool(PoolName, Control),
+    /// An operator acts on a node.
+    ControlNode(String, Control),
     /// The clock was set or the dispatcher was paused, so a worker's silence means nothing.
     ClockJumped,
 }
@@ -104,10 +156,40 @@ pub struct Plan {
     pub changed: BTreeMap<JobId, Entry>,
     /// A job's record at each change of state, in order. Stored with `changed`.
     pub events: Vec<Job>,
+    /// The nodes to store, or to remove.
+    pub nodes: BTreeMap<String, Option<NodeRecord>>,
+    /// The pools to store.
+    pub pools: BTreeMap<PoolName, PoolRecord>,
     /// Progress to pass on. Not stored.
     pub progress: Vec<ProgressUpdate>,
     /// What to do, in order, once the rest is durable.
     pub effects: Vec<Effect>,
+    /// What executors are then to do to nodes.
+    pub chores: Vec<Chore>,
+    /// What providers are then to do.
+    pub orders: Vec<(PoolName, Order)>,
+    /// The tags to look up.
+    pub lookups: BTreeSet<String>,
+    /// What an operator may want to know. Not stored.
+    pub notices: Vec<(PoolName, Notice)>,
+}
+
+/// News of a pool.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Notice {
+    /// A node is in a new state.
+    NodeIs {
+        /// Its name.
+        node: String,
+        /// That state.
+        state: NodeState,
+    },
+    /// A node has been quarantined.
+    NodeFailed(NodeFailure),
+    /// The provider no longer lists the node with this name.
+    Released(String),
+    /// The pool cannot get nodes, or cannot give one back.
+    Trouble(Cause),
 }
 
 /// Something for a pool's executor to do. Doing it twice is harmless.

@@ -1,21 +1,25 @@
 //! Gives queued jobs to nodes: by priority, then age, letting a job that fits pass one that does
 //! not, until that one has waited long enough to have room held for it.
 
+use std::cmp::Reverse;
+
+use stoker_common::api::PausedBy;
 use stoker_common::config::Pool;
 use stoker_common::{Budget, Cause, Reason, Resources, Timestamp};
 
 use crate::entry::Phase;
+use crate::lifecycle::Seat;
 use crate::queue::Class;
 use crate::{Entry, Node, Planner, routing, share};
 
 /// What one node means for one class of jobs.
-pub(crate) enum Fit<'a> {
+pub(crate) enum Fit {
     /// It can take the job now, which would hold this much and leave that much.
     Yes {
         takes: Resources,
         leaves: Resources,
     },
-    Unavailable(&'a str),
+    Unavailable(String),
     /// The pool already uses its `max` of other nodes.
     BeyondMax,
     /// It could not take the job even if it were empty.
@@ -36,7 +40,7 @@ pub(crate) enum Fit<'a> {
 }
 
 enum Verdict {
-    Place { node: String, takes: Resources },
+    Place(Seat),
     Wait { cause: Cause, hold: Option<(String, Resources)> },
 }
 
@@ -47,8 +51,8 @@ impl Planner {
         while let Some((rank, class)) = heads.pop_first() {
             let Some(entry) = self.jobs.get(&rank.id) else { continue };
             match self.judge(entry, &class, now) {
-                Verdict::Place { node, takes } => {
-                    self.change(rank.id, now, |job| job.start(node, takes));
+                Verdict::Place(seat) => {
+                    self.change(rank.id, now, |job| job.start(seat));
                     heads.extend(self.queue.head(&class).map(|next| (next, class)));
                 }
                 Verdict::Wait { cause, hold } => {
@@ -60,7 +64,6 @@ impl Planner {
                 }
             }
         }
-        self.unsettled = false;
     }
 
     fn judge(&self, entry: &Entry, class: &Class, now: Timestamp) -> Verdict {
@@ -68,22 +71,35 @@ impl Planner {
             Ok(pool) => pool,
             Err(cause) => return Verdict::Wait { cause, hold: None },
         };
+        if self.is_shrinking_blindly(&class.pool, pool) {
+            let message = format!("{} is taking back an order that was not filled", class.pool);
+            return Verdict::Wait { cause: Reason::NoNodes.because(message), hold: None };
+        }
         let fits: Vec<_> = self.fits(class, pool).collect();
 
-        // Packing tightly keeps whole nodes free for large jobs.
         let suspect =
             entry.job.attempts.last().filter(|last| {
                 last.reason.and_then(Reason::budget) == Some(Budget::Infrastructure)
             });
         let suspect = suspect.and_then(|attempt| attempt.node.as_ref());
-        let candidates = fits.iter().filter_map(|(node, fit)| match fit {
-            Fit::Yes { takes, leaves } => {
-                Some(((Some(&node.name) == suspect, leaves.gpus, leaves.cpus), node, takes))
-            }
-            _ => None,
+        let image = entry.job.exact_image().filter(|_| pool.executor.uses_images());
+        let candidates = fits.iter().filter_map(|(node, fit)| {
+            let (&Fit::Yes { takes, leaves }, Some(record)) = (fit, self.roster.get(&node.name))
+            else {
+                return None;
+            };
+            let has_image = image.as_ref().is_none_or(|image| self.has_image(&node.name, image));
+            // Packing tightly keeps whole nodes free for large jobs. Of those that are idle, using
+            // the one freed last lets the others run out their timeouts.
+            let is_idle = !self.fleet.is_loaded(&node.name);
+            let packing = (is_idle, leaves.gpus, Some(leaves.cpus).filter(|_| !is_idle));
+            let preference =
+                (Some(&node.name) == suspect, !has_image, packing, Reverse(record.freed_at));
+            let boot = (record.since, record.ready_at.unwrap_or_default());
+            Some((preference, Seat { node: node.name.clone(), resources: takes, boot, has_image }))
         });
-        if let Some((_, node, &takes)) = candidates.min_by_key(|&(preference, ..)| preference) {
-            return Verdict::Place { node: node.name.clone(), takes };
+        if let Some((_, seat)) = candidates.min_by_key(|&(preference, _)| preference) {
+            return Verdict::Place(seat);
         }
 
         // The node that lacks least is held. It only gains room from then on, so the choice is
@@ -124,6 +140,9 @@ impl Planner {
                 Reason::NoNodes.because(format!("the nodes of {name} cannot be seen: {trouble}"))
             );
         }
+        if self.ledger(name).paused == Some(PausedBy::Operator) {
+            return self.pause_cause(name).map_or(Ok(pool), Err);
+        }
         match pool.slots {
             Some(slots) if self.fleet.attempts_in(name) >= slots => Err(Reason::PoolFull
                 .because(format!("every slot of {name} is in use ({slots} of {slots})"))),
@@ -135,12 +154,12 @@ impl Planner {
         &'a self,
         class: &'a Class,
         pool: &'a Pool,
-    ) -> impl Iterator<Item = (&'a Node, Fit<'a>)> {
-        self.fleet.nodes_of(&class.pool).map(move |(node, obstacle)| {
+    ) -> impl Iterator<Item = (&'a Node, Fit)> {
+        self.fleet.nodes_of(&class.pool).map(move |(node, _)| {
             let takes = share::on_node(class.needs, pool, node);
             let free = node.allocatable - node.other - self.fleet.allocated(node);
             let unheld = free - self.holds.get(&node.name).copied().unwrap_or_default();
-            let fit = match obstacle {
+            let fit = match self.obstacle(&class.pool, &node.name) {
                 Some(obstacle) => Fit::Unavailable(obstacle),
                 None if !takes.fits_in(node.allocatable) => Fit::TooSmall { takes },
                 None if !takes.fits_in(node.allocatable - node.other) => Fit::Taken { takes },
@@ -205,12 +224,12 @@ fn wait_cause(
     }
 }
 
-impl Fit<'_> {
+impl Fit {
     /// The rest of a sentence that starts with the node's name.
     pub(crate) fn describe(&self, node: &Node) -> String {
         match *self {
             Fit::Yes { .. } => "has room".to_owned(),
-            Fit::Unavailable(obstacle) => obstacle.to_owned(),
+            Fit::Unavailable(ref obstacle) => obstacle.clone(),
             Fit::BeyondMax => "is not used, because the pool is at its `max`".to_owned(),
             Fit::TooSmall { takes } => shortfall(node.allocatable, "in all", takes),
             Fit::Taken { takes } => {

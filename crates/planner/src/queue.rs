@@ -5,8 +5,9 @@
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Bound::{Excluded, Unbounded};
 
-use stoker_common::{Cause, Job, JobId, Needs, PoolName};
+use stoker_common::{Cause, Job, JobId, KindName, Needs, PoolName, RouteReason};
 
 use crate::Entry;
 
@@ -15,11 +16,14 @@ use crate::Entry;
 pub(crate) struct Class {
     pub(crate) pool: PoolName,
     pub(crate) needs: Needs,
+    /// The kind whose other pools they may fall back to. `None` if they name their pool.
+    pub(crate) kind: Option<KindName>,
 }
 
 impl Class {
     pub(crate) fn of(job: &Job) -> Self {
-        Self { pool: job.pool.clone(), needs: job.needs }
+        let kind = (job.route.reason != RouteReason::Pool).then(|| job.kind.clone());
+        Self { pool: job.pool.clone(), needs: job.needs, kind }
     }
 }
 
@@ -32,7 +36,7 @@ pub(crate) struct Rank {
 }
 
 impl Rank {
-    fn of(entry: &Entry) -> Self {
+    pub(crate) fn of(entry: &Entry) -> Self {
         Self { priority: Reverse(entry.job.priority), number: entry.number, id: entry.job.id }
     }
 }
@@ -68,6 +72,10 @@ impl Queue {
 
     pub(crate) fn head(&self, class: &Class) -> Option<Rank> {
         self.lines.get(class)?.ranks.first().copied()
+    }
+
+    pub(crate) fn after(&self, class: &Class, rank: Rank) -> Option<Rank> {
+        self.lines.get(class)?.ranks.range((Excluded(rank), Unbounded)).next().copied()
     }
 
     pub(crate) fn wait(&self, class: &Class) -> Option<&Cause> {

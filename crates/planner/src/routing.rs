@@ -1,25 +1,23 @@
 //! Chooses a job's kind, pool and image, or says why there is none.
 
-use stoker_common::api::Resolved;
+use stoker_common::api::{Resolved, WarmRequest};
 use stoker_common::config::{Config, Kind, Pool};
-use stoker_common::document::{Invalid, nearest};
+use stoker_common::document::{Invalid, ensure, nearest};
 use stoker_common::{
     Duration, Job, JobId, JobSpec, KindName, Limits, Needs, PoolName, Progress, Project, Route,
-    RouteReason, State, Timestamp,
+    RouteReason, State, Times, Timestamp,
 };
 
-use crate::share;
+use crate::{Announcement, share};
 
 const DEFAULT_TIMEOUT: Duration = Duration::minutes(24 * 60);
+const DEFAULT_WARMTH: Duration = Duration::minutes(15);
 
 /// Fills in a job's defaults and chooses its pool. It depends on the config alone, so the answer is
 /// the same whether or not any node is running.
 pub fn route(config: &Config, spec: &JobSpec) -> Result<Resolved, Invalid> {
-    let (kind_name, kind) = kind_of(config, spec)?;
-    let candidates: Vec<_> = match &spec.pool {
-        Some(name) => vec![named("pool", name, config.pools.iter(), PoolName::as_str)?],
-        None => kind.pools.iter().filter_map(|name| config.pools.get_key_value(name)).collect(),
-    };
+    let (kind_name, kind) = kind_of(config, spec.kind.as_deref(), spec.model.as_deref())?;
+    let candidates = candidates(config, spec.pool.as_deref(), Some(kind))?;
     let wants_gpu =
         spec.gpu_memory.is_some() || candidates.first().is_some_and(|(_, pool)| pool.node.gpus > 0);
     let needs = Needs {
@@ -79,6 +77,56 @@ pub fn route(config: &Config, spec: &JobSpec) -> Result<Resolved, Invalid> {
     })
 }
 
+/// Routes an announcement as its job will be. `id` is for one that has no `key`.
+pub fn route_announcement(
+    config: &Config,
+    project: Project,
+    request: WarmRequest,
+    id: String,
+    made_at: Timestamp,
+) -> Result<Announcement, Invalid> {
+    config.admit_project(&project)?;
+    let WarmRequest { kind, model, pool, image, gpu_memory, r#in, r#for, nodes, key } = request;
+    let is_routed = kind.is_some() || model.is_some();
+    let kind = is_routed.then(|| kind_of(config, kind.as_deref(), model.as_deref())).transpose()?;
+    let candidates = candidates(config, pool.as_deref(), kind.map(|(_, kind)| kind))?;
+    let needs = Needs { gpus: gpu_memory.is_some().into(), gpu_memory, cpus: None, memory: None };
+    let misfits: Vec<_> =
+        candidates.iter().map_while(|(name, pool)| misfit(needs, name, pool)).collect();
+    let &(name, pool) =
+        candidates.get(misfits.len()).ok_or_else(|| too_large(config, needs, &misfits))?;
+    let (nodes, max) = (nodes.unwrap_or(1), pool.max.unwrap_or(u32::MAX));
+    ensure(nodes <= max, "nodes", format!("is more than the `max` of {name}, which is {max}"))?;
+    let image = image.or_else(|| kind?.1.image.clone()).filter(|_| pool.executor.uses_images());
+    let opens_at = made_at + r#in.unwrap_or_default();
+    let closes_at = opens_at + r#for.unwrap_or(DEFAULT_WARMTH);
+    let (id, pool) = (key.unwrap_or(id), name.clone());
+    Ok(Announcement {
+        id,
+        project,
+        pool,
+        image,
+        nodes,
+        made_at,
+        booted_at: None,
+        opens_at,
+        closes_at,
+    })
+}
+
+/// The pool that is named, or else the kind's pools in order of preference.
+fn candidates<'a>(
+    config: &'a Config,
+    pool: Option<&str>,
+    kind: Option<&Kind>,
+) -> Result<Vec<(&'a PoolName, &'a Pool)>, Invalid> {
+    let preferred = kind.into_iter().flat_map(|kind| &kind.pools);
+    match pool {
+        Some(name) => Ok(vec![named("pool", name, config.pools.iter(), PoolName::as_str)?]),
+        None => Ok(preferred.filter_map(|name| config.pools.get_key_value(name)).collect()),
+    }
+}
+
 /// The first record of a routed job.
 pub fn record(
     id: JobId,
@@ -100,6 +148,7 @@ pub fn record(
         kind,
         pool,
         image,
+        image_digest: None,
         route,
         needs,
         priority,
@@ -114,17 +163,22 @@ pub fn record(
         submitted_at: now,
         started_at: None,
         finished_at: None,
+        times: Times::default(),
         cost: None,
     }
 }
 
-fn kind_of<'a>(config: &'a Config, spec: &JobSpec) -> Result<(&'a KindName, &'a Kind), Invalid> {
-    if let Some(kind) = &spec.kind {
+fn kind_of<'a>(
+    config: &'a Config,
+    kind: Option<&str>,
+    model: Option<&str>,
+) -> Result<(&'a KindName, &'a Kind), Invalid> {
+    if let Some(kind) = kind {
         return named("kind", kind, config.kinds.iter(), KindName::as_str);
     }
     let models =
         config.kinds.iter().flat_map(|kind| kind.1.models.iter().map(move |model| (model, kind)));
-    let model = spec.model.as_deref().unwrap_or_default();
+    let model = model.unwrap_or_default();
     named("model", model, models, String::as_str).map(|(_, kind)| kind).map_err(|invalid| {
         let kinds: Vec<_> = config.kinds.keys().map(KindName::as_str).collect();
         Invalid {

@@ -1,19 +1,22 @@
 //! One function for each command.
 
+mod control;
 mod pools;
 mod ps;
 mod run;
 mod serve;
 mod show;
 mod validate;
+mod warm;
 
 use std::io::{self, Write};
 
 use clap::CommandFactory;
+use stoker_common::api::Control;
 use stoker_common::config::Config;
 use stoker_common::{JobId, JobSpec, State};
 
-use crate::args::{Cli, Command, Format, Global, Ids, SchemaOf};
+use crate::args::{Cli, Command, Format, Global, Ids, PoolAction, SchemaOf};
 use crate::client::Client;
 use crate::follow::{self, Output};
 use crate::{failure, render};
@@ -38,7 +41,19 @@ pub(crate) async fn run(Cli { command, global }: Cli) -> anyhow::Result<u8> {
             show::explanation,
         )?,
         Command::Logs { id, follow, attempt } => logs(&client()?, id, attempt, follow).await?,
-        Command::Pools => pools::run(&client()?, format).await?,
+        Command::Pools { action: None } => pools::run(&client()?, format).await?,
+        Command::Pools { action: Some(action) } => {
+            let (control, target) = match action {
+                PoolAction::Pause(target) => (Control::Pause, target),
+                PoolAction::Resume(target) => (Control::Resume, target),
+                PoolAction::Drain(target) => (Control::Drain, target),
+                PoolAction::Check { name, node } => {
+                    return control::check(&client()?, name.as_deref(), node, format).await;
+                }
+            };
+            control::run(&client()?, control, &target, format).await?;
+        }
+        Command::Warm(options) => warm::run(&global, options).await?,
         Command::Validate { jobs, local, config } => {
             validate::run(&global, &jobs, local, config.as_deref()).await?
         }

@@ -2,12 +2,11 @@
 
 use stoker_common::Cpus;
 use stoker_common::api::{NodeStatus, PoolStatus, Pools};
-
 use stoker_common::config::ExecutorKind;
 
 use crate::args::Format;
 use crate::client::Client;
-use crate::render::{self, or_dash};
+use crate::render::{self, or_dash, when};
 
 pub(super) async fn run(client: &Client, format: Format) -> anyhow::Result<()> {
     let Pools { pools } = client.get("pools").await?;
@@ -15,7 +14,7 @@ pub(super) async fn run(client: &Client, format: Format) -> anyhow::Result<()> {
         return Ok(pools.iter().try_for_each(render::json)?);
     }
     render::print(render::listing(
-        ["POOL", "EXECUTOR", "NODE", "READY", "RUNNING", "QUEUED", "PRICE"],
+        ["POOL", "EXECUTOR", "PROVIDER", "NODE", "READY", "RUNNING", "QUEUED", "PRICE"],
         pools.iter().map(pool_row),
     ))?;
     let nodes: Vec<_> = pools
@@ -25,32 +24,43 @@ pub(super) async fn run(client: &Client, format: Format) -> anyhow::Result<()> {
     if !nodes.is_empty() {
         render::print(format_args!(
             "\n{}",
-            render::listing(["NODE", "POOL", "GPUS", "CPUS", "MEMORY", "NOTE"], nodes)
+            render::listing(["NODE", "POOL", "STATE", "GPUS", "CPUS", "MEMORY", "NOTE"], nodes)
         ))?;
     }
-    for (pool, message) in
-        pools.iter().filter_map(|pool| Some((&pool.name, pool.message.as_ref()?)))
-    {
-        render::print(format_args!("\n{pool}: {message}"))?;
+    for pool in &pools {
+        let failures =
+            pool.failures.iter().map(|it| format!("{}, {} {}", when(it.at), it.node, it.message));
+        let notes = pool.message.iter().cloned().chain(failures);
+        let is_named = |note: &str| note.starts_with(&format!("{} ", pool.name));
+        let notes = notes.map(|it| {
+            if is_named(&it) { format!("\n{it}") } else { format!("\n{}: {it}", pool.name) }
+        });
+        let notes: String = notes.collect();
+        if !notes.is_empty() {
+            render::print(notes)?;
+        }
     }
     Ok(())
 }
 
-fn pool_row(pool: &PoolStatus) -> [String; 7] {
+fn pool_row(pool: &PoolStatus) -> [String; 8] {
     let node = pool.node;
     let cards =
         node.gpu_memory.map(|size| format!("{} x {size} GPU, ", node.gpus)).unwrap_or_default();
     let pretence = if pool.executor == ExecutorKind::Local { "routed as " } else { "" };
     let ready = pool.nodes.iter().filter(|node| node.ready).count();
+    let limits = match (pool.min, pool.max) {
+        (0, None) => String::new(),
+        (0, Some(max)) => format!(" (max {max})"),
+        (min, None) => format!(" (min {min})"),
+        (min, Some(max)) => format!(" (min {min}, max {max})"),
+    };
     [
         pool.name.to_string(),
         pool.executor.to_string(),
+        pool.provider.to_string(),
         format!("{pretence}{cards}{} CPU, {}", node.cpus, node.memory),
-        format!(
-            "{ready}/{}{}",
-            pool.nodes.len(),
-            pool.max.map(|max| format!(" (max {max})")).unwrap_or_default()
-        ),
+        format!("{ready}/{}{limits}", pool.nodes.len()),
         format!(
             "{}{}",
             pool.running,
@@ -68,17 +78,30 @@ fn pool_row(pool: &PoolStatus) -> [String; 7] {
     ]
 }
 
-/// What is in use of what there is. A node that shares nothing out has no row.
-fn node_row(pool: &PoolStatus, node: &NodeStatus) -> Option<[String; 6]> {
-    let (all, used) = (node.allocatable?, node.allocated + node.other);
-    let others = (node.other.gpus > 0).then(|| format!("other pods hold {} GPU", node.other.gpus));
+/// What is in use of what there is. This machine shares nothing out, and has no row.
+fn node_row(pool: &PoolStatus, node: &NodeStatus) -> Option<[String; 7]> {
+    let (all, used) = (node.allocatable, node.allocated + node.other);
     let tenths = |cpus: Cpus| Cpus(cpus.0 / 100 * 100);
-    Some([
-        node.name.clone(),
-        pool.name.to_string(),
-        format!("{}/{}", used.gpus, all.gpus),
-        format!("{}/{}", tenths(used.cpus), tenths(all.cpus)),
-        format!("{}/{}", used.memory.approximate(), all.memory.approximate()),
-        or_dash(node.message.clone().or(others)),
-    ])
+    let notes = [
+        node.message.clone(),
+        (node.other.gpus > 0).then(|| format!("other pods hold {} GPU", node.other.gpus)),
+        node.pulling.as_ref().and_then(|it| Some(format!("pulling {}", it.split('@').next()?))),
+        (node.warm && node.ready).then(|| "warm".to_owned()),
+        node.release_at.map(|at| format!("released {} if idle", when(at))),
+    ];
+    (pool.executor != ExecutorKind::Local || !node.ready).then(|| {
+        [
+            node.name.clone(),
+            pool.name.to_string(),
+            node.state.to_string(),
+            or_dash(all.map(|all| format!("{}/{}", used.gpus, all.gpus))),
+            or_dash(all.map(|all| format!("{}/{}", tenths(used.cpus), tenths(all.cpus)))),
+            or_dash(
+                all.map(|all| {
+                    format!("{}/{}", used.memory.approximate(), all.memory.approximate())
+                }),
+            ),
+            or_dash(Some(notes.into_iter().flatten().collect::<Vec<_>>().join("; "))),
+        ]
+    })
 }

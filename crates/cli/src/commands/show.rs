@@ -9,7 +9,6 @@ use crate::render::{self, or_dash, span, text};
 const MAX_NODES: usize = 20;
 
 pub(super) fn job(job: &Job) -> String {
-    let waited = span(job.submitted_at, job.started_at.or(job.finished_at));
     let fields = render::fields([
         ("id", text(job.id)),
         ("name", text(&job.name)),
@@ -21,6 +20,7 @@ pub(super) fn job(job: &Job) -> String {
         ("kind", text(&job.kind)),
         ("pool", text(&job.pool)),
         ("image", job.image.clone()),
+        ("digest", job.image_digest.clone()),
         ("route", text(&job.route.message)),
         ("resources", job.attempts.last().and_then(|last| text(last.resources))),
         ("limits", text(limits(job.priority, job.limits))),
@@ -28,7 +28,7 @@ pub(super) fn job(job: &Job) -> String {
         ("retry of", job.retry_of.and_then(text)),
         ("labels", text(render::pairs(&job.labels, " "))),
         ("submitted", text(job.submitted_at)),
-        ("waited", text(waited)),
+        ("time", text(render::times(job.times))),
         ("finished", job.finished_at.and_then(text)),
         ("cost", job.cost.as_ref().and_then(text)),
     ]);

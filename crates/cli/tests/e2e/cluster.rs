@@ -361,7 +361,8 @@ fn f14_eviction_shutdown_and_node_deletion_are_retried_and_exit_1_is_not() {
 fn f16_a_missing_image_fails_with_the_registry_s_words_and_a_brief_outage_does_not() {
     let mut corner = Corner::new();
     corner.node("ci-rl", 1);
-    let server = corner.serve(|_| {});
+    // As when the tag is removed after it was looked up, only the node can find that it is missing.
+    let server = corner.serve(|config| config["registries"][REGISTRY]["resolve"] = false.into());
     let registry = Proxy::new(&format!("{HUB}:5001"), REGISTRY);
     registry.set_open(false);
     let missing = server

@@ -111,6 +111,8 @@ fn a_queue_can_be_seen_explained_cancelled_and_retried() {
         let mask = |word: &str| {
             if word.starts_with(|c: char| c.is_ascii_digit()) && word.ends_with(['s', 'Z']) {
                 "TIME".to_owned()
+            } else if word.starts_with("queue ") {
+                word.split(' ').step_by(2).collect::<Vec<_>>().join(" TIME, ") + " TIME"
             } else {
                 word.to_owned()
             }
@@ -195,4 +197,50 @@ fn a_key_conflict_points_at_the_file_s_line() {
         "model: ppo\ncommand: other\nkey: nightly\n",
     );
     conflict.exited(123).saying(&format!("(standard input):3: key: already belongs to job {id}"));
+}
+
+#[test]
+fn a_pause_outlasts_a_restart_and_a_mistyped_name_gets_a_guess() {
+    let mut server = Server::local("", &[]);
+    server.stoker(&["pools", "pause", "ci-rl"]).succeeded();
+    server.restart();
+    let id = server.submit(json!({"command": "true"}));
+    assert_has(&server.stoker(&["explain", &id]).stdout, "`stoker pools resume ci-rl` resumes it");
+    server.stoker(&["pools", "resume", "ci_rl"]).exited(123).saying("did you mean `ci-rl`?");
+    server.stoker(&["pools", "check"]).exited(123).saying("no pool has a check");
+    server.stoker(&["pools", "resume", "ci-rl"]).succeeded();
+    assert_eq!(server.finished(&id)["state"], "succeeded");
+}
+
+#[test]
+fn windows_are_listed_with_or_without_a_dispatcher_and_announcements_outlast_a_restart() {
+    let config = "pools:\n  ci-rl:\n    node: {cpus: 8, memory: 8Gi}\n    max: 2\n    warm:\n      \
+                  - {cron: '30 8 * * 1', timezone: Europe/Amsterdam, for: 9h}\n";
+    let mut server = Server::local(config, &[]);
+    let offline = server.stoker(&["warm", "--list", "--config", "stoker.yaml"]).succeeded().stdout;
+    assert_eq!((offline.matches("Mon ").count(), offline.matches(" 08:30 CE").count()), (3, 3));
+
+    let id = server.stoker(&["warm", "rl", "--in", "8m", "--for", "20m"]).succeeded().stdout;
+    server.restart();
+    let listed = server.stoker(&["warm", "--list", "-o", "json"]).succeeded().objects();
+    let ids: Vec<_> = listed.iter().filter_map(|firing| firing["id"].as_str()).collect();
+    assert_eq!((listed.len(), ids), (4, vec![id.trim()]));
+    server.stoker(&["warm", "--cancel", id.trim(), "--project", "other"]).exited(123);
+    server.stoker(&["warm", "rll"]).exited(123).saying("did you mean `rl`?");
+    server
+        .stoker(&["warm", "rl", "--nodes", "3"])
+        .exited(123)
+        .saying("nodes: is more than the `max`");
+
+    server.write("bad.yaml", config.replace("30 8", "0 30 8"));
+    let refused = server.stoker(&["validate", "--config", "bad.yaml"]).exited(123);
+    refused.saying("bad.yaml:6: pools.ci-rl.warm[0].cron: has 6 fields");
+}
+
+#[test]
+fn the_example_configs_are_valid() {
+    for name in ["stoker", "scaling", "scaleway"] {
+        let file = in_repository(&format!("examples/cluster/{name}.yaml")).display().to_string();
+        Desk::new().stoker(&["validate", "--config", &file]).succeeded().saying("is valid\n");
+    }
 }

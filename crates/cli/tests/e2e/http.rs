@@ -36,14 +36,16 @@ fn every_documented_route_exists_and_needs_the_token() {
     server.finished(&id);
     let document = server.send(server.request(Method::GET, "/openapi.json")).1;
     let paths = document["paths"].as_object().unwrap();
-    assert_eq!(paths.len(), 9);
+    assert_eq!(paths.len(), 19);
     for (path, methods) in paths {
         for method in methods.as_object().unwrap().keys() {
-            let request = || {
-                server
-                    .request(method.to_uppercase().parse().unwrap(), &path.replace("{id}", &id))
-                    .body(JOB)
-            };
+            let is_warm = path.starts_with("/v1/warm");
+            let name = if path.starts_with("/v1/nodes") { "local" } else { "ci-rl" };
+            let target =
+                path.replace("{id}", if is_warm { "k" } else { &id }).replace("{name}", name);
+            let body = if is_warm { "{kind: rl, key: k}" } else { JOB };
+            let request =
+                || server.request(method.to_uppercase().parse().unwrap(), &target).body(body);
             assert_eq!(server.send(request()).0, 401, "{path}");
             assert_eq!(
                 server.send(request().bearer_auth("wrong")).1["code"],
@@ -51,8 +53,10 @@ fn every_documented_route_exists_and_needs_the_token() {
                 "{path}"
             );
             let request = request().bearer_auth(TOKEN);
+            let status = block_on(async { request.send().await }).unwrap().status();
+            // A local pool cannot have a check.
             assert!(
-                block_on(async { request.send().await }).unwrap().status().is_success(),
+                status.is_success() || (path.ends_with("/check") && status == 409),
                 "{method} {path}"
             );
         }

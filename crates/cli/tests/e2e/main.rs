@@ -1,5 +1,5 @@
-//! Runs the real `stoker` binary. The tests in `nats` and `cluster` need services, so they are
-//! marked as ignored, and `scripts/test` runs them.
+//! Runs the real `stoker` binary. The tests in `nats`, `cluster` and `scaling` need services, so
+//! they are marked as ignored, and `scripts/test` runs them.
 
 #![cfg(test)]
 
@@ -9,4 +9,5 @@ mod http;
 mod local;
 mod nats;
 mod restart;
+mod scaling;
 mod support;

@@ -2,23 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use super::{Config, ExecutorKind, Pool};
+use super::{Config, ExecutorKind, Pool, check_scaling};
 use crate::document::{Invalid, ensure, nearest};
 use crate::spec::check_image;
 use crate::{Duration, PoolName};
 
 pub(super) fn check(config: &Config) -> Result<(), Invalid> {
     for (field, url) in [("public_url", &config.public_url), ("worker_url", &config.worker_url)] {
-        if let Some(url) = url {
-            let host = url.strip_prefix("https://").or(url.strip_prefix("http://"));
-            let plain =
-                host.is_some_and(|host| !host.is_empty() && !host.contains(['@', ' ', '?', '#']));
-            ensure(
-                plain,
-                field,
-                "write it like `http://HOST:7117` or `https://HOST`, with no password or query",
-            )?;
-        }
+        url.iter().try_for_each(|url| check_url(field, url))?;
     }
     ensure(
         config.attempts.lease >= Duration::seconds(1),
@@ -42,10 +33,39 @@ pub(super) fn check(config: &Config) -> Result<(), Invalid> {
             "give both `user` and `password`, or neither",
         )?;
     }
+    for (host, registry) in &config.registries {
+        let field = format!("registries.{host}");
+        ensure(!host.contains('/'), &field, "name only the host, like `registry.example.com`")?;
+        let is_whole = registry.user.is_some() == registry.password.is_some();
+        ensure(is_whole, &field, "give both `user` and `password`, or neither")?;
+    }
+    ensure(
+        config.kubernetes.driver_pods.as_ref().is_none_or(|labels| !labels.is_empty()),
+        "kubernetes.driver_pods",
+        "would match every pod; give the driver's labels, or remove it",
+    )?;
+    let mut cloud_pools = BTreeMap::new();
     for (name, pool) in &config.pools {
         check_pool(name, pool)?;
+        check_scaling::check(&format!("pools.{name}"), pool)?;
+        let cloud_name = pool.provider.pool.as_deref().unwrap_or(name.as_str());
+        if let Some(cluster) = pool.provider.cluster()
+            && let Some(other) = cloud_pools.insert((cluster, cloud_name), name)
+        {
+            let message = format!("pool `{other}` scales that Kapsule pool too; give each its own");
+            return Err(Invalid::new(format!("pools.{name}.provider.pool"), message));
+        }
     }
     check_kinds(config)
+}
+
+pub(super) fn check_url(field: &str, url: &str) -> Result<(), Invalid> {
+    let host = url.strip_prefix("https://").or(url.strip_prefix("http://"));
+    ensure(
+        host.is_some_and(|host| !host.is_empty() && !host.contains(['@', ' ', '?', '#'])),
+        field,
+        "write it like `http://HOST:7117` or `https://HOST`, with no password or query",
+    )
 }
 
 fn check_pool(name: &PoolName, pool: &Pool) -> Result<(), Invalid> {

@@ -1,7 +1,10 @@
 //! The operator's `stoker.yaml`.
 
 mod check;
+mod check_scaling;
 mod pool;
+mod provider;
+mod warming;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -9,7 +12,9 @@ use std::path::PathBuf;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-pub use pool::{ExecutorKind, NodeShape, Pool, Price, Provider, ProviderKind, Reserved};
+pub use pool::{ExecutorKind, NodeShape, Pool, Price, Reserved};
+pub use provider::{Provider, ProviderKind};
+pub use warming::{Hook, Pulls, Refresh, Registry, Window};
 
 use crate::document::{self, Document, Invalid};
 use crate::{Duration, KindName, PoolName, Project};
@@ -37,6 +42,9 @@ pub struct Config {
     /// What is known about images, by their exact reference.
     #[serde(default)]
     pub images: BTreeMap<String, Image>,
+    /// How to look tags up, by the registry's host as images name it.
+    #[serde(default)]
+    pub registries: BTreeMap<String, Registry>,
     /// Leases and retries.
     #[serde(default)]
     pub attempts: Attempts,
@@ -65,27 +73,19 @@ impl Default for Config {
 
 impl Document for Config {
     const NOUN: &'static str = "config";
-    const NOT_BUILT: &'static [&'static str] = &[
-        "warm",
-        "min",
-        "fallback",
-        "on_node_start",
-        "on_node_ready",
-        "gitlab",
-        "storage",
-        "secrets",
-        "mounts",
-        "scaleway",
-        "autoscaler",
-        "command",
-        "slurm",
-    ];
+    const NOT_BUILT: &'static [&'static str] = &["gitlab", "storage", "secrets", "mounts", "slurm"];
     const HINTS: &'static [(&'static str, &'static str)] = &[
         ("nats", "write it like `nats: {url: nats://nats.example.com:4222}`"),
         ("projects", "write it like `projects: {vision: {}, speech: {}}`"),
         ("node", "a pool has `node: {gpus: 1, gpu_memory: 24GB, cpus: 8, memory: 48Gi}`"),
         ("price", "a pool has `price: {hourly: 0.79}`"),
         ("provider", "a pool has `provider: {type: static}`"),
+        ("warm", "a pool has `warm: [{cron: \"30 8 * * 1-5\", for: 9h}]`"),
+        ("for", "a warm window has a length, like `for: 9h`"),
+        ("check", "a pool has `check: {image: IMAGE}`"),
+        ("on_node_start", "a pool has `on_node_start: {image: IMAGE, command: [PROGRAM, ARG]}`"),
+        ("on_node_ready", "a pool has `on_node_ready: {image: IMAGE, command: [PROGRAM, ARG]}`"),
+        ("fallback", "a kind has `fallback: true`"),
     ];
 
     fn finish(mut self) -> Result<Self, Invalid> {
@@ -114,6 +114,23 @@ impl Config {
         self.pools.iter().filter(move |(_, pool)| pool.executor == executor)
     }
 
+    /// The images to keep on a pool's nodes, those of the kinds that prefer the pool first.
+    pub fn images_of(&self, name: &PoolName) -> Vec<&str> {
+        let Some(pool) = self.pools.get(name).filter(|pool| pool.executor.uses_images()) else {
+            return Vec::new();
+        };
+        if let Some(images) = &pool.images {
+            return images.iter().map(String::as_str).collect();
+        }
+        let mut ranked: Vec<_> = (self.kinds.values())
+            .filter_map(|kind| {
+                Some((kind.pools.iter().position(|pool| pool == name)?, kind.image.as_deref()?))
+            })
+            .collect();
+        ranked.sort_by_key(|&(rank, _)| rank);
+        ranked.into_iter().map(|(_, image)| image).collect()
+    }
+
     /// Refuses a project that the `projects` block leaves out.
     pub fn admit_project(&self, project: &Project) -> Result<(), Invalid> {
         let listed = self.projects.as_ref().is_none_or(|projects| projects.contains_key(project));
@@ -139,6 +156,9 @@ pub struct Kind {
     pub models: Vec<String>,
     /// In order of preference. A job goes to the first whose nodes are large enough.
     pub pools: Vec<PoolName>,
+    /// Whether a job may go to another of those pools while its own cannot get nodes.
+    #[serde(default)]
+    pub fallback: bool,
     /// The image for jobs that name none.
     pub image: Option<String>,
 }
@@ -186,6 +206,9 @@ pub struct Kubernetes {
     pub context: Option<String>,
     /// An image with `/stoker-worker` in it, which an init container copies into each pod.
     pub worker_image: Option<String>,
+    /// The labels of the pods that install the GPU driver. By default those of NVIDIA's operator,
+    /// if the cluster runs it.
+    pub driver_pods: Option<BTreeMap<String, String>>,
 }
 
 /// How `local` pools run jobs.

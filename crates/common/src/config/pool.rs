@@ -6,6 +6,7 @@ use std::fmt;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::{Hook, Provider, Pulls, Refresh, Window};
 use crate::{Bytes, Cpus, Duration, GpuMemory, Resources};
 
 /// A group of like nodes.
@@ -23,7 +24,10 @@ pub struct Pool {
     /// What the system and its daemons take of each node.
     #[serde(default)]
     pub reserved: Reserved,
-    /// The most nodes that run jobs at once. By default, all of them.
+    /// The nodes that the provider keeps when there is no work.
+    #[serde(default)]
+    pub min: u32,
+    /// The most nodes that the provider may have. In a static pool, the most that run jobs at once.
     pub max: Option<u32>,
     /// How many jobs a `local` pool runs at once. By default, the number of CPU cores.
     pub slots: Option<u32>,
@@ -45,6 +49,31 @@ pub struct Pool {
     /// How long smaller jobs may pass one that does not fit, before a node is held for it.
     #[serde(default = "five_minutes")]
     pub hold_after: Duration,
+    /// How long an idle node is kept, and then to the end of the time paid for. By default 5 minutes.
+    pub idle_timeout: Option<Duration>,
+    /// How long a new node may take from being asked for to showing its GPUs.
+    #[serde(default = "quarter_hour")]
+    pub boot_timeout: Duration,
+    /// How many new nodes may fail in a row before the pool stops adding more.
+    #[serde(default = "three")]
+    pub max_boot_failures: u32,
+    /// The images to keep on every node. By default, those of the kinds that use the pool.
+    pub images: Option<Vec<String>>,
+    /// How the nodes pull images.
+    #[serde(default)]
+    pub pulls: Pulls,
+    /// When to have nodes ready.
+    #[serde(default, deserialize_with = "crate::text::or_empty")]
+    pub warm: Vec<Window>,
+    /// When to look the pool's tags up again.
+    #[serde(default, deserialize_with = "crate::text::or_empty")]
+    pub refresh: Vec<Refresh>,
+    /// Runs as soon as a node has joined.
+    pub on_node_start: Option<Hook>,
+    /// Runs once on each of a node's GPUs, when they have appeared.
+    pub check: Option<Hook>,
+    /// Runs last, before a node takes jobs.
+    pub on_node_ready: Option<Hook>,
 }
 
 fn quarter_hour() -> Duration {
@@ -55,11 +84,25 @@ fn five_minutes() -> Duration {
     Duration::minutes(5)
 }
 
+fn three() -> u32 {
+    3
+}
+
 fn one_minute() -> Duration {
     Duration::minutes(1)
 }
 
 impl Pool {
+    /// The hooks and the check that the pool has, by field name, in the order that they run.
+    pub fn hooks(&self) -> impl Iterator<Item = (&'static str, &Hook)> {
+        let hooks = [
+            ("on_node_start", &self.on_node_start),
+            ("check", &self.check),
+            ("on_node_ready", &self.on_node_ready),
+        ];
+        hooks.into_iter().filter_map(|(field, hook)| Some((field, hook.as_ref()?)))
+    }
+
     /// What one node can give to jobs: its shape less what is reserved.
     pub fn usable(&self) -> Resources {
         let NodeShape { gpus, cpus, memory, .. } = self.node;
@@ -135,21 +178,4 @@ pub struct Price {
     /// The least time that a node is billed for.
     #[serde(default = "one_minute")]
     pub minimum: Duration,
-}
-
-/// What adds and removes a pool's nodes.
-#[derive(Clone, Copy, Debug, Default, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct Provider {
-    /// Which provider.
-    pub r#type: ProviderKind,
-}
-
-/// A way of adding and removing nodes.
-#[derive(Clone, Copy, Debug, Default, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum ProviderKind {
-    /// Stoker uses the nodes that are there, and neither adds nor removes any.
-    #[default]
-    Static,
 }

@@ -37,11 +37,14 @@ fn errors_name_the_line_of_a_nested_field() {
         ("    max: 0", "4: pools.ci-rl.max: would let no job run"),
         ("    price: {}", "4: pools.ci-rl.price.hourly: is missing"),
         ("    reserved: {memory: 48Gi}", "3: pools.ci-rl.node.memory: leaves nothing for jobs"),
-        ("    warm: []", "4: pools.ci-rl.warm: is not supported by this version"),
+        ("    warm: [{cron: '0 9 * * *'}]", "4: pools.ci-rl.warm[0].for: is missing"),
+        ("    provider: {type: scaleway}", "4: pools.ci-rl.provider.region: is missing"),
+        ("    provider: {type: autoscaler}", "2: pools.ci-rl.max: is missing"),
         (
-            "    provider: {type: scaleway}",
-            "4: pools.ci-rl.provider.type: `scaleway`: is not supported by this version",
+            "    provider: {type: static, grow: [x]}",
+            "4: pools.ci-rl.provider.grow: applies only to `type: command`",
         ),
+        ("    max: 1\n    min: 2", "5: pools.ci-rl.min: is more than `max`"),
         (
             "kinds:\n  rl:\n    pools: [ci_rl]",
             "6: kinds.rl.pools: there is no pool `ci_rl`; did you mean `ci-rl`?",

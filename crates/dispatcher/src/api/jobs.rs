@@ -1,6 +1,7 @@
 //! Submitting, reading, cancelling and retrying jobs.
 
 use std::collections::BTreeMap;
+use std::time::Instant;
 
 use axum::Json;
 use axum::extract::State;
@@ -29,7 +30,7 @@ const MAX_SCAN: usize = 10_000;
 #[serde(deny_unknown_fields)]
 pub(super) struct InProject {
     /// The job's project. By default, `default`.
-    project: Option<Project>,
+    pub(super) project: Option<Project>,
 }
 
 pub(super) async fn submit(
@@ -39,9 +40,10 @@ pub(super) async fn submit(
     Body(source): Body,
 ) -> Answer<(StatusCode, Json<Submitted>)> {
     let (project, spec) = (query.project.unwrap_or_default(), document::read(&source)?);
+    let pin = app.engine.registries.pin_job(&spec, Instant::now()).await;
     admit(
         &app,
-        Submission { project, spec, delivery: delivery(&headers)?, retry_of: None },
+        Submission { project, spec, delivery: delivery(&headers)?, retry_of: None, pin },
         &source,
     )
     .await
@@ -53,7 +55,9 @@ pub(super) async fn validate(
     Body(source): Body,
 ) -> Answer<Json<Resolved>> {
     app.config.admit_project(&query.project.unwrap_or_default())?;
-    let resolved = stoker_planner::route(&app.config, &document::read(&source)?);
+    let spec = document::read(&source)?;
+    let pin = app.engine.registries.pin_job(&spec, Instant::now()).await;
+    let resolved = pin.and_then(|_| stoker_planner::route(&app.config, &spec));
     Ok(Json(resolved.map_err(|invalid| invalid.located_in(&source))?))
 }
 
@@ -70,6 +74,12 @@ pub(super) async fn retry(
             .into());
     }
     let spec = JobSpec { key: None, ..spec_of(&app, id).await? };
+    // It runs the very image that the first job did, unless its kind has been given another.
+    let image = stoker_planner::route(&app.config, &spec).ok().and_then(|resolved| resolved.image);
+    let pin = match job.exact_image().filter(|_| job.image_digest.is_some() && job.image == image) {
+        Some(exact) => app.engine.registries.pin(&exact, Instant::now()).await,
+        None => app.engine.registries.pin_job(&spec, Instant::now()).await,
+    };
     admit(
         &app,
         Submission {
@@ -77,6 +87,7 @@ pub(super) async fn retry(
             spec,
             delivery: delivery(&headers)?,
             retry_of: Some(id),
+            pin,
         },
         &[],
     )
@@ -101,7 +112,7 @@ async fn admit(
     ))
 }
 
-fn delivery(headers: &HeaderMap) -> Result<Option<String>, Invalid> {
+pub(super) fn delivery(headers: &HeaderMap) -> Result<Option<String>, Invalid> {
     let Some(value) = headers.get(IDEMPOTENCY_HEADER) else { return Ok(None) };
     let id = value.to_str().unwrap_or_default();
     ensure((1..=255).contains(&id.len()), "Idempotency-Key", "must be 1 to 255 ASCII characters")?;

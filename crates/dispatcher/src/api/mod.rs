@@ -5,6 +5,8 @@ mod extract;
 mod jobs;
 mod logs;
 mod openapi;
+mod pools;
+mod warm;
 mod worker;
 
 use std::sync::Arc;
@@ -13,12 +15,12 @@ use axum::extract::{Request, State};
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
-use axum::routing::{get, post};
+use axum::routing::{delete, get, post};
 use axum::serve::ListenerExt;
 use axum::{Json, Router};
 use ring::hmac;
 use secrecy::{ExposeSecret, SecretString};
-use stoker_common::api::{Pools, Problem, Refusal, RefusalCode};
+use stoker_common::api::{Control, Problem, Refusal, RefusalCode};
 use stoker_common::config::Config;
 use stoker_common::protocol;
 use tokio::net::TcpListener;
@@ -52,7 +54,14 @@ pub(crate) async fn serve(listener: TcpListener, shared: Shared) {
                 .because("this route takes another method; see /openapi.json"),
         )
     };
-    let clients = Router::new()
+    let mut controls = Router::new();
+    for (aim, table) in [(pools::Aim::Pool, "pools"), (pools::Aim::Node, "nodes")] {
+        for control in Control::ALL {
+            let handler = move |app, name| pools::control(aim, control, app, name);
+            controls = controls.route(&format!("/{table}/{{name}}/{control}"), post(handler));
+        }
+    }
+    let clients = controls
         .route("/jobs", post(jobs::submit).get(jobs::list))
         .route("/jobs/{id}", get(jobs::get))
         .route("/jobs/{id}/cancel", post(jobs::cancel))
@@ -60,7 +69,9 @@ pub(crate) async fn serve(listener: TcpListener, shared: Shared) {
         .route("/jobs/{id}/explain", get(jobs::explain))
         .route("/jobs/{id}/logs", get(logs::get))
         .route("/validate", post(jobs::validate))
-        .route("/pools", get(pools))
+        .route("/pools", get(pools::list))
+        .route("/warm", post(warm::announce).get(warm::list))
+        .route("/warm/{id}", delete(warm::retract))
         .route("/events", get(events::get))
         .fallback(no_route)
         .method_not_allowed_fallback(wrong_method)
@@ -106,10 +117,6 @@ async fn require_admin(State(app): App, request: Request, next: Next) -> Answer<
             .because("a token is required; set STOKER_TOKEN, or send `Authorization: Bearer TOKEN`")
             .into()),
     }
-}
-
-async fn pools(State(app): App) -> Answer<Json<Pools>> {
-    Ok(Json(Pools { pools: app.engine.ask(None, |view| view.planner.pools()).await? }))
 }
 
 /// NATS and Kubernetes are left out: workers must reach a dispatcher that has lost either.

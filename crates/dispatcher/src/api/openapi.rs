@@ -4,7 +4,8 @@ use schemars::generate::SchemaSettings;
 use schemars::{JsonSchema, SchemaGenerator};
 use serde_json::{Value, json};
 use stoker_common::api::{
-    Explanation, JobPage, Pools, Problem, ProgressUpdate, Resolved, Submitted,
+    Control, Explanation, Firing, Firings, JobPage, PoolStatus, Pools, Problem, ProgressUpdate,
+    Resolved, Submitted, WarmRequest,
 };
 use stoker_common::{Job, JobId, JobSpec};
 
@@ -23,6 +24,31 @@ impl Builder {
         })
     }
 
+    fn body<T: JsonSchema>(&mut self) -> Value {
+        let body = json!({"schema": self.schemas.subschema_for::<T>()});
+        json!({"required": true, "content": {"application/json": body, "application/yaml": body}})
+    }
+
+    fn add_scaling(&mut self) {
+        let pool = json!({"200": self.json::<PoolStatus>("The pool, as that has left it")});
+        for (noun, control) in
+            ["pool", "node"].into_iter().flat_map(|it| Control::ALL.map(|c| (it, c)))
+        {
+            let (id, summary) = (format!("{control}_{noun}"), format!("Ask to {control} a {noun}"));
+            let path = format!("/v1/{noun}s/{{name}}/{control}");
+            self.add::<()>("post", &path, [&id, &summary], pool.clone());
+        }
+        let (made, body) =
+            (json!({"201": self.json::<Firing>("Durable")}), self.body::<WarmRequest>());
+        let announce = ["announce", "Announce a job, so that a node is warm for it"];
+        self.add::<jobs::InProject>("post", "/v1/warm", announce, made)["requestBody"] = body;
+        let planned = json!({"200": self.json::<Firings>("Earliest first")});
+        self.add::<()>("get", "/v1/warm", ["firings", "List what is planned"], planned);
+        let gone = json!({"200": self.json::<Firing>("What it was")});
+        let retract = ["retract", "Cancel an announcement"];
+        self.add::<jobs::InProject>("delete", "/v1/warm/{id}", retract, gone);
+    }
+
     /// Adds an operation whose query is the fields of `Q`.
     fn add<Q: JsonSchema>(
         &mut self,
@@ -36,13 +62,15 @@ impl Builder {
         let mut parameters: Vec<_> = fields
             .map(|(name, schema)| json!({"name": name, "in": "query", "schema": schema}))
             .collect();
-        if path.contains("{id}") {
-            parameters.push(json!({
-                "name": "id",
-                "in": "path",
-                "required": true,
-                "schema": self.schemas.subschema_for::<JobId>(),
-            }));
+        if let Some((before, name)) =
+            path.split_once('{').and_then(|(before, rest)| Some((before, rest.split_once('}')?.0)))
+        {
+            let schema = match before {
+                "/v1/jobs/" => self.schemas.subschema_for::<JobId>(),
+                _ => self.schemas.subschema_for::<String>(),
+            };
+            parameters
+                .push(json!({"name": name, "in": "path", "required": true, "schema": schema}));
         }
         let problem = json!({"application/problem+json": {"schema": self.schemas.subschema_for::<Problem>()}});
         responses["default"] = json!({"description": "Refused", "content": problem});
@@ -61,9 +89,7 @@ pub(super) fn document() -> Value {
     let settings = SchemaSettings::draft2020_12()
         .with(|settings| settings.definitions_path = "/components/schemas".into());
     let mut api = Builder { schemas: settings.into_generator(), paths: json!({}) };
-    let spec = json!({"schema": api.schemas.subschema_for::<JobSpec>()});
-    let spec =
-        json!({"required": true, "content": {"application/json": spec, "application/yaml": spec}});
+    let spec = api.body::<JobSpec>();
     let submitted = json!({
         "201": api.json::<Submitted>("Accepted and durable"),
         "200": api.json::<Submitted>("Seen before; the first job"),
@@ -116,6 +142,7 @@ pub(super) fn document() -> Value {
         "`job` events with a Job, `progress` events with a ProgressUpdate, and `gap` events",
     );
     api.add::<events::Following>("get", "/v1/events", ["events", "Follow jobs"], responses);
+    api.add_scaling();
 
     json!({
         "openapi": "3.1.0",

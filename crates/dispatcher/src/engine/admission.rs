@@ -9,6 +9,7 @@ use stoker_common::{Job, JobId, JobSpec, Project, Timestamp};
 use stoker_planner::Input;
 
 use super::handle::{Message, Reply};
+use crate::registry::Pin;
 use crate::store::{self, Commit, Meta, Receipt, ReceiptKey, Store};
 use crate::vault::{Vault, random};
 
@@ -18,6 +19,8 @@ pub(crate) struct Submission {
     /// Names the message or request, so that a second delivery of it makes no second job.
     pub(crate) delivery: Option<String>,
     pub(crate) retry_of: Option<JobId>,
+    /// What the registry said of its image.
+    pub(crate) pin: Pin,
 }
 
 pub(crate) struct Admitted {
@@ -123,6 +126,9 @@ impl<'a> Admission<'a> {
                 }))
             }
             Message::Tell(input) => {
+                if let Input::Resolved { image, digest: Some(digest) } = &input {
+                    self.commit.put_digest(image, digest);
+                }
                 self.inputs.push(input);
                 None
             }
@@ -144,7 +150,7 @@ impl<'a> Admission<'a> {
         &mut self,
         submission: Submission,
     ) -> Result<Result<(JobId, bool), NotAdmitted>, store::Error> {
-        let Submission { project, spec, delivery, retry_of } = submission;
+        let Submission { project, spec, delivery, retry_of, pin } = submission;
         let (key, field) = match (&spec.key, &delivery) {
             (Some(key), _) => (Some(ReceiptKey::key(&project, key)), "key"),
             (None, id) => {
@@ -167,14 +173,15 @@ impl<'a> Admission<'a> {
                 Err(NotAdmitted::Conflict(Invalid::new(field, message)))
             });
         }
-        let resolved = match self
-            .config
-            .admit_project(&project)
-            .and_then(|()| stoker_planner::route(self.config, &spec))
-        {
-            Ok(resolved) => resolved,
+        let routed = (self.config.admit_project(&project))
+            .and_then(|()| Ok((stoker_planner::route(self.config, &spec)?, pin?)));
+        let (resolved, image_digest) = match routed {
+            Ok(routed) => routed,
             Err(invalid) => return Ok(Err(NotAdmitted::Invalid(invalid))),
         };
+        if let (Some(image), Some(digest), None) = (&resolved.image, &image_digest, retry_of) {
+            self.commit.put_digest(image, digest);
+        }
 
         let id = self.unused_id()?;
         self.meta.job += 1;
@@ -185,8 +192,8 @@ impl<'a> Admission<'a> {
             self.receipts.insert(key, receipt);
         }
         self.projects.insert(id, project.clone());
-        let job =
-            Job { retry_of, ..stoker_planner::record(id, project, &spec, resolved, self.now) };
+        let job = stoker_planner::record(id, project, &spec, resolved, self.now);
+        let job = Job { retry_of, image_digest, ..job };
         self.inputs.push(Input::Submit { number: self.meta.job, job: Box::new(job) });
         Ok(Ok((id, true)))
     }

@@ -3,12 +3,14 @@
 use std::sync::Arc;
 
 use stoker_common::api::{ProgressUpdate, Refusal, RefusalCode};
+use stoker_common::config::Config;
 use stoker_common::{Job, JobId};
 use stoker_planner::Input;
 use tokio::sync::{broadcast, mpsc, oneshot, watch};
 
 use super::{Admitted, NotAdmitted, Submission, Target, View};
 use crate::metrics::Metrics;
+use crate::registry::Registries;
 use crate::store;
 
 /// Runs on the engine's thread once the turn's commit is durable.
@@ -59,6 +61,8 @@ pub(crate) struct Handle {
     /// A receiver that falls behind loses updates; it never holds the engine up.
     pub(crate) progress: broadcast::Sender<ProgressUpdate>,
     pub(crate) metrics: Arc<Metrics>,
+    pub(crate) registries: Arc<Registries>,
+    pub(crate) config: Arc<Config>,
 }
 
 impl Handle {

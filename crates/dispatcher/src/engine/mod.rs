@@ -15,16 +15,17 @@ use std::time::{Duration, Instant, SystemTime};
 use stoker_common::api::ProgressUpdate;
 use stoker_common::config::{Config, ExecutorKind};
 use stoker_common::document::Invalid;
-use stoker_common::{Job, JobId, State, Timestamp};
-use stoker_planner::{Action, Effect, Entry, Input, Plan, Planner};
+use stoker_common::{Job, JobId, PoolName, State, Timestamp};
+use stoker_planner::{Action, Entry, Input, Notice, Order, Plan, Planner};
 use tokio::sync::{broadcast, mpsc, watch};
 
 pub(crate) use admission::{Admitted, NotAdmitted, Submission, Target};
 pub(crate) use handle::{Handle, Stopped};
 
-use crate::executor::Orders;
+use crate::executor::{Batch, Orders};
 use crate::logs::Logs;
 use crate::metrics::Metrics;
+use crate::registry::Registries;
 use crate::store::{self, Commit, Meta, Store};
 use crate::vault::Vault;
 use admission::Admission;
@@ -56,7 +57,9 @@ pub(crate) struct Engine {
     meta: Meta,
     planner: Planner,
     inbox: mpsc::Receiver<Message>,
-    executors: BTreeMap<ExecutorKind, mpsc::UnboundedSender<Vec<Effect>>>,
+    executors: BTreeMap<ExecutorKind, mpsc::UnboundedSender<Batch>>,
+    providers: BTreeMap<PoolName, mpsc::UnboundedSender<Order>>,
+    lookups: Option<mpsc::UnboundedSender<String>>,
     progress: broadcast::Sender<ProgressUpdate>,
     metrics: Arc<Metrics>,
     last_event: watch::Sender<u64>,
@@ -71,9 +74,9 @@ impl Engine {
         logs: Arc<Logs>,
         meta: Meta,
     ) -> Result<(Self, Handle), crate::Error> {
-        let unfinished = store.jobs(u64::MAX, usize::MAX, true)?;
+        let stored = store.for_planner()?;
         // No executor would adopt such an attempt, and each removes what it has not adopted.
-        if let Some(Entry { job, .. }) = unfinished.iter().find(|entry| {
+        if let Some(Entry { job, .. }) = stored.jobs.iter().find(|entry| {
             entry.job.state != State::Queued && !config.pools.contains_key(&entry.job.pool)
         }) {
             let message = format!(
@@ -84,7 +87,7 @@ impl Engine {
             return Err(Invalid::new("pools", message).into());
         }
         let clocks = (SystemTime::now(), Instant::now());
-        let planner = Planner::new(config.clone(), unfinished, clocks.0.into());
+        let planner = Planner::new(config.clone(), stored, clocks.0.into());
         let (sender, inbox) = mpsc::channel(INBOX);
         let last_event = watch::Sender::new(meta.event);
         let handle = Handle {
@@ -92,6 +95,8 @@ impl Engine {
             last_event: last_event.subscribe(),
             progress: broadcast::Sender::new(INBOX),
             metrics: Arc::new(Metrics::new()),
+            registries: Arc::new(Registries::new(config.clone(), store.clone())?),
+            config: config.clone(),
         };
         let engine = Self {
             config,
@@ -102,6 +107,8 @@ impl Engine {
             planner,
             inbox,
             executors: BTreeMap::new(),
+            providers: BTreeMap::new(),
+            lookups: None,
             progress: handle.progress.clone(),
             metrics: handle.metrics.clone(),
             last_event,
@@ -115,6 +122,20 @@ impl Engine {
     pub(crate) fn attach(&mut self, kind: ExecutorKind) -> Orders {
         let (sender, receiver) = mpsc::unbounded_channel();
         self.executors.insert(kind, sender);
+        receiver
+    }
+
+    /// The orders for one pool's provider. There is never more than one outstanding.
+    pub(crate) fn attach_provider(&mut self, pool: &PoolName) -> mpsc::UnboundedReceiver<Order> {
+        let (sender, receiver) = mpsc::unbounded_channel();
+        self.providers.insert(pool.clone(), sender);
+        receiver
+    }
+
+    /// The tags that the planner wants looked up.
+    pub(crate) fn attach_registries(&mut self) -> mpsc::UnboundedReceiver<String> {
+        let (sender, receiver) = mpsc::unbounded_channel();
+        self.lookups = Some(sender);
         receiver
     }
 
@@ -192,6 +213,8 @@ impl Engine {
 
     fn record(&mut self, plan: &Plan, commit: &mut Commit) {
         plan.changed.values().for_each(|entry| commit.put_job(entry));
+        plan.nodes.iter().for_each(|(name, record)| commit.set_node(name, record.as_ref()));
+        plan.pools.iter().for_each(|(name, record)| commit.put_pool(name, record));
         if plan.events.is_empty() {
             return;
         }
@@ -216,13 +239,23 @@ impl Engine {
             }
         }
         for (&kind, executor) in &self.executors {
-            let effects = plan.effects.iter().filter(|effect| {
-                self.config.pools.get(&effect.pool).is_some_and(|pool| pool.executor == kind)
-            });
-            let effects: Vec<_> = effects.cloned().collect();
-            if !effects.is_empty() || is_first {
-                let _ = executor.send(effects);
+            let is_its = |pool| self.config.pools.get(pool).is_some_and(|it| it.executor == kind);
+            let batch = Batch {
+                effects: plan.effects.iter().filter(|it| is_its(&it.pool)).cloned().collect(),
+                chores: plan.chores.iter().filter(|it| is_its(&it.pool)).cloned().collect(),
+            };
+            if !batch.effects.is_empty() || !batch.chores.is_empty() || is_first {
+                let _ = executor.send(batch);
             }
+        }
+        for (pool, order) in plan.orders {
+            let _ = self.providers.get(&pool).map(|provider| provider.send(order));
+        }
+        for image in plan.lookups {
+            let _ = self.lookups.as_ref().map(|lookups| lookups.send(image));
+        }
+        for (pool, notice) in &plan.notices {
+            self.tell_operator(pool, notice);
         }
         for update in plan.progress {
             let _ = self.progress.send(update);
@@ -244,5 +277,22 @@ impl Engine {
         }
         self.last_event
             .send_if_modified(|last| std::mem::replace(last, self.meta.event) != self.meta.event);
+    }
+
+    fn tell_operator(&self, pool: &PoolName, notice: &Notice) {
+        if self.config.pools.get(pool).is_some_and(|pool| pool.executor == ExecutorKind::Local) {
+            return;
+        }
+        match notice {
+            Notice::NodeIs { node, state } => {
+                tracing::info!(%pool, node, %state, "the node is {state}")
+            }
+            Notice::Released(node) => tracing::info!(%pool, node, "the node is released"),
+            Notice::NodeFailed(it) => {
+                tracing::warn!(%pool, node = it.node, "the node {}", it.message)
+            }
+            Notice::Trouble(cause) => tracing::warn!(%pool, "{}", cause.message),
+        }
+        self.metrics.noticed(pool, notice);
     }
 }

@@ -10,17 +10,24 @@ pub(crate) mod local;
 use std::sync::Arc;
 
 use stoker_common::AttemptId;
-use stoker_common::config::{Config, ExecutorKind};
+use stoker_common::config::{Config, ExecutorKind, Provider};
 use stoker_common::document::Invalid;
-use stoker_planner::{Effect, Input, Status};
+use stoker_planner::{Chore, Effect, Input, Status};
 use tokio::sync::mpsc;
 
 use crate::engine::Handle;
 use crate::vault::Vault;
 
-/// One batch of effects for each commit. The first batch, which may be empty, names every attempt
-/// that is live, so whatever else an executor finds of its own is left over and can be removed.
-pub(crate) type Orders = mpsc::UnboundedReceiver<Vec<Effect>>;
+/// One batch for each commit. The first, which may be empty, names every attempt and task that is
+/// live, so whatever else an executor finds of its own is left over and can be removed.
+pub(crate) type Orders = mpsc::UnboundedReceiver<Batch>;
+
+#[derive(Default)]
+pub(crate) struct Batch {
+    pub(crate) effects: Vec<Effect>,
+    /// Only an executor that uses images is given any.
+    pub(crate) chores: Vec<Chore>,
+}
 
 /// What every executor is given.
 #[derive(Clone)]
@@ -36,8 +43,10 @@ impl Link {
     }
 }
 
-/// Checks the parts of a config that only an executor understands. It contacts nothing.
+/// Checks the parts of a config that only the planner or an executor understands. It contacts
+/// nothing.
 pub fn check(config: &Config) -> Result<(), Invalid> {
+    stoker_planner::check_schedules(config)?;
     let mut on_kubernetes = config.pools_on(ExecutorKind::Kubernetes);
     on_kubernetes.try_for_each(|(name, pool)| kubernetes::check_template(name, pool))
 }
@@ -46,5 +55,7 @@ pub fn check(config: &Config) -> Result<(), Invalid> {
 pub fn run_locally(config: &mut Config) {
     for pool in config.pools.values_mut() {
         (pool.executor, pool.price) = (ExecutorKind::Local, None);
+        (pool.provider, pool.min, pool.images) = (Provider::default(), 0, None);
+        (pool.on_node_start, pool.check, pool.on_node_ready) = (None, None, None);
     }
 }

@@ -1,7 +1,7 @@
-//! Takes jobs and cancels off the work queue. A message is acknowledged only once its job is
-//! committed, or its rejection is stored.
+//! Takes jobs, cancels and announcements off the work queue. A message is acknowledged only once
+//! it is committed, or its rejection is stored.
 
-use std::time::Duration;
+use std::time::{Duration, Instant, SystemTime};
 
 use async_nats::jetstream::consumer::{AckPolicy, pull};
 use async_nats::jetstream::message::PublishMessage;
@@ -9,11 +9,12 @@ use async_nats::jetstream::{Context, Message};
 use futures::future::{self, BoxFuture};
 use futures::{FutureExt, StreamExt};
 use serde::Deserialize;
-use stoker_common::Project;
 use stoker_common::api::{CancelRequest, Refusal, Rejection};
 use stoker_common::document::{self, Invalid};
+use stoker_common::{Project, Timestamp};
 
 use super::{Endless, Failure, streams};
+use crate::announce;
 use crate::engine::{Handle, Stopped, Submission, Target};
 
 const CONSUMER: &str = "dispatcher";
@@ -46,7 +47,7 @@ pub(super) async fn run(jetstream: &Context, engine: &Handle) -> Endless {
 
     let mut delivered = 0;
     while let Some(batch) = batches.next().await {
-        let mut sent = Vec::new();
+        let (mut sent, arrived) = (Vec::new(), Instant::now());
         for message in batch {
             let message = message?;
             let info = message.info()?;
@@ -56,7 +57,8 @@ pub(super) async fn run(jetstream: &Context, engine: &Handle) -> Endless {
             }
             // The time tells this message from one with its number in a stream that was made anew.
             let delivery = format!("nats/{}/{}", info.stream_sequence, info.published);
-            let outcome = send(engine, &message, &delivery)
+            let times = (SystemTime::from(info.published).min(SystemTime::now()).into(), arrived);
+            let outcome = send(engine, &message, &delivery, times)
                 .await
                 .unwrap_or_else(|invalid| future::ok(Some(invalid.into())).boxed());
             sent.push((message, delivery, outcome));
@@ -80,7 +82,12 @@ fn verb_and_project(message: &Message) -> (&str, &str) {
         .unwrap_or_default()
 }
 
-async fn send(engine: &Handle, message: &Message, delivery: &str) -> Result<Outcome, Invalid> {
+async fn send(
+    engine: &Handle,
+    message: &Message,
+    delivery: &str,
+    (sent_at, arrived): (Timestamp, Instant),
+) -> Result<Outcome, Invalid> {
     let (verb, project) = verb_and_project(message);
     let project: Project = project.parse().map_err(|problem| Invalid::new("project", problem))?;
     let source = message.payload.clone();
@@ -95,12 +102,14 @@ async fn send(engine: &Handle, message: &Message, delivery: &str) -> Result<Outc
                 .boxed(),
         );
     }
-    let submission = Submission {
-        project,
-        spec: document::read(&source)?,
-        delivery: Some(delivery.to_owned()),
-        retry_of: None,
-    };
+    let delivery = Some(delivery.to_owned());
+    if verb == "warm" {
+        let outcome = announce::admit(engine, project, &source, delivery, sent_at).await;
+        return Ok(future::ready(outcome.map(Result::err)).boxed());
+    }
+    let spec = document::read(&source)?;
+    let pin = engine.registries.pin_job(&spec, arrived).await;
+    let submission = Submission { project, spec, delivery, retry_of: None, pin };
     let pending = engine.submit(submission).await;
     Ok(async move { Ok(pending.answer().await?.err().map(|refused| refused.refusal(&source))) }
         .boxed())

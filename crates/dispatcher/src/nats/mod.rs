@@ -1,4 +1,4 @@
-//! NATS: jobs and cancels come in from a work queue; events, progress and rejections go out.
+//! NATS: jobs, cancels and announcements come in from a work queue; events, progress and rejections go out.
 //!
 //! The dispatcher does not depend on NATS being up. Both directions resume from durable positions,
 //! so each part simply starts again after any failure.
@@ -25,6 +25,7 @@ use crate::vault::reveal;
 
 /// How long new event and rejection streams keep a message.
 const HISTORY: Duration = Duration::from_secs(7 * 24 * 60 * 60);
+const WARM: &str = "stoker.warm.>";
 const RETRY: Duration = Duration::from_secs(1);
 /// How long start-up waits for the streams, so that a publish right after it finds them.
 const FIRST_TRY: Duration = Duration::from_secs(5);
@@ -157,6 +158,14 @@ async fn streams(jetstream: &Context) -> Result<Streams, Failure> {
         Duration::ZERO,
     )
     .await?;
+    // An operator may have made the stream with the other two alone.
+    let mut config = requests.cached_info().config.clone();
+    if !config.subjects.iter().any(|subject| subject == WARM) {
+        config.subjects.push(WARM.to_owned());
+        if let Err(error) = jetstream.update_stream(config).await {
+            tracing::warn!("cannot take announcements: add {WARM} to STOKER_REQUESTS ({error})");
+        }
+    }
     let events =
         ensure("STOKER_EVENTS", &["stoker.events.>"], RetentionPolicy::Limits, HISTORY).await?;
     ensure("STOKER_REJECTED", &["stoker.rejected.>"], RetentionPolicy::Limits, HISTORY).await?;

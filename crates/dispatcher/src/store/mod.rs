@@ -9,19 +9,23 @@
 //! | `payload/<job id>` | The sealed spec |
 //! | `key/<project>/<key>`, `delivery/<project>/<id>` | A [`Receipt`] |
 //! | `event/<number>` | A job's record at a change of state |
+//! | `node/<name>`, `pool/<name>` | The planner's [`NodeRecord`] and [`PoolRecord`] |
+//! | `image/<reference>` | The digest that a tag last had |
 //!
 //! Each value is one byte of format version, then JSON (or, for a payload, ciphertext). Reads
 //! block, and never see a commit that has not been synced.
 
 mod disk;
 
+use std::collections::BTreeMap;
 use std::path::Path;
+use std::str::FromStr;
 use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard};
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use stoker_common::{Job, JobId, Project};
-use stoker_planner::Entry;
+use stoker_common::{Job, JobId, PoolName, Project};
+use stoker_planner::{Entry, NodeRecord, PoolRecord, Stored};
 
 use disk::{Change, Disk};
 
@@ -107,6 +111,21 @@ impl Commit {
         }
     }
 
+    pub(crate) fn set_node(&mut self, name: &str, record: Option<&NodeRecord>) {
+        match record {
+            Some(record) => self.put(format!("node/{name}"), record),
+            None => self.changes.push((format!("node/{name}"), None)),
+        }
+    }
+
+    pub(crate) fn put_pool(&mut self, name: &PoolName, record: &PoolRecord) {
+        self.put(format!("pool/{name}"), record);
+    }
+
+    pub(crate) fn put_digest(&mut self, image: &str, digest: &str) {
+        self.put(format!("image/{image}"), &digest);
+    }
+
     pub(crate) fn put_receipt(&mut self, key: &ReceiptKey, receipt: &Receipt) {
         self.put(key.0.clone(), receipt);
     }
@@ -152,6 +171,31 @@ impl Store {
     /// `None` if nothing has ever been committed.
     pub(crate) fn meta(&self) -> Result<Option<Meta>, Error> {
         get(&self.disk(), META)
+    }
+
+    /// All that the planner starts from.
+    pub(crate) fn for_planner(&self) -> Result<Stored, Error> {
+        let jobs = self.jobs(u64::MAX, usize::MAX, true)?;
+        Ok(Stored { jobs, nodes: self.table("node")?, pools: self.table("pool")? })
+    }
+
+    fn table<K: FromStr + Ord, V: DeserializeOwned>(
+        &self,
+        table: &str,
+    ) -> Result<BTreeMap<K, V>, Error> {
+        let read = |(key, value): (String, Vec<u8>)| {
+            let name = key[table.len() + 1..].parse().map_err(|_| Error::Damaged(key.clone()))?;
+            Ok((name, decode(&key, &value)?))
+        };
+        // `0` is the character after `/`.
+        self.disk()
+            .range(format!("{table}/")..format!("{table}0"))
+            .map(|pair| read(pair?))
+            .collect()
+    }
+
+    pub(crate) fn digest(&self, image: &str) -> Result<Option<String>, Error> {
+        get(&self.disk(), &format!("image/{image}"))
     }
 
     pub(crate) fn job(&self, id: JobId) -> Result<Option<Job>, Error> {

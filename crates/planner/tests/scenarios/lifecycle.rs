@@ -160,7 +160,7 @@ fn f12_a_vanished_pod_frees_its_gpu_and_is_retried_once_it_must_be_dead() {
 fn a_pod_that_vanishes_from_a_silent_node_is_fenced_for_its_whole_lease() {
     let mut world = World::new(CONFIG, &[("a", "small"), ("b", "small")]);
     let id = world.run("kind: small");
-    world.send(Input::NodeSeen(Node { responsive: false, ..node("a", "small") }));
+    world.see(Node { responsive: false, ..node("a", "small") });
     world.observe(id, Status::Vanished(Reason::Lost.because("the pod is gone")));
     world.pass("10m30s");
     assert_eq!(world.attempt(id).number, 1);
@@ -316,7 +316,7 @@ fn a_restart_adopts_attempts_and_gives_their_workers_a_new_lease() {
     world.effects.clear();
 
     world.restart(CONFIG, "1h");
-    world.send(Input::NodeSeen(node("a", "big")));
+    world.see(node("a", "big"));
     let actions = [running, stopping, starting, queued].map(|id| world.actions(id));
     assert_eq!(actions, [vec!["adopt"], vec!["adopt", "stop"], vec!["start"], vec![]]);
     world.pass("10m");

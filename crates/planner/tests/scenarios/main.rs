@@ -2,8 +2,14 @@
 
 #![cfg(test)]
 
+mod checks;
+mod cloud;
 mod lifecycle;
 mod placement;
 mod properties;
 mod routing;
+mod scaling;
+mod shortages;
+mod warming;
+mod windows;
 mod world;

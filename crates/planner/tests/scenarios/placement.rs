@@ -1,7 +1,7 @@
 use std::collections::VecDeque;
 
 use stoker_common::{Reason, Resources, State};
-use stoker_planner::{Input, Node};
+use stoker_planner::Node;
 
 use crate::world::{CONFIG, World, node, resources};
 
@@ -16,7 +16,7 @@ fn jobs_start_by_priority_then_age_whatever_their_size() {
     );
     assert_eq!(world.status(old), (State::Queued, Some(Reason::NoNodes)));
 
-    world.send(Input::NodeSeen(node("a", "small")));
+    world.see(node("a", "small"));
     for id in [urgent, old, young, low] {
         assert_eq!(world.job(id).state, State::Starting);
         world.exit(id, 0);
@@ -52,7 +52,7 @@ fn small_jobs_are_packed_so_that_a_whole_node_stays_free() {
 #[test]
 fn what_other_pods_hold_is_not_given_out() {
     let mut world = World::new(CONFIG, &[]);
-    world.send(Input::NodeSeen(Node { other: resources(7, "1", "1Gi"), ..node("a", "big") }));
+    world.see(Node { other: resources(7, "1", "1Gi"), ..node("a", "big") });
     let (two, one) = (world.submit("kind: big, gpus: 2"), world.submit("kind: big"));
     assert_eq!(
         world.message(two),
@@ -65,12 +65,12 @@ fn what_other_pods_hold_is_not_given_out() {
 fn a_default_share_shrinks_to_a_real_node_but_not_to_nothing() {
     let mut world = World::new(CONFIG, &[]);
     let real = Node { allocatable: resources(1, "4", "40Gi"), ..node("a", "small") };
-    world.send(Input::NodeSeen(Node { other: resources(0, "1", "39Gi"), ..real.clone() }));
+    world.see(Node { other: resources(0, "1", "39Gi"), ..real.clone() });
     let (default, exact) = (world.submit("kind: small"), world.submit("kind: small, cpus: 6"));
     assert_eq!(world.status(default), (State::Queued, Some(Reason::PoolFull)));
     assert_eq!(world.status(exact), (State::Queued, Some(Reason::NodesTooSmall)));
 
-    world.send(Input::NodeSeen(Node { other: resources(0, "1", "2Gi"), ..real }));
+    world.see(Node { other: resources(0, "1", "2Gi"), ..real });
     assert_eq!(world.job(default).attempts[0].resources, resources(1, "3", "38Gi"));
     assert!(
         world.planner.pools()[1].nodes[0]
@@ -84,10 +84,10 @@ fn a_default_share_shrinks_to_a_real_node_but_not_to_nothing() {
 #[test]
 fn a_node_that_is_not_ready_gets_nothing_and_is_named() {
     let mut world = World::new(CONFIG, &[]);
-    world.send(Input::NodeSeen(Node {
+    world.see(Node {
         pools: [("small".parse().unwrap(), Some("is cordoned".into()))].into(),
         ..node("a", "small")
-    }));
+    });
     let id = world.submit("kind: small");
     assert_eq!(world.message(id), "no node of small is ready; a is cordoned");
     assert_eq!(world.events[0].message, world.job(id).message);
@@ -118,11 +118,11 @@ fn pools_that_share_a_machine_have_their_own_slots_and_the_same_gpus() {
         &[],
     );
     let pools = ["x", "y"].map(|name| (name.parse().unwrap(), None)).into();
-    world.send(Input::NodeSeen(Node {
+    world.see(Node {
         pools,
         allocatable: Resources { gpus: 3, ..Resources::UNLIMITED },
         ..node("local", "x")
-    }));
+    });
     let jobs =
         ["x", "x", "x", "y", "y"].map(|pool| world.submit(&format!("kind: k, pool: {pool}")));
     assert_eq!(
@@ -185,6 +185,6 @@ fn queued_jobs_outlive_a_slip_in_the_config() {
     world.restart(&CONFIG.replace("small", "smal"), "1m");
     assert_eq!(world.status(id), (State::Queued, Some(Reason::Configuration)));
     world.restart(CONFIG, "1m");
-    world.send(Input::NodeSeen(node("a", "small")));
+    world.see(node("a", "small"));
     assert_eq!(world.job(id).state, State::Starting);
 }

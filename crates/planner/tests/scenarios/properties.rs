@@ -4,9 +4,11 @@ use std::collections::BTreeMap;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
+use stoker_common::api::Control;
 use stoker_common::{Job, JobId, Reason, Resources, State};
 use stoker_planner::{Input, Status};
 
+use crate::cloud::{self, Cloud, Stock};
 use crate::world::{CONFIG, World, node, resources};
 
 const NODES: [(&str, &str); 2] = [("a", "big"), ("b", "big")];
@@ -49,7 +51,7 @@ proptest! {
                 3 => world.send(Input::Cancel(id)),
                 4 => world.pass(&format!("{}s", n * n / 4)),
                 5 => world.restart(CONFIG, "10s"),
-                6 => world.send(Input::NodeSeen(node(NODES[n % 2].0, "big"))),
+                6 => world.see(node(NODES[n % 2].0, "big")),
                 7 => world.send(Input::NodeGone(NODES[n % 2].0.into())),
                 8 if placed => world.claim(id),
                 9 if placed => world.exit(id, n as i32 % 2),
@@ -60,7 +62,7 @@ proptest! {
         }
 
         for (name, pool) in NODES {
-            world.send(Input::NodeSeen(node(name, pool)));
+            world.see(node(name, pool));
         }
         for _ in 0..jobs.len() + 20 {
             for &id in &jobs {
@@ -74,5 +76,50 @@ proptest! {
         prop_assert!(jobs.iter().all(|&id| world.job(id).state.is_final()));
         prop_assert_eq!(world.planner.next_deadline(), None);
         prop_assert!(world.planner.pools()[0].nodes.iter().all(|node| node.allocated == Resources::default()));
+    }
+
+    /// The cloud itself objects if a pool passes its `max` or loses a node that is in use.
+    #[test]
+    fn whatever_happens_every_job_ends_and_every_machine_is_given_back(moves in prop::collection::vec((0..16u8, 0..64usize), 0..60)) {
+        let config = cloud::config("check: {image: check}, boot_timeout: 6m").replace("image: slim", "image: slim, fallback: true");
+        let mut cloud = Cloud::new(&config);
+        let mut jobs = vec![cloud.submit("kind: rl")];
+        for (choice, n) in moves {
+            let pool = ["l4", "l40s"][n % 2];
+            let control = Control::ALL[n / 2 % 4];
+            let node = cloud.pool(pool).nodes.get(n / 8 % 2).map(|node| node.name.clone());
+            match (choice, node) {
+                (0..=2, _) => jobs.push(cloud.submit(["kind: rl", "kind: supervised", "kind: rl, gpus: 0"][n % 3])),
+                (3, _) => cloud.send(Input::Cancel(jobs[n % jobs.len()])),
+                (4, _) => cloud.restart(&config, "20s"),
+                (5, _) => cloud.stock(pool, [Stock::Plenty, Stock::Quota(1), Stock::Unfilled, Stock::Broken, Stock::Down][n % 5]),
+                (6, _) => cloud.control(pool, control),
+                (7, Some(node)) => cloud.control(&node, control),
+                (8, Some(node)) => cloud.vanish(&node),
+                (9, _) => cloud.failing_releases = n as u32 % 3,
+                (10, _) => cloud.failing = ["", "check", "driver"][n % 3],
+                (11, _) => drop(cloud.announce(&format!("pool: {pool}, in: {n}m, for: 5m"))),
+                _ => cloud.pass(&format!("{}s", n * n / 8)),
+            }
+        }
+
+        cloud.failing = "";
+        for _ in 0..30 {
+            for pool in ["l4", "l40s"] {
+                cloud.stock(pool, Stock::Plenty);
+                cloud.control(pool, Control::Resume);
+                for node in cloud.pool(pool).nodes {
+                    cloud.control(&node.name, Control::Resume);
+                }
+            }
+            cloud.pass("10m");
+            if cloud.planner.next_deadline().is_none() {
+                break;
+            }
+        }
+        cloud.pass("1m");
+        prop_assert!(jobs.iter().all(|&id| cloud.job(id).state.is_final()));
+        prop_assert_eq!((cloud.size("l4"), cloud.size("l40s"), cloud.planner.next_deadline()), (0, 0, None));
+        prop_assert!(cloud.planner.pools().iter().all(|pool| pool.nodes.is_empty()));
     }
 }

@@ -1,16 +1,19 @@
 //! A planner with a clock, a store and a record of what it asked for.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use serde::de::DeserializeOwned;
 use stoker_common::config::Config;
 use stoker_common::document::read;
 use stoker_common::protocol::Report;
 use stoker_common::{
-    AttemptId, Duration, Job, JobId, JobSpec, Progress, Project, Reason, Resources, State,
-    Timestamp,
+    AttemptId, Duration, Job, JobId, JobSpec, PoolName, Progress, Project, Reason, Resources,
+    State, Timestamp,
 };
-use stoker_planner::{Action, Effect, Entry, Input, Node, Planner, Status, record, route};
+use stoker_planner::{
+    Action, Chore, Effect, Entry, Input, Node, Order, Planner, Status, Stored, record, route,
+};
 
 pub(crate) const CONFIG: &str = "
 attempts: {lease: 10m, grace: 30s, infrastructure_retries: 2}
@@ -40,26 +43,44 @@ pub(crate) fn node(name: &str, pool: &str) -> Node {
         } else {
             resources(1, "8", "48Gi")
         },
-        other: Resources::default(),
         max_attempts: 110,
+        ..Node::default()
     }
+}
+
+fn reread<K: Clone + Ord, V: DeserializeOwned>(stored: &BTreeMap<K, String>) -> BTreeMap<K, V> {
+    stored.iter().map(|(key, json)| (key.clone(), serde_json::from_str(json).unwrap())).collect()
 }
 
 pub(crate) struct World {
     pub(crate) planner: Planner,
-    config: Arc<Config>,
+    pub(crate) config: Arc<Config>,
     pub(crate) now: Timestamp,
     /// What was committed, as JSON, so that a restart sees only that.
     store: BTreeMap<JobId, String>,
     pub(crate) events: Vec<Job>,
     pub(crate) effects: Vec<Effect>,
+    nodes: BTreeMap<String, String>,
+    pools: BTreeMap<PoolName, String>,
+    // What is yet to be carried out.
+    pub(crate) chores: Vec<Chore>,
+    pub(crate) orders: Vec<(PoolName, Order)>,
+    pub(crate) lookups: BTreeSet<String>,
 }
 
 impl World {
     pub(crate) fn new(config: &str, nodes: &[(&str, &str)]) -> Self {
+        let mut world = Self::at("2027-01-01T00:00:00Z", config);
+        for (name, pool) in nodes {
+            world.see(node(name, pool));
+        }
+        world
+    }
+
+    pub(crate) fn at(time: &str, config: &str) -> Self {
         let config = Arc::new(read::<Config>(config.as_bytes()).unwrap());
-        let now = "2027-01-01T00:00:00Z".parse().unwrap();
-        let planner = Planner::new(config.clone(), Vec::new(), now);
+        let now = time.parse().unwrap();
+        let planner = Planner::new(config.clone(), Stored::default(), now);
         let mut world = Self {
             planner,
             config,
@@ -67,11 +88,18 @@ impl World {
             store: BTreeMap::new(),
             events: Vec::new(),
             effects: Vec::new(),
+            nodes: BTreeMap::new(),
+            pools: BTreeMap::new(),
+            chores: Vec::new(),
+            orders: Vec::new(),
+            lookups: BTreeSet::new(),
         };
-        for (name, pool) in nodes {
-            world.send(Input::NodeSeen(node(name, pool)));
-        }
+        world.step(None);
         world
+    }
+
+    pub(crate) fn see(&mut self, node: Node) {
+        self.send(Input::NodeSeen(Box::new(node)));
     }
 
     pub(crate) fn send(&mut self, input: Input) {
@@ -85,8 +113,20 @@ impl World {
         );
         self.events.extend(plan.events);
         self.effects.extend(plan.effects);
+        for (name, record) in plan.nodes {
+            match record {
+                Some(record) => self.nodes.insert(name, serde_json::to_string(&record).unwrap()),
+                None => self.nodes.remove(&name),
+            };
+        }
+        let pools = plan.pools.into_iter();
+        self.pools.extend(pools.map(|(name, it)| (name, serde_json::to_string(&it).unwrap())));
+        self.chores.extend(plan.chores);
+        self.orders.extend(plan.orders);
+        self.lookups.extend(plan.lookups);
+        // News of a node that does not exist makes the planner think everything through again.
         assert_eq!(
-            self.planner.step([], self.now),
+            self.planner.step([Input::NodeGone(String::new())], self.now),
             Default::default(),
             "planning again must change nothing"
         );
@@ -108,20 +148,32 @@ impl World {
         self.config = Arc::new(read(config.as_bytes()).unwrap());
         self.now = self.now + downtime.parse::<Duration>().unwrap();
         let entries = self.store.values().map(|json| serde_json::from_str::<Entry>(json).unwrap());
-        self.planner = Planner::new(
-            self.config.clone(),
-            entries.filter(|entry| !entry.job.state.is_final()).collect(),
-            self.now,
-        );
+        let stored = Stored {
+            jobs: entries.filter(|entry| !entry.job.state.is_final()).collect(),
+            nodes: reread(&self.nodes),
+            pools: reread(&self.pools),
+        };
+        self.planner = Planner::new(self.config.clone(), stored, self.now);
+        (self.chores, self.orders) = Default::default();
         self.step(None);
     }
 
     pub(crate) fn submit(&mut self, fields: &str) -> JobId {
+        self.submit_pinned(fields, |_| None)
+    }
+
+    /// `digest` stands for the registry.
+    pub(crate) fn submit_pinned(
+        &mut self,
+        fields: &str,
+        digest: impl Fn(&str) -> Option<String>,
+    ) -> JobId {
         let spec: JobSpec = read(format!("{{command: x, {fields}}}").as_bytes()).unwrap();
         let number = self.store.len() as u64;
         let id = JobId::from_bits(number.wrapping_mul(0x9e37_79b9_7f4a_7c15));
         let job =
             record(id, Project::default(), &spec, route(&self.config, &spec).unwrap(), self.now);
+        let job = Job { image_digest: job.image.as_deref().and_then(digest), ..job };
         self.send(Input::Submit { number, job: Box::new(job) });
         id
     }

@@ -19,9 +19,28 @@ fn next_number() -> u16 {
     NEXT.fetch_add(1, Ordering::Relaxed)
 }
 
+/// A node's number. Those from 70 are `scripts/lab-provider`'s.
+pub(crate) fn next_node() -> String {
+    static NEXT: AtomicU16 = AtomicU16::new(1);
+    let number = NEXT.fetch_add(1, Ordering::Relaxed);
+    assert!(number < 70, "the lab has no more numbers for nodes");
+    number.to_string()
+}
+
+pub(crate) fn lab_command(arguments: &[&str]) -> Command {
+    let mut command = Command::new(in_repository("scripts/lab"));
+    command.args(arguments);
+    command
+}
+
 /// Runs `scripts/lab`.
-pub(crate) fn lab(arguments: &[&str]) {
-    run_with_input(Command::new(in_repository("scripts/lab")).args(arguments), "").succeeded();
+pub(crate) fn lab(arguments: &[&str]) -> String {
+    run_with_input(&mut lab_command(arguments), "").succeeded().stdout
+}
+
+/// The images that a node has pulled, in order, as its container runtime tells it.
+pub(crate) fn pulls(node: &str) -> Vec<String> {
+    lab(&["pulls", node]).lines().map(str::to_owned).collect()
 }
 
 pub(crate) struct Corner {
@@ -49,7 +68,7 @@ impl Corner {
 
     /// Starts a node in `pool`, and returns its number.
     pub(crate) fn node(&mut self, pool: &str, gpus: u32) -> String {
-        let number = next_number().to_string();
+        let number = next_node();
         self.nodes.push(number.clone());
         lab(&[
             "node-up",
@@ -88,6 +107,7 @@ impl Corner {
         let mut config = json!({
             "worker_url": format!("http://stoker.test:{port}"),
             "attempts": {"grace": "2s"},
+            "registries": {REGISTRY: {"plain_http": true}},
             "kubernetes": {
                 "namespace": self.namespace,
                 "kubeconfig": "kubeconfig",
@@ -152,10 +172,7 @@ impl Drop for Corner {
             eprintln!("{}", self.try_kubectl("get pods,events --output wide", "").stdout);
         }
         for number in &self.nodes {
-            run_with_input(
-                Command::new(in_repository("scripts/lab")).args(["node-down", number]),
-                "",
-            );
+            run_with_input(&mut lab_command(&["node-down", number]), "");
         }
     }
 }

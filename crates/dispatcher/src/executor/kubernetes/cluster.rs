@@ -1,34 +1,36 @@
 //! Calls to the API server. Each has a deadline, and each is safe to repeat.
 
+use std::collections::BTreeMap;
 use std::fmt::Debug;
 use std::net::SocketAddr;
 use std::time::Duration;
 
 use futures::StreamExt;
 use futures::stream::BoxStream;
-use k8s_openapi::api::core::v1::{Pod, Secret};
-use kube::api::{DeleteParams, ObjectMeta, PostParams, Preconditions};
+use k8s_openapi::api::core::v1::{Node, Pod, Secret};
+use kube::api::{
+    DeleteParams, ListParams, ObjectMeta, Patch, PatchParams, PostParams, Preconditions,
+};
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::runtime::{WatchStreamExt, watcher};
 use kube::{Api, Client, Resource, ResourceExt};
 use secrecy::{ExposeSecret, SecretString};
 use serde::de::DeserializeOwned;
-use serde_json::Value;
+use serde_json::{Value, json};
 use stoker_common::Reason;
 use stoker_common::config::{Config, ExecutorKind};
 use stoker_common::document::{Invalid, ensure};
 use stoker_planner::{Stage, Status};
 
+use super::calls::{CALL_TIMEOUT, Failure, RETRY, persist, unless, within_deadline};
+use super::nodes::{self, CORDON_ANNOTATION};
 use super::pod::{INSTANCE_LABEL, TOKEN_KEY};
-use super::status::quote;
 
-const CALL_TIMEOUT: Duration = Duration::from_secs(30);
-const RETRY: Duration = Duration::from_secs(2);
 /// The server ends a watch after this long, so a longer silence means a dead connection.
 const WATCH_SECONDS: u32 = 60;
 
 /// Where this dispatcher's pods live, and how they are told from any other's.
-pub(super) struct Site {
+pub(crate) struct Site {
     pub(super) namespace: String,
     pub(super) instance: String,
     pub(super) worker_url: String,
@@ -44,7 +46,7 @@ pub(super) enum Removal {
 
 pub(crate) struct Cluster {
     client: Client,
-    pub(super) site: Site,
+    pub(crate) site: Site,
 }
 
 impl Cluster {
@@ -135,18 +137,15 @@ impl Cluster {
         };
         let mut created = None;
         loop {
-            let (code, message) =
-                match within_deadline(self.create(&pod, token, &mut created)).await {
-                    Ok(()) => return,
-                    Err(failure) => failure,
-                };
-            match code {
-                403 if message.contains("exceeded quota")
-                    || message.contains("status unknown for quota") =>
-                {
+            let Err(failure) = within_deadline(self.create(&pod, token, &mut created)).await else {
+                return;
+            };
+            let message = &failure.message;
+            match (failure.is_quota(), failure.is_final()) {
+                (true, _) => {
                     news(Status::Starting(Stage::Quota, format!("waiting for quota: {message}")));
                 }
-                400 | 403 | 404 | 422 => {
+                (_, true) => {
                     return misconfigured(format!(
                         "Kubernetes refused the pod, and the operator must fix that: {message}"
                     ));
@@ -211,15 +210,66 @@ impl Cluster {
             preconditions: Some(Preconditions { uid: Some(uid), resource_version: None }),
             ..Default::default()
         };
-        let mut pause = RETRY;
-        while let Err((code, message)) =
-            within_deadline(self.api::<Pod>().delete(name, &parameters)).await
-            && !matches!(code, 404 | 409)
-        {
-            tracing::warn!(pod = name, "cannot remove the pod: {message}; trying again");
-            tokio::time::sleep(pause).await;
-            pause = (pause * 2).min(CALL_TIMEOUT);
+        let pods = self.api::<Pod>();
+        let remove =
+            async || unless(&[404, 409], within_deadline(pods.delete(name, &parameters)).await);
+        persist(&format!("remove pod {name}"), remove).await;
+    }
+
+    /// Makes a pod that needs no Secret, unless it exists.
+    pub(crate) async fn add_pod(&self, pod: &Value) -> Result<(), Failure> {
+        let pod = serde_json::from_value::<Pod>(pod.clone())
+            .map_err(|error| Failure { code: 400, message: error.to_string() })?;
+        unless(&[409], within_deadline(self.api().create(&PostParams::default(), &pod)).await)
+    }
+
+    /// Forgets a pod that has nothing to lose.
+    pub(crate) async fn discard(&self, name: &str) -> Result<(), Failure> {
+        let at_once = DeleteParams::default().grace_period(0);
+        unless(&[404], within_deadline(self.api::<Pod>().delete(name, &at_once)).await)
+    }
+
+    /// This dispatcher's pods that match a label selector.
+    pub(crate) async fn own_pods(&self, selector: &str) -> Result<Vec<Pod>, Failure> {
+        let selector = format!("{selector},{INSTANCE_LABEL}={}", self.site.instance);
+        Ok(within_deadline(self.api().list(&ListParams::default().labels(&selector))).await?.items)
+    }
+
+    /// Every pod on a node, from the API server's own store rather than from a watch.
+    pub(super) async fn pods_on(&self, node: &str) -> Result<Vec<Pod>, Failure> {
+        let on_it = ListParams::default().fields(&format!("spec.nodeName={node}"));
+        Ok(within_deadline(Api::all(self.client.clone()).list(&on_it)).await?.items)
+    }
+
+    pub(crate) async fn nodes(
+        &self,
+        labels: &BTreeMap<String, String>,
+    ) -> Result<Vec<Node>, Failure> {
+        let pairs: Vec<_> = labels.iter().map(|(name, value)| format!("{name}={value}")).collect();
+        let labelled = ListParams::default().labels(&pairs.join(","));
+        Ok(within_deadline(Api::all(self.client.clone()).list(&labelled)).await?.items)
+    }
+
+    /// Sets or lifts Stoker's cordon, and says whether the node is in touch. A cordon that is
+    /// someone else's is left as it is.
+    pub(super) async fn cordon(&self, name: &str, is_wanted: bool) -> Result<bool, Failure> {
+        let api = Api::<Node>::all(self.client.clone());
+        let Some(node) = within_deadline(api.get_opt(name)).await? else { return Ok(false) };
+        let is_set = node.spec.as_ref().is_some_and(|spec| spec.unschedulable == Some(true));
+        let is_ours = node.annotations().get(CORDON_ANNOTATION) == Some(&self.site.instance);
+        let must_change = if is_wanted { !is_set } else { is_ours };
+        if must_change {
+            let mark = is_wanted.then_some(&self.site.instance);
+            let patch = Patch::Merge(json!({
+                "metadata": {"annotations": {CORDON_ANNOTATION: mark}},
+                "spec": {"unschedulable": is_wanted},
+            }));
+            unless(
+                &[404],
+                within_deadline(api.patch(name, &PatchParams::default(), &patch)).await,
+            )?;
         }
+        Ok(nodes::has_condition(&node, "Ready"))
     }
 
     fn api<K: Resource<Scope = k8s_openapi::NamespaceResourceScope, DynamicType = ()>>(
@@ -252,37 +302,4 @@ pub fn check_worker_source(config: &Config) -> Result<(), Invalid> {
     }
 
     Ok(())
-}
-
-/// A failure is its HTTP status, or 0 if there was none, and its message.
-async fn within_deadline<T>(
-    call: impl Future<Output = kube::Result<T>>,
-) -> Result<T, (u16, String)> {
-    let answer = tokio::time::timeout(CALL_TIMEOUT, call)
-        .await
-        .map_err(|_| (0, "the API server did not answer".to_owned()))?;
-    answer.map_err(|error| describe(&error))
-}
-
-fn describe(error: &kube::Error) -> (u16, String) {
-    match error {
-        kube::Error::Api(status) => (status.code, quote(Some(&status.message))),
-        other => {
-            let root = std::iter::successors(Some(other as &dyn std::error::Error), |error| {
-                error.source()
-            })
-            .last();
-            (0, quote(root.map(ToString::to_string).as_deref()))
-        }
-    }
-}
-
-pub(super) fn describe_watch(error: &watcher::Error) -> String {
-    match error {
-        watcher::Error::InitialListFailed(error)
-        | watcher::Error::WatchStartFailed(error)
-        | watcher::Error::WatchFailed(error) => describe(error).1,
-        watcher::Error::WatchError(status) => quote(Some(&status.message)),
-        other => other.to_string(),
-    }
 }

@@ -4,13 +4,15 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::runtime::watcher::Event;
+use stoker_common::config::Config;
 use stoker_common::{AttemptId, Resources};
 use stoker_planner::Status;
 
 use super::cluster::Site;
 use super::mirror::Mirror;
 use super::nodes::{NodeView, Pools};
-use super::{pod, status};
+use super::residents::{self, Driver, Role};
+use super::{pod, task_pod};
 
 /// What matters of any pod in the cluster.
 #[derive(Clone, PartialEq)]
@@ -18,7 +20,17 @@ pub(super) struct PodView {
     pub(super) node: Option<String>,
     /// `None` once it has ended, and kube-scheduler counts it no more.
     pub(super) holds: Option<Resources>,
+    pub(super) role: Role,
+    pub(super) driver: Option<Driver>,
     pub(super) ours: Option<Box<OurPod>>,
+    pub(super) task: Option<Box<TaskPod>>,
+}
+
+#[derive(Clone, PartialEq)]
+pub(super) struct TaskPod {
+    pub(super) id: String,
+    pub(super) uid: String,
+    pub(super) outcome: Option<Result<(), String>>,
 }
 
 #[derive(Clone, PartialEq)]
@@ -31,18 +43,22 @@ pub(super) struct OurPod {
 
 pub(super) struct Inventory {
     pools: Pools,
+    driver_pods: Option<BTreeMap<String, String>>,
     nodes: Mirror<NodeView>,
     pods: Mirror<PodView>,
     /// The keys of the pods on each node.
     residents: BTreeMap<String, BTreeSet<String>>,
     pub(super) stale_nodes: BTreeSet<String>,
     pub(super) stale_attempts: BTreeSet<AttemptId>,
+    pub(super) stale_tasks: BTreeSet<String>,
 }
 
 impl Inventory {
-    pub(super) fn new(pools: Pools) -> Self {
+    pub(super) fn new(config: &Config) -> Self {
         Self {
-            pools,
+            pools: Pools::of(config),
+            driver_pods: config.kubernetes.driver_pods.clone(),
+            stale_tasks: BTreeSet::new(),
             nodes: Mirror::default(),
             pods: Mirror::default(),
             residents: BTreeMap::new(),
@@ -56,17 +72,20 @@ impl Inventory {
         self.nodes.is_synced() && self.pods.is_synced()
     }
 
-    pub(super) fn see_node(&mut self, event: Event<Node>) {
-        let changed = self.nodes.apply(event, |node| Some(self.pools.view(node)));
+    pub(super) fn see_node(&mut self, event: Event<Node>, site: &Site) {
+        let changed = self.nodes.apply(event, |node| Some(self.pools.view(node, &site.instance)));
         self.stale_nodes.extend(changed.into_iter().map(|(name, _)| name));
     }
 
     pub(super) fn see_pod(&mut self, event: Event<Pod>, site: &Site) {
-        for (key, old) in self.pods.apply(event, |pod| status::view(pod, site)) {
+        let view = |pod: &Pod| residents::view(pod, site, self.driver_pods.as_ref());
+        for (key, old) in self.pods.apply(event, view) {
             let new = self.pods.get(&key);
             let views = [old.as_ref(), new].into_iter().flatten();
             self.stale_attempts
                 .extend(views.clone().filter_map(|pod| Some(pod.ours.as_ref()?.attempt)));
+            self.stale_tasks
+                .extend(views.clone().filter_map(|pod| Some(pod.task.as_ref()?.id.clone())));
             self.stale_nodes.extend(views.filter_map(|pod| pod.node.clone()));
             if let Some(node) = old.and_then(|pod| pod.node)
                 && self
@@ -88,6 +107,43 @@ impl Inventory {
 
     pub(super) fn pods_on(&self, node: &str) -> impl Iterator<Item = &PodView> + Clone {
         self.residents.get(node).into_iter().flatten().filter_map(|key| self.pods.get(key))
+    }
+
+    /// A node with its pods counted, unless it is in no pool. `is_planned` picks those that the
+    /// planner counts itself.
+    pub(super) fn for_planner(
+        &self,
+        name: &str,
+        is_planned: impl Fn(&PodView) -> bool,
+    ) -> Option<NodeView> {
+        let mut node = self.node(name).filter(|node| !node.pools.is_empty())?.clone();
+        for pod in self.pods_on(name).filter(|pod| !is_planned(pod)) {
+            let Some(holds) = pod.holds else { continue };
+            node.other = node.other + holds;
+            node.max_attempts = node.max_attempts.saturating_sub(1);
+            node.guests += u32::from(pod.role.is_guest(node.responsive));
+            match pod.role {
+                Role::Ours => node.leaving = node.leaving + holds,
+                Role::Daemon => node.daemons = node.daemons + holds,
+                _ => {}
+            }
+        }
+        let is = |part| move |pod: &PodView| pod.driver == Some(part);
+        let is_expected = || match &self.driver_pods {
+            Some(labels) => !labels.is_empty(),
+            None => {
+                self.pods_on(name).any(is(Driver::Pulling))
+                    || self.pods.views().any(is(Driver::Operator))
+            }
+        };
+        node.awaits_driver = node.allocatable.gpus == 0
+            && !self.pods_on(name).any(is(Driver::Pulled))
+            && is_expected();
+        Some(node)
+    }
+
+    pub(super) fn task(&self, id: &str, site: &Site) -> Option<&TaskPod> {
+        self.pods.get(&format!("{}/{}", site.namespace, task_pod::name(id)))?.task.as_deref()
     }
 
     /// An attempt's pod, and the node that it is bound to.

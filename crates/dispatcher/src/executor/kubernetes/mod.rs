@@ -1,16 +1,21 @@
-//! Runs each attempt as a pod.
+//! Runs each attempt, pull, hook and check as a pod.
 //!
 //! Two watches, of nodes and of all pods, keep an inventory of the cluster. After any change it is
 //! compared with the attempts that the planner has asked for, and the differences are reported or
 //! mended.
 
+mod calls;
+mod chores;
 mod cluster;
 mod inventory;
 mod mirror;
 mod nodes;
+pub(crate) mod placeholder;
 mod pod;
 mod quantity;
+mod residents;
 mod status;
+mod task_pod;
 mod template;
 
 use std::collections::BTreeMap;
@@ -25,14 +30,15 @@ use stoker_planner::{Action, Effect, Input, Stage, Status};
 use tokio::sync::mpsc;
 use tokio::task::{AbortHandle, JoinSet};
 
+pub(crate) use calls::Failure;
 pub(crate) use cluster::Cluster;
 pub use cluster::check_worker_source;
 pub(super) use template::check as check_template;
 
-use super::{Link, Orders};
+use super::{Batch, Link, Orders};
+use chores::Chores;
 use cluster::Removal;
 use inventory::{Inventory, PodView};
-use nodes::Pools;
 
 /// An attempt that the planner holds to be live.
 struct Tracked {
@@ -55,6 +61,7 @@ struct Executor {
     link: Link,
     cluster: Arc<Cluster>,
     inventory: Inventory,
+    chores: Chores,
     attempts: BTreeMap<AttemptId, Tracked>,
     /// The strongest removal asked for so far, for each pod that is still there.
     removals: BTreeMap<AttemptId, Removal>,
@@ -66,13 +73,14 @@ struct Executor {
     launched: mpsc::UnboundedSender<(AttemptId, Status)>,
 }
 
-pub(crate) async fn run(link: Link, cluster: Cluster, mut orders: Orders) {
+pub(crate) async fn run(link: Link, cluster: Arc<Cluster>, mut orders: Orders) {
     let (launched, mut launch_news) = mpsc::unbounded_channel();
     let (mut node_events, mut pod_events) = (cluster.watch::<Node>(), cluster.watch::<Pod>());
     let mut executor = Executor {
-        inventory: Inventory::new(Pools::of(&link.config)),
+        inventory: Inventory::new(&link.config),
+        chores: Chores::new(link.clone(), cluster.clone()),
         link,
-        cluster: Arc::new(cluster),
+        cluster,
         attempts: BTreeMap::new(),
         removals: BTreeMap::new(),
         troubles: BTreeMap::new(),
@@ -80,7 +88,7 @@ pub(crate) async fn run(link: Link, cluster: Cluster, mut orders: Orders) {
         calls: JoinSet::new(),
         launched,
     };
-    orders.recv().await.into_iter().flatten().for_each(|effect| executor.apply(effect));
+    executor.take(orders.recv().await.unwrap_or_default());
     loop {
         executor.report_trouble().await;
         tokio::select! {
@@ -88,13 +96,13 @@ pub(crate) async fn run(link: Link, cluster: Cluster, mut orders: Orders) {
             biased;
             Some((attempt, status)) = launch_news.recv() => executor.report(attempt, status).await,
             Some(ended) = executor.calls.join_next() => executor.inventory.stale_attempts.extend(ended.ok()),
-            effects = orders.recv() => match effects {
-                Some(effects) => effects.into_iter().for_each(|effect| executor.apply(effect)),
+            batch = orders.recv() => match batch {
+                Some(batch) => executor.take(batch),
                 None => return,
             },
             Some(event) = node_events.next() => {
                 if let Some(event) = executor.unless_failed("nodes", event) {
-                    executor.inventory.see_node(event);
+                    executor.inventory.see_node(event, &executor.cluster.site);
                 }
             }
             Some(event) = pod_events.next() => {
@@ -108,6 +116,11 @@ pub(crate) async fn run(link: Link, cluster: Cluster, mut orders: Orders) {
 }
 
 impl Executor {
+    fn take(&mut self, Batch { effects, chores }: Batch) {
+        effects.into_iter().for_each(|effect| self.apply(effect));
+        chores.into_iter().for_each(|chore| self.chores.apply(chore, &mut self.inventory));
+    }
+
     fn apply(&mut self, Effect { attempt, action, pool }: Effect) {
         match action {
             Action::Start(job, terms) => {
@@ -151,7 +164,7 @@ impl Executor {
     ) -> Option<Event<K>> {
         match &event {
             Err(error) => {
-                let trouble = format!("cannot watch {what}: {}", cluster::describe_watch(error));
+                let trouble = format!("cannot watch {what}: {}", calls::describe_watch(error));
                 if self.troubles.insert(what, trouble.clone()).as_ref() != Some(&trouble) {
                     tracing::warn!("{trouble}");
                 }
@@ -206,14 +219,14 @@ impl Executor {
         // Nodes first: whether a node is in touch decides how long a vanished pod is fenced for.
         for name in &nodes {
             let pods = self.inventory.pods_on(name);
-            attempts.extend(pods.clone().filter_map(|pod| Some(pod.ours.as_ref()?.attempt)));
-            let others = pods.filter(|pod| !self.is_planned(pod)).filter_map(|pod| pod.holds);
-            let node = self.inventory.node(name).and_then(|view| view.for_planner(name, others));
+            attempts.extend(pods.filter_map(|pod| Some(pod.ours.as_ref()?.attempt)));
+            let node = self.inventory.for_planner(name, |pod| self.is_planned(pod)).map(Box::new);
             self.link
                 .engine
                 .tell(node.map_or_else(|| Input::NodeGone(name.clone()), Input::NodeSeen))
                 .await;
         }
+        self.chores.reconcile(&mut self.inventory).await;
         // An attempt with no pod on its node is found only by a scan, which most events can skip.
         if !nodes.is_empty() {
             let affected = self.attempts.iter().filter(|(_, tracked)| {

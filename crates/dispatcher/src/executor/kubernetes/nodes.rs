@@ -4,37 +4,23 @@ use std::collections::BTreeMap;
 
 use k8s_openapi::api::core::v1::{Node, Taint, Toleration};
 use kube::ResourceExt;
+use stoker_common::PoolName;
 use stoker_common::config::{Config, ExecutorKind};
-use stoker_common::{PoolName, Resources};
 
 use super::{quantity, template};
 
-/// What matters of a node. Its heartbeats leave this unchanged, and so cause no work.
-#[derive(Clone, Debug, PartialEq)]
-pub(super) struct NodeView {
-    pub(super) responsive: bool,
-    pools: BTreeMap<PoolName, Option<String>>,
-    allocatable: Resources,
-    max_pods: u32,
-}
+/// Marks a cordon as Stoker's. Its value is the dispatcher's instance.
+pub(super) const CORDON_ANNOTATION: &str = "stoker/cordoned-by";
+/// A kubelet lists no more images than this by default.
+const MOST_IMAGES: usize = 50;
 
-impl NodeView {
-    /// `None` for a node that is in no pool. `others` is what each pod that is not ours holds on
-    /// it.
-    pub(super) fn for_planner(
-        &self,
-        name: &str,
-        others: impl Iterator<Item = Resources> + Clone,
-    ) -> Option<stoker_planner::Node> {
-        (!self.pools.is_empty()).then(|| stoker_planner::Node {
-            name: name.to_owned(),
-            pools: self.pools.clone(),
-            responsive: self.responsive,
-            allocatable: self.allocatable,
-            max_attempts: self.max_pods.saturating_sub(others.clone().count() as u32),
-            other: others.sum(),
-        })
-    }
+/// What a node says of itself, before its pods are counted. Its heartbeats leave this unchanged,
+/// and so cause no work.
+pub(super) type NodeView = stoker_planner::Node;
+
+pub(super) fn has_condition(node: &Node, kind: &str) -> bool {
+    let mut conditions = node.status.iter().flat_map(|status| status.conditions.iter().flatten());
+    conditions.any(|condition| condition.type_ == kind && condition.status == "True")
 }
 
 struct Membership {
@@ -59,12 +45,11 @@ impl Pools {
         )
     }
 
-    pub(super) fn view(&self, node: &Node) -> NodeView {
-        let status = node.status.as_ref();
-        let mut conditions =
-            status.into_iter().flat_map(|status| status.conditions.iter().flatten());
-        let responsive =
-            conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True");
+    pub(super) fn view(&self, node: &Node, instance: &str) -> NodeView {
+        let (status, responsive) = (node.status.as_ref(), has_condition(node, "Ready"));
+        // The planner lifts its own cordon when it wants the node back, so that is no obstacle.
+        let is_cordoned =
+            node.annotations().get(CORDON_ANNOTATION).is_some_and(|by| by == instance);
         let obstacle = |tolerations: &[Toleration]| {
             let spec = node.spec.as_ref();
             // Pods tolerate these two so as to ride out a blip, but a new one must not be sent
@@ -76,10 +61,11 @@ impl Pools {
             let mut taints = spec
                 .into_iter()
                 .flat_map(|spec| spec.taints.iter().flatten())
-                .filter(|taint| taint.effect != "PreferNoSchedule");
+                .filter(|taint| taint.effect != "PreferNoSchedule")
+                .filter(|taint| taint.key != "node.kubernetes.io/unschedulable");
             if !responsive {
                 Some("is not ready".to_owned())
-            } else if spec.is_some_and(|spec| spec.unschedulable == Some(true)) {
+            } else if !is_cordoned && spec.is_some_and(|spec| spec.unschedulable == Some(true)) {
                 Some("is cordoned".to_owned())
             } else {
                 taints.find(repels).map(|taint| {
@@ -94,13 +80,21 @@ impl Pools {
             member.selector.iter().all(|(name, value)| node.labels().get(name) == Some(value))
         });
         let allocatable = status.and_then(|status| status.allocatable.as_ref());
+        let images = status.and_then(|status| status.images.as_deref()).unwrap_or_default();
         NodeView {
+            name: node.name_any(),
+            provider_id: node.spec.as_ref().and_then(|spec| spec.provider_id.clone()),
+            is_cordoned,
+            images: images.iter().flat_map(|image| image.names.iter().flatten()).cloned().collect(),
+            has_more_images: images.len() >= MOST_IMAGES,
+            disk_pressure: has_condition(node, "DiskPressure"),
             responsive,
             pools: members
                 .map(|member| (member.pool.clone(), obstacle(&member.tolerations)))
                 .collect(),
             allocatable: quantity::resources(allocatable),
-            max_pods: quantity::amount(allocatable, "pods") as u32,
+            max_attempts: quantity::amount(allocatable, "pods") as u32,
+            ..NodeView::default()
         }
     }
 }
@@ -129,7 +123,7 @@ mod tests {
             "status": {"conditions": [{"type": "Ready", "status": "True"}]},
         });
         let view = Pools::of(&read(config.as_bytes()).unwrap())
-            .view(&serde_json::from_value(node).unwrap());
+            .view(&serde_json::from_value(node).unwrap(), "abc");
         view.pools.into_values().next().unwrap()
     }
 

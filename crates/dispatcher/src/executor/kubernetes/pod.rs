@@ -4,7 +4,7 @@
 use serde_json::{Value, json};
 use stoker_common::config::Config;
 use stoker_common::protocol::{Terms, setting};
-use stoker_common::{AttemptId, Bytes, Job, PoolName, Resources};
+use stoker_common::{AttemptId, Bytes, Job, PoolName, Resources, exact_image};
 
 use super::cluster::Site;
 use super::quantity::GPU;
@@ -13,7 +13,8 @@ use super::template::{self, JOB_CONTAINER};
 pub(super) const INSTANCE_LABEL: &str = "stoker/instance";
 pub(super) const ATTEMPT_LABEL: &str = "stoker/attempt";
 pub(super) const TOKEN_KEY: &str = "token";
-const WORK_DIR: &str = "/.stoker";
+pub(super) const SAFE_TO_EVICT: &str = "cluster-autoscaler.kubernetes.io/safe-to-evict";
+pub(super) const WORK_DIR: &str = "/.stoker";
 const TOKEN_DIR: &str = "/.stoker-token";
 /// Time beyond the job's own grace period for the worker to send the last of the log.
 const DELIVERY_SECONDS: u64 = 15;
@@ -56,7 +57,12 @@ pub(super) fn render(
         .into_iter()
         .flatten()
         .any(|mount| mount["mountPath"] == "/dev/shm");
-    add(&mut container, job_container(image, &worker, attempt.resources, site, id));
+    let exact = exact_image(image, job.image_digest.as_deref());
+    add(&mut container, job_container(&exact, &worker, attempt.resources, site, id));
+    // For `latest` Kubernetes would ask the registry each time, and cached work would depend on it.
+    if container["imagePullPolicy"].is_null() {
+        container["imagePullPolicy"] = json!("IfNotPresent");
+    }
     if !has_own_shm {
         let memory = attempt.resources.memory;
         let size = pool.shm.unwrap_or(Bytes(memory.0 / 2)).min(memory);
@@ -73,8 +79,8 @@ pub(super) fn render(
     pod["spec"]["containers"] = json!([container]);
     pod["spec"]["tolerations"] = json!(template::tolerations(pool));
 
-    let is_the_node = json!({"key": "metadata.name", "operator": "In", "values": [attempt.node]});
-    let pinned = json!({"nodeSelectorTerms": [{"matchFields": [is_the_node]}]});
+    let metadata = json!({"labels": labels(site, &job.pool), "annotations": unevictable()});
+    add(&mut pod, json!({"metadata": metadata}));
     let wants_service_links = pod["spec"]["enableServiceLinks"] == true;
     add(
         &mut pod,
@@ -84,18 +90,11 @@ pub(super) fn render(
             "metadata": {
                 "name": name(id),
                 "labels": {
-                    "app.kubernetes.io/managed-by": "stoker",
-                    INSTANCE_LABEL: site.instance,
                     ATTEMPT_LABEL: id,
                     "stoker/job": job.id,
                     "stoker/project": label_value(job.project.as_str()),
-                    "stoker/pool": label_value(job.pool.as_str()),
                 },
-                "annotations": {
-                    "stoker/name": job.name,
-                    "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
-                    "karpenter.sh/do-not-disrupt": "true",
-                },
+                "annotations": {"stoker/name": job.name},
             },
             "spec": {
                 "restartPolicy": "Never",
@@ -103,8 +102,7 @@ pub(super) fn render(
                 "enableServiceLinks": wants_service_links,
                 "terminationGracePeriodSeconds": terms.grace.to_std().as_secs() + DELIVERY_SECONDS,
                 "nodeSelector": pool.selector,
-                // Affinity rather than `nodeName`, so that kube-scheduler still checks the fit.
-                "affinity": {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": pinned}},
+                "affinity": pinned_to(attempt.node.as_deref()),
                 "volumes": [
                     {"name": "stoker", "emptyDir": {}},
                     {"name": "stoker-token", "secret": {"secretName": name(id)}},
@@ -115,6 +113,42 @@ pub(super) fn render(
     Ok(pod)
 }
 
+/// What every pod of this dispatcher's is labelled with.
+pub(super) fn labels(site: &Site, pool: &PoolName) -> Value {
+    json!({
+        "app.kubernetes.io/managed-by": "stoker",
+        INSTANCE_LABEL: site.instance,
+        "stoker/pool": label_value(pool.as_str()),
+    })
+}
+
+/// The annotations that keep cluster-autoscaler and Karpenter from removing a pod's node.
+pub(super) fn unevictable() -> Value {
+    json!({SAFE_TO_EVICT: "false", "karpenter.sh/do-not-disrupt": "true"})
+}
+
+/// Affinity rather than `nodeName`, so that kube-scheduler still checks the fit.
+pub(super) fn pinned_to(node: Option<&str>) -> Value {
+    let is_the_node = json!({"key": "metadata.name", "operator": "In", "values": [node]});
+    let terms = json!({"nodeSelectorTerms": [{"matchFields": [is_the_node]}]});
+    json!({"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": terms}})
+}
+
+pub(super) fn variable(name: &str, value: &str) -> Value {
+    json!({"name": name, "value": value})
+}
+
+/// A container's security context that passes the `restricted` pod security standard.
+pub(super) fn harmless() -> Value {
+    json!({
+        "runAsNonRoot": true,
+        "runAsUser": 65532,
+        "allowPrivilegeEscalation": false,
+        "capabilities": {"drop": ["ALL"]},
+        "seccompProfile": {"type": "RuntimeDefault"},
+    })
+}
+
 fn job_container(
     image: &str,
     worker: &str,
@@ -122,7 +156,6 @@ fn job_container(
     site: &Site,
     attempt: AttemptId,
 ) -> Value {
-    let variable = |name: &str, value: &str| json!({"name": name, "value": value});
     // There is no CPU limit: cores that nobody else wants may as well feed the GPU.
     let mut container = json!({
         "name": JOB_CONTAINER,
@@ -163,29 +196,24 @@ fn job_container(
     container
 }
 
-/// It passes the `restricted` pod security standard, and a quota that demands requests and limits.
-fn installer(image: &str, destination: &str) -> Value {
+/// It passes a quota that demands requests and limits.
+pub(super) fn installer(image: &str, destination: &str) -> Value {
     json!({
         "name": "stoker-worker",
         "image": image,
+        "imagePullPolicy": "IfNotPresent",
         "command": ["/stoker-worker", "install", destination],
         "resources": {
             "requests": {"cpu": "1m", "memory": "1Mi"},
             "limits": {"cpu": "1", "memory": "64Mi"},
         },
-        "securityContext": {
-            "runAsNonRoot": true,
-            "runAsUser": 65532,
-            "allowPrivilegeEscalation": false,
-            "capabilities": {"drop": ["ALL"]},
-            "seccompProfile": {"type": "RuntimeDefault"},
-        },
+        "securityContext": harmless(),
         "volumeMounts": [{"name": "stoker", "mountPath": WORK_DIR}],
     })
 }
 
 /// Merges objects, appends to lists, and replaces anything else.
-fn add(base: &mut Value, addition: Value) {
+pub(super) fn add(base: &mut Value, addition: Value) {
     match (base, addition) {
         (Value::Object(base), Value::Object(fields)) => {
             fields
@@ -206,7 +234,7 @@ fn quantity(bytes: Bytes) -> String {
 }
 
 /// A label must start and end with a letter or digit, which a slug need not.
-fn label_value(slug: &str) -> &str {
+pub(super) fn label_value(slug: &str) -> &str {
     slug.trim_matches(['-', '_'])
 }
 
@@ -253,12 +281,15 @@ pools:
             pools,
             responsive: true,
             allocatable: Resources::UNLIMITED,
-            other: Resources::default(),
             max_attempts: 1,
+            ..Node::default()
         };
-        let inputs = [Input::NodeSeen(node), Input::Submit { number: 1, job: Box::new(job) }];
-        let effect =
-            Planner::new(config.clone(), Vec::new(), now).step(inputs, now).effects.remove(0);
+        let inputs =
+            [Input::NodeSeen(Box::new(node)), Input::Submit { number: 1, job: Box::new(job) }];
+        let effect = Planner::new(config.clone(), Default::default(), now)
+            .step(inputs, now)
+            .effects
+            .remove(0);
         let Action::Start(job, terms) = effect.action else { panic!("{effect:?}") };
         let site = Site {
             namespace: "ml".into(),

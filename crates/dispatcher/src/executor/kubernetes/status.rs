@@ -8,35 +8,14 @@ use stoker_common::protocol::Report;
 use stoker_common::{Cause, Reason};
 use stoker_planner::{Stage, Status};
 
-use super::cluster::Site;
-use super::inventory::{OurPod, PodView};
 use super::template::JOB_CONTAINER;
-use super::{pod, quantity};
+use crate::words::quote;
 
-/// `None` for another's pod that holds nothing. Another dispatcher's pods are another's.
-pub(super) fn view(pod: &Pod, site: &Site) -> Option<PodView> {
-    let spec = pod.spec.as_ref()?;
-    let holds = (!pod.status.as_ref().is_some_and(has_ended)).then(|| quantity::held_by(spec));
-    let view = PodView { node: spec.node_name.clone(), holds, ours: ours(pod, site) };
-    (view.ours.is_some() || (view.node.is_some() && holds.is_some())).then_some(view)
-}
-
-fn ours(pod: &Pod, site: &Site) -> Option<Box<OurPod>> {
-    let attempt = pod.labels().get(pod::ATTEMPT_LABEL)?.parse().ok()?;
-    // A copy made with `kubectl debug` may carry the labels under another name.
-    let is_ours = pod.labels().get(pod::INSTANCE_LABEL) == Some(&site.instance)
-        && pod.metadata.namespace.as_ref() == Some(&site.namespace)
-        && pod.name_any() == pod::name(attempt);
-    let uid = pod.uid().filter(|_| is_ours)?;
-    let is_terminating = pod.metadata.deletion_timestamp.is_some();
-    Some(Box::new(OurPod { attempt, uid, status: status(pod, &site.worker_url), is_terminating }))
-}
-
-fn has_ended(status: &PodStatus) -> bool {
+pub(super) fn has_ended(status: &PodStatus) -> bool {
     matches!(status.phase.as_deref(), Some("Succeeded" | "Failed"))
 }
 
-fn status(pod: &Pod, worker_url: &str) -> Status {
+pub(super) fn status(pod: &Pod, worker_url: &str) -> Status {
     let unreported = PodStatus::default();
     let status = pod.status.as_ref().unwrap_or(&unreported);
     let deleted = pod
@@ -59,7 +38,7 @@ fn containers(status: &PodStatus) -> impl Iterator<Item = &ContainerStatus> {
     status.container_statuses.iter().chain(&status.init_container_statuses).flatten()
 }
 
-fn terminated(container: &ContainerStatus) -> Option<&ContainerStateTerminated> {
+pub(super) fn terminated(container: &ContainerStatus) -> Option<&ContainerStateTerminated> {
     container.state.as_ref()?.terminated.as_ref()
 }
 
@@ -69,18 +48,6 @@ fn condition<'a>(status: &'a PodStatus, kind: &str, value: &str) -> Option<&'a P
         .iter()
         .flatten()
         .find(|condition| condition.type_ == kind && condition.status == value)
-}
-
-/// Kubernetes' own words, on one line and of bounded length.
-pub(super) fn quote(text: Option<&str>) -> String {
-    text.unwrap_or_default()
-        .split_whitespace()
-        .collect::<Vec<_>>()
-        .join(" ")
-        .chars()
-        .filter(|c| !c.is_control())
-        .take(800)
-        .collect()
 }
 
 /// Why the cluster, rather than the job, ended the pod.
@@ -96,6 +63,9 @@ fn disruption(status: &PodStatus) -> Option<Cause> {
         | "NodeLost"
         | "TerminationByKubelet"
         | "DeletionByPodGC" => (Reason::NodeLost, "its node went down"),
+        "UnexpectedAdmissionError" if message.contains("device") || message.contains("gpu") => {
+            (Reason::NodeBroken, "its node could not hand over a GPU")
+        }
         "UnexpectedAdmissionError" | "NodeAffinity" => {
             (Reason::Unschedulable, "its node refused it")
         }
@@ -140,7 +110,7 @@ fn ending(status: &PodStatus, disruption: Option<Cause>) -> Report {
     }
 }
 
-fn starting(status: &PodStatus, name: &str, worker_url: &str) -> Status {
+pub(super) fn starting(status: &PodStatus, name: &str, worker_url: &str) -> Status {
     if let Some(unscheduled) = condition(status, "PodScheduled", "False")
         .filter(|condition| condition.reason.as_deref() == Some("Unschedulable"))
     {
@@ -243,6 +213,18 @@ mod tests {
             reason(json!({"phase": "Failed", "containerStatuses": killed})),
             Reason::WorkerFailed
         );
+    }
+
+    #[test]
+    fn f22_a_node_that_cannot_allocate_its_gpu_is_broken() {
+        let refused = |message| {
+            reason(
+                json!({"phase": "Failed", "reason": "UnexpectedAdmissionError", "message": message}),
+            )
+        };
+        let gpu = "Allocate failed due to no healthy devices present; cannot allocate unhealthy \
+                   devices nvidia.com/gpu";
+        assert_eq!((refused(gpu), refused("other")), (Reason::NodeBroken, Reason::Unschedulable));
     }
 
     #[test]

@@ -44,8 +44,15 @@ const CONTAINER_FIELDS: [&str; 8] = [
 pub(crate) fn check(name: &PoolName, pool: &Pool) -> Result<(), Invalid> {
     let field = format!("pools.{name}");
     check_shape::<Vec<Toleration>>(&format!("{field}.tolerations"), &json!(pool.tolerations))?;
-    let (field, template) = (format!("{field}.template"), of(pool));
-    check_shape::<PodTemplateSpec>(&field, &template)?;
+    for (name, hook) in pool.hooks() {
+        let template = Value::Object(hook.template.clone().unwrap_or_default());
+        check_template(&format!("{field}.{name}.template"), &template)?;
+    }
+    check_template(&format!("{field}.template"), &of(pool))
+}
+
+fn check_template(field: &str, template: &Value) -> Result<(), Invalid> {
+    check_shape::<PodTemplateSpec>(field, template)?;
     let dotted = |pointer: &str| pointer.replace('/', ".").replace("~1", "/");
     for (pointer, why) in POD_FIELDS {
         ensure(template.pointer(pointer).is_none(), &format!("{field}{}", dotted(pointer)), why)?;

@@ -80,17 +80,17 @@ pub(crate) async fn run(link: Link, machine: Machine, mut orders: Orders) {
     };
     // Before any start, so that no GPU that is still in use is given out.
     let found = executor.adopt_folders();
-    let first = orders.recv().await.unwrap_or_default();
+    let first = orders.recv().await.unwrap_or_default().effects;
     for attempt in
         found.into_iter().filter(|&attempt| !first.iter().any(|effect| effect.attempt == attempt))
     {
         executor.wish(attempt, Wish::Release);
     }
     first.into_iter().for_each(|effect| executor.apply(effect));
-    executor.link.engine.tell(Input::NodeSeen(executor.node())).await;
+    executor.link.engine.tell(Input::NodeSeen(Box::new(executor.node()))).await;
 
-    while let Some(effects) = orders.recv().await {
-        effects.into_iter().for_each(|effect| executor.apply(effect));
+    while let Some(batch) = orders.recv().await {
+        batch.effects.into_iter().for_each(|effect| executor.apply(effect));
         while executor.tenders.try_join_next().is_some() {}
     }
 }
@@ -106,8 +106,8 @@ impl Executor {
             pools: pools.map(|(name, _)| (name.clone(), None)).collect(),
             responsive: true,
             allocatable: Resources { gpus, ..Resources::UNLIMITED },
-            other: Resources::default(),
             max_attempts: u32::MAX,
+            ..Node::default()
         }
     }
 

@@ -1,9 +1,14 @@
 //! The bodies of the HTTP API and of NATS messages, other than a job's spec and record.
 
+mod pools;
+mod warm;
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::config::{ExecutorKind, NodeShape, Price};
+pub use pools::{Control, NodeFailure, NodeState, NodeStatus, PausedBy, PoolStatus, Pools};
+pub use warm::{Firing, Firings, Scheduled, Source, WarmRequest};
+
 use crate::document::{Document, Invalid, ensure};
 use crate::{Job, JobId, KindName, Limits, Needs, PoolName, Progress, Project, Resources, Route};
 
@@ -73,57 +78,6 @@ pub struct NodeVerdict {
     pub message: String,
 }
 
-/// Every pool's capacity.
-#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
-pub struct Pools {
-    /// In order of name.
-    pub pools: Vec<PoolStatus>,
-}
-
-/// A pool's capacity.
-#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
-pub struct PoolStatus {
-    /// Its name.
-    pub name: PoolName,
-    /// What runs its jobs.
-    pub executor: ExecutorKind,
-    /// One node, as the config declares it.
-    pub node: NodeShape,
-    /// The most nodes that run jobs at once.
-    pub max: Option<u32>,
-    /// The most jobs that a local pool runs at once.
-    pub slots: Option<u32>,
-    /// What a node costs.
-    pub price: Option<Price>,
-    /// The currency of `price`.
-    pub currency: String,
-    /// Jobs waiting for it.
-    pub queued: usize,
-    /// Jobs starting or running in it.
-    pub running: usize,
-    /// Its nodes, in order of name.
-    pub nodes: Vec<NodeStatus>,
-    /// What keeps the executor from seeing or using the pool.
-    pub message: Option<String>,
-}
-
-/// A node's capacity.
-#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
-pub struct NodeStatus {
-    /// Its name.
-    pub name: String,
-    /// Whether it takes jobs.
-    pub ready: bool,
-    /// Why it takes none, or how it falls short of the config.
-    pub message: Option<String>,
-    /// What it offers. Null where CPU and memory are not shared out, as in a local pool.
-    pub allocatable: Option<Resources>,
-    /// What Stoker's attempts hold.
-    pub allocated: Resources,
-    /// What other pods hold.
-    pub other: Resources,
-}
-
 /// A running job's latest progress.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct ProgressUpdate {
@@ -178,7 +132,7 @@ pub enum RefusalCode {
     TooLarge,
     /// The token is missing or wrong.
     Unauthorized,
-    /// There is no such job or route.
+    /// There is no such job, pool, node or route.
     NotFound,
     /// The route does not take that method.
     MethodNotAllowed,

@@ -1,0 +1,117 @@
+//! Announcing a job, and reading what is planned.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::document::{Document, Invalid, ensure};
+use crate::spec::check_image;
+use crate::text::count;
+use crate::{Duration, GpuMemory, PoolName, Project, Timestamp};
+
+/// An announcement costs money without a job, so a slip in its times is kept small.
+const LONGEST: Duration = Duration::minutes(24 * 60);
+const FURTHEST: Duration = Duration::minutes(7 * 24 * 60);
+
+/// Word that a job is coming. One of `kind`, `model` and `pool` is enough.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct WarmRequest {
+    /// The job's kind.
+    pub kind: Option<String>,
+    /// The job's model.
+    pub model: Option<String>,
+    /// The job's pool.
+    pub pool: Option<String>,
+    /// The job's image, if it is not the kind's.
+    pub image: Option<String>,
+    /// The size of card that the job needs.
+    pub gpu_memory: Option<GpuMemory>,
+    /// How long until the job comes. By default, no time.
+    pub r#in: Option<Duration>,
+    /// How long from then the nodes are kept. By default 15 minutes.
+    pub r#for: Option<Duration>,
+    /// How many nodes. By default 1.
+    #[serde(default, deserialize_with = "count")]
+    pub nodes: Option<u32>,
+    /// Its id. An announcement replaces the project's earlier one with the same key.
+    pub key: Option<String>,
+}
+
+impl Document for WarmRequest {
+    const NOUN: &'static str = "announcement";
+    const NOT_BUILT: &'static [&'static str] = &[];
+    const HINTS: &'static [(&'static str, &'static str)] =
+        &[("", "write it like `{kind: rl, in: 8m, for: 20m}`")];
+
+    fn finish(mut self) -> Result<Self, Invalid> {
+        for name in [&mut self.kind, &mut self.model, &mut self.pool].into_iter().flatten() {
+            *name = name.trim().to_lowercase();
+        }
+        let is_aimed = self.kind.is_some() || self.model.is_some() || self.pool.is_some();
+        ensure(is_aimed, "kind", "is missing; give the job's `kind`, `model` or `pool`")?;
+        ensure(self.r#in <= Some(FURTHEST), "in", "is too far ahead; the most is 7d")?;
+        ensure(self.r#for != Some(Duration::ZERO), "for", "must be more than zero")?;
+        ensure(self.r#for <= Some(LONGEST), "for", "is too long; the most is 24h")?;
+        ensure(self.nodes != Some(0), "nodes", "must be at least 1")?;
+        if let Some(key) = &self.key {
+            let allowed = |c: char| c.is_ascii_alphanumeric() || "-_".contains(c);
+            let is_plain = (1..=128).contains(&key.len()) && key.chars().all(allowed);
+            ensure(is_plain, "key", "must be 1 to 128 letters, digits, `-` and `_`")?;
+        }
+        self.image.iter().try_for_each(|image| check_image("image", image))?;
+        Ok(self)
+    }
+}
+
+/// What is planned.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Firings {
+    /// Every announcement, and the next few firings of each schedule, earliest first.
+    pub firings: Vec<Firing>,
+}
+
+/// One opening of a window, one announcement or one refresh.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Firing {
+    /// The pool that it is for.
+    pub pool: PoolName,
+    /// Where it comes from.
+    #[serde(flatten)]
+    pub source: Source,
+    /// How many nodes are kept. None for a refresh.
+    pub nodes: u32,
+    /// When nodes are asked for, so as to be ready in time. Null where none would be.
+    pub boots_at: Option<Timestamp>,
+    /// When it opens or fires.
+    pub opens_at: Timestamp,
+    /// When it closes. Null for a refresh.
+    pub closes_at: Option<Timestamp>,
+}
+
+/// Where a firing comes from.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(tag = "source", rename_all = "snake_case")]
+pub enum Source {
+    /// The pool's `warm`.
+    Window(Scheduled),
+    /// The pool's `refresh`.
+    Refresh(Scheduled),
+    /// `stoker warm`.
+    Announcement {
+        /// Cancels it.
+        id: String,
+        /// The project that made it.
+        project: Project,
+    },
+}
+
+/// A schedule, at one of its firings.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Scheduled {
+    /// As the config has it.
+    pub cron: String,
+    /// Its time zone.
+    pub timezone: String,
+    /// The firing on that zone's clocks, such as `Mon 2027-01-04 08:30 CET`.
+    pub local_time: String,
+}

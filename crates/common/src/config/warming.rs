@@ -1,0 +1,95 @@
+//! Getting nodes ready before their jobs come: windows, refreshes, hooks and checks.
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use crate::Duration;
+
+/// A time at which a pool is to have nodes ready, with its images on them.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Window {
+    /// When it opens, in crontab's five fields.
+    pub cron: String,
+    /// The time zone of `cron`, such as `Europe/Amsterdam`. By default UTC.
+    #[serde(default = "utc")]
+    pub timezone: String,
+    /// How long it stays open.
+    pub r#for: Duration,
+    /// The least nodes that the pool has meanwhile, busy ones included.
+    #[serde(default = "one")]
+    pub nodes: u32,
+}
+
+/// A time at which a pool's tags are looked up again, and those that have moved are pulled.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Refresh {
+    /// When, in crontab's five fields.
+    pub cron: String,
+    /// The time zone of `cron`. By default UTC.
+    #[serde(default = "utc")]
+    pub timezone: String,
+}
+
+/// How a pool's nodes pull images.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Pulls {
+    /// One at a time, in order of asking, as a kubelet does by default.
+    #[default]
+    Serial,
+    /// Several at once, so that no pull waits for another.
+    Parallel,
+}
+
+/// A container that runs on a node before the node takes jobs. It must exit with 0.
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Hook {
+    /// The image to run.
+    pub image: String,
+    /// The program, with any arguments. By default, the image's entry point.
+    #[serde(default)]
+    pub command: Vec<String>,
+    /// More arguments.
+    #[serde(default)]
+    pub args: Vec<String>,
+    /// How long it may take, pulling its image included.
+    #[serde(default = "ten_minutes")]
+    pub timeout: Duration,
+    /// A pod template to use instead of the pool's. Its container is named `job`.
+    pub template: Option<serde_json::Map<String, serde_json::Value>>,
+}
+
+/// How the dispatcher looks tags up in one registry.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Registry {
+    /// The user to sign in as.
+    pub user: Option<String>,
+    /// That user's password or token.
+    pub password: Option<super::SecretSource>,
+    /// Whether it speaks HTTP rather than HTTPS.
+    pub plain_http: bool,
+    /// Whether to ask it at all. If not, its images run by tag.
+    pub resolve: bool,
+}
+
+impl Default for Registry {
+    fn default() -> Self {
+        Self { user: None, password: None, plain_http: false, resolve: true }
+    }
+}
+
+fn utc() -> String {
+    "UTC".to_owned()
+}
+
+fn one() -> u32 {
+    1
+}
+
+fn ten_minutes() -> Duration {
+    Duration::minutes(10)
+}

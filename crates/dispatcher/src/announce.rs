@@ -1,0 +1,56 @@
+//! Admits an announcement, whether it came by HTTP or by NATS.
+
+use std::time::Instant;
+
+use ring::digest;
+use stoker_common::api::{Firing, Refusal, RefusalCode, Source, WarmRequest};
+use stoker_common::document::{self, Invalid};
+use stoker_common::{JobId, Project, Timestamp};
+use stoker_planner::{Announcement, Input};
+
+use crate::engine::{Handle, Stopped};
+use crate::vault::random;
+
+/// `delivery` names the request, so that a second delivery replaces the first. `in` counts from
+/// `sent_at`, because the job is coming whether or not the dispatcher was listening.
+pub(crate) async fn admit(
+    engine: &Handle,
+    project: Project,
+    source: &[u8],
+    delivery: Option<String>,
+    sent_at: Timestamp,
+) -> Result<Result<Firing, Refusal>, Stopped> {
+    let seed = delivery.map_or_else(|| random::<16>().to_vec(), String::into_bytes);
+    let hash = digest::digest(&digest::SHA256, &seed);
+    let bits = u64::from_be_bytes(hash.as_ref().first_chunk().copied().unwrap_or_default());
+    let routing = async {
+        let (request, id): (WarmRequest, _) = (document::read(source)?, JobId::from_bits(bits));
+        let routed = stoker_planner::route_announcement(
+            &engine.config,
+            project,
+            request,
+            id.to_string(),
+            sent_at,
+        )?;
+        if let Some(image) = &routed.image {
+            engine.registries.pin(image, Instant::now()).await?;
+        }
+        Ok::<Announcement, Invalid>(routed)
+    };
+    let announcement = match routing.await {
+        Ok(announcement) => announcement,
+        Err(invalid) => return Ok(Err(invalid.located_in(source).into())),
+    };
+    let (project, id) = (announcement.project.clone(), announcement.id.clone());
+    let firings = engine.ask(Some(Input::Announce(announcement)), |view| view.planner.firings());
+    Ok(find(firings.await?, &project, &id).ok_or_else(|| {
+        RefusalCode::Conflict.because(
+            "the announcement was over before it was read, or its pool has too many already",
+        )
+    }))
+}
+
+pub(crate) fn find(firings: Vec<Firing>, project: &Project, id: &str) -> Option<Firing> {
+    let wanted = Source::Announcement { id: id.to_owned(), project: project.clone() };
+    firings.into_iter().find(|firing| firing.source == wanted)
+}

@@ -1,0 +1,77 @@
+//! What every call to the API server shares: a deadline, a failure in words, and trying again.
+
+use std::time::Duration;
+
+use kube::runtime::watcher;
+
+use crate::words::{quote, root_cause};
+
+pub(super) const CALL_TIMEOUT: Duration = Duration::from_secs(30);
+pub(super) const RETRY: Duration = Duration::from_secs(2);
+
+pub(crate) struct Failure {
+    /// Its HTTP status, or 0 if there was none.
+    pub(super) code: u16,
+    pub(crate) message: String,
+}
+
+impl Failure {
+    pub(crate) fn is_quota(&self) -> bool {
+        let is_about = |words| self.message.contains(words);
+        self.code == 403 && (is_about("exceeded quota") || is_about("status unknown for quota"))
+    }
+
+    /// Whether asking again would get the same answer until an operator does something.
+    pub(crate) fn is_final(&self) -> bool {
+        matches!(self.code, 400 | 403 | 404 | 422) && !self.is_quota()
+    }
+}
+
+pub(super) async fn within_deadline<T>(
+    call: impl Future<Output = kube::Result<T>>,
+) -> Result<T, Failure> {
+    let late = |_| Failure { code: 0, message: "the API server did not answer".to_owned() };
+    tokio::time::timeout(CALL_TIMEOUT, call).await.map_err(late)?.map_err(|error| describe(&error))
+}
+
+/// Takes a failure with one of `codes` to mean that the thing is done already.
+pub(super) fn unless<T>(codes: &[u16], outcome: Result<T, Failure>) -> Result<(), Failure> {
+    outcome
+        .map(drop)
+        .or_else(|failure| if codes.contains(&failure.code) { Ok(()) } else { Err(failure) })
+}
+
+/// Tries until it works. Whoever is waiting holds the deadline.
+pub(super) async fn persist<T, F: Future<Output = Result<T, Failure>>>(
+    what: &str,
+    call: impl Fn() -> F,
+) -> T {
+    let mut pause = RETRY;
+    loop {
+        match call().await {
+            Ok(done) => return done,
+            Err(failure) => tracing::warn!("cannot {what}: {}; trying again", failure.message),
+        }
+        tokio::time::sleep(pause).await;
+        pause = (pause * 2).min(CALL_TIMEOUT);
+    }
+}
+
+fn describe(error: &kube::Error) -> Failure {
+    match error {
+        kube::Error::Api(status) => {
+            Failure { code: status.code, message: quote(Some(&status.message)) }
+        }
+        other => Failure { code: 0, message: root_cause(other) },
+    }
+}
+
+pub(super) fn describe_watch(error: &watcher::Error) -> String {
+    match error {
+        watcher::Error::InitialListFailed(error)
+        | watcher::Error::WatchStartFailed(error)
+        | watcher::Error::WatchFailed(error) => describe(error).message,
+        watcher::Error::WatchError(status) => quote(Some(&status.message)),
+        other => other.to_string(),
+    }
+}

@@ -1,0 +1,133 @@
+//! Carries out what the planner wants done to nodes: tasks, each as a pod, and cordons.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde_json::Value;
+use stoker_common::Timestamp;
+use stoker_planner::{Chore, Input, Work};
+use tokio::task::{AbortHandle, JoinSet};
+
+use super::calls::persist;
+use super::cluster::{Cluster, Removal};
+use super::inventory::Inventory;
+use super::{Link, residents, task_pod};
+
+/// kube-scheduler may have chosen the node just before the cordon, and binds a moment after.
+const SETTLE: Duration = Duration::from_secs(1);
+
+struct Tracked {
+    node: String,
+    pod: Value,
+    creation: AbortHandle,
+    /// Its pod has been seen, so an inventory without it means that someone has removed it.
+    was_seen: bool,
+    has_ended: bool,
+}
+
+pub(super) struct Chores {
+    link: Link,
+    cluster: Arc<Cluster>,
+    tasks: BTreeMap<String, Tracked>,
+    /// The tasks whose pods are being removed.
+    removals: BTreeSet<String>,
+    /// The one cordon or uncordon that may be under way on each node.
+    cordons: BTreeMap<String, AbortHandle>,
+    calls: JoinSet<()>,
+}
+
+impl Chores {
+    pub(super) fn new(link: Link, cluster: Arc<Cluster>) -> Self {
+        let (tasks, removals, cordons, calls) = Default::default();
+        Self { link, cluster, tasks, removals, cordons, calls }
+    }
+
+    pub(super) fn apply(&mut self, Chore { pool, node, work }: Chore, inventory: &mut Inventory) {
+        match work {
+            Work::Run(id, task) => {
+                let (config, site) = (&self.link.config, &self.cluster.site);
+                let Some(pod) = task_pod::render(config, site, &pool, &node, (&id, &task)) else {
+                    return;
+                };
+                let creation = self.create(&id, &node, pod.clone());
+                let tracked = Tracked { node, pod, creation, was_seen: false, has_ended: false };
+                self.tasks.insert(id.clone(), tracked);
+                inventory.stale_tasks.insert(id);
+            }
+            Work::Forget(id) => {
+                self.tasks.remove(&id).into_iter().for_each(|tracked| tracked.creation.abort());
+                inventory.stale_tasks.insert(id);
+            }
+            Work::Cordon(since) => self.cordon(node, Some(since)),
+            Work::Uncordon => self.cordon(node, None),
+        }
+    }
+
+    fn create(&mut self, id: &str, node: &str, pod: Value) -> AbortHandle {
+        let (cluster, engine) = (self.cluster.clone(), self.link.engine.clone());
+        let (id, node) = (id.to_owned(), node.to_owned());
+        self.calls.spawn(async move {
+            let refusal = persist("make a pod", || async {
+                match cluster.add_pod(&pod).await {
+                    Err(failure) if failure.is_final() => Ok(Some(failure.message)),
+                    other => other.map(|()| None),
+                }
+            });
+            if let Some(refusal) = refusal.await {
+                let outcome = Err(format!("Kubernetes refused its pod: {refusal}"));
+                engine.tell(Input::TaskEnded { node, id, outcome }).await;
+            }
+        })
+    }
+
+    /// Cordons and then reports with `since`, or without it uncordons.
+    fn cordon(&mut self, node: String, since: Option<Timestamp>) {
+        self.cordons.retain(|_, call| !call.is_finished());
+        let (cluster, engine, name) =
+            (self.cluster.clone(), self.link.engine.clone(), node.clone());
+        let call = self.calls.spawn(async move {
+            let doing = format!("cordon or uncordon {node}");
+            let is_responsive = persist(&doing, || cluster.cordon(&node, since.is_some())).await;
+            let Some(since) = since else { return };
+            tokio::time::sleep(SETTLE).await;
+            let pods = persist("list a node's pods", || cluster.pods_on(&node)).await;
+            let is_guest = |pod: &&_| residents::role(pod, &cluster.site).is_guest(is_responsive);
+            let guests = pods.iter().filter(is_guest).count() as u32;
+            engine.tell(Input::Cordoned { node, since, guests }).await;
+        });
+        self.cordons.insert(name, call).into_iter().for_each(|earlier| earlier.abort());
+    }
+
+    pub(super) async fn reconcile(&mut self, inventory: &mut Inventory) {
+        while self.calls.try_join_next().is_some() {}
+        for id in std::mem::take(&mut inventory.stale_tasks) {
+            match (inventory.task(&id, &self.cluster.site), self.tasks.get_mut(&id)) {
+                (Some(pod), Some(tracked)) => {
+                    tracked.was_seen = true;
+                    if let Some(outcome) = pod.outcome.clone().filter(|_| !tracked.has_ended) {
+                        tracked.has_ended = true;
+                        let node = tracked.node.clone();
+                        self.link.engine.tell(Input::TaskEnded { node, id, outcome }).await;
+                    }
+                }
+                // That says nothing about the node, so it runs again.
+                (None, Some(tracked)) if tracked.was_seen && !tracked.has_ended => {
+                    let (node, pod) = (tracked.node.clone(), tracked.pod.clone());
+                    let creation = self.create(&id, &node, pod);
+                    self.tasks
+                        .entry(id)
+                        .and_modify(|it| (it.creation, it.was_seen) = (creation, false));
+                }
+                (Some(pod), None) if self.removals.insert(id.clone()) => {
+                    let (cluster, uid) = (self.cluster.clone(), pod.uid.clone());
+                    self.calls.spawn(async move {
+                        cluster.remove(&task_pod::name(&id), uid, Removal::Forced).await;
+                    });
+                }
+                (None, None) => drop(self.removals.remove(&id)),
+                _ => {}
+            }
+        }
+    }
+}

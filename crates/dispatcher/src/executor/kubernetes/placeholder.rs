@@ -1,0 +1,70 @@
+//! The pods by which the `autoscaler` provider asks for a node, and holds on to one.
+
+use serde_json::{Value, json};
+use stoker_common::PoolName;
+use stoker_common::config::Pool;
+
+use super::cluster::Site;
+use super::pod::{add, harmless, label_value, labels, unevictable};
+use super::quantity::GPU;
+use super::template;
+
+/// Its value is the pool.
+pub(super) const LABEL: &str = "stoker/placeholder";
+const PAUSE: &str = "registry.k8s.io/pause:3.10";
+
+pub(crate) fn selector(pool: &PoolName) -> String {
+    format!("{LABEL}={}", label_value(pool.as_str()))
+}
+
+/// The holder of `node`, or without one an ask.
+pub(crate) fn render(name: &PoolName, pool: &Pool, site: &Site, node: Option<&str>) -> Value {
+    let ours = json!({LABEL: label_value(name.as_str())});
+    let mut container = json!({
+        "name": "placeholder",
+        "image": pool.provider.image.as_deref().unwrap_or(PAUSE),
+        "env": [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "none"}],
+        "resources": {
+            "requests": {"cpu": "0", "memory": "0"},
+            "limits": {"cpu": "100m", "memory": "32Mi"},
+        },
+        "securityContext": harmless(),
+    });
+    let mut pod = json!({
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": {"labels": labels(site, name), "annotations": unevictable()},
+        "spec": {
+            "automountServiceAccountToken": false,
+            "enableServiceLinks": false,
+            "terminationGracePeriodSeconds": 0,
+            "priorityClassName": pool.provider.priority_class,
+            "imagePullSecrets": template::of(pool)["spec"]["imagePullSecrets"],
+        },
+    });
+    let placing = match node {
+        Some(node) => json!({"nodeName": node, "tolerations": [{"operator": "Exists"}]}),
+        None => {
+            // The declared size may be a little more than a node has, and would then fit none.
+            let room = match pool.node.gpus {
+                0 => json!({"cpu": format!("{}m", pool.usable().cpus.0 / 2 + 1)}),
+                gpus => json!({GPU: gpus.to_string()}),
+            };
+            add(&mut container, json!({"resources": {"requests": room, "limits": room}}));
+            let alone = json!({
+                "labelSelector": {"matchLabels": ours},
+                "topologyKey": "kubernetes.io/hostname",
+            });
+            json!({
+                "nodeSelector": pool.selector,
+                "tolerations": template::tolerations(pool),
+                "affinity": {
+                    "podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [alone]},
+                },
+            })
+        }
+    };
+    add(&mut pod, json!({"metadata": {"labels": ours}, "spec": placing}));
+    pod["spec"]["containers"] = json!([container]);
+    pod
+}

@@ -1,0 +1,120 @@
+//! Providers add and remove nodes.
+//!
+//! Each pool that scales has a task that carries out the planner's orders, one at a time, and keeps
+//! telling it what the provider has. A provider decides nothing, and stores nothing.
+
+mod autoscaler;
+mod command;
+mod scaleway;
+
+use std::convert::Infallible;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use stoker_common::PoolName;
+use stoker_common::config::{Pool, ProviderKind};
+use stoker_common::document::Invalid;
+use stoker_planner::{Fault, Input, Listing, MachineState, Order};
+use tokio::sync::mpsc;
+
+use crate::engine::Handle;
+use crate::executor::kubernetes::Cluster;
+
+/// The pause between listings grows from the first of these while nothing changes.
+const SHORTEST_PAUSE: Duration = Duration::from_millis(500);
+const LONGEST_PAUSE_IN_FLUX: Duration = Duration::from_secs(5);
+const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+
+trait Provider: Send + Sync + 'static {
+    /// It may be dropped half-way, and may run while an order does.
+    fn list(&self) -> impl Future<Output = Result<Listing, Fault>> + Send;
+
+    fn carry_out(&self, order: &Order) -> impl Future<Output = Result<(), Fault>> + Send;
+}
+
+/// What a pool's provider is given.
+pub(crate) struct Link<'a> {
+    pub(crate) name: &'a PoolName,
+    pub(crate) pool: &'a Pool,
+    pub(crate) cluster: &'a Arc<Cluster>,
+    pub(crate) data_dir: &'a Path,
+    pub(crate) engine: Handle,
+    pub(crate) orders: mpsc::UnboundedReceiver<Order>,
+}
+
+/// The pool's task, unless it is static. Credentials are read now, and nothing is contacted yet.
+pub(crate) fn task(link: Link) -> Result<Option<BoxFuture<'static, ()>>, Invalid> {
+    let Link { name, pool, cluster, data_dir, engine, orders } = link;
+    let driver = Driver { pool: name.clone(), engine, last: None, changed: Instant::now() };
+    Ok(Some(match pool.provider.r#type {
+        ProviderKind::Static => return Ok(None),
+        ProviderKind::Scaleway => {
+            driver.run(scaleway::Kapsule::new(name, &pool.provider)?, orders).boxed()
+        }
+        ProviderKind::Autoscaler => {
+            driver.run(autoscaler::Placeholders::new(name, pool, cluster.clone()), orders).boxed()
+        }
+        ProviderKind::Command => {
+            driver.run(command::Programs::new(name, &pool.provider, data_dir), orders).boxed()
+        }
+    }))
+}
+
+struct Driver {
+    pool: PoolName,
+    engine: Handle,
+    last: Option<Result<Listing, Fault>>,
+    changed: Instant,
+}
+
+impl Driver {
+    async fn run(mut self, provider: impl Provider, mut orders: mpsc::UnboundedReceiver<Order>) {
+        loop {
+            let order = tokio::select! {
+                order = orders.recv() => order,
+                never = self.keep_listing(&provider, false) => match never {},
+            };
+            let Some(order) = order else { return };
+            tracing::info!(pool = %self.pool, "asking the provider to {order}");
+            // A slow order must not hide a node that has joined meanwhile. A listing that is under
+            // way when it ends is dropped, so the next one that the planner gets is a fresh one.
+            self.changed = Instant::now();
+            let answer = tokio::select! {
+                answer = provider.carry_out(&order) => answer,
+                never = self.keep_listing(&provider, true) => match never {},
+            };
+            self.changed = Instant::now();
+            self.engine.tell(Input::Answered { pool: self.pool.clone(), answer }).await;
+        }
+    }
+
+    async fn keep_listing(&mut self, provider: &impl Provider, is_ordering: bool) -> Infallible {
+        if is_ordering {
+            tokio::time::sleep(SHORTEST_PAUSE).await;
+        }
+        loop {
+            let listing = provider.list().await;
+            if self.last.as_ref() != Some(&listing) {
+                if let Err(fault) = &listing {
+                    tracing::warn!(pool = %self.pool, "cannot list the nodes: {}", fault.message);
+                }
+                (self.last, self.changed) = (Some(listing.clone()), Instant::now());
+            }
+            let is_in_flux = is_ordering || listing.as_ref().is_ok_and(is_in_flux);
+            self.engine.tell(Input::Listed { pool: self.pool.clone(), listing }).await;
+            let longest = if is_in_flux { LONGEST_PAUSE_IN_FLUX } else { LONGEST_PAUSE };
+            tokio::time::sleep((self.changed.elapsed() / 8).clamp(SHORTEST_PAUSE, longest)).await;
+        }
+    }
+}
+
+fn is_in_flux(listing: &Listing) -> bool {
+    listing.unfilled() > 0
+        || listing
+            .machines
+            .iter()
+            .any(|machine| machine.identity.is_none() || machine.state != MachineState::Present)
+}

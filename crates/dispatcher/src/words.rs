@@ -1,0 +1,27 @@
+//! Other programs' words, made fit for a message: on one line, and of bounded length.
+
+const LONGEST: usize = 800;
+
+fn flatten(text: &str) -> Vec<char> {
+    let line = text.split_whitespace().collect::<Vec<_>>().join(" ");
+    line.chars().filter(|c| !c.is_control()).collect()
+}
+
+/// The start of an answer.
+pub(crate) fn quote(text: Option<&str>) -> String {
+    flatten(text.unwrap_or_default()).into_iter().take(LONGEST).collect()
+}
+
+/// The end of a program's output, which is where it says why it failed.
+pub(crate) fn last_words(output: &str) -> String {
+    match flatten(output) {
+        chars if chars.is_empty() => "it printed nothing".to_owned(),
+        chars => chars[chars.len().saturating_sub(LONGEST)..].iter().collect(),
+    }
+}
+
+/// The innermost error, which names the fault and no URL.
+pub(crate) fn root_cause(error: &dyn std::error::Error) -> String {
+    let root = std::iter::successors(Some(error), |error| error.source()).last();
+    quote(root.map(ToString::to_string).as_deref())
+}

@@ -1,0 +1,300 @@
+//! Decides what to buy, by placing the jobs that are left on the nodes that there will be.
+//!
+//! A job that fits a node on its way is bound to it, and buys nothing. Bindings are worked out anew
+//! in each step and promise nothing: the job takes whichever node is free first.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+
+use stoker_common::api::PausedBy;
+use stoker_common::config::Pool;
+use stoker_common::{Cause, Duration, JobId, Needs, PoolName, Reason, Resources, Timestamp};
+
+use crate::queue::Class;
+use crate::roster::{Life, NodeRecord, Purchase};
+use crate::{FaultKind, Node, Planner, routing, share};
+
+/// How long the pod of an attempt that has ended is expected to take to go.
+const LEAVING: Duration = Duration::minutes(2);
+
+/// Room that a pool has, or soon will.
+struct Prospect {
+    name: String,
+    /// What it offers, and what others hold of that.
+    size: Node,
+    free: Resources,
+}
+
+/// Why a job has no node to look forward to.
+enum Blocked {
+    /// For now. Placement's reason stands unless there is a better one.
+    Waiting(Option<Cause>),
+    /// Until something changes, so it may as well go to another pool.
+    Stuck(Cause),
+}
+
+type Outlook = BTreeMap<PoolName, Vec<Prospect>>;
+
+impl Planner {
+    /// Returns whether placement could now do more.
+    pub(crate) fn forecast(&mut self, now: Timestamp) -> bool {
+        self.bound.clear();
+        let (mut outlook, mut may_place) = (Outlook::new(), false);
+        let mut heads = self.queue.heads();
+        while let Some((rank, class)) = heads.pop_first() {
+            if !self.bound.contains_key(&rank.id) {
+                let node = match self.provide(&class, &mut outlook, now) {
+                    Ok(node) => node,
+                    Err(Blocked::Stuck(cause)) => {
+                        let Some(node) = self.fall_back(rank.id, &cause, &mut outlook, now) else {
+                            self.queue.set_wait(&class, cause);
+                            continue;
+                        };
+                        may_place = true;
+                        node
+                    }
+                    Err(Blocked::Waiting(cause)) => {
+                        cause.into_iter().for_each(|cause| self.queue.set_wait(&class, cause));
+                        continue;
+                    }
+                };
+                may_place |= self.recall(&node);
+                self.bound.insert(rank.id, node);
+            }
+            heads.extend(self.queue.after(&class, rank).map(|next| (next, class)));
+        }
+        let config = self.config.clone();
+        for (name, pool) in &config.pools {
+            self.keep_floor(name, pool, now);
+        }
+        may_place
+    }
+
+    /// The node that will have room for one more job of the class, bought now if need be.
+    fn provide(
+        &mut self,
+        class: &Class,
+        outlook: &mut Outlook,
+        now: Timestamp,
+    ) -> Result<String, Blocked> {
+        let (config, name) = (self.config.clone(), &class.pool);
+        let pool = match self.open_pool(class) {
+            Ok(_) => config.pools.get(name).ok_or(Blocked::Waiting(None))?,
+            Err(cause) if cause.reason == Reason::PoolPaused => return Err(Blocked::Stuck(cause)),
+            Err(_) => return Err(Blocked::Waiting(None)),
+        };
+        let prospects =
+            outlook.entry(name.clone()).or_insert_with(|| self.prospects(name, pool, now));
+        if let Some(node) = prospects.iter_mut().find_map(|it| it.take(class.needs, pool)) {
+            return Ok(node);
+        }
+        if !pool.provider.r#type.scales() {
+            return Err(Blocked::Waiting(None));
+        }
+        let mut fresh = self.imagine(String::new(), name, pool);
+        if fresh.take(class.needs, pool).is_none() {
+            return Err(Blocked::Stuck(Reason::NodesTooSmall.because(format!(
+                "the nodes of {name} have proved to leave jobs only {}, so none is bought for \
+                 this job; ask for less, or mend the pool and run `stoker pools resume {name}`",
+                fresh.size.allocatable
+            ))));
+        }
+        fresh.name = self.buy(name, pool, now)?;
+        let node = fresh.name.clone();
+        prospects.push(fresh);
+        Ok(node)
+    }
+
+    /// The soonest first.
+    fn prospects(&self, name: &PoolName, pool: &Pool, now: Timestamp) -> Vec<Prospect> {
+        let mut found = Vec::new();
+        for (node_name, record) in &self.roster {
+            let node = self.fleet.node(node_name);
+            let is_member = match (record.is_owned() && record.pool == *name, node) {
+                (true, _) => true,
+                (_, Some(node)) => {
+                    !pool.provider.r#type.is_exclusive() && node.pools.contains_key(name)
+                }
+                (_, None) => false,
+            };
+            if !is_member || !(record.is_in_service() || record.is_recallable()) {
+                continue;
+            }
+            let prospect = match node {
+                Some(node) if record.ready_at.is_some() => self.room_on(node, record, name, now),
+                // Nothing says that a node which nobody asked for will ever come up.
+                _ if !record.is_owned()
+                    && self.alarm.has_come(record.since + pool.boot_timeout, now) =>
+                {
+                    None
+                }
+                _ => Some(self.imagine(node_name.clone(), name, pool)),
+            };
+            let order = (Reverse(record.life), record.exit.is_some(), record.since);
+            found.extend(prospect.map(|prospect| (order, prospect)));
+        }
+        found.sort_by_key(|&(order, _)| order);
+        found.into_iter().map(|(_, prospect)| prospect).collect()
+    }
+
+    fn room_on(
+        &self,
+        node: &Node,
+        record: &NodeRecord,
+        pool: &PoolName,
+        now: Timestamp,
+    ) -> Option<Prospect> {
+        let max = self.config.pools.get(pool)?.max;
+        let is_usable = node.pools.get(pool) == Some(&None)
+            && self.fleet.has_room_for_an_attempt(node)
+            && max.is_none_or(|max| self.fleet.is_within(pool, max, node));
+        let is_clearing = node.leaving != Resources::default()
+            && !self.alarm.has_come(record.freed_at + LEAVING, now);
+        let other = if is_clearing { node.other - node.leaving } else { node.other };
+        let held = self.holds.get(&node.name).copied().unwrap_or_default();
+        is_usable.then(|| Prospect {
+            name: node.name.clone(),
+            size: Node { allocatable: node.allocatable, other, ..Node::default() },
+            free: node.allocatable - other - self.fleet.allocated(node) - held,
+        })
+    }
+
+    fn imagine(&self, name: String, pool_name: &PoolName, pool: &Pool) -> Prospect {
+        let free = self.ledger(pool_name).expected_size(pool);
+        Prospect { name, size: Node { allocatable: free, ..Node::default() }, free }
+    }
+
+    /// Puts one more node on the roster. The order for it follows in this same step.
+    fn buy(&mut self, name: &PoolName, pool: &Pool, now: Timestamp) -> Result<String, Blocked> {
+        if let Some(cause) = self.pause_cause(name) {
+            return Err(Blocked::Stuck(cause));
+        }
+        if let Some(fault) = self.provider_trouble(name)
+            && (fault.kind != FaultKind::Transient || !self.is_known(name))
+        {
+            let cause = Reason::ProviderError
+                .because(format!("{name} cannot get nodes: {}", fault.message));
+            let is_lasting = fault.kind != FaultKind::Transient;
+            return Err(if is_lasting {
+                Blocked::Stuck(cause)
+            } else {
+                Blocked::Waiting(Some(cause))
+            });
+        }
+        if !self.is_known(name) {
+            let cause = Reason::NoNodes.because(format!("{name} has yet to hear of its nodes"));
+            return Err(Blocked::Waiting(Some(cause)));
+        }
+        let borrowed = self
+            .fleet
+            .busy_nodes(name)
+            .filter(|node| self.roster.get(*node).is_some_and(|record| !record.is_owned()));
+        let count = self.owned_by(name).count() + borrowed.count();
+        if let Some(max) = pool.max.filter(|&max| count >= max as usize) {
+            let out = self.owned_by(name).find(|(_, record)| !record.is_in_service());
+            let out = out.and_then(|(node, it)| Some(format!("; {node} {}", it.obstacle()?)));
+            let message =
+                format!("{name} is full, at its `max` of {max}{}", out.unwrap_or_default());
+            return Err(Blocked::Waiting(Some(Reason::PoolFull.because(message))));
+        }
+        if let Some(setback) = self.ledger(name).recent_setback(now) {
+            let is_over = self.alarm.has_come(setback.until, now);
+            match self.setback_cause(name, now) {
+                Some(cause) if !is_over => return Err(Blocked::Stuck(cause)),
+                cause if !self.requested(name).is_empty() => return Err(Blocked::Waiting(cause)),
+                _ => {}
+            }
+        }
+        let purchase = Some(Purchase { machine: None, billed_from: now, is_timed: true });
+        let record = NodeRecord::new(name.clone(), Life::Requested, now);
+        Ok(self.enrol(NodeRecord { purchase, ..record }))
+    }
+
+    /// Moves a job to the first other pool of its kind that has a node for it or can get one.
+    fn fall_back(
+        &mut self,
+        id: JobId,
+        why: &Cause,
+        outlook: &mut Outlook,
+        now: Timestamp,
+    ) -> Option<String> {
+        let (config, job) = (self.config.clone(), &self.jobs.get(&id)?.job);
+        let (class, has_image) = (Class::of(job), job.image.is_some());
+        let kind = config.kinds.get(class.kind.as_ref()?).filter(|kind| kind.fallback)?;
+        kind.pools.iter().filter(|&name| *name != class.pool).find_map(|name| {
+            let pool = config.pools.get(name)?;
+            let is_suited = routing::misfit(class.needs, name, pool).is_none()
+                && (has_image || !pool.executor.uses_images());
+            let there = is_suited.then(|| Class { pool: name.clone(), ..class.clone() })?;
+            let node = self.provide(&there, outlook, now).ok()?;
+            self.change(id, now, |job| job.reroute(name.clone(), why));
+            Some(node)
+        })
+    }
+
+    /// Keeps a node that was being released for want of work. Returns whether it was one.
+    fn recall(&mut self, name: &str) -> bool {
+        let record = self.roster.get_mut(name).filter(|record| record.is_recallable());
+        record.map(|record| record.exit = None).is_some()
+    }
+
+    /// Brings the pool up to its floor, and drops the requests that nothing needs any more.
+    fn keep_floor(&mut self, name: &PoolName, pool: &Pool, now: Timestamp) {
+        if !self.is_known(name) {
+            return;
+        }
+        let is_paused = self.ledger(name).paused.is_some();
+        let wanted: BTreeSet<_> = self.bound.values().collect();
+        let mut spare = self.requested(name);
+        spare.retain(|node| is_paused || !wanted.contains(node));
+        let serving = self.owned_by(name).filter(|(_, record)| record.is_in_service()).count();
+        for _ in serving.saturating_sub(spare.len())..self.floor(name, pool) as usize {
+            let recallable = self.owned_by(name).find(|(_, record)| record.is_recallable());
+            let is_met = match recallable.map(|(node, _)| node.clone()) {
+                Some(node) => self.recall(&node),
+                None => !is_paused && (spare.pop().is_some() || self.buy(name, pool, now).is_ok()),
+            };
+            if !is_met {
+                break;
+            }
+        }
+        for node in spare {
+            self.roster.remove(&node);
+        }
+    }
+
+    pub(crate) fn pause_cause(&self, name: &PoolName) -> Option<Cause> {
+        let ledger = self.ledger(name);
+        let why = match ledger.paused? {
+            PausedBy::Operator => String::new(),
+            PausedBy::BootFailures => {
+                let last = ledger.failures.last().map(|failure| failure.message.as_str());
+                let (count, last) = (ledger.strikes, last.unwrap_or_default());
+                format!(", because {count} new nodes in a row failed (the last {last})")
+            }
+        };
+        let message = format!("{name} is paused{why}; `stoker pools resume {name}` resumes it");
+        Some(Reason::PoolPaused.because(message))
+    }
+
+    pub(crate) fn setback_cause(&self, name: &PoolName, now: Timestamp) -> Option<Cause> {
+        let setback = self.ledger(name).recent_setback(now)?;
+        let next = match setback.until > now {
+            true => format!("asking again at {}", setback.until),
+            false => "asking for one at a time".to_owned(),
+        };
+        let Cause { reason, message } = &setback.cause;
+        Some(reason.because(format!("{name} cannot get nodes: {message}; {next}")))
+    }
+}
+
+impl Prospect {
+    /// Sets a job's share aside, if it fits, and gives the node's name.
+    fn take(&mut self, needs: Needs, pool: &Pool) -> Option<String> {
+        let takes = share::on_node(needs, pool, &self.size);
+        takes.fits_in(self.free).then(|| {
+            self.free = self.free - takes;
+            self.name.clone()
+        })
+    }
+}

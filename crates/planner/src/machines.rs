@@ -1,0 +1,123 @@
+//! Matches a provider's machines with the roster, and with the nodes that join.
+//!
+//! The provider's list is the truth about what is owned: whatever is on it is adopted, and nothing
+//! is written off until it has left it.
+
+use stoker_common::{Cause, PoolName, Reason, Timestamp};
+
+use crate::roster::{Exit, Hold, Life, NodeRecord, Purchase};
+use crate::{Listing, Machine, MachineState, Notice, Planner};
+
+impl Planner {
+    /// Returns why a machine could not be made, if that is news.
+    pub(crate) fn match_machines(
+        &mut self,
+        pool: &PoolName,
+        listing: &Listing,
+        now: Timestamp,
+    ) -> Option<Cause> {
+        let unlisted = self.owned_by(pool).filter(|(_, record)| {
+            record.machine().is_some_and(|machine| listing.machine(machine).is_none())
+        });
+        for name in unlisted.map(|(name, _)| name.clone()).collect::<Vec<_>>() {
+            self.write_off(&name, now);
+        }
+        let mut shortage = None;
+        for machine in &listing.machines {
+            let name = self.adopt(pool, machine, now);
+            let Some(record) = self.roster.get_mut(&name) else { continue };
+            if machine.state != MachineState::Present && record.exit != Some(Exit::Terminating) {
+                (record.exit, record.step) = (Some(Exit::Terminating), None);
+                if let MachineState::Unobtainable(why) = &machine.state {
+                    record.hold = Some(Hold::Quarantined(format!("could not be made: {why}")));
+                    shortage = Some(Reason::OutOfStock.because(why));
+                }
+            }
+        }
+        shortage
+    }
+
+    /// A machine is no longer listed, so it no longer costs anything.
+    fn write_off(&mut self, name: &str, now: Timestamp) {
+        let Some(record) = self.roster.get(name).cloned() else { return };
+        if record.exit.is_none() && record.ready_at.is_none() && !record.is_condemned() {
+            self.quarantine(name, "was gone from its provider before it was ready", now);
+        }
+        self.plan.notices.push((record.pool.clone(), Notice::Released(name.to_owned())));
+        // That has made room in the quota, and perhaps in the stock.
+        if record.ready_at.is_some()
+            && let Some(setback) = &mut self.ledger_mut(&record.pool).setback
+        {
+            setback.until = setback.until.min(now);
+        }
+        // An autoscaler's node stays in the cluster for a while, and so does a hold on it.
+        match self.roster.get_mut(name) {
+            Some(record) if self.fleet.node(name).is_some() => {
+                (record.purchase, record.exit) = (None, None);
+            }
+            _ => drop(self.roster.remove(name)),
+        }
+    }
+
+    /// The name of a machine's record. A new machine fills the oldest request, if there is one.
+    fn adopt(&mut self, pool: &PoolName, machine: &Machine, now: Timestamp) -> String {
+        let is_it = |(_, record): &(_, &NodeRecord)| record.machine() == Some(&machine.id);
+        if let Some((name, _)) = self.owned_by(pool).find(is_it) {
+            return name.clone();
+        }
+        let requests = self.owned_by(pool).filter(|(_, record)| record.life == Life::Requested);
+        let request = requests
+            .min_by_key(|(_, record)| record.since)
+            .filter(|_| machine.state != MachineState::Leaving)
+            .map(|(name, _)| name.clone());
+        let is_timed = request.is_some();
+        let grown_at = self.supplies.get(pool).and_then(|supply| supply.grown_at);
+        let billed_from = machine.created_at.or(grown_at.filter(|_| is_timed)).unwrap_or(now);
+        let name = request
+            .unwrap_or_else(|| self.enrol(NodeRecord::new(pool.clone(), Life::Booting, now)));
+        if let Some(record) = self.roster.get_mut(&name) {
+            let machine = Some(machine.id.clone());
+            record.life = Life::Booting;
+            record.purchase = Some(Purchase { machine, billed_from, is_timed });
+        }
+        name
+    }
+
+    /// Gives each machine that has joined its name in the cluster.
+    pub(crate) fn recognise_machines(&mut self, pool: &PoolName) {
+        let Some(listing) = self.listing(pool) else {
+            return;
+        };
+        let booting = self.owned_by(pool).filter(|(_, record)| record.life == Life::Booting);
+        let joined: Vec<_> = booting
+            .filter_map(|(alias, record)| {
+                let machine = listing.machine(record.machine()?)?;
+                let (node, _) = self.fleet.nodes_of(pool).find(|(node, _)| machine.is(node))?;
+                Some((alias.clone(), node.name.clone()))
+            })
+            .collect();
+        for (alias, name) in joined {
+            let earlier = self.roster.get(&name).cloned();
+            if earlier.as_ref().is_some_and(NodeRecord::is_owned) {
+                continue;
+            }
+            let Some(bought) = self.roster.remove(&alias) else { continue };
+            let record = match earlier {
+                None => NodeRecord { life: Life::Joined, ..bought },
+                // It was there all along, so it says nothing about how long a boot takes.
+                Some(earlier) if earlier.since < bought.since => NodeRecord {
+                    pool: bought.pool,
+                    purchase: bought.purchase.map(|it| Purchase { is_timed: false, ..it }),
+                    freed_at: bought.freed_at,
+                    ..earlier
+                },
+                Some(earlier) => {
+                    let NodeRecord { pool, purchase, since, hold, exit, .. } = bought;
+                    let hold = earlier.hold.clone().or(hold);
+                    NodeRecord { pool, purchase, since, hold, exit, ..earlier }
+                }
+            };
+            self.roster.insert(name, record);
+        }
+    }
+}

@@ -1,0 +1,88 @@
+//! Gives back the nodes that Stoker bought, once they are idle and the time paid for is used.
+
+use std::collections::BTreeSet;
+
+use stoker_common::config::Pool;
+use stoker_common::{Duration, PoolName, Timestamp};
+
+use crate::Planner;
+use crate::roster::{Exit, Life, NodeRecord};
+
+const DEFAULT_IDLE_TIMEOUT: Duration = Duration::minutes(5);
+/// The least time that a cordon, a look at the pods and a call to the provider take.
+const LEAST_MARGIN: Duration = Duration::seconds(3);
+
+impl Planner {
+    pub(crate) fn release_idle(&mut self, now: Timestamp) {
+        self.release_times.clear();
+        let config = self.config.clone();
+        for (name, pool) in &config.pools {
+            for (time, node) in self.leavers(name, pool, now) {
+                let Some(record) = self.roster.get_mut(&node) else { continue };
+                if !self.alarm.has_come(time, now) {
+                    self.release_times.insert(node, time);
+                    continue;
+                }
+                // An autoscaler takes its own look before it removes a node, and until then the
+                // node may as well be of use.
+                let is_removed = pool.provider.r#type.is_exclusive() || record.is_condemned();
+                let needs_cordon = is_removed && record.life >= Life::Joined;
+                let cordoning = Exit::Cordoning { since: now };
+                record.exit = Some(if needs_cordon { cordoning } else { Exit::Terminating });
+                record.step = None;
+            }
+        }
+    }
+
+    /// The pool's nodes that are to go if nothing changes, each with its time.
+    fn leavers(&self, name: &PoolName, pool: &Pool, now: Timestamp) -> Vec<(Timestamp, String)> {
+        if !self.is_known(name) {
+            return Vec::new();
+        }
+        let wanted: BTreeSet<_> = self.bound.values().collect();
+        let (mut leavers, mut idle, mut serving) = (Vec::new(), Vec::new(), 0u32);
+        for (node, record) in self.owned_by(name).filter(|(_, record)| record.exit.is_none()) {
+            let is_empty = !self.fleet.is_occupied(node) && !wanted.contains(node);
+            let is_obstructed = record.ready_at.is_some()
+                && self.fleet.node(node).is_some_and(|it| it.pools.get(name) != Some(&None));
+            if record.is_condemned() && is_empty {
+                leavers.push((now, node.clone()));
+            } else if record.hold.is_none() {
+                // A node that cannot be used does not fill the floor, or it would never go.
+                serving += u32::from(!is_obstructed);
+                if is_empty && record.ready_at.is_some() && record.step.is_none() {
+                    let list = if is_obstructed { &mut leavers } else { &mut idle };
+                    list.push((release_time(record, pool, now), node.clone()));
+                }
+            }
+        }
+        idle.sort();
+        idle.truncate(serving.saturating_sub(self.floor(name, pool)) as usize);
+        leavers.extend(idle);
+        leavers
+    }
+
+    /// The executor has cordoned a node, and has then counted the pods that would die with it.
+    pub(crate) fn cordoned(&mut self, name: &str, since: Timestamp, guests: u32, now: Timestamp) {
+        let is_asked = |record: &&mut NodeRecord| record.exit == Some(Exit::Cordoning { since });
+        let Some(record) = self.roster.get_mut(name).filter(is_asked) else { return };
+        if guests == 0 {
+            record.exit = Some(Exit::Terminating);
+        } else {
+            (record.exit, record.freed_at) = (None, now);
+            self.fleet.note_guests(name, guests);
+        }
+    }
+}
+
+/// Just before the end of the time that is paid for when the idle timeout has run out.
+fn release_time(record: &NodeRecord, pool: &Pool, now: Timestamp) -> Timestamp {
+    let earliest = now.max(record.freed_at + pool.idle_timeout.unwrap_or(DEFAULT_IDLE_TIMEOUT));
+    let (Some(price), Some(purchase)) = (pool.price, &record.purchase) else { return earliest };
+    let increment = price.increment.millis().max(1);
+    let used = earliest.since(purchase.billed_from).millis();
+    let paid = Duration::from_millis(used.next_multiple_of(increment)).max(price.minimum);
+    // Leaving a moment too late costs a whole increment, so a longer one gets more margin.
+    let margin = Duration::from_millis(increment / 30).max(LEAST_MARGIN).min(price.increment);
+    earliest.max(purchase.billed_from + paid - margin)
+}

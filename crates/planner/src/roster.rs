@@ -1,0 +1,186 @@
+//! What the planner stores about each node.
+//!
+//! ```text
+//! Requested ─> Booting ─> Joined ─> Allocatable ─> Checked ─> Ready
+//! ```
+//!
+//! A node that Stoker did not buy starts at `Joined`. At any point a [`Hold`] can keep jobs off it,
+//! and one that was bought leaves by an [`Exit`]: `Cordoning`, then `Terminating`.
+
+use serde::{Deserialize, Serialize};
+use stoker_common::api::NodeState;
+use stoker_common::{PoolName, Timestamp};
+
+use crate::{Planner, Task};
+
+/// A node that exists or is on its way, filed under its name. This is a stored format.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct NodeRecord {
+    /// The pool that bought it, or else the first that it is in. That pool's hooks apply.
+    pub(crate) pool: PoolName,
+    pub(crate) purchase: Option<Purchase>,
+    pub(crate) life: Life,
+    pub(crate) hold: Option<Hold>,
+    pub(crate) exit: Option<Exit>,
+    /// When it was asked for or first seen.
+    pub(crate) since: Timestamp,
+    /// Whether `on_node_start` is behind it.
+    pub(crate) has_started: bool,
+    pub(crate) step: Option<Step>,
+    pub(crate) checked_at: Option<Timestamp>,
+    /// When it was first ready.
+    pub(crate) ready_at: Option<Timestamp>,
+    /// When work last left it.
+    pub(crate) freed_at: Timestamp,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Purchase {
+    /// The provider's id for it, once it has one.
+    pub(crate) machine: Option<String>,
+    pub(crate) billed_from: Timestamp,
+    /// Whether the time from `since` until it is warm will say how long a boot takes.
+    pub(crate) is_timed: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Life {
+    Requested,
+    Booting,
+    Joined,
+    Allocatable,
+    Checked,
+    Ready,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Hold {
+    Paused,
+    Draining,
+    Quarantined(String),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Exit {
+    /// It can still be taken back. `since` tells this cordon's answer from an earlier one's.
+    Cordoning {
+        since: Timestamp,
+    },
+    Terminating,
+}
+
+/// The hook or check that is running.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Step {
+    pub(crate) id: String,
+    pub(crate) task: Task,
+    pub(crate) since: Timestamp,
+}
+
+impl NodeRecord {
+    pub(crate) fn new(pool: PoolName, life: Life, now: Timestamp) -> Self {
+        Self {
+            pool,
+            purchase: None,
+            life,
+            hold: None,
+            exit: None,
+            since: now,
+            has_started: false,
+            step: None,
+            checked_at: None,
+            ready_at: None,
+            freed_at: now,
+        }
+    }
+
+    pub(crate) fn is_owned(&self) -> bool {
+        self.purchase.is_some()
+    }
+
+    pub(crate) fn machine(&self) -> Option<&str> {
+        self.purchase.as_ref()?.machine.as_deref()
+    }
+
+    /// Whether it takes jobs, or will once it has come up.
+    pub(crate) fn is_in_service(&self) -> bool {
+        self.hold.is_none() && self.exit.is_none()
+    }
+
+    /// Whether it is to go as soon as nothing runs on it.
+    pub(crate) fn is_condemned(&self) -> bool {
+        matches!(self.hold, Some(Hold::Draining | Hold::Quarantined(_)))
+    }
+
+    /// Whether it is leaving only for want of work, and can still be kept.
+    pub(crate) fn is_recallable(&self) -> bool {
+        self.hold.is_none() && matches!(self.exit, Some(Exit::Cordoning { .. }))
+    }
+
+    pub(crate) fn state(&self) -> NodeState {
+        match (self.exit, &self.hold, self.life) {
+            (Some(Exit::Terminating), ..) => NodeState::Terminating,
+            (_, Some(Hold::Quarantined(_)), _) => NodeState::Quarantined,
+            (Some(Exit::Cordoning { .. }), ..) | (_, Some(Hold::Draining), _) => {
+                NodeState::Draining
+            }
+            (_, Some(Hold::Paused), _) => NodeState::Paused,
+            (.., Life::Requested) => NodeState::Requested,
+            (.., Life::Booting) => NodeState::Booting,
+            (.., Life::Joined) => NodeState::Joined,
+            (.., Life::Allocatable) => NodeState::Allocatable,
+            (.., Life::Checked) => NodeState::Checked,
+            (.., Life::Ready) => NodeState::Ready,
+        }
+    }
+
+    /// Why it takes no jobs, as the rest of a sentence that starts with its name.
+    pub(crate) fn obstacle(&self) -> Option<String> {
+        let text = match (self.state(), &self.hold, &self.step) {
+            (NodeState::Terminating, Some(Hold::Quarantined(why)), _) => {
+                return Some(format!("is being released: it {why}"));
+            }
+            (_, Some(Hold::Quarantined(why)), _) => {
+                return Some(format!("is quarantined: it {why}"));
+            }
+            (NodeState::Terminating, ..) => "is being released",
+            (NodeState::Draining, ..) => "is draining",
+            (NodeState::Paused, ..) => "is paused",
+            (_, _, Some(step)) => return Some(format!("is running its {}", step.task.name())),
+            (NodeState::Requested, ..) => "has been asked for",
+            (NodeState::Booting, ..) => "is booting",
+            (NodeState::Joined, ..) => "is waiting for its GPUs",
+            (NodeState::Allocatable, ..) => "is waiting for its GPUs to be free for a check",
+            (NodeState::Checked, ..) => "is waiting to run its on_node_ready",
+            _ => return None,
+        };
+        Some(text.to_owned())
+    }
+}
+
+impl Planner {
+    /// Files a node that has no name yet. No name in a cluster has an underscore.
+    pub(crate) fn enrol(&mut self, record: NodeRecord) -> String {
+        let names = (1..).map(|number| format!("new_{number}"));
+        let name = names.take(self.roster.len() + 1).find(|name| !self.roster.contains_key(name));
+        let name = name.unwrap_or_default();
+        self.roster.insert(name.clone(), record);
+        name
+    }
+
+    /// The nodes that `pool` pays for, or soon will.
+    pub(crate) fn owned_by<'a>(
+        &'a self,
+        pool: &'a PoolName,
+    ) -> impl Iterator<Item = (&'a String, &'a NodeRecord)> + Clone {
+        self.roster.iter().filter(move |(_, record)| record.pool == *pool && record.is_owned())
+    }
+
+    pub(crate) fn requested(&self, pool: &PoolName) -> Vec<String> {
+        let requests = self.owned_by(pool).filter(|(_, record)| record.life == Life::Requested);
+        requests.map(|(name, _)| name.clone()).collect()
+    }
+}

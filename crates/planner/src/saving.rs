@@ -1,0 +1,69 @@
+//! Takes up the stored records of nodes and pools, and finds what has changed in them since.
+
+use std::collections::BTreeMap;
+
+use stoker_common::{PoolName, Reason, Timestamp};
+
+use crate::roster::{Hold, Life};
+use crate::{Entry, NodeRecord, Notice, Planner, PoolRecord};
+
+/// What the last commit left.
+#[derive(Debug, Default)]
+pub struct Stored {
+    /// The jobs that are unfinished.
+    pub jobs: Vec<Entry>,
+    /// Every node, by name.
+    pub nodes: BTreeMap<String, NodeRecord>,
+    /// Every pool that has had a record.
+    pub pools: BTreeMap<PoolName, PoolRecord>,
+}
+
+impl Planner {
+    /// Fits the stored records to the config, which may have changed.
+    pub(crate) fn restore(&mut self, now: Timestamp) {
+        for name in self.config.pools.keys() {
+            let ledger = self.saved.pools.entry(name.clone()).or_default();
+            self.ledgers.insert(name.clone(), ledger.clone());
+        }
+        for (name, mut record) in self.saved.nodes.clone() {
+            let pool = self.config.pools.get(&record.pool);
+            if record.is_owned() && !pool.is_some_and(|pool| pool.provider.r#type.scales()) {
+                let warning = Reason::Configuration.because(format!(
+                    "the pool no longer has a provider, so node {name} will not be released; \
+                     remove it by hand"
+                ));
+                self.plan.notices.push((record.pool.clone(), Notice::Trouble(warning)));
+                (record.purchase, record.exit) = (None, None);
+                record.hold.take_if(|hold| *hold == Hold::Draining);
+            }
+            // A hook is not to blame for the time that nobody was listening.
+            record.step.iter_mut().for_each(|step| step.since = now);
+            if pool.is_some() && (record.is_owned() || record.life >= Life::Joined) {
+                self.roster.insert(name, record);
+            }
+        }
+    }
+
+    pub(crate) fn save(&mut self) {
+        let saved = &mut self.saved;
+        for (name, record) in &self.roster {
+            if saved.nodes.get(name) == Some(record) {
+                continue;
+            }
+            let old = saved.nodes.insert(name.clone(), record.clone());
+            if old.is_none_or(|old| old.state() != record.state()) {
+                let (node, state) = (name.clone(), record.state());
+                self.plan.notices.push((record.pool.clone(), Notice::NodeIs { node, state }));
+            }
+            self.plan.nodes.insert(name.clone(), Some(record.clone()));
+        }
+        let gone = saved.nodes.extract_if(.., |name, _| !self.roster.contains_key(name));
+        self.plan.nodes.extend(gone.map(|(name, _)| (name, None)));
+        for (name, ledger) in &self.ledgers {
+            if saved.pools.get(name) != Some(ledger) {
+                saved.pools.insert(name.clone(), ledger.clone());
+                self.plan.pools.insert(name.clone(), ledger.clone());
+            }
+        }
+    }
+}
