@@ -13,7 +13,7 @@ kind: ClusterRole
 metadata: {name: stoker-watch}
 rules:
   - {apiGroups: [""], resources: [nodes, pods], verbs: [list, watch]}
-  # To cordon a node before releasing it. Static pools can do without.
+  # To cordon a node before releasing it. Static pools can do without. With Karpenter, add `delete`.
   - {apiGroups: [""], resources: [nodes], verbs: [get, patch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

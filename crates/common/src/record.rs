@@ -41,6 +41,9 @@ pub struct Job {
     /// What `image` pointed to when the job was accepted. Every attempt runs exactly this.
     #[serde(default)]
     pub image_digest: Option<String>,
+    /// Why the image may not be what its tag points to now.
+    #[serde(default)]
+    pub image_warning: Option<String>,
     /// Why it went to that pool.
     pub route: Route,
     /// What it asked for.

@@ -5,7 +5,7 @@ use std::time::Instant;
 use ring::digest;
 use stoker_common::api::{Firing, Refusal, RefusalCode, Source, WarmRequest};
 use stoker_common::document::{self, Invalid};
-use stoker_common::{JobId, Project, Timestamp};
+use stoker_common::{Duration, JobId, Project, Timestamp};
 use stoker_planner::{Announcement, Input};
 
 use crate::engine::{Handle, Stopped};
@@ -25,6 +25,8 @@ pub(crate) async fn admit(
     let bits = u64::from_be_bytes(hash.as_ref().first_chunk().copied().unwrap_or_default());
     let routing = async {
         let (request, id): (WarmRequest, _) = (document::read(source)?, JobId::from_bits(bits));
+        // A later stage of the pipeline may be what pushes it.
+        let is_yet_to_come = request.image.is_some() && request.r#in > Some(Duration::ZERO);
         let routed = stoker_planner::route_announcement(
             &engine.config,
             project,
@@ -32,7 +34,7 @@ pub(crate) async fn admit(
             id.to_string(),
             sent_at,
         )?;
-        if let Some(image) = &routed.image {
+        if let Some(image) = routed.image.as_ref().filter(|_| !is_yet_to_come) {
             engine.registries.pin(image, Instant::now()).await?;
         }
         Ok::<Announcement, Invalid>(routed)

@@ -4,13 +4,15 @@
 //! the digest that the tag last had stands in, and failing that the tag itself.
 
 use std::collections::{BTreeMap, HashMap};
+use std::panic::AssertUnwindSafe;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
+use futures::FutureExt;
 use oci_client::client::{ClientConfig, ClientProtocol};
 use oci_client::errors::{OciDistributionError, OciErrorCode};
 use oci_client::secrets::RegistryAuth;
-use oci_client::{Client, Reference};
+use oci_client::{Client, Reference, RegistryOperation};
 use secrecy::ExposeSecret;
 use stoker_common::JobSpec;
 use stoker_common::config::Config;
@@ -29,8 +31,16 @@ const LOOKUP_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long a registry that did not answer is left alone, so that a queue does not wait on it.
 const REST: Duration = Duration::from_secs(30);
 
-/// An image's digest where that is known, or why the image cannot be run.
-pub(crate) type Pin = Result<Option<String>, Invalid>;
+/// What a job is to run, or why its image cannot be run.
+pub(crate) type Pin = Result<Pinned, Invalid>;
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Pinned {
+    pub(crate) digest: Option<String>,
+    /// Why that may be out of date, or is not known.
+    pub(crate) warning: Option<String>,
+}
+
 /// The last lookup of an image, with when it began.
 type Slot = Arc<tokio::sync::Mutex<Option<(Instant, Pin)>>>;
 
@@ -72,7 +82,7 @@ impl Registries {
         });
         match routed.and_then(|resolved| resolved.image) {
             Some(image) => self.pin(&image, arrived).await,
-            None => Ok(None),
+            None => Ok(Pinned::default()),
         }
     }
 
@@ -104,13 +114,13 @@ impl Registries {
         };
         let (host, given) = (reference.registry(), reference.digest().map(str::to_owned));
         if self.config.registries.get(host).is_some_and(|registry| !registry.resolve) {
-            return Ok(given);
+            return Ok(Pinned { digest: given, warning: None });
         }
         let miss = match self.ask(&reference).await {
-            Ok(digest) => return Ok(given.or(Some(digest))),
+            Ok(digest) => return Ok(Pinned { digest: given.or(Some(digest)), warning: None }),
             Err(miss) => miss,
         };
-        let key = image.to_owned();
+        let (key, is_exact) = (image.to_owned(), given.is_some());
         let known = given.or(self.store.read(move |store| store.digest(&key)).await.ok().flatten());
         let why = match miss {
             Miss::Absent => {
@@ -127,9 +137,11 @@ impl Registries {
             Miss::Denied => format!("access is denied; set `registries.{host}`"),
             Miss::Unreachable(why) => why,
         };
-        let instead = known.as_deref().unwrap_or("the tag");
-        tracing::warn!("cannot look {image} up: {why}; going by {instead}");
-        Ok(known)
+        let instead = if known.is_some() { "the digest that it last had" } else { "the tag" };
+        let warning =
+            (!is_exact).then(|| format!("cannot look {image} up ({why}); going by {instead}"));
+        warning.iter().for_each(|warning| tracing::warn!("{warning}"));
+        Ok(Pinned { digest: known, warning })
     }
 
     async fn ask(&self, reference: &Reference) -> Result<String, Miss> {
@@ -142,8 +154,21 @@ impl Registries {
         let login = self.logins.get(host).unwrap_or(&RegistryAuth::Anonymous);
         let asking = async {
             let client = self.client.get_or_try_init(async || self.connect()).await?;
-            client.fetch_manifest_digest(reference, login).await
+            match client.fetch_manifest_digest(reference, login).await {
+                // The client hides a failure to sign in, and may hold a token from before a push.
+                Err(error) if matches!(miss(&error), Miss::Denied) => {
+                    client.auth(reference, login, RegistryOperation::Pull).await?;
+                    client.fetch_manifest_digest(reference, login).await
+                }
+                answer => answer,
+            }
         };
+        // The client panics on a token that cannot be put in a header.
+        let asking = AssertUnwindSafe(asking).catch_unwind().map(|answer| {
+            answer.unwrap_or_else(|_| {
+                Err(OciDistributionError::GenericError(Some("its token is malformed".into())))
+            })
+        });
         match tokio::time::timeout(LOOKUP_TIMEOUT, asking).await {
             Ok(Ok(digest)) if is_digest(&digest) => Ok(digest),
             Ok(Ok(_)) => Err(Miss::Unreachable("its answer was not a digest".to_owned())),
@@ -178,7 +203,16 @@ fn miss(error: &OciDistributionError) -> Miss {
             Some(Denied | Unauthorized) => Miss::Denied,
             _ => Miss::Unreachable(root_cause(error)),
         },
-        UnauthorizedError { .. } | AuthenticationFailure(_) => Miss::Denied,
+        UnauthorizedError { .. } => Miss::Denied,
+        // It has no status, so only its words tell a refusal from an outage.
+        AuthenticationFailure(answer) => {
+            let answer = answer.to_lowercase();
+            match ["unauthorized", "denied", "incorrect"].iter().any(|word| answer.contains(word)) {
+                true => Miss::Denied,
+                false => Miss::Unreachable("its sign-in service failed".to_owned()),
+            }
+        }
+        RegistryTokenDecodeError(_) => Miss::Unreachable("its token is malformed".to_owned()),
         ServerError { code, .. } => Miss::Unreachable(format!("the registry answered {code}")),
         _ => Miss::Unreachable(root_cause(error)),
     }
@@ -192,8 +226,59 @@ pub(crate) async fn serve(engine: Handle, mut images: mpsc::UnboundedReceiver<St
         lookups.spawn(async move {
             let digest = engine.registries.pin(&image, Instant::now()).await;
             let digest = digest.inspect_err(|invalid| tracing::warn!("{}", invalid.message));
-            engine.tell(Input::Resolved { image, digest: digest.ok().flatten() }).await;
+            engine.tell(Input::Resolved { image, digest: digest.unwrap_or_default().digest }).await;
         });
         while lookups.try_join_next().is_some() {}
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use axum::Router;
+    use axum::http::{HeaderMap, StatusCode, Uri, header};
+    use axum::response::IntoResponse;
+    use stoker_common::document::read;
+
+    use super::*;
+
+    const DIGEST: &str = "sha256:1111111111111111111111111111111111111111111111111111111111111111";
+
+    /// Looks an image up in a registry whose token service gives `answer`, as Docker Hub's or
+    /// GitLab's would.
+    async fn pin_with(answer: (u16, &'static str)) -> Pin {
+        stoker_worker::install_tls_provider();
+        let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let host = listener.local_addr().unwrap();
+        let registry = async move |uri: Uri, headers: HeaderMap| match uri.path() {
+            "/token" => (StatusCode::from_u16(answer.0).unwrap(), answer.1).into_response(),
+            _ if headers.get(header::AUTHORIZATION).is_some_and(|it| it == "Bearer good") => {
+                [("docker-content-digest", DIGEST)].into_response()
+            }
+            _ => {
+                let challenge = format!("Bearer realm=\"http://{host}/token\",service=\"r\"");
+                (StatusCode::UNAUTHORIZED, [(header::WWW_AUTHENTICATE, challenge)]).into_response()
+            }
+        };
+        tokio::spawn(async move { axum::serve(listener, Router::new().fallback(registry)).await });
+        let dir = tempfile::tempdir().unwrap();
+        let login = "plain_http: true, user: u, password: {env: CARGO_PKG_NAME}";
+        let config = read(format!("registries: {{'{host}': {{{login}}}}}").as_bytes()).unwrap();
+        let store = Arc::new(Store::open(dir.path()).unwrap());
+        let registries = Registries::new(Arc::new(config), store).unwrap();
+        registries.pin(&format!("{host}/train:1"), Instant::now()).await
+    }
+
+    #[tokio::test]
+    async fn only_a_token_service_s_refusal_refuses_a_job_and_its_faults_do_not() {
+        let signed_in = pin_with((200, r#"{"token": "good"}"#)).await.unwrap();
+        assert_eq!((signed_in.digest.as_deref(), signed_in.warning), (Some(DIGEST), None));
+        let refusal = r#"{"errors": [{"code": "UNAUTHORIZED"}]}"#;
+        for answer in [(401, refusal), (200, r#"{"token": "no access"}"#)] {
+            assert!(pin_with(answer).await.unwrap_err().message.contains("denies access"));
+        }
+        for answer in [(503, "try later"), (200, "<html>"), (200, r#"{"token": "a\nb"}"#)] {
+            let pinned = pin_with(answer).await.unwrap();
+            assert!(pinned.digest.is_none() && pinned.warning.unwrap().ends_with("by the tag"));
+        }
     }
 }

@@ -1,7 +1,7 @@
 //! Brings each node from joined to ready, and quarantines those that do not get there.
 
 use stoker_common::api::{NodeFailure, PausedBy};
-use stoker_common::config::Pool;
+use stoker_common::config::{Config, Pool};
 use stoker_common::{Duration, PoolName, Reason, Timestamp};
 
 use crate::roster::{Hold, Life, NodeRecord, Step};
@@ -16,12 +16,18 @@ impl Planner {
         self.caches.entry(node.name.clone()).or_default().compare(old, &node, now);
         if let (Some(old), Some(record)) = (old, self.roster.get_mut(&node.name)) {
             // A node that has just gone quiet gets the idle timeout to come back in.
-            let is_usable = |node: &Node| node.pools.get(&record.pool) == Some(&None);
-            if (old.guests > 0 && node.guests == 0) || (is_usable(old) && !is_usable(&node)) {
+            let is_fit = |node: &Node| is_fit(node, record, &self.config);
+            if (old.guests > 0 && node.guests == 0) || (is_fit(old) && !is_fit(&node)) {
                 record.freed_at = now;
             }
         }
         self.fleet.see(node);
+    }
+
+    /// Whether a node has come up, and has since gone quiet or lost its labels or a GPU.
+    pub(crate) fn is_unfit(&self, name: &str, record: &NodeRecord) -> bool {
+        let node = self.fleet.node(name).filter(|_| record.ready_at.is_some());
+        node.is_some_and(|node| !is_fit(node, record, &self.config))
     }
 
     pub(crate) fn forget_node(&mut self, name: &str) {
@@ -49,7 +55,7 @@ impl Planner {
             } else if record.is_condemned() || record.exit.is_some() {
                 continue;
             } else if is_gone {
-                self.quarantine(&name, "has left the cluster, or lost its pool's labels", now);
+                self.quarantine(&name, "has left the cluster", now);
             } else {
                 let outcome = self.advance(&name, &mut record, pool, now);
                 self.roster.insert(name.clone(), record);
@@ -119,17 +125,25 @@ impl Planner {
             },
             None if record.life == Life::Booting => {
                 let machine = record.machine().unwrap_or_default();
-                format!("machine {machine} has not joined with the pool's labels")
+                format!("machine {machine} has not joined the cluster")
             }
             None => return Ok(()),
         };
         // Nothing is paid for a node that Stoker did not buy, so it may take as long as it likes.
         let is_late = record.is_owned()
             && record.ready_at.is_none()
+            && record.hold.is_none()
             && self.is_known(&record.pool)
-            && self.alarm.has_come(record.since + pool.boot_timeout, now);
+            && self.is_overdue(record, pool, now);
         let late = || format!("did not come up in {}: {lacks}", pool.boot_timeout);
         if is_late { Err(late()) } else { Ok(()) }
+    }
+
+    /// A node is not to blame for the time before its machine was made, or while nobody looked.
+    fn is_overdue(&self, record: &NodeRecord, pool: &Pool, now: Timestamp) -> bool {
+        let made = record.purchase.as_ref().map(|purchase| purchase.billed_from);
+        let since = record.since.max(made.unwrap_or_default()).max(self.awake_since);
+        self.alarm.has_come(since + pool.boot_timeout, now)
     }
 
     fn next_move(&self, node: &Node, record: &NodeRecord, pool: &Pool) -> Move {
@@ -137,7 +151,7 @@ impl Planner {
             true => Move::Run(task),
             false => Move::Await("it is not ready".to_owned()),
         };
-        let obstacle = node.pools.get(&record.pool).and_then(Option::as_deref);
+        let obstacle = node.obstacle(&record.pool);
         // A node that was bought must be whole. Any other is used for what it has.
         let least = if record.is_owned() { pool.node.gpus } else { pool.node.gpus.min(1) };
         let has = node.allocatable.gpus;
@@ -157,10 +171,13 @@ impl Planner {
             (Life::Allocatable, None) => {
                 let gpus = if least == 0 { 0 } else { has.saturating_sub(node.other.gpus) };
                 let is_in_use = self.fleet.is_loaded(&node.name) || node.leaving.gpus > 0;
-                if is_in_use || (gpus == 0 && least > 0) {
-                    return Move::Await("none of its GPUs is free for the check".to_owned());
+                match (gpus, least) {
+                    // That is no fault of the node's, so it has no deadline.
+                    _ if is_in_use => Move::Stay,
+                    (0, 1..) if has > 0 => Move::Stay,
+                    (0, 1..) => Move::Await("its GPUs have gone".to_owned()),
+                    _ => run(Task::Check { gpus }),
                 }
-                run(Task::Check { gpus })
             }
             (Life::Checked, _) if pool.on_node_ready.is_some() && record.ready_at.is_none() => {
                 run(Task::OnNodeReady)
@@ -215,6 +232,7 @@ impl Planner {
         if matches!(record.hold, Some(Hold::Quarantined(_))) {
             return;
         }
+        record.is_kept = record.hold == Some(Hold::Paused);
         (record.hold, record.step) = (Some(Hold::Quarantined(why.to_owned())), None);
         let (pool, is_strike) =
             (record.pool.clone(), record.is_owned() && record.ready_at.is_none());
@@ -235,7 +253,8 @@ impl Planner {
 
     /// The newest node is the best guide to the next.
     fn learn_size(&mut self, name: &PoolName, pool: &Pool) {
-        let ready = self.owned_by(name).filter(|(_, record)| record.life == Life::Ready);
+        let resumed_at = self.ledger(name).resumed_at;
+        let ready = self.owned_by(name).filter(|(_, record)| record.ready_at > resumed_at);
         let newest = ready.max_by_key(|(_, record)| record.ready_at);
         if let Some(node) = newest.and_then(|(name, _)| self.fleet.node(name)) {
             let offered = node.allocatable - node.daemons;
@@ -245,9 +264,9 @@ impl Planner {
 
     /// An order that is accepted and never filled is a stock-out that nobody reported.
     fn expire_requests(&mut self, name: &PoolName, pool: &Pool, now: Timestamp) {
-        let requests = self.owned_by(name).filter(|(_, record)| record.life == Life::Requested);
-        let oldest = requests.map(|(_, record)| record.since).min().filter(|_| self.is_known(name));
-        if oldest.is_some_and(|since| self.alarm.has_come(since + pool.boot_timeout, now)) {
+        let is_overdue =
+            |it: &NodeRecord| it.life == Life::Requested && self.is_overdue(it, pool, now);
+        if self.is_known(name) && self.owned_by(name).any(|(_, record)| is_overdue(record)) {
             let cause = match self.provider_trouble(name) {
                 Some(fault) => Reason::ProviderError.because(fault.message.clone()),
                 None => Reason::OutOfStock
@@ -256,6 +275,12 @@ impl Planner {
             self.give_up_requests(name, cause, false, now);
         }
     }
+}
+
+fn is_fit(node: &Node, record: &NodeRecord, config: &Config) -> bool {
+    let pool = config.pools.get(&record.pool);
+    node.obstacle(&record.pool).is_none()
+        && pool.is_some_and(|it| node.allocatable.gpus >= it.node.gpus)
 }
 
 /// What a node that is running no hook does next.

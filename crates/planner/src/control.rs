@@ -4,7 +4,7 @@ use stoker_common::api::{Control, PausedBy};
 use stoker_common::{PoolName, Timestamp};
 
 use crate::Planner;
-use crate::roster::{Exit, Hold, Life};
+use crate::roster::{Exit, Hold, Life, NodeRecord};
 
 impl Planner {
     pub(crate) fn control_pool(&mut self, name: &PoolName, control: Control, now: Timestamp) {
@@ -13,11 +13,15 @@ impl Planner {
         }
         let ledger = self.ledger_mut(name);
         match control {
-            Control::Pause | Control::Drain => ledger.paused = Some(PausedBy::Operator),
+            Control::Pause => ledger.paused = Some(PausedBy::Operator),
+            Control::Drain => {
+                (ledger.paused, ledger.is_draining) = (Some(PausedBy::Operator), true)
+            }
             // The operator has mended something, so what went wrong before is no guide.
             Control::Resume => {
                 (ledger.paused, ledger.strikes) = (None, 0);
                 (ledger.setback, ledger.shortfall) = (None, None);
+                (ledger.is_draining, ledger.resumed_at) = (false, Some(now));
             }
             Control::Check => {}
         }
@@ -43,7 +47,8 @@ impl Planner {
             // There is no machine yet, so there is nothing to keep jobs off.
             Control::Drain if record.life == Life::Requested => drop(self.roster.remove(name)),
             _ if record.life == Life::Requested => {}
-            Control::Pause | Control::Drain if is_quarantined => {}
+            Control::Pause if is_quarantined => (record.is_kept, record.exit) = (true, None),
+            Control::Drain if is_quarantined => record.is_kept = false,
             Control::Drain if record.is_owned() => {
                 (record.hold, record.step) = (Some(Hold::Draining), None);
             }
@@ -54,22 +59,27 @@ impl Planner {
                 // It gets its whole time again, and repeats what it failed. Even one that broke
                 // after coming up has to pass the check.
                 (record.hold, record.exit, record.freed_at) = (None, None, now);
-                record.life = record.life.min(match record.ready_at {
-                    Some(_) => Life::Allocatable,
-                    None => Life::Checked,
-                });
-                if record.ready_at.is_none() {
-                    record.since = now;
-                    record.purchase.iter_mut().for_each(|purchase| purchase.is_timed = false);
+                if record.ready_at.is_some() || control == Control::Check {
+                    record.life = record.life.min(Life::Allocatable);
                 }
+                restart_boot(record, now);
             }
             Control::Resume if record.hold.is_some() => {
                 (record.hold, record.exit, record.freed_at) = (None, None, now);
+                restart_boot(record, now);
             }
-            Control::Check if record.life == Life::Ready && record.exit.is_none() => {
-                record.life = Life::Allocatable;
+            Control::Check if record.life >= Life::Checked && record.exit.is_none() => {
+                (record.life, record.step) = (Life::Allocatable, None);
             }
             Control::Resume | Control::Check => {}
         }
+    }
+}
+
+fn restart_boot(record: &mut NodeRecord, now: Timestamp) {
+    record.is_kept = false;
+    if record.ready_at.is_none() {
+        record.since = now;
+        record.stop_timing();
     }
 }

@@ -63,11 +63,14 @@ impl Planner {
             }
             heads.extend(self.queue.after(&class, rank).map(|next| (next, class)));
         }
-        let config = self.config.clone();
-        for (name, pool) in &config.pools {
+        self.keep_floors(now);
+        may_place
+    }
+
+    pub(crate) fn keep_floors(&mut self, now: Timestamp) {
+        for (name, pool) in &self.config.clone().pools {
             self.keep_floor(name, pool, now);
         }
-        may_place
     }
 
     /// The node that will have room for one more job of the class, bought now if need be.
@@ -107,7 +110,8 @@ impl Planner {
 
     /// The soonest first.
     fn prospects(&self, name: &PoolName, pool: &Pool, now: Timestamp) -> Vec<Prospect> {
-        let mut found = Vec::new();
+        let requests = self.owned_by(name).filter(|(_, record)| record.life == Life::Requested);
+        let (asked_at, mut found) = (requests.map(|(_, record)| record.since).min(), Vec::new());
         for (node_name, record) in &self.roster {
             let node = self.fleet.node(node_name);
             let is_member = match (record.is_owned() && record.pool == *name, node) {
@@ -121,7 +125,11 @@ impl Planner {
                 continue;
             }
             let prospect = match node {
+                // It takes no job until all that it runs has ended and it has been checked.
+                Some(_) if record.life < Life::Ready && self.fleet.is_loaded(node_name) => None,
                 Some(node) if record.ready_at.is_some() => self.room_on(node, record, name, now),
+                // It is likely to be what was asked for, which the provider will soon confirm.
+                _ if !record.is_owned() && asked_at.is_some_and(|at| at <= record.since) => None,
                 // Nothing says that a node which nobody asked for will ever come up.
                 _ if !record.is_owned()
                     && self.alarm.has_come(record.since + pool.boot_timeout, now) =>
@@ -145,7 +153,7 @@ impl Planner {
         now: Timestamp,
     ) -> Option<Prospect> {
         let max = self.config.pools.get(pool)?.max;
-        let is_usable = node.pools.get(pool) == Some(&None)
+        let is_usable = node.obstacle(pool).is_none()
             && self.fleet.has_room_for_an_attempt(node)
             && max.is_none_or(|max| self.fleet.is_within(pool, max, node));
         let is_clearing = node.leaving != Resources::default()
@@ -189,21 +197,25 @@ impl Planner {
             .fleet
             .busy_nodes(name)
             .filter(|node| self.roster.get(*node).is_some_and(|record| !record.is_owned()));
-        let count = self.owned_by(name).count() + borrowed.count();
-        if let Some(max) = pool.max.filter(|&max| count >= max as usize) {
-            let out = self.owned_by(name).find(|(_, record)| !record.is_in_service());
-            let out = out.and_then(|(node, it)| Some(format!("; {node} {}", it.obstacle()?)));
-            let message =
-                format!("{name} is full, at its `max` of {max}{}", out.unwrap_or_default());
-            return Err(Blocked::Waiting(Some(Reason::PoolFull.because(message))));
-        }
-        if let Some(setback) = self.ledger(name).recent_setback(now) {
+        let (max, borrowed) = (pool.max.map_or(usize::MAX, |max| max as usize), borrowed.count());
+        let staying = self.owned_by(name).filter(|(_, record)| record.exit.is_none()).count();
+        // A machine that could not be made fills a place for a while, but is not why the job waits.
+        if let Some(setback) =
+            self.ledger(name).recent_setback(now).filter(|_| staying + borrowed < max)
+        {
             let is_over = self.alarm.has_come(setback.until, now);
             match self.setback_cause(name, now) {
                 Some(cause) if !is_over => return Err(Blocked::Stuck(cause)),
                 cause if !self.requested(name).is_empty() => return Err(Blocked::Waiting(cause)),
                 _ => {}
             }
+        }
+        if self.owned_by(name).count() + borrowed >= max {
+            let out = self.owned_by(name).find(|(_, record)| !record.is_in_service());
+            let out = out.and_then(|(node, it)| Some(format!("; {node} {}", it.obstacle()?)));
+            let message =
+                format!("{name} is full, at its `max` of {max}{}", out.unwrap_or_default());
+            return Err(Blocked::Waiting(Some(Reason::PoolFull.because(message))));
         }
         let purchase = Some(Purchase { machine: None, billed_from: now, is_timed: true });
         let record = NodeRecord::new(name.clone(), Life::Requested, now);
@@ -249,7 +261,9 @@ impl Planner {
         spare.retain(|node| is_paused || !wanted.contains(node));
         let serving = self.owned_by(name).filter(|(_, record)| record.is_in_service()).count();
         for _ in serving.saturating_sub(spare.len())..self.floor(name, pool) as usize {
-            let recallable = self.owned_by(name).find(|(_, record)| record.is_recallable());
+            let recallable = self
+                .owned_by(name)
+                .find(|(node, record)| record.is_recallable() && !self.is_unfit(node, record));
             let is_met = match recallable.map(|(node, _)| node.clone()) {
                 Some(node) => self.recall(&node),
                 None => !is_paused && (spare.pop().is_some() || self.buy(name, pool, now).is_ok()),

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use stoker_common::{Attempt, JobId, PoolName, Resources};
 
-/// A machine that can run attempts.
+/// A machine that an executor can see, whether or not it is in a pool.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Node {
     /// Unique among all executors' nodes.
@@ -37,6 +37,15 @@ pub struct Node {
     pub disk_pressure: bool,
     /// Whether it has yet to pull the image that installs its GPU driver.
     pub awaits_driver: bool,
+}
+
+impl Node {
+    /// What its executor sees that keeps the pool's jobs off it.
+    pub(crate) fn obstacle(&self, pool: &PoolName) -> Option<&str> {
+        self.pools
+            .get(pool)
+            .map_or(Some("lacks the labels of the pool's `selector`"), Option::as_deref)
+    }
 }
 
 /// What Stoker's attempts hold on one node.

@@ -21,6 +21,10 @@ const FAILURES_KEPT: usize = 5;
 #[serde(default)]
 pub struct PoolRecord {
     pub(crate) paused: Option<PausedBy>,
+    /// Whether a machine that still turns up is to go at once.
+    pub(crate) is_draining: bool,
+    /// Nodes from before this say nothing about the size of the next.
+    pub(crate) resumed_at: Option<Timestamp>,
     /// How many new nodes in a row have failed.
     pub(crate) strikes: u32,
     pub(crate) failures: Vec<NodeFailure>,
@@ -101,6 +105,8 @@ impl Planner {
     pub(crate) fn ledger(&self, pool: &PoolName) -> &PoolRecord {
         static BLANK: PoolRecord = PoolRecord {
             paused: None,
+            is_draining: false,
+            resumed_at: None,
             strikes: 0,
             failures: Vec::new(),
             setback: None,

@@ -63,6 +63,8 @@ pub struct Planner {
     config: Arc<Config>,
     /// The time of the last step.
     now: Timestamp,
+    /// When it started, or the clock last jumped.
+    awake_since: Timestamp,
     jobs: BTreeMap<JobId, Entry>,
     // The next three are indexes over `jobs`, kept in step by `insert` and `remove`.
     queue: Queue,
@@ -81,6 +83,7 @@ pub struct Planner {
     digests: BTreeMap<String, Option<String>>,
     timers: Vec<warm::Timer>,
     told: chores::Told,
+    cordon_failures: BTreeMap<String, String>,
 
     // These are worked out anew whenever the planner settles.
     /// Room kept on nodes for jobs that have waited long.
@@ -101,6 +104,7 @@ impl Planner {
         let unfinished = std::mem::take(&mut stored.jobs);
         let mut planner = Self {
             now,
+            awake_since: now,
             jobs: BTreeMap::new(),
             queue: Queue::default(),
             fleet: Fleet::default(),
@@ -113,6 +117,7 @@ impl Planner {
             digests: BTreeMap::new(),
             timers: warm::Timer::all(&config, now),
             told: chores::Told::default(),
+            cordon_failures: BTreeMap::new(),
             holds: BTreeMap::new(),
             bound: BTreeMap::new(),
             release_times: BTreeMap::new(),
@@ -126,7 +131,8 @@ impl Planner {
             planner.plan.effects.extend(entry.effects_to_resume());
             planner.insert(entry);
         }
-        planner.restore(now);
+        planner.restore();
+        planner.restart_node_clocks(now);
         config.pools.keys().for_each(|pool| planner.look_up_tags(pool));
         planner
     }
@@ -162,6 +168,8 @@ impl Planner {
             }
         }
         self.release_idle(now);
+        // A node that has just been given up as unfit leaves a gap.
+        self.keep_floors(now);
         self.pull_images(now);
         self.give_orders(now);
         self.hand_out_chores();
@@ -233,8 +241,7 @@ impl Planner {
                 for id in self.jobs.keys().copied().collect::<Vec<_>>() {
                     self.change(id, now, |job| job.entry.restart_clocks(now));
                 }
-                let steps = self.roster.values_mut().filter_map(|record| record.step.as_mut());
-                steps.for_each(|step| step.since = now);
+                self.restart_node_clocks(now);
                 self.timers.iter_mut().for_each(|timer| timer.rewind(now));
             }
         }

@@ -75,7 +75,9 @@ impl Planner {
         let billed_from = machine.created_at.or(grown_at.filter(|_| is_timed)).unwrap_or(now);
         let name = request
             .unwrap_or_else(|| self.enrol(NodeRecord::new(pool.clone(), Life::Booting, now)));
+        let is_draining = self.ledger(pool).is_draining;
         if let Some(record) = self.roster.get_mut(&name) {
+            record.hold = is_draining.then_some(Hold::Draining);
             let machine = Some(machine.id.clone());
             record.life = Life::Booting;
             record.purchase = Some(Purchase { machine, billed_from, is_timed });
@@ -92,7 +94,8 @@ impl Planner {
         let joined: Vec<_> = booting
             .filter_map(|(alias, record)| {
                 let machine = listing.machine(record.machine()?)?;
-                let (node, _) = self.fleet.nodes_of(pool).find(|(node, _)| machine.is(node))?;
+                // Labels can come late, or be wrong, and even then its pods are looked at first.
+                let node = self.fleet.nodes().find(|node| machine.is(node))?;
                 Some((alias.clone(), node.name.clone()))
             })
             .collect();

@@ -55,7 +55,7 @@ pub enum Input {
     },
     /// A node is new or has changed.
     NodeSeen(Box<Node>),
-    /// A node no longer exists, or is no longer in any pool.
+    /// A node no longer exists.
     NodeGone(String),
     /// An executor cannot see a pool, or can again.
     PoolTrouble {
@@ -79,8 +79,8 @@ pub enum Input {
         node: String,
         /// The time that came with the chore.
         since: Timestamp,
-        /// How many pods would die with it.
-        guests: u32,
+        /// How many pods would die with it, or why the cluster refuses. That is tried again.
+        guests: Result<u32, String>,
     },
     /// A provider has been asked what it has.
     Listed {

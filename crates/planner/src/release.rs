@@ -3,10 +3,10 @@
 use std::collections::BTreeSet;
 
 use stoker_common::config::Pool;
-use stoker_common::{Duration, PoolName, Timestamp};
+use stoker_common::{Duration, PoolName, Reason, Timestamp};
 
-use crate::Planner;
 use crate::roster::{Exit, Life, NodeRecord};
+use crate::{Notice, Planner};
 
 const DEFAULT_IDLE_TIMEOUT: Duration = Duration::minutes(5);
 /// The least time that a cordon, a look at the pods and a call to the provider take.
@@ -15,6 +15,8 @@ const LEAST_MARGIN: Duration = Duration::seconds(3);
 impl Planner {
     pub(crate) fn release_idle(&mut self, now: Timestamp) {
         self.release_times.clear();
+        let is_leaving = |record: &NodeRecord| record.exit.is_some();
+        self.cordon_failures.retain(|node, _| self.roster.get(node).is_some_and(is_leaving));
         let config = self.config.clone();
         for (name, pool) in &config.pools {
             for (time, node) in self.leavers(name, pool, now) {
@@ -43,15 +45,14 @@ impl Planner {
         let (mut leavers, mut idle, mut serving) = (Vec::new(), Vec::new(), 0u32);
         for (node, record) in self.owned_by(name).filter(|(_, record)| record.exit.is_none()) {
             let is_empty = !self.fleet.is_occupied(node) && !wanted.contains(node);
-            let is_obstructed = record.ready_at.is_some()
-                && self.fleet.node(node).is_some_and(|it| it.pools.get(name) != Some(&None));
-            if record.is_condemned() && is_empty {
+            let is_unfit = self.is_unfit(node, record);
+            if record.is_condemned() && is_empty && !record.is_kept {
                 leavers.push((now, node.clone()));
             } else if record.hold.is_none() {
                 // A node that cannot be used does not fill the floor, or it would never go.
-                serving += u32::from(!is_obstructed);
+                serving += u32::from(!is_unfit);
                 if is_empty && record.ready_at.is_some() && record.step.is_none() {
-                    let list = if is_obstructed { &mut leavers } else { &mut idle };
+                    let list = if is_unfit { &mut leavers } else { &mut idle };
                     list.push((release_time(record, pool, now), node.clone()));
                 }
             }
@@ -63,14 +64,27 @@ impl Planner {
     }
 
     /// The executor has cordoned a node, and has then counted the pods that would die with it.
-    pub(crate) fn cordoned(&mut self, name: &str, since: Timestamp, guests: u32, now: Timestamp) {
+    pub(crate) fn cordoned(
+        &mut self,
+        name: &str,
+        since: Timestamp,
+        guests: Result<u32, String>,
+        now: Timestamp,
+    ) {
         let is_asked = |record: &&mut NodeRecord| record.exit == Some(Exit::Cordoning { since });
         let Some(record) = self.roster.get_mut(name).filter(is_asked) else { return };
-        if guests == 0 {
-            record.exit = Some(Exit::Terminating);
-        } else {
-            (record.exit, record.freed_at) = (None, now);
-            self.fleet.note_guests(name, guests);
+        match guests {
+            Ok(0) => record.exit = Some(Exit::Terminating),
+            Ok(guests) => {
+                (record.exit, record.freed_at) = (None, now);
+                self.fleet.note_guests(name, guests);
+            }
+            Err(failure) => {
+                let cause =
+                    Reason::ProviderError.because(format!("cannot release {name}: {failure}"));
+                self.plan.notices.push((record.pool.clone(), Notice::Trouble(cause)));
+                self.cordon_failures.insert(name.to_owned(), failure);
+            }
         }
     }
 }

@@ -21,6 +21,8 @@ pub struct NodeRecord {
     pub(crate) purchase: Option<Purchase>,
     pub(crate) life: Life,
     pub(crate) hold: Option<Hold>,
+    /// It was paused when it failed, so an operator wants to look at it.
+    pub(crate) is_kept: bool,
     pub(crate) exit: Option<Exit>,
     /// When it was asked for or first seen.
     pub(crate) since: Timestamp,
@@ -87,6 +89,7 @@ impl NodeRecord {
             purchase: None,
             life,
             hold: None,
+            is_kept: false,
             exit: None,
             since: now,
             has_started: false,
@@ -99,6 +102,11 @@ impl NodeRecord {
 
     pub(crate) fn is_owned(&self) -> bool {
         self.purchase.is_some()
+    }
+
+    /// Its boot has been held up by something else, and so says nothing about the next.
+    pub(crate) fn stop_timing(&mut self) {
+        self.purchase.iter_mut().for_each(|purchase| purchase.is_timed = false);
     }
 
     pub(crate) fn machine(&self) -> Option<&str> {

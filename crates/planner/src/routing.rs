@@ -149,6 +149,7 @@ pub fn record(
         pool,
         image,
         image_digest: None,
+        image_warning: None,
         route,
         needs,
         priority,

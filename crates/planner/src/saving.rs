@@ -20,7 +20,7 @@ pub struct Stored {
 
 impl Planner {
     /// Fits the stored records to the config, which may have changed.
-    pub(crate) fn restore(&mut self, now: Timestamp) {
+    pub(crate) fn restore(&mut self) {
         for name in self.config.pools.keys() {
             let ledger = self.saved.pools.entry(name.clone()).or_default();
             self.ledgers.insert(name.clone(), ledger.clone());
@@ -36,11 +36,18 @@ impl Planner {
                 (record.purchase, record.exit) = (None, None);
                 record.hold.take_if(|hold| *hold == Hold::Draining);
             }
-            // A hook is not to blame for the time that nobody was listening.
-            record.step.iter_mut().for_each(|step| step.since = now);
             if pool.is_some() && (record.is_owned() || record.life >= Life::Joined) {
                 self.roster.insert(name, record);
             }
+        }
+    }
+
+    /// No node is to blame for the time that nobody was looking.
+    pub(crate) fn restart_node_clocks(&mut self, now: Timestamp) {
+        self.awake_since = now;
+        for record in self.roster.values_mut() {
+            record.step.iter_mut().for_each(|step| step.since = now);
+            record.stop_timing();
         }
     }
 

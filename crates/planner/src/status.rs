@@ -99,11 +99,11 @@ impl Planner {
         let Some(record) = self.roster.get(name).filter(|_| self.is_member(pool, name)) else {
             return Some("is not listed by the pool's provider, and is left alone".to_owned());
         };
-        let seen = self.fleet.node(name).map(|node| node.pools.get(pool).cloned().flatten());
+        let seen = self.fleet.node(name).map(|node| node.obstacle(pool).map(str::to_owned));
         let boot_timeout = self.config.pools.get(&record.pool)?.boot_timeout;
         match (record.obstacle(), seen) {
-            (Some(own), _) if let Some(fault) = self.release_trouble(record) => {
-                Some(format!("{own}; the last try failed: {}", fault.message))
+            (Some(own), _) if let Some(failure) = self.release_trouble(name, record) => {
+                Some(format!("{own}; the last try failed: {failure}"))
             }
             (_, Some(Some(seen))) if record.is_in_service() => Some(seen),
             (Some(own), _)

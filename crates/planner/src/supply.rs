@@ -67,15 +67,26 @@ impl Planner {
         self.supplies.get(pool)?.listing.as_ref()
     }
 
-    pub(crate) fn release_trouble(&self, record: &NodeRecord) -> Option<&Fault> {
-        self.supplies.get(&record.pool)?.releases.get(record.machine()?)?.fault.as_ref()
+    /// Why a node that is on its way out has got no further.
+    pub(crate) fn release_trouble(&self, name: &str, record: &NodeRecord) -> Option<&String> {
+        if let Some(Exit::Cordoning { .. }) = record.exit {
+            return self.cordon_failures.get(name);
+        }
+        let retry = self.supplies.get(&record.pool)?.releases.get(record.machine()?)?;
+        Some(&retry.fault.as_ref()?.message)
     }
 
     /// Whether an order is under way that could take any of the pool's nodes.
     pub(crate) fn is_shrinking_blindly(&self, name: &PoolName, pool: &Pool) -> bool {
-        let pending = self.supplies.get(name).and_then(|supply| supply.pending.as_ref());
+        let is_shrinking = |supply: &Supply| {
+            // A provider that has answered and then gone away must not stop all work.
+            supply.pending.as_ref().is_some_and(|pending| {
+                matches!(pending.order, Order::Withdraw { .. })
+                    && (pending.answer.is_none() || supply.unlisted.is_none())
+            })
+        };
         pool.provider.r#type.withdraws_blindly()
-            && pending.is_some_and(|pending| matches!(pending.order, Order::Withdraw { .. }))
+            && self.supplies.get(name).is_some_and(is_shrinking)
     }
 
     pub(crate) fn answered(&mut self, pool: &PoolName, answer: Result<(), Fault>, now: Timestamp) {

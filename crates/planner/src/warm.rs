@@ -118,9 +118,11 @@ impl Planner {
         });
         for name in warm.map(|(name, _)| name.clone()).collect::<Vec<_>>() {
             let Some(record) = self.roster.get_mut(&name) else { continue };
-            record.purchase.iter_mut().for_each(|purchase| purchase.is_timed = false);
+            record.stop_timing();
             let (pool, took) = (record.pool.clone(), now.since(record.since));
-            self.ledger_mut(&pool).note_boot(took);
+            // A wild figure would keep a window's node for ever, and so never be replaced.
+            let most = self.config.pools.get(&pool).map(|it| it.boot_timeout + it.start_timeout);
+            self.ledger_mut(&pool).note_boot(took.min(most.unwrap_or_default()));
         }
     }
 

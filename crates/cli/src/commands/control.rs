@@ -97,14 +97,15 @@ pub(super) async fn check(
     }
     let mut waiting = BTreeMap::new();
     for aim in &aims {
-        aim.apply(client, Control::Check).await?;
-        let is_up = |node: &&NodeStatus| {
-            use NodeState::{Allocatable, Checked, Paused, Ready};
-            matches!(node.state, Allocatable | Checked | Ready | Paused)
+        let after = aim.apply(client, Control::Check).await?;
+        let is_due = |node: &&NodeStatus| {
+            let now = after.nodes.iter().find(|it| it.name == node.name).map(|it| it.state);
+            node.allocatable.is_some()
+                && matches!(now, Some(NodeState::Allocatable | NodeState::Paused))
         };
         let nodes: Vec<_> = match aim.node {
             Some(node) => vec![node],
-            None => aim.pool.nodes.iter().filter(is_up).collect(),
+            None => aim.pool.nodes.iter().filter(is_due).collect(),
         };
         if nodes.is_empty() {
             say(format_args!(
@@ -126,14 +127,16 @@ pub(super) async fn check(
                 continue;
             };
             let mut failures = pool.failures.iter().filter(|it| !before.failures.contains(it));
-            let node = pool.nodes.iter().find(|node| node.name == *name).filter(|node| {
+            let node = pool.nodes.iter().find(|node| node.name == *name);
+            let is_in_service = |node: &&NodeStatus| {
                 use NodeState::{Draining, Foreign, Quarantined, Terminating};
                 !matches!(node.state, Draining | Foreign | Quarantined | Terminating)
-            });
-            match (failures.rfind(|failure| failure.node == *name), node) {
+            };
+            let has_passed = node.is_some_and(|node| node.checked_at != *checked_at);
+            match (failures.rfind(|failure| failure.node == *name), node.filter(is_in_service)) {
                 (Some(failure), _) => ended.push((name, Err(failure.message.clone()))),
+                _ if has_passed => ended.push((name, Ok(()))),
                 (None, None) => ended.push((name, Err("went out of service first".to_owned()))),
-                (None, Some(node)) if node.checked_at != *checked_at => ended.push((name, Ok(()))),
                 (None, Some(node)) => {
                     if let Some(message) = node.message.as_ref().filter(|_| *said != node.message) {
                         say(format_args!("{name} {message}"));

@@ -149,6 +149,9 @@ async fn submit(
                 "[{}] job {}{repeat}: pool {}{image} ({})",
                 job.name, job.id, job.pool, job.route.message
             ));
+            job.image_warning
+                .iter()
+                .for_each(|it| say(format_args!("[{}] warning: {it}", job.name)));
             accepted(job, is_new);
         }
     }

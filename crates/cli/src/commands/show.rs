@@ -21,6 +21,7 @@ pub(super) fn job(job: &Job) -> String {
         ("pool", text(&job.pool)),
         ("image", job.image.clone()),
         ("digest", job.image_digest.clone()),
+        ("warning", job.image_warning.clone()),
         ("route", text(&job.route.message)),
         ("resources", job.attempts.last().and_then(|last| text(last.resources))),
         ("limits", text(limits(job.priority, job.limits))),

@@ -39,11 +39,6 @@ pub(super) fn check(config: &Config) -> Result<(), Invalid> {
         let is_whole = registry.user.is_some() == registry.password.is_some();
         ensure(is_whole, &field, "give both `user` and `password`, or neither")?;
     }
-    ensure(
-        config.kubernetes.driver_pods.as_ref().is_none_or(|labels| !labels.is_empty()),
-        "kubernetes.driver_pods",
-        "would match every pod; give the driver's labels, or remove it",
-    )?;
     let mut cloud_pools = BTreeMap::new();
     for (name, pool) in &config.pools {
         check_pool(name, pool)?;

@@ -207,7 +207,7 @@ pub struct Kubernetes {
     /// An image with `/stoker-worker` in it, which an init container copies into each pod.
     pub worker_image: Option<String>,
     /// The labels of the pods that install the GPU driver. By default those of NVIDIA's operator,
-    /// if the cluster runs it.
+    /// if the cluster runs it. `{}` means that there are none.
     pub driver_pods: Option<BTreeMap<String, String>>,
 }
 

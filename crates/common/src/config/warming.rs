@@ -58,7 +58,8 @@ pub struct Hook {
     /// How long it may take, pulling its image included.
     #[serde(default = "ten_minutes")]
     pub timeout: Duration,
-    /// A pod template to use instead of the pool's. Its container is named `job`.
+    /// A pod template to use instead of the pool's. Its container is named `job`, and may set its
+    /// own resources.
     pub template: Option<serde_json::Map<String, serde_json::Value>>,
 }
 

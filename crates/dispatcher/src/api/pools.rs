@@ -40,7 +40,6 @@ pub(super) async fn control(
             let is_out_of_reach = |state| match state {
                 NodeState::Foreign => true,
                 NodeState::Requested | NodeState::Terminating => control != Control::Drain,
-                NodeState::Quarantined => control == Control::Pause,
                 _ => false,
             };
             if let Some(node) = node.filter(|node| is_out_of_reach(node.state)) {

@@ -9,7 +9,7 @@ use stoker_common::{Job, JobId, JobSpec, Project, Timestamp};
 use stoker_planner::Input;
 
 use super::handle::{Message, Reply};
-use crate::registry::Pin;
+use crate::registry::{Pin, Pinned};
 use crate::store::{self, Commit, Meta, Receipt, ReceiptKey, Store};
 use crate::vault::{Vault, random};
 
@@ -175,7 +175,7 @@ impl<'a> Admission<'a> {
         }
         let routed = (self.config.admit_project(&project))
             .and_then(|()| Ok((stoker_planner::route(self.config, &spec)?, pin?)));
-        let (resolved, image_digest) = match routed {
+        let (resolved, Pinned { digest: image_digest, warning: image_warning }) = match routed {
             Ok(routed) => routed,
             Err(invalid) => return Ok(Err(NotAdmitted::Invalid(invalid))),
         };
@@ -193,7 +193,7 @@ impl<'a> Admission<'a> {
         }
         self.projects.insert(id, project.clone());
         let job = stoker_planner::record(id, project, &spec, resolved, self.now);
-        let job = Job { retry_of, image_digest, ..job };
+        let job = Job { retry_of, image_digest, image_warning, ..job };
         self.inputs.push(Input::Submit { number: self.meta.job, job: Box::new(job) });
         Ok(Ok((id, true)))
     }

@@ -7,7 +7,7 @@ use async_nats::jetstream::consumer::{AckPolicy, pull};
 use async_nats::jetstream::message::PublishMessage;
 use async_nats::jetstream::{Context, Message};
 use futures::future::{self, BoxFuture};
-use futures::{FutureExt, StreamExt};
+use futures::{FutureExt, StreamExt, stream};
 use serde::Deserialize;
 use stoker_common::api::{CancelRequest, Refusal, Rejection};
 use stoker_common::document::{self, Invalid};
@@ -19,6 +19,8 @@ use crate::engine::{Handle, Stopped, Submission, Target};
 
 const CONSUMER: &str = "dispatcher";
 const BATCH: usize = 256;
+/// How many of a batch's images are looked up at once.
+const LOOKUPS: usize = 32;
 /// How often an idle consumer shows that it is still there.
 const HEARTBEAT: Duration = Duration::from_secs(5);
 /// Bounds what is fetched ahead, unless the server allows one message that would not fit in it.
@@ -47,9 +49,12 @@ pub(super) async fn run(jetstream: &Context, engine: &Handle) -> Endless {
 
     let mut delivered = 0;
     while let Some(batch) = batches.next().await {
-        let (mut sent, arrived) = (Vec::new(), Instant::now());
-        for message in batch {
-            let message = message?;
+        let batch = batch.into_iter().collect::<Result<Vec<_>, _>>()?;
+        let arrived = Instant::now();
+        let reading: Vec<_> = batch.iter().map(|message| read(engine, message, arrived)).collect();
+        let requests: Vec<_> = stream::iter(reading).buffered(LOOKUPS).collect().await;
+        let mut sent = Vec::new();
+        for (message, request) in batch.into_iter().zip(requests) {
             let info = message.info()?;
             delivered += 1;
             if info.consumer_sequence != delivered {
@@ -57,10 +62,11 @@ pub(super) async fn run(jetstream: &Context, engine: &Handle) -> Endless {
             }
             // The time tells this message from one with its number in a stream that was made anew.
             let delivery = format!("nats/{}/{}", info.stream_sequence, info.published);
-            let times = (SystemTime::from(info.published).min(SystemTime::now()).into(), arrived);
-            let outcome = send(engine, &message, &delivery, times)
-                .await
-                .unwrap_or_else(|invalid| future::ok(Some(invalid.into())).boxed());
+            let sent_at = SystemTime::from(info.published).min(SystemTime::now()).into();
+            let outcome = match request {
+                Ok(request) => send(engine, request, &message, &delivery, sent_at).await,
+                Err(invalid) => future::ok(Some(invalid.into())).boxed(),
+            };
             sent.push((message, delivery, outcome));
         }
         for (message, delivery, outcome) in sent {
@@ -82,37 +88,59 @@ fn verb_and_project(message: &Message) -> (&str, &str) {
         .unwrap_or_default()
 }
 
-async fn send(
-    engine: &Handle,
-    message: &Message,
-    delivery: &str,
-    (sent_at, arrived): (Timestamp, Instant),
-) -> Result<Outcome, Invalid> {
+enum Request {
+    Submit(Box<Submission>),
+    Cancel(Target),
+    Warm(Project),
+}
+
+/// It has no effect, so messages can be read, and their images looked up, in any order.
+async fn read(engine: &Handle, message: &Message, arrived: Instant) -> Result<Request, Invalid> {
     let (verb, project) = verb_and_project(message);
     let project: Project = project.parse().map_err(|problem| Invalid::new("project", problem))?;
-    let source = message.payload.clone();
-    if verb == "cancel" {
-        let target = match document::read(&source)? {
+    Ok(match verb {
+        "cancel" => Request::Cancel(match document::read(&message.payload)? {
             CancelRequest { id: Some(id), .. } => Target::Id(id, Some(project)),
             CancelRequest { key, .. } => Target::Key(project, key.unwrap_or_default()),
-        };
-        let pending = engine.cancel(target.clone()).await;
-        return Ok(
-            async move { Ok(pending.answer().await?.is_none().then(|| target.not_found())) }
-                .boxed(),
-        );
+        }),
+        "warm" => Request::Warm(project),
+        _ => {
+            let spec = document::read(&message.payload)?;
+            let pin = engine.registries.pin_job(&spec, arrived).await;
+            Request::Submit(Box::new(Submission {
+                project,
+                spec,
+                delivery: None,
+                retry_of: None,
+                pin,
+            }))
+        }
+    })
+}
+
+async fn send(
+    engine: &Handle,
+    request: Request,
+    message: &Message,
+    delivery: &str,
+    sent_at: Timestamp,
+) -> Outcome {
+    let (source, delivery) = (message.payload.clone(), Some(delivery.to_owned()));
+    match request {
+        Request::Cancel(target) => {
+            let pending = engine.cancel(target.clone()).await;
+            async move { Ok(pending.answer().await?.is_none().then(|| target.not_found())) }.boxed()
+        }
+        Request::Warm(project) => {
+            let outcome = announce::admit(engine, project, &source, delivery, sent_at).await;
+            future::ready(outcome.map(Result::err)).boxed()
+        }
+        Request::Submit(submission) => {
+            let pending = engine.submit(Submission { delivery, ..*submission }).await;
+            async move { Ok(pending.answer().await?.err().map(|refused| refused.refusal(&source))) }
+                .boxed()
+        }
     }
-    let delivery = Some(delivery.to_owned());
-    if verb == "warm" {
-        let outcome = announce::admit(engine, project, &source, delivery, sent_at).await;
-        return Ok(future::ready(outcome.map(Result::err)).boxed());
-    }
-    let spec = document::read(&source)?;
-    let pin = engine.registries.pin_job(&spec, arrived).await;
-    let submission = Submission { project, spec, delivery, retry_of: None, pin };
-    let pending = engine.submit(submission).await;
-    Ok(async move { Ok(pending.answer().await?.err().map(|refused| refused.refusal(&source))) }
-        .boxed())
 }
 
 async fn reject(

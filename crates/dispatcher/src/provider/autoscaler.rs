@@ -105,7 +105,11 @@ impl Placeholders {
                 }
             }
             Order::Release { machine } => {
-                for (holder, _) in held.iter().filter(|(_, node)| node.name_any() == *machine) {
+                for (holder, node) in held.iter().filter(|(_, node)| node.name_any() == *machine) {
+                    // Karpenter never removes a node whose GPUs did not appear, unless it is deleted.
+                    if node.labels().contains_key("karpenter.sh/nodepool") {
+                        self.cluster.delete_if_cordoned(node).await?;
+                    }
                     self.cluster.discard(holder).await?;
                 }
             }
@@ -149,5 +153,5 @@ fn fault(failure: Failure) -> Fault {
         () if failure.is_final() => FaultKind::Refused,
         () => FaultKind::Transient,
     };
-    kind.because(format!("cannot manage placeholder pods: {}", failure.message))
+    kind.because(format!("cannot ask for or let go of nodes: {}", failure.message))
 }

@@ -42,6 +42,15 @@ struct Line {
     leaving: bool,
 }
 
+/// A program and all that it has started, which are killed when this is dropped.
+struct Group(Option<Pid>);
+
+impl Drop for Group {
+    fn drop(&mut self) {
+        let _ = self.0.map(|group| kill_process_group(group, Signal::KILL));
+    }
+}
+
 impl Programs {
     pub(super) fn new(pool: &PoolName, settings: &config::Provider, data_dir: &Path) -> Self {
         let lock = data_dir.join(format!("provider-{pool}.lock"));
@@ -101,10 +110,13 @@ impl Programs {
             Ok((command.spawn()?, out, err))
         })();
         let (mut child, out, err) = started.map_err(cannot_run(verb))?;
-        let Ok(status) = tokio::time::timeout(self.timeout().to_std(), child.wait()).await else {
-            if let Some(group) = child.id().and_then(|id| Pid::from_raw(id.try_into().ok()?)) {
-                let _ = kill_process_group(group, Signal::KILL);
-            }
+        let group = child.id().and_then(|id| Pid::from_raw(id.try_into().ok()?));
+        // A listing that is no longer wanted is stopped. A change is left to finish.
+        let mut unwanted = Group(group.filter(|_| verb == "list"));
+        let waited = tokio::time::timeout(self.timeout().to_std(), child.wait()).await;
+        unwanted.0 = None;
+        let Ok(status) = waited else {
+            drop(Group(group));
             let _ = child.wait().await;
             let message = format!("`{verb}` ran for longer than {}", self.timeout());
             return Err(FaultKind::Transient.because(message));
@@ -126,9 +138,7 @@ impl Programs {
 
 impl Provider for Programs {
     async fn list(&self) -> Result<Listing, Fault> {
-        let mut command = self.command(&self.settings.list);
-        command.kill_on_drop(true);
-        let machines = parse(&self.run("list", command).await?)?;
+        let machines = parse(&self.run("list", self.command(&self.settings.list)).await?)?;
         let mut listing = Listing { size: 0, machines, shortage: None };
         if listing.staying() >= self.promised.load(Relaxed) {
             self.promised.store(0, Relaxed);
@@ -197,7 +207,9 @@ fn parse(output: &str) -> Result<Vec<Machine>, Fault> {
         machines.push(Machine {
             id: line.name.clone(),
             identity: Some(
-                line.provider_id.map_or(Identity::Name(line.name), Identity::ProviderId),
+                line.provider_id
+                    .filter(|id| !id.is_empty())
+                    .map_or(Identity::Name(line.name), Identity::ProviderId),
             ),
             created_at: line.created_at,
             state: if line.leaving { MachineState::Leaving } else { MachineState::Present },

@@ -148,3 +148,27 @@ fn a_static_node_with_no_driver_says_so_after_the_deadline_and_is_used_when_it_h
     world.see(node("a", "small"));
     assert_eq!(world.status(job).0, State::Starting);
 }
+
+#[test]
+fn a_paused_node_that_fails_its_check_is_kept_until_it_is_drained() {
+    let mut cloud = Cloud::new(&config(HOOKS));
+    cloud.submit("kind: rl");
+    cloud.pass("16m");
+    cloud.failing = "check";
+    cloud.control("n1", Control::Pause);
+    cloud.control("n1", Control::Check);
+    cloud.pass("1h");
+    assert_eq!(cloud.states("l4"), [Quarantined]);
+    cloud.control("n1", Control::Drain);
+    assert_eq!(cloud.states("l4"), [Terminating]);
+}
+
+#[test]
+fn a_job_does_not_count_on_a_node_that_must_empty_for_a_check() {
+    let mut cloud = Cloud::new(&config(HOOKS));
+    cloud.submit("kind: rl, gpus: 0");
+    cloud.pass("6m");
+    cloud.control("l4", Control::Check);
+    cloud.submit("kind: rl, gpus: 0");
+    assert_eq!(cloud.size("l4"), 2);
+}

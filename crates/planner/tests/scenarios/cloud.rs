@@ -421,7 +421,7 @@ impl Cloud {
                     guests += vm.node.guests;
                     (vm.node.is_cordoned, vm.node.guests) = (true, guests);
                 }
-                self.world.send(Input::Cordoned { node, since, guests });
+                self.world.send(Input::Cordoned { node, since, guests: Ok(guests) });
             }
             Work::Uncordon => {
                 self.log.push((now, format!("{node} uncordon")));

@@ -268,3 +268,57 @@ fn an_autoscaler_s_pool_uses_the_nodes_that_are_there_and_lets_its_own_go_uncord
     assert_eq!((cloud.asked("cordon"), cloud.asked("release").len()), (vec![], 1));
     assert!(!cloud.status_of("there").owned);
 }
+
+#[test]
+fn a_node_that_loses_its_gpu_does_not_keep_the_pool_s_only_place() {
+    let mut cloud = Cloud::new(&config("min: 1").replace("max: 3", "max: 1"));
+    cloud.pass("1h");
+    cloud.node("n1").allocatable.gpus = 0;
+    cloud.pass("1s");
+    let job = cloud.submit("kind: rl");
+    cloud.pass("11m");
+    assert_eq!(
+        (cloud.node_of(job).as_str(), cloud.asked("cordon")),
+        ("n2", vec!["1h5m1s: n1 cordon".into()])
+    );
+}
+
+#[test]
+fn a_machine_that_joins_with_the_wrong_labels_is_looked_at_before_it_is_released() {
+    let mut cloud = Cloud::new(&config("max_boot_failures: 1"));
+    let job = cloud.submit("kind: rl");
+    cloud.node("n1").pools.clear();
+    cloud.unseen_guests = 1;
+    cloud.pass("1h");
+    assert!(cloud.message(job).contains("it lacks the labels of the pool's `selector`"));
+    assert_eq!((cloud.asked("cordon").len(), cloud.asked("release")), (1, vec![]));
+    cloud.node("n1").guests = 0;
+    cloud.pass("1m");
+    assert_eq!(cloud.size("l4"), 0);
+}
+
+#[test]
+fn a_machine_that_turns_up_after_a_drain_goes_at_once_whatever_the_min() {
+    let mut cloud = Cloud::new(&config(""));
+    (*cloud).restart(&config("min: 1"), "1s");
+    let pool = || "l4".parse().unwrap();
+    (*cloud).send(Input::PoolTrouble { pool: pool(), message: None });
+    (*cloud).send(Input::Listed { pool: pool(), listing: Ok(Default::default()) });
+    assert_eq!(cloud.orders.len(), 1);
+    cloud.control("l4", Control::Drain);
+    cloud.pass("10s");
+    assert_eq!((cloud.asked("l4").len(), cloud.size("l4")), (2, 0));
+}
+
+#[test]
+fn a_node_that_the_cluster_shows_before_its_autoscaler_s_listing_cancels_no_request() {
+    let provider = "type: scaleway, region: r, cluster_id: 11111111-1111-1111-1111-111111111111";
+    let mut cloud = Cloud::new(&config("").replace(provider, "type: autoscaler"));
+    cloud.stock("l4", crate::cloud::Stock::Silent);
+    for _ in 0..2 {
+        cloud.submit("kind: rl");
+    }
+    cloud.pass("1m");
+    cloud.see(Node { allocatable: resources(0, "8", "48Gi"), ..node("fresh", "l4") });
+    assert_eq!(cloud.orders, []);
+}

@@ -144,3 +144,25 @@ fn a_provider_that_is_down_stops_no_work_on_the_nodes_that_there_are() {
     cloud.pass("1s");
     assert_eq!(cloud.size("l4"), 2);
 }
+
+#[test]
+fn f04_a_machine_that_could_not_be_made_does_not_make_its_pool_look_full() {
+    let config = config("")
+        .replace("image: slim", "image: slim, fallback: true")
+        .replace("max: 3", "max: 1");
+    let mut cloud = Cloud::new(&config);
+    cloud.stock("l4", Stock::Broken);
+    let job = cloud.submit("kind: rl");
+    assert_eq!(cloud.job(job).pool.as_str(), "l40s");
+}
+
+#[test]
+fn a_node_that_was_slow_to_be_made_still_has_its_whole_time_to_boot() {
+    let mut cloud = Cloud::new(&config(""));
+    cloud.stock("l4", Stock::Silent);
+    let job = cloud.submit("kind: rl");
+    cloud.pass("14m");
+    cloud.stock("l4", Stock::Plenty);
+    cloud.pass("6m");
+    assert_eq!((cloud.status(job).0, cloud.pool("l4").failures), (State::Running, vec![]));
+}

@@ -157,3 +157,14 @@ fn a_node_that_comes_up_sooner_than_expected_is_kept_rather_than_bought_twice() 
     cloud.pass("10m");
     assert_eq!((cloud.asked("release"), cloud.states("l4").len()), (vec![], 2));
 }
+
+#[test]
+fn a_boot_that_the_dispatcher_slept_through_is_not_taken_as_a_measure() {
+    let config = window("0 9 * * *", "UTC", "9h");
+    let mut cloud = Cloud::new(&config);
+    cloud.submit("kind: rl");
+    cloud.restart(&config, "8h");
+    cloud.pass("5m");
+    let firing = cloud.planner.firings().remove(0);
+    assert_eq!(firing.opens_at.since(firing.boots_at.unwrap()).to_string(), "10m");
+}

@@ -91,3 +91,28 @@ fn placeholders_ask_an_autoscaler_for_a_node_hold_it_and_let_it_go() {
     assert_eq!((placeholders(&corner), reasons(&server.job(&id))), (vec![], vec!["completed"]));
     assert_eq!(corner.get(&format!("node {node}"))["spec"].get("unschedulable"), None);
 }
+
+#[test]
+#[ignore = "needs the lab; run scripts/test scaling"]
+fn a_karpenter_node_whose_gpu_never_comes_is_deleted_and_counts_until_that_is_allowed() {
+    let mut corner = Corner::new();
+    let server = corner.serve(|config| {
+        scaled(config, |_| json!({"type": "autoscaler", "image": format!("{REGISTRY}/pause:1")}));
+    });
+    let id = server.submit(json!({"command": "true"}));
+    until("a node is asked for", || !corner.kubectl("get pods --output name").is_empty());
+    let node = format!("node-{}", corner.node("ci-rl", 0));
+    corner.kubectl(&format!("label node {node} karpenter.sh/nodepool=gpus"));
+    node_when(&server, "the node is held", |it| it["name"] == node && it["owned"] == true);
+    server.stoker(&["cancel", &id]).succeeded();
+    server.stoker(&["pools", "drain", &node]).succeeded();
+    node_when(&server, "the missing right is named", |it| {
+        it["state"] == "terminating" && text(&it["message"]).contains("cannot delete resource")
+    });
+
+    let name = format!("{}-karpenter", corner.namespace);
+    corner.kubectl(&format!("create clusterrole {name} --verb delete --resource nodes"));
+    let account = format!("--serviceaccount {}:dispatcher", corner.namespace);
+    corner.kubectl(&format!("create clusterrolebinding {name} --clusterrole {name} {account}"));
+    until_no_nodes(&server);
+}

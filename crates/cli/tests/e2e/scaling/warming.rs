@@ -125,6 +125,7 @@ fn f26_a_job_runs_what_its_tag_meant_when_it_was_accepted() {
         (&cached["image_digest"], reasons(&cached)),
         (&job["image_digest"], vec!["completed"])
     );
+    assert_has(text(&cached["image_warning"]), "going by the digest that it last had");
     registry.set_open(true);
 
     lab(&["image", &name, "3"]);

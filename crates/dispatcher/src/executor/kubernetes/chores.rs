@@ -12,7 +12,7 @@ use tokio::task::{AbortHandle, JoinSet};
 use super::calls::persist;
 use super::cluster::{Cluster, Removal};
 use super::inventory::Inventory;
-use super::{Link, residents, task_pod};
+use super::{Link, nodes, residents, task_pod};
 
 /// kube-scheduler may have chosen the node just before the cordon, and binds a moment after.
 const SETTLE: Duration = Duration::from_secs(1);
@@ -87,14 +87,28 @@ impl Chores {
         let (cluster, engine, name) =
             (self.cluster.clone(), self.link.engine.clone(), node.clone());
         let call = self.calls.spawn(async move {
+            let tell = async |guests| {
+                if let Some(since) = since {
+                    engine.tell(Input::Cordoned { node: node.clone(), since, guests }).await;
+                }
+            };
             let doing = format!("cordon or uncordon {node}");
-            let is_responsive = persist(&doing, || cluster.cordon(&node, since.is_some())).await;
-            let Some(since) = since else { return };
+            let found = persist(&doing, || async {
+                let outcome = cluster.cordon(&node, since.is_some()).await;
+                if let Some(refusal) = outcome.as_ref().err().filter(|failure| failure.is_final()) {
+                    tell(Err(refusal.message.clone())).await;
+                }
+                outcome
+            });
+            // Kubernetes removes the pods of a Node that has been deleted.
+            let Some(found) = found.await.filter(|_| since.is_some()) else {
+                return tell(Ok(0)).await;
+            };
             tokio::time::sleep(SETTLE).await;
             let pods = persist("list a node's pods", || cluster.pods_on(&node)).await;
+            let is_responsive = nodes::has_condition(&found, "Ready");
             let is_guest = |pod: &&_| residents::role(pod, &cluster.site).is_guest(is_responsive);
-            let guests = pods.iter().filter(is_guest).count() as u32;
-            engine.tell(Input::Cordoned { node, since, guests }).await;
+            tell(Ok(pods.iter().filter(is_guest).count() as u32)).await;
         });
         self.cordons.insert(name, call).into_iter().for_each(|earlier| earlier.abort());
     }

@@ -23,7 +23,7 @@ use stoker_common::document::{Invalid, ensure};
 use stoker_planner::{Stage, Status};
 
 use super::calls::{CALL_TIMEOUT, Failure, RETRY, persist, unless, within_deadline};
-use super::nodes::{self, CORDON_ANNOTATION};
+use super::nodes::CORDON_ANNOTATION;
 use super::pod::{INSTANCE_LABEL, TOKEN_KEY};
 
 /// The server ends a watch after this long, so a longer silence means a dead connection.
@@ -250,11 +250,15 @@ impl Cluster {
         Ok(within_deadline(Api::all(self.client.clone()).list(&labelled)).await?.items)
     }
 
-    /// Sets or lifts Stoker's cordon, and says whether the node is in touch. A cordon that is
+    /// Sets or lifts Stoker's cordon, and gives the node if there is one. A cordon that is
     /// someone else's is left as it is.
-    pub(super) async fn cordon(&self, name: &str, is_wanted: bool) -> Result<bool, Failure> {
+    pub(super) async fn cordon(
+        &self,
+        name: &str,
+        is_wanted: bool,
+    ) -> Result<Option<Node>, Failure> {
         let api = Api::<Node>::all(self.client.clone());
-        let Some(node) = within_deadline(api.get_opt(name)).await? else { return Ok(false) };
+        let Some(node) = within_deadline(api.get_opt(name)).await? else { return Ok(None) };
         let is_set = node.spec.as_ref().is_some_and(|spec| spec.unschedulable == Some(true));
         let is_ours = node.annotations().get(CORDON_ANNOTATION) == Some(&self.site.instance);
         let must_change = if is_wanted { !is_set } else { is_ours };
@@ -269,7 +273,16 @@ impl Cluster {
                 within_deadline(api.patch(name, &PatchParams::default(), &patch)).await,
             )?;
         }
-        Ok(nodes::has_condition(&node, "Ready"))
+        Ok(Some(node))
+    }
+
+    /// Deletes a Node that Stoker has cordoned, and leaves any other.
+    pub(crate) async fn delete_if_cordoned(&self, node: &Node) -> Result<(), Failure> {
+        if node.annotations().get(CORDON_ANNOTATION) != Some(&self.site.instance) {
+            return Ok(());
+        }
+        let (api, name) = (Api::<Node>::all(self.client.clone()), node.name_any());
+        unless(&[404], within_deadline(api.delete(&name, &DeleteParams::default())).await)
     }
 
     fn api<K: Resource<Scope = k8s_openapi::NamespaceResourceScope, DynamicType = ()>>(

@@ -48,6 +48,8 @@ pub(super) struct Inventory {
     pods: Mirror<PodView>,
     /// The keys of the pods on each node.
     residents: BTreeMap<String, BTreeSet<String>>,
+    /// The keys of the GPU operator's pods.
+    operators: BTreeSet<String>,
     pub(super) stale_nodes: BTreeSet<String>,
     pub(super) stale_attempts: BTreeSet<AttemptId>,
     pub(super) stale_tasks: BTreeSet<String>,
@@ -62,6 +64,7 @@ impl Inventory {
             nodes: Mirror::default(),
             pods: Mirror::default(),
             residents: BTreeMap::new(),
+            operators: BTreeSet::new(),
             stale_nodes: BTreeSet::new(),
             stale_attempts: BTreeSet::new(),
         }
@@ -81,6 +84,10 @@ impl Inventory {
         let view = |pod: &Pod| residents::view(pod, site, self.driver_pods.as_ref());
         for (key, old) in self.pods.apply(event, view) {
             let new = self.pods.get(&key);
+            match new.is_some_and(|pod| pod.driver == Some(Driver::Operator)) {
+                true => self.operators.insert(key.clone()),
+                false => self.operators.remove(&key),
+            };
             let views = [old.as_ref(), new].into_iter().flatten();
             self.stale_attempts
                 .extend(views.clone().filter_map(|pod| Some(pod.ours.as_ref()?.attempt)));
@@ -109,14 +116,14 @@ impl Inventory {
         self.residents.get(node).into_iter().flatten().filter_map(|key| self.pods.get(key))
     }
 
-    /// A node with its pods counted, unless it is in no pool. `is_planned` picks those that the
+    /// A node with its pods counted. `is_planned` picks those that the
     /// planner counts itself.
     pub(super) fn for_planner(
         &self,
         name: &str,
         is_planned: impl Fn(&PodView) -> bool,
     ) -> Option<NodeView> {
-        let mut node = self.node(name).filter(|node| !node.pools.is_empty())?.clone();
+        let mut node = self.node(name)?.clone();
         for pod in self.pods_on(name).filter(|pod| !is_planned(pod)) {
             let Some(holds) = pod.holds else { continue };
             node.other = node.other + holds;
@@ -131,10 +138,7 @@ impl Inventory {
         let is = |part| move |pod: &PodView| pod.driver == Some(part);
         let is_expected = || match &self.driver_pods {
             Some(labels) => !labels.is_empty(),
-            None => {
-                self.pods_on(name).any(is(Driver::Pulling))
-                    || self.pods.views().any(is(Driver::Operator))
-            }
+            None => self.pods_on(name).any(is(Driver::Pulling)) || !self.operators.is_empty(),
         };
         node.awaits_driver = node.allocatable.gpus == 0
             && !self.pods_on(name).any(is(Driver::Pulled))

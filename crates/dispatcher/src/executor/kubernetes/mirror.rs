@@ -73,10 +73,6 @@ impl<V: PartialEq> Mirror<V> {
         self.views.get(key)
     }
 
-    pub(super) fn views(&self) -> impl Iterator<Item = &V> {
-        self.views.values()
-    }
-
     pub(super) fn is_synced(&self) -> bool {
         self.synced
     }

@@ -1,8 +1,8 @@
 //! The pods by which the `autoscaler` provider asks for a node, and holds on to one.
 
 use serde_json::{Value, json};
-use stoker_common::PoolName;
 use stoker_common::config::Pool;
+use stoker_common::{PoolName, Resources};
 
 use super::cluster::Site;
 use super::pod::{add, harmless, label_value, labels, unevictable};
@@ -45,11 +45,13 @@ pub(crate) fn render(name: &PoolName, pool: &Pool, site: &Site, node: Option<&st
     let placing = match node {
         Some(node) => json!({"nodeName": node, "tolerations": [{"operator": "Exists"}]}),
         None => {
-            // The declared size may be a little more than a node has, and would then fit none.
-            let room = match pool.node.gpus {
-                0 => json!({"cpu": format!("{}m", pool.usable().cpus.0 / 2 + 1)}),
-                gpus => json!({GPU: gpus.to_string()}),
-            };
+            // All that is declared might fit no node, and half would let Karpenter buy a smaller one.
+            let Resources { gpus, cpus, memory } = pool.usable();
+            let (cpus, memory) = (format!("{}m", cpus.0 * 3 / 4), (memory.0 / 4 * 3).to_string());
+            let mut room = json!({"cpu": cpus, "memory": memory});
+            if gpus > 0 {
+                room[GPU] = gpus.to_string().into();
+            }
             add(&mut container, json!({"resources": {"requests": room, "limits": room}}));
             let alone = json!({
                 "labelSelector": {"matchLabels": ours},

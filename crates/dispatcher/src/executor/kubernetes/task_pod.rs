@@ -114,7 +114,8 @@ fn hook(hook: &Hook, pool_name: &PoolName, pool: &Pool, node: &str, gpus: u32) -
         "args": literal(&hook.args),
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "env": [variable("STOKER_NODE", node), variable("STOKER_POOL", pool_name.as_str())],
-        "resources": {"requests": {"cpu": "0", "memory": "0"}},
+        // A quota may demand a limit.
+        "resources": {"requests": {"cpu": "0", "memory": "0"}, "limits": {"memory": "2Gi"}},
     });
     let cards = match gpus {
         0 => json!({"env": [variable("NVIDIA_VISIBLE_DEVICES", "none")]}),

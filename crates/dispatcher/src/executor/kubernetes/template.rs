@@ -46,12 +46,19 @@ pub(crate) fn check(name: &PoolName, pool: &Pool) -> Result<(), Invalid> {
     check_shape::<Vec<Toleration>>(&format!("{field}.tolerations"), &json!(pool.tolerations))?;
     for (name, hook) in pool.hooks() {
         let template = Value::Object(hook.template.clone().unwrap_or_default());
-        check_template(&format!("{field}.{name}.template"), &template)?;
+        let fixed =
+            CONTAINER_FIELDS.iter().filter(|it| !it.ends_with("cpu") && !it.ends_with("memory"));
+        check_template(&format!("{field}.{name}.template"), &template, fixed)?;
     }
-    check_template(&format!("{field}.template"), &of(pool))
+    check_template(&format!("{field}.template"), &of(pool), CONTAINER_FIELDS.iter())
 }
 
-fn check_template(field: &str, template: &Value) -> Result<(), Invalid> {
+/// `fixed` are the fields of the container that it may not set.
+fn check_template<'a>(
+    field: &str,
+    template: &Value,
+    fixed: impl Iterator<Item = &'a &'static str> + Clone,
+) -> Result<(), Invalid> {
     check_shape::<PodTemplateSpec>(field, template)?;
     let dotted = |pointer: &str| pointer.replace('/', ".").replace("~1", "/");
     for (pointer, why) in POD_FIELDS {
@@ -64,7 +71,7 @@ fn check_template(field: &str, template: &Value) -> Result<(), Invalid> {
         let why =
             "must be `job`; put a sidecar under `initContainers`, with `restartPolicy: Always`";
         ensure(container["name"] == JOB_CONTAINER && index == 0, &format!("{field}.name"), why)?;
-        for pointer in CONTAINER_FIELDS {
+        for pointer in fixed.clone() {
             ensure(
                 container.pointer(pointer).is_none(),
                 &format!("{field}{}", dotted(pointer)),
