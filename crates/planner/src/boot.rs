@@ -5,7 +5,7 @@ use stoker_common::config::{Config, Pool};
 use stoker_common::{Duration, PoolName, Reason, Timestamp};
 
 use crate::roster::{Hold, Life, NodeRecord, Step};
-use crate::{Node, Notice, Planner, Task};
+use crate::{Node, Notice, Planner, Task, placement};
 
 /// The executor stops a hook at its timeout and reports its output. This is the time for that.
 const REPORT_MARGIN: Duration = Duration::seconds(30);
@@ -158,6 +158,9 @@ impl Planner {
         match (record.life, obstacle) {
             (Life::Joined, _) if pool.on_node_start.is_some() && !record.has_started => {
                 run(Task::OnNodeStart)
+            }
+            (Life::Joined, Some(_)) if !node.pools.contains_key(&record.pool) => {
+                Move::Await(format!("it is not labelled {}", placement::labels(pool)))
             }
             (Life::Joined, Some(obstacle)) if record.is_owned() => {
                 Move::Await(format!("it {obstacle}"))

@@ -1,7 +1,7 @@
 //! Work on nodes other than attempts: pulls, hooks, checks and cordons.
 //!
-//! The rest of the planner only keeps its records right. At the end of a step, what they call for is
-//! compared with what executors have been told, so nothing can be left running by an oversight.
+//! The rest of the planner only keeps its records right. At the end of a step, what they call for
+//! is compared with what executors have been told, so nothing is left running by an oversight.
 
 use std::collections::BTreeMap;
 

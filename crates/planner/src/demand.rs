@@ -6,10 +6,10 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
-use stoker_common::api::PausedBy;
 use stoker_common::config::Pool;
 use stoker_common::{Cause, Duration, JobId, Needs, PoolName, Reason, Resources, Timestamp};
 
+use crate::blockage::cannot_get_nodes;
 use crate::queue::Class;
 use crate::roster::{Life, NodeRecord, Purchase};
 use crate::{FaultKind, Node, Planner, routing, share};
@@ -180,8 +180,7 @@ impl Planner {
         if let Some(fault) = self.provider_trouble(name)
             && (fault.kind != FaultKind::Transient || !self.is_known(name))
         {
-            let cause = Reason::ProviderError
-                .because(format!("{name} cannot get nodes: {}", fault.message));
+            let cause = cannot_get_nodes(name, fault);
             let is_lasting = fault.kind != FaultKind::Transient;
             return Err(if is_lasting {
                 Blocked::Stuck(cause)
@@ -275,30 +274,6 @@ impl Planner {
         for node in spare {
             self.roster.remove(&node);
         }
-    }
-
-    pub(crate) fn pause_cause(&self, name: &PoolName) -> Option<Cause> {
-        let ledger = self.ledger(name);
-        let why = match ledger.paused? {
-            PausedBy::Operator => String::new(),
-            PausedBy::BootFailures => {
-                let last = ledger.failures.last().map(|failure| failure.message.as_str());
-                let (count, last) = (ledger.strikes, last.unwrap_or_default());
-                format!(", because {count} new nodes in a row failed (the last {last})")
-            }
-        };
-        let message = format!("{name} is paused{why}; `stoker pools resume {name}` resumes it");
-        Some(Reason::PoolPaused.because(message))
-    }
-
-    pub(crate) fn setback_cause(&self, name: &PoolName, now: Timestamp) -> Option<Cause> {
-        let setback = self.ledger(name).recent_setback(now)?;
-        let next = match setback.until > now {
-            true => format!("asking again at {}", setback.until),
-            false => "asking for one at a time".to_owned(),
-        };
-        let Cause { reason, message } = &setback.cause;
-        Some(reason.because(format!("{name} cannot get nodes: {message}; {next}")))
     }
 }
 

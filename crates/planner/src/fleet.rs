@@ -82,7 +82,7 @@ impl Fleet {
         self.trouble.get(pool)?.as_deref()
     }
 
-    /// Whether the executor has reported every node of the pool, so that an absence means something.
+    /// Whether the executor has reported all the pool's nodes, so that an absence means something.
     pub(crate) fn is_seen(&self, pool: &PoolName) -> bool {
         self.trouble.get(pool) == Some(&None)
     }

@@ -175,7 +175,7 @@ impl Planner {
         for (entry, node) in waiting {
             awaited.entry(node.clone()).or_default().extend(entry.job.exact_image());
         }
-        for name in self.caches.keys().cloned().collect::<Vec<_>>() {
+        for name in self.roster.keys().cloned().collect::<Vec<_>>() {
             self.expire(&name, now);
             let choice = self.roster.get(&name).and_then(|record| {
                 let (pool, node) = (config.pools.get(&record.pool)?, self.fleet.node(&name)?);

@@ -7,6 +7,7 @@
 //! This crate's Rust API is internal to Stoker and may change in any release.
 
 mod alarm;
+mod blockage;
 mod boot;
 mod chores;
 mod control;
@@ -161,6 +162,7 @@ impl Planner {
         self.advance_nodes(now);
         self.time_boots(now);
         self.follow_timers(now);
+        self.move_announcements(now);
         for _ in 0..ROUNDS {
             self.place(now);
             if !self.forecast(now) {

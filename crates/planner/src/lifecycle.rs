@@ -72,7 +72,9 @@ impl Change<'_> {
     }
 
     pub(crate) fn reroute(&mut self, pool: PoolName, why: &Cause) {
-        let message = format!("fell back to {pool}, because {}", why.message);
+        // What was to be done about it, or when, would soon be out of date in a record.
+        let why = why.message.rsplit_once("; ").map_or(why.message.as_str(), |(what, _)| what);
+        let message = format!("fell back to {pool}, because {why}");
         self.entry.job.route = Route { reason: RouteReason::Fallback, message };
         self.entry.job.pool = pool;
         self.store();

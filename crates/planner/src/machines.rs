@@ -85,6 +85,13 @@ impl Planner {
         name
     }
 
+    /// Whether another pool's provider lists the machine too, and that pool has its node.
+    pub(crate) fn is_another_s(&self, machine: &Machine, pool: &PoolName) -> bool {
+        let records = self.fleet.nodes().filter(|node| machine.is(node));
+        let mut records = records.filter_map(|node| self.roster.get(&node.name));
+        records.any(|record| record.is_owned() && record.pool != *pool)
+    }
+
     /// Gives each machine that has joined its name in the cluster.
     pub(crate) fn recognise_machines(&mut self, pool: &PoolName) {
         let Some(listing) = self.listing(pool) else {

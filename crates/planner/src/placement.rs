@@ -182,9 +182,12 @@ impl Planner {
 
 /// Why a pool has no nodes, if its selector could be to blame.
 pub(crate) fn unmatched(pool: &Pool) -> Option<String> {
-    let labels: Vec<_> =
-        pool.selector.iter().map(|(name, value)| format!("{name}={value}")).collect();
-    (!labels.is_empty()).then(|| format!("no node is labelled {}", labels.join(",")))
+    (!pool.selector.is_empty()).then(|| format!("no node is labelled {}", labels(pool)))
+}
+
+pub(crate) fn labels(pool: &Pool) -> String {
+    let pairs = pool.selector.iter().map(|(name, value)| format!("{name}={value}"));
+    pairs.collect::<Vec<_>>().join(",")
 }
 
 /// Sums up, by the node that came nearest, why none took the job.

@@ -87,6 +87,12 @@ pub fn route_announcement(
 ) -> Result<Announcement, Invalid> {
     config.admit_project(&project)?;
     let WarmRequest { kind, model, pool, image, gpu_memory, r#in, r#for, nodes, key } = request;
+    if let Some(name) =
+        kind.as_ref().filter(|&name| !config.kinds.keys().any(|it| it.as_str() == name))
+    {
+        let is_model = config.kinds.values().any(|kind| kind.models.contains(name));
+        ensure(!is_model, "kind", format!("`{name}` is a model; give it as `model`"))?;
+    }
     let is_routed = kind.is_some() || model.is_some();
     let kind = is_routed.then(|| kind_of(config, kind.as_deref(), model.as_deref())).transpose()?;
     let candidates = candidates(config, pool.as_deref(), kind.map(|(_, kind)| kind))?;
@@ -98,6 +104,12 @@ pub fn route_announcement(
     let (nodes, max) = (nodes.unwrap_or(1), pool.max.unwrap_or(u32::MAX));
     ensure(nodes <= max, "nodes", format!("is more than the `max` of {name}, which is {max}"))?;
     let image = image.or_else(|| kind?.1.image.clone()).filter(|_| pool.executor.uses_images());
+    let is_like = |other: &Pool| other.executor.uses_images() == pool.executor.uses_images();
+    let may_move = kind.is_some_and(|(_, kind)| kind.fallback);
+    let fallbacks = candidates
+        .iter()
+        .filter(|(name, it)| may_move && is_like(it) && misfit(needs, name, it).is_none());
+    let fallbacks = fallbacks.map(|&(name, _)| name.clone()).collect();
     let opens_at = made_at + r#in.unwrap_or_default();
     let closes_at = opens_at + r#for.unwrap_or(DEFAULT_WARMTH);
     let (id, pool) = (key.unwrap_or(id), name.clone());
@@ -106,6 +118,7 @@ pub fn route_announcement(
         project,
         pool,
         image,
+        fallbacks,
         nodes,
         made_at,
         booted_at: None,

@@ -18,6 +18,13 @@ pub struct Stored {
     pub pools: BTreeMap<PoolName, PoolRecord>,
 }
 
+impl Stored {
+    /// Each node that is being paid for, with the pool that bought it.
+    pub fn purchases(&self) -> impl Iterator<Item = (&String, &PoolName)> {
+        self.nodes.iter().filter(|(_, record)| record.is_owned()).map(|(name, it)| (name, &it.pool))
+    }
+}
+
 impl Planner {
     /// Fits the stored records to the config, which may have changed.
     pub(crate) fn restore(&mut self) {

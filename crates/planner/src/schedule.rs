@@ -13,6 +13,9 @@ use stoker_common::document::{Invalid, ensure, nearest};
 
 const EXAMPLE: &str = "write minute, hour, day, month and weekday, like `30 8 * * 1-5`";
 
+const FIELDS: [&str; 5] =
+    ["a minute (0-59)", "an hour (0-23)", "a day (1-31)", "a month (1-12)", "a weekday (0-7)"];
+
 pub(crate) struct Schedule {
     cron: Cron,
     zone: TimeZone,
@@ -51,9 +54,18 @@ impl Schedule {
             .year(Year::Disallowed)
             .fixed_time_rule(FixedTimeRule::NoWildcard)
             .build();
-        let cron = parser.parse(text).map_err(|error| {
-            let error = error.to_string();
-            Invalid::new("cron", format!("{}; {EXAMPLE}", error.trim_end_matches('.')))
+        let cron = parser.parse(text).map_err(|_| {
+            let is_wrong = |&(place, word): &(usize, &str)| {
+                let mut alone = ["*"; 5];
+                alone[place] = word;
+                parser.parse(&alone.join(" ")).is_err()
+            };
+            let wrong = text.split_whitespace().enumerate().find(is_wrong).filter(|_| !is_nickname);
+            let what = wrong.map(|(place, word)| format!("`{word}` is not {}", FIELDS[place]));
+            Invalid::new(
+                "cron",
+                format!("{}; {EXAMPLE}", what.as_deref().unwrap_or("cannot be read")),
+            )
         })?;
         let schedule = Self { cron, zone, text: text.to_owned() };
         let fires = schedule.after(Timestamp::default()).is_some();

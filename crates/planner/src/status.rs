@@ -7,7 +7,7 @@ use stoker_common::config::Pool;
 use stoker_common::{PoolName, Resources, State};
 
 use crate::roster::{Life, NodeRecord};
-use crate::{Planner, placement};
+use crate::{Node, Planner, placement};
 
 impl Planner {
     /// Every pool's nodes and load.
@@ -38,13 +38,10 @@ impl Planner {
     }
 
     fn pool_message(&self, name: &PoolName, pool: &Pool) -> Option<String> {
-        let is_backing_off =
-            self.ledger(name).setback.as_ref().is_some_and(|it| it.until > self.now);
-        let setback = self.setback_cause(name, self.now).filter(|_| is_backing_off);
         let is_bare = !pool.provider.r#type.scales() && self.fleet.nodes_of(name).next().is_none();
         (self.fleet.trouble(name).map(str::to_owned))
             .or(self.provider_trouble(name).map(|fault| fault.message.clone()))
-            .or(self.pause_cause(name).or(setback).map(|cause| cause.message))
+            .or(self.blockage(name, self.now).map(|cause| cause.message))
             .or(placement::unmatched(pool).filter(|_| is_bare))
     }
 
@@ -62,7 +59,8 @@ impl Planner {
                     format!("is smaller than the config declares, which leaves jobs {declared}")
                 });
                 let failure = stock.iter().flatten().find_map(|image| cache?.failure(image));
-                small.or(failure.map(|failure| format!("is not warm: {failure}")))
+                let failure = failure.map(|failure| format!("is not warm: {failure}"));
+                small.or(failure).or(record.and_then(|record| self.why_kept(node, record)))
             });
             let is_there = |image: &Option<String>| {
                 image.as_ref().is_some_and(|image| self.has_image(node_name, image))
@@ -77,6 +75,7 @@ impl Planner {
                     .filter(|offer| offer.cpus != Resources::UNLIMITED.cpus),
                 allocated: node.map(|node| self.fleet.allocated(node)).unwrap_or_default(),
                 other: node.map(|node| node.other).unwrap_or_default(),
+                leaving: node.map(|node| node.leaving).unwrap_or_default(),
                 warm: node.is_some() && stock.iter().all(is_there),
                 pulling: cache.and_then(|cache| cache.pulling()).map(str::to_owned),
                 checked_at: record.and_then(|record| record.checked_at),
@@ -84,6 +83,19 @@ impl Planner {
             }
         };
         names.into_iter().map(status).collect()
+    }
+
+    /// Why a node that is paid for and runs no job has no time set for its release.
+    fn why_kept(&self, node: &Node, record: &NodeRecord) -> Option<String> {
+        let is_kept = record.is_owned()
+            && !self.fleet.is_loaded(&node.name)
+            && !self.release_times.contains_key(&node.name);
+        match node.guests {
+            _ if !is_kept => None,
+            0 if self.bound.values().any(|name| *name == node.name) => None,
+            0 => Some("is kept for `min`, a window or an announcement".to_owned()),
+            _ => Some("is kept for pods that are not Stoker's".to_owned()),
+        }
     }
 
     /// Whether a node that has the pool's labels, or was bought by it, is the pool's to use.

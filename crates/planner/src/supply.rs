@@ -214,6 +214,7 @@ impl Planner {
         let mut doomed = doomed.filter_map(|(_, record)| listing.machine(record.machine()?));
         if let Some(machine) = doomed.find(|machine| {
             machine.state != MachineState::Leaving
+                && !self.is_another_s(machine, name)
                 && supply.releases.get(&machine.id).is_none_or(is_due)
         }) {
             return Some(Order::Release { machine: machine.id.clone() });

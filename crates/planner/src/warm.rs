@@ -25,6 +25,8 @@ pub struct Announcement {
     pub pool: PoolName,
     /// The job's image, where the pool uses images.
     pub image: Option<String>,
+    /// Every pool that the job could fall back to, or from.
+    pub(crate) fallbacks: Vec<PoolName>,
     pub(crate) nodes: u32,
     pub(crate) made_at: Timestamp,
     /// When its nodes were asked for. They are kept from then on, even if they come up early.
@@ -166,6 +168,29 @@ impl Planner {
         standing.max(announced.saturating_add(taken.count() as u32))
     }
 
+    /// Moves announcements as their jobs would move, from a pool that has no node and can get none.
+    pub(crate) fn move_announcements(&mut self, now: Timestamp) {
+        for name in self.config.clone().pools.keys() {
+            if self.blockage(name, now).is_none()
+                || self.owned_by(name).any(|(_, record)| record.is_in_service())
+            {
+                continue;
+            }
+            for mut announcement in self.open_announcements(name).cloned().collect::<Vec<_>>() {
+                let is_open = |other: &&PoolName| {
+                    self.ledgers
+                        .get(*other)
+                        .is_some_and(|it| it.announcements.len() < MOST_ANNOUNCEMENTS)
+                        && self.blockage(other, now).is_none()
+                };
+                if let Some(other) = announcement.fallbacks.iter().find(is_open) {
+                    announcement.pool = other.clone();
+                    self.announce(announcement);
+                }
+            }
+        }
+    }
+
     pub(crate) fn announce(&mut self, announcement: Announcement) {
         self.retract(&announcement.project, &announcement.id);
         let list = &mut self.ledger_mut(&announcement.pool).announcements;
@@ -187,6 +212,7 @@ impl Planner {
             let planned = self.now.max(opens_at - self.ledger(pool).lead());
             scales.then(|| booted_at.unwrap_or(planned))
         };
+        let message = |pool| self.blockage(pool, self.now).map(|cause| cause.message);
         let mut firings = Vec::new();
         for timer in &self.timers {
             let times = std::iter::successors(timer.firing, |&at| timer.schedule.after(at));
@@ -205,6 +231,7 @@ impl Planner {
                     .filter(|_| is_window),
                     opens_at: at,
                     closes_at: is_window.then_some(at + timer.length),
+                    message: message(&timer.pool).filter(|_| is_window),
                 }
             }));
         }
@@ -215,6 +242,7 @@ impl Planner {
             boots_at: boots_at(&it.pool, it.opens_at, it.booted_at),
             opens_at: it.opens_at,
             closes_at: Some(it.closes_at),
+            message: message(&it.pool),
         }));
         firings.sort_by_key(|firing| firing.opens_at);
         firings

@@ -82,9 +82,10 @@ fn pool_row(pool: &PoolStatus) -> [String; 8] {
 fn node_row(pool: &PoolStatus, node: &NodeStatus) -> Option<[String; 7]> {
     let (all, used) = (node.allocatable, node.allocated + node.other);
     let tenths = |cpus: Cpus| Cpus(cpus.0 / 100 * 100);
+    let others = (node.other - node.leaving).gpus;
     let notes = [
         node.message.clone(),
-        (node.other.gpus > 0).then(|| format!("other pods hold {} GPU", node.other.gpus)),
+        (others > 0).then(|| format!("other pods hold {others} GPU")),
         node.pulling.as_ref().and_then(|it| Some(format!("pulling {}", it.split('@').next()?))),
         (node.warm && node.ready).then(|| "warm".to_owned()),
         node.release_at.map(|at| format!("released {} if idle", when(at))),

@@ -1,5 +1,6 @@
 //! `warm`.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::SystemTime;
 
@@ -12,6 +13,7 @@ use stoker_planner::{Planner, Stored};
 use super::serve;
 use crate::args::{Format, Global, Warm};
 use crate::client::Client;
+use crate::inputs::Origin;
 use crate::render::{self, or_dash, say, when};
 
 pub(super) async fn run(global: &Global, warm: Warm) -> anyhow::Result<()> {
@@ -23,7 +25,12 @@ pub(super) async fn run(global: &Global, warm: Warm) -> anyhow::Result<()> {
     }
     let client = Client::find(global)?;
     if warm.list {
-        return Ok(list(&client.get::<Firings>("warm").await?.firings, global.output)?);
+        let Firings { mut firings } = client.get("warm").await?;
+        firings.retain(|firing| match (&firing.source, &global.project) {
+            (Source::Announcement { project, .. }, Some(only)) => project == only,
+            _ => true,
+        });
+        return Ok(list(&firings, global.output)?);
     }
     if let Some(id) = warm.cancel {
         let is_id =
@@ -38,14 +45,16 @@ pub(super) async fn run(global: &Global, warm: Warm) -> anyhow::Result<()> {
         return Ok(render::result(global.output, &firing, |_| format!("{id} is cancelled"))?);
     }
     let request = WarmRequest { kind, model, pool, image, gpu_memory, r#in, r#for, nodes, key };
-    let firing = client.announce(&request.finish()?).await?;
+    let firing = client.announce(&request.finish()?).await;
+    let firing = firing.map_err(|error| Origin::default().blame(error))?;
     let (Firing { pool, nodes, .. }, closes) = (&firing, or_dash(firing.closes_at.map(when)));
     let nodes = if *nodes == 1 { "a node".to_owned() } else { format!("{nodes} nodes") };
-    say(match firing.boots_at {
-        Some(at) => {
-            format!("{pool} has {nodes} for the job; asked for {}, let go {closes}", when(at))
+    say(match (&firing.message, firing.boots_at.map(when)) {
+        (Some(why), _) => format!("warning: the announcement stands, but {why}"),
+        (None, Some(at)) => format!("{pool} is to warm {nodes} {at}, and to stop {closes}"),
+        (None, None) => {
+            format!("{pool} does not scale, so the nodes that it has are given the image")
         }
-        None => format!("{pool} does not scale, so the nodes that it has are given the image"),
     });
     Ok(render::result(global.output, &firing, |firing| match &firing.source {
         Source::Announcement { id, .. } => id.clone(),
@@ -81,5 +90,9 @@ fn list(firings: &[Firing], format: Format) -> std::io::Result<()> {
         ]
     };
     let header = ["POOL", "AT", "OPENS", "FOR", "NODES", "BOOTS", "WHAT"];
-    render::print(render::listing(header, firings.iter().map(row)))
+    render::print(render::listing(header, firings.iter().map(row)))?;
+    let warnings: BTreeSet<_> =
+        firings.iter().filter_map(|firing| firing.message.as_ref()).collect();
+    warnings.into_iter().for_each(|warning| say(format_args!("warning: {warning}")));
+    Ok(())
 }

@@ -81,6 +81,8 @@ pub struct NodeStatus {
     pub allocated: Resources,
     /// What other pods hold.
     pub other: Resources,
+    /// The part of `other` that the pods of ended attempts hold until they are gone.
+    pub leaving: Resources,
     /// Whether it has all of the pool's images.
     pub warm: bool,
     /// The image that is being pulled ahead of need.

@@ -86,6 +86,8 @@ pub struct Firing {
     pub opens_at: Timestamp,
     /// When it closes. Null for a refresh.
     pub closes_at: Option<Timestamp>,
+    /// What keeps its pool from getting nodes at the moment.
+    pub message: Option<String>,
 }
 
 /// Where a firing comes from.

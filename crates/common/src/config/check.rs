@@ -39,10 +39,17 @@ pub(super) fn check(config: &Config) -> Result<(), Invalid> {
         let is_whole = registry.user.is_some() == registry.password.is_some();
         ensure(is_whole, &field, "give both `user` and `password`, or neither")?;
     }
-    let mut cloud_pools = BTreeMap::new();
+    let (mut selectors, mut cloud_pools) = (BTreeMap::new(), BTreeMap::new());
     for (name, pool) in &config.pools {
         check_pool(name, pool)?;
         check_scaling::check(&format!("pools.{name}"), pool)?;
+        if pool.provider.r#type.scales()
+            && let Some(other) = selectors.insert(&pool.selector, name)
+        {
+            let message =
+                format!("pool `{other}` scales the nodes with these labels; give each its own");
+            return Err(Invalid::new(format!("pools.{name}.selector"), message));
+        }
         let cloud_name = pool.provider.pool.as_deref().unwrap_or(name.as_str());
         if let Some(cluster) = pool.provider.cluster()
             && let Some(other) = cloud_pools.insert((cluster, cloud_name), name)
@@ -87,16 +94,12 @@ fn check_pool(name: &PoolName, pool: &Pool) -> Result<(), Invalid> {
         "node.memory",
         "leaves nothing for jobs; make it larger than `reserved.memory`",
     )?;
-    require(pool.max != Some(0), "max", "would let no job run; make it at least 1, or remove it")?;
+    require(pool.max != Some(0), "max", "would let no job run; make it at least 1")?;
     require(pool.start_timeout > Duration::ZERO, "start_timeout", "must be more than zero")?;
     require(pool.shm.is_none_or(|shm| shm.0 > 0), "shm", "must be more than zero")?;
     let priced = pool.price.is_none_or(|price| price.hourly.is_finite() && price.hourly >= 0.0);
     require(priced, "price.hourly", "must be a number, zero or more")?;
-    require(
-        pool.slots != Some(0),
-        "slots",
-        "would let no job run; make it at least 1, or remove it",
-    )?;
+    require(pool.slots != Some(0), "slots", "would let no job run; make it at least 1")?;
     require(
         pool.slots.is_none() || pool.executor == ExecutorKind::Local,
         "slots",

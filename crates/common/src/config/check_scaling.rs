@@ -85,8 +85,9 @@ fn check_provider(at: &str, provider: &Provider) -> Result<(), Invalid> {
 
     // Both go into a URL's path.
     let is_plain = |text: &str| text.chars().all(|c| c.is_ascii_alphanumeric() || c == '-');
-    let is_region = provider.region.as_deref().is_none_or(is_plain);
-    ensure(is_region, &format!("{at}.region"), "write it like `fr-par`")?;
+    let is_region = (provider.region.as_deref())
+        .is_none_or(|region| is_plain(region) && !region.ends_with(|c: char| c.is_ascii_digit()));
+    ensure(is_region, &format!("{at}.region"), "write it like `fr-par`, with no zone number")?;
     let is_id = provider.cluster().is_none_or(|id| id.len() == 36 && is_plain(id));
     ensure(is_id, &format!("{at}.cluster_id"), "is not a UUID; `scw k8s cluster list` shows it")?;
     provider.url.iter().try_for_each(|url| check_url(&format!("{at}.url"), url))?;

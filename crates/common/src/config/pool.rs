@@ -49,7 +49,7 @@ pub struct Pool {
     /// How long smaller jobs may pass one that does not fit, before a node is held for it.
     #[serde(default = "five_minutes")]
     pub hold_after: Duration,
-    /// How long an idle node is kept, and then to the end of the time paid for. By default 5 minutes.
+    /// How long an idle node is kept, and then to the end of the time paid for. By default `5m`.
     pub idle_timeout: Option<Duration>,
     /// How long a new node may take from being asked for to showing its GPUs.
     #[serde(default = "quarter_hour")]

@@ -44,6 +44,11 @@ fn errors_name_the_line_of_a_nested_field() {
             "    provider: {type: static, grow: [x]}",
             "4: pools.ci-rl.provider.grow: applies only to `type: command`",
         ),
+        (
+            "    max: 1\n    selector: &s {a: b}\n    provider: &p {type: autoscaler}\n  twin: \
+             {node: {cpus: 8, memory: 8Gi}, max: 1, selector: *s, provider: *p}",
+            "7: pools.twin.selector: pool `ci-rl` scales the nodes with these labels",
+        ),
         ("    max: 1\n    min: 2", "5: pools.ci-rl.min: is more than `max`"),
         (
             "kinds:\n  rl:\n    pools: [ci_rl]",

@@ -86,6 +86,15 @@ impl Engine {
             );
             return Err(Invalid::new("pools", message).into());
         }
+        if let Some((node, pool)) =
+            stored.purchases().find(|(_, it)| !config.pools.contains_key(it))
+        {
+            let message = format!(
+                "has no pool `{pool}`, but that pool is paying for node {node}; put it back and \
+                 drain it, or put it back as `static` and remove the node by hand"
+            );
+            return Err(Invalid::new("pools", message).into());
+        }
         let clocks = (SystemTime::now(), Instant::now());
         let planner = Planner::new(config.clone(), stored, clocks.0.into());
         let (sender, inbox) = mpsc::channel(INBOX);

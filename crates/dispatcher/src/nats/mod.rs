@@ -1,4 +1,4 @@
-//! NATS: jobs, cancels and announcements come in from a work queue; events, progress and rejections go out.
+//! NATS: requests come in from a work queue; events, progress and rejections go out.
 //!
 //! The dispatcher does not depend on NATS being up. Both directions resume from durable positions,
 //! so each part simply starts again after any failure.

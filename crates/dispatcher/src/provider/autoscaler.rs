@@ -106,7 +106,7 @@ impl Placeholders {
             }
             Order::Release { machine } => {
                 for (holder, node) in held.iter().filter(|(_, node)| node.name_any() == *machine) {
-                    // Karpenter never removes a node whose GPUs did not appear, unless it is deleted.
+                    // Karpenter keeps a node whose GPUs never came until its Node is deleted.
                     if node.labels().contains_key("karpenter.sh/nodepool") {
                         self.cluster.delete_if_cordoned(node).await?;
                     }

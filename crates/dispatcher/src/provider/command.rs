@@ -109,7 +109,10 @@ impl Programs {
             command.stdout(out.try_clone()?).stderr(err.try_clone()?);
             Ok((command.spawn()?, out, err))
         })();
-        let (mut child, out, err) = started.map_err(cannot_run(verb))?;
+        let (mut child, out, err) = started.map_err(|error: io::Error| {
+            let program = command.as_std().get_program().display();
+            cannot_run(verb)(io::Error::other(format!("{program}: {error}")))
+        })?;
         let group = child.id().and_then(|id| Pid::from_raw(id.try_into().ok()?));
         // A listing that is no longer wanted is stopped. A change is left to finish.
         let mut unwanted = Group(group.filter(|_| verb == "list"));
@@ -132,7 +135,10 @@ impl Programs {
             _ => FaultKind::Transient,
         };
         let words = last_words(if err.trim().is_empty() { &out } else { &err });
-        Err(kind.because(format!("`{verb}` failed ({status}): {words}")))
+        Err(kind.because(match kind {
+            FaultKind::Shortage => format!("its provider has no stock or no quota: {words}"),
+            _ => format!("`{verb}` failed ({status}): {words}"),
+        }))
     }
 }
 

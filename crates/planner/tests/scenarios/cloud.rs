@@ -27,7 +27,7 @@ const TERMINATION: Duration = Duration::seconds(10);
 
 /// Two pools that scale. `settings` are added to `l4`.
 pub(crate) fn config(settings: &str) -> String {
-    let common = "selector: {a: b}, max: 3, provider: {type: scaleway, region: r, cluster_id: \
+    let common = "max: 3, provider: {type: scaleway, region: r, cluster_id: \
                   11111111-1111-1111-1111-111111111111}";
     format!(
         "attempts: {{lease: 1h}}
@@ -35,8 +35,10 @@ kinds:
   rl: {{pools: [l4, l40s], image: slim}}
   supervised: {{pools: [l40s], image: cudnn}}
 pools:
-  l4: {{node: {{gpus: 1, gpu_memory: 24GB, cpus: 8, memory: 48Gi}}, {common}, {settings}}}
-  l40s: {{node: {{gpus: 1, gpu_memory: 48GB, cpus: 8, memory: 48Gi}}, {common}}}"
+  l4: {{node: {{gpus: 1, gpu_memory: 24GB, cpus: 8, memory: 48Gi}},
+    selector: {{a: l4}}, {common}, {settings}}}
+  l40s: {{node: {{gpus: 1, gpu_memory: 48GB, cpus: 8, memory: 48Gi}},
+    selector: {{a: l40s}}, {common}}}"
     )
 }
 

@@ -78,48 +78,60 @@ proptest! {
         prop_assert!(world.planner.pools()[0].nodes.iter().all(|node| node.allocated == Resources::default()));
     }
 
-    /// The cloud itself objects if a pool passes its `max` or loses a node that is in use.
     #[test]
-    fn whatever_happens_every_job_ends_and_every_machine_is_given_back(moves in prop::collection::vec((0..16u8, 0..64usize), 0..60)) {
-        let config = cloud::config("check: {image: check}, boot_timeout: 6m").replace("image: slim", "image: slim, fallback: true");
-        let mut cloud = Cloud::new(&config);
-        let mut jobs = vec![cloud.submit("kind: rl")];
-        for (choice, n) in moves {
-            let pool = ["l4", "l40s"][n % 2];
-            let control = Control::ALL[n / 2 % 4];
-            let node = cloud.pool(pool).nodes.get(n / 8 % 2).map(|node| node.name.clone());
-            match (choice, node) {
-                (0..=2, _) => jobs.push(cloud.submit(["kind: rl", "kind: supervised", "kind: rl, gpus: 0"][n % 3])),
-                (3, _) => cloud.send(Input::Cancel(jobs[n % jobs.len()])),
-                (4, _) => cloud.restart(&config, "20s"),
-                (5, _) => cloud.stock(pool, [Stock::Plenty, Stock::Quota(1), Stock::Unfilled, Stock::Broken, Stock::Down][n % 5]),
-                (6, _) => cloud.control(pool, control),
-                (7, Some(node)) => cloud.control(&node, control),
-                (8, Some(node)) => cloud.vanish(&node),
-                (9, _) => cloud.failing_releases = n as u32 % 3,
-                (10, _) => cloud.failing = ["", "check", "driver"][n % 3],
-                (11, _) => drop(cloud.announce(&format!("pool: {pool}, in: {n}m, for: 5m"))),
-                _ => cloud.pass(&format!("{}s", n * n / 8)),
-            }
-        }
-
-        cloud.failing = "";
-        for _ in 0..30 {
-            for pool in ["l4", "l40s"] {
-                cloud.stock(pool, Stock::Plenty);
-                cloud.control(pool, Control::Resume);
-                for node in cloud.pool(pool).nodes {
-                    cloud.control(&node.name, Control::Resume);
-                }
-            }
-            cloud.pass("10m");
-            if cloud.planner.next_deadline().is_none() {
-                break;
-            }
-        }
-        cloud.pass("1m");
-        prop_assert!(jobs.iter().all(|&id| cloud.job(id).state.is_final()));
-        prop_assert_eq!((cloud.size("l4"), cloud.size("l40s"), cloud.planner.next_deadline()), (0, 0, None));
-        prop_assert!(cloud.planner.pools().iter().all(|pool| pool.nodes.is_empty()));
+    fn whatever_happens_every_job_ends_and_every_machine_is_given_back(
+        moves in prop::collection::vec((0..16u8, 0..64usize), 0..60),
+    ) {
+        scale_through(moves);
     }
+}
+
+/// The cloud itself objects if a pool passes its `max` or loses a node that is in use.
+fn scale_through(moves: Vec<(u8, usize)>) {
+    let config = cloud::config("check: {image: check}, boot_timeout: 6m")
+        .replace("image: slim", "image: slim, fallback: true");
+    let mut cloud = Cloud::new(&config);
+    let mut jobs = vec![cloud.submit("kind: rl")];
+    for (choice, n) in moves {
+        let pool = ["l4", "l40s"][n % 2];
+        let control = Control::ALL[n / 2 % 4];
+        let node = cloud.pool(pool).nodes.get(n / 8 % 2).map(|node| node.name.clone());
+        match (choice, node) {
+            (0..=2, _) => jobs
+                .push(cloud.submit(["kind: rl", "kind: supervised", "kind: rl, gpus: 0"][n % 3])),
+            (3, _) => cloud.send(Input::Cancel(jobs[n % jobs.len()])),
+            (4, _) => cloud.restart(&config, "20s"),
+            (5, _) => cloud.stock(
+                pool,
+                [Stock::Plenty, Stock::Quota(1), Stock::Unfilled, Stock::Broken, Stock::Down]
+                    [n % 5],
+            ),
+            (6, _) => cloud.control(pool, control),
+            (7, Some(node)) => cloud.control(&node, control),
+            (8, Some(node)) => cloud.vanish(&node),
+            (9, _) => cloud.failing_releases = n as u32 % 3,
+            (10, _) => cloud.failing = ["", "check", "driver"][n % 3],
+            (11, _) => drop(cloud.announce(&format!("pool: {pool}, in: {n}m, for: 5m"))),
+            _ => cloud.pass(&format!("{}s", n * n / 8)),
+        }
+    }
+
+    cloud.failing = "";
+    for _ in 0..30 {
+        for pool in ["l4", "l40s"] {
+            cloud.stock(pool, Stock::Plenty);
+            cloud.control(pool, Control::Resume);
+            for node in cloud.pool(pool).nodes {
+                cloud.control(&node.name, Control::Resume);
+            }
+        }
+        cloud.pass("10m");
+        if cloud.planner.next_deadline().is_none() {
+            break;
+        }
+    }
+    cloud.pass("1m");
+    assert!(jobs.iter().all(|&id| cloud.job(id).state.is_final()));
+    assert_eq!((cloud.size("l4"), cloud.size("l40s"), cloud.planner.next_deadline()), (0, 0, None));
+    assert!(cloud.planner.pools().iter().all(|pool| pool.nodes.is_empty()));
 }

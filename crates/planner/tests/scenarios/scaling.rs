@@ -2,7 +2,7 @@
 
 use stoker_common::api::{Control, NodeState::*, PausedBy};
 use stoker_common::{Reason, State, Times};
-use stoker_planner::{Input, Node, Order};
+use stoker_planner::{Identity, Input, Listing, Machine, MachineState, Node, Order};
 
 use crate::cloud::{Cloud, config};
 use crate::world::{node, resources};
@@ -290,7 +290,7 @@ fn a_machine_that_joins_with_the_wrong_labels_is_looked_at_before_it_is_released
     cloud.node("n1").pools.clear();
     cloud.unseen_guests = 1;
     cloud.pass("1h");
-    assert!(cloud.message(job).contains("it lacks the labels of the pool's `selector`"));
+    assert!(cloud.message(job).contains("it is not labelled a=l4"));
     assert_eq!((cloud.asked("cordon").len(), cloud.asked("release")), (1, vec![]));
     cloud.node("n1").guests = 0;
     cloud.pass("1m");
@@ -321,4 +321,18 @@ fn a_node_that_the_cluster_shows_before_its_autoscaler_s_listing_cancels_no_requ
     cloud.pass("1m");
     cloud.see(Node { allocatable: resources(0, "8", "48Gi"), ..node("fresh", "l4") });
     assert_eq!(cloud.orders, []);
+}
+
+#[test]
+fn a_machine_that_two_pools_list_is_not_released_by_the_one_that_is_not_using_it() {
+    let mut cloud = Cloud::new(&config(""));
+    cloud.submit("kind: rl");
+    cloud.pass("6m");
+    let identity = Some(Identity::Name("n1".into()));
+    let machine =
+        Machine { id: "n1".into(), identity, created_at: None, state: MachineState::Present };
+    let listing = Ok(Listing { size: 1, machines: vec![machine], shortage: None });
+    cloud.send(Input::Listed { pool: "l40s".parse().unwrap(), listing });
+    cloud.control("l40s", Control::Drain);
+    assert_eq!((cloud.states("l40s"), cloud.asked("release")), (vec![Terminating], vec![]));
 }

@@ -166,3 +166,17 @@ fn a_node_that_was_slow_to_be_made_still_has_its_whole_time_to_boot() {
     cloud.pass("6m");
     assert_eq!((cloud.status(job).0, cloud.pool("l4").failures), (State::Running, vec![]));
 }
+
+#[test]
+fn an_announcement_falls_back_as_its_job_will_or_says_why_it_has_no_node() {
+    let mut cloud = with_fallback();
+    cloud.stock("l4", Stock::Quota(0));
+    cloud.announce("kind: rl, key: free");
+    cloud.announce("kind: rl, key: pinned, pool: l4");
+    let firings = cloud.planner.firings();
+    let stand: Vec<_> = firings.iter().map(|it| (it.pool.as_str(), it.message.is_some())).collect();
+    assert_eq!(stand, [("l4", true), ("l40s", false)]);
+    cloud.pass("8m");
+    let job = cloud.submit("kind: rl");
+    assert_eq!((cloud.status(job).0, cloud.job(job).times.pull_s), (State::Running, 0.0));
+}

@@ -69,7 +69,7 @@ fn cron_means_what_it_means_in_crontab() {
 fn a_schedule_that_cannot_be_meant_is_refused_with_its_field_and_a_fix() {
     for (cron, zone, expected) in [
         ("0 30 8 * * 1-5", "UTC", "cron: has 6 fields; write minute, hour"),
-        ("61 8 * * *", "UTC", "cron: "),
+        ("0 25 * * *", "UTC", "cron: `25` is not an hour (0-23)"),
         ("0 9 30 2 *", "UTC", "cron: names a day that does not exist"),
         (
             "0 9 * * *",

@@ -9,7 +9,7 @@ use super::{node_when, on_command, pool, seconds, text, until_no_nodes};
 use crate::support::lab::{Corner, HUB, REGISTRY, lab, pulls};
 use crate::support::nats::Nats;
 use crate::support::proxy::Proxy;
-use crate::support::{Server, assert_has, eventually, gate, reasons, until};
+use crate::support::{Server, assert_has, eventually, gate, reasons, run_with_input, until};
 
 fn warm_node(server: &Server) -> Value {
     node_when(server, "a node is warm", |node| node["warm"] == true && node["ready"] == true)
@@ -51,13 +51,21 @@ fn a_job_inside_a_window_waits_for_no_boot_and_no_pull() {
     let corner = Corner::new();
     let opens = (Timestamp::from(SystemTime::now()) - Duration::minutes(1)).to_string();
     let cron = format!("{} {} * * *", &opens[14..16], &opens[11..13]);
-    let server = corner.serve(|config| {
+    let mut server = corner.serve(|config| {
         on_command(&corner, config);
         config["pools"]["ci-rl"]["warm"] = json!([{"cron": cron, "for": "30m"}]);
     });
     warm_node(&server);
     assert_starts_warm(&server);
     assert_eq!(pool(&server, "ci-rl")["nodes"][0]["release_at"], Value::Null);
+
+    // A pool that is renamed would leave its node billing.
+    let config = server.read("stoker.yaml");
+    server.kill();
+    server.write("stoker.yaml", config.replace("ci-rl", "l4"));
+    run_with_input(&mut server.serve_command(), "").exited(123).saying("is paying for node");
+    server.write("stoker.yaml", config);
+    server.restart();
     server.stoker(&["pools", "drain", "ci-rl"]).succeeded();
     until_no_nodes(&server);
 }

@@ -45,7 +45,7 @@ pub(crate) fn render(name: &PoolName, pool: &Pool, site: &Site, node: Option<&st
     let placing = match node {
         Some(node) => json!({"nodeName": node, "tolerations": [{"operator": "Exists"}]}),
         None => {
-            // All that is declared might fit no node, and half would let Karpenter buy a smaller one.
+            // The whole might fit no node, and half would let Karpenter buy a smaller one.
             let Resources { gpus, cpus, memory } = pool.usable();
             let (cpus, memory) = (format!("{}m", cpus.0 * 3 / 4), (memory.0 / 4 * 3).to_string());
             let mut room = json!({"cpu": cpus, "memory": memory});

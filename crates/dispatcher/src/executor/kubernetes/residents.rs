@@ -129,7 +129,7 @@ mod tests {
 
     #[test]
     fn only_someone_s_work_keeps_a_node() {
-        let owner = |kind| json!([{"apiVersion": "", "name": "", "uid": "", "controller": true, "kind": kind}]);
+        let owner = |kind| json!([{"controller": true, "kind": kind}]);
         let task = |instance| {
             let labels = json!({"stoker/instance": instance, "stoker/task": "pull-1"});
             json!({"namespace": "ml", "name": "stoker-pull-1", "labels": labels})

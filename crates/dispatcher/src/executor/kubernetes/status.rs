@@ -218,9 +218,8 @@ mod tests {
     #[test]
     fn f22_a_node_that_cannot_allocate_its_gpu_is_broken() {
         let refused = |message| {
-            reason(
-                json!({"phase": "Failed", "reason": "UnexpectedAdmissionError", "message": message}),
-            )
+            let code = "UnexpectedAdmissionError";
+            reason(json!({"phase": "Failed", "reason": code, "message": message}))
         };
         let gpu = "Allocate failed due to no healthy devices present; cannot allocate unhealthy \
                    devices nvidia.com/gpu";

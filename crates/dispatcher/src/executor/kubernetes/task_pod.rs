@@ -41,7 +41,8 @@ pub(super) fn render(
     let placing = match task {
         // kube-scheduler waits for GPUs that are about to be free, where a kubelet would refuse.
         Task::Check { .. } => {
-            json!({"affinity": pod::pinned_to(Some(node)), "tolerations": template::tolerations(pool)})
+            let tolerations = template::tolerations(pool);
+            json!({"affinity": pod::pinned_to(Some(node)), "tolerations": tolerations})
         }
         // A node that has only just joined still has taints, and no time is to be lost.
         _ => json!({"nodeName": node, "tolerations": [{"operator": "Exists"}]}),
