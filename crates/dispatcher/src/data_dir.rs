@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use secrecy::SecretString;
+use stoker_common::PoolName;
 use stoker_common::config::SecretSource;
 
 use crate::Error;
@@ -64,6 +65,10 @@ impl DataDir {
 
     pub(crate) fn attempts(&self) -> PathBuf {
         self.root.join("attempts")
+    }
+
+    pub(crate) fn provider_lock(&self, pool: &PoolName) -> PathBuf {
+        self.root.join(format!("provider-{pool}.lock"))
     }
 
     pub(crate) fn admin_token(&self) -> Result<SecretString, Error> {

@@ -98,7 +98,7 @@ impl Dispatcher {
     /// Opens the store, adopts what is running, and starts serving.
     pub async fn start(options: Options) -> Result<Self, Error> {
         let Options { mut config, listen, data_dir, token, worker } = options;
-        let (folder, data_dir) = (data_dir.clone(), DataDir::open(&data_dir).await?);
+        let data_dir = DataDir::open(&data_dir).await?;
         let listener = TcpListener::bind(listen).await.map_err(Error::when(format!(
             "cannot listen on {listen}; choose another address with --listen"
         )))?;
@@ -155,7 +155,7 @@ impl Dispatcher {
                             name,
                             pool,
                             cluster: &cluster,
-                            data_dir: &folder,
+                            data_dir: &data_dir,
                             engine: handle.clone(),
                             orders: engine.attach_provider(name),
                         })?;
@@ -170,7 +170,6 @@ impl Dispatcher {
         providers.into_iter().for_each(|task| drop(adapters.spawn(task)));
 
         let state = api::Shared {
-            config,
             engine: handle.clone(),
             store: store.clone(),
             logs: logs.clone(),

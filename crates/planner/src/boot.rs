@@ -5,7 +5,7 @@ use stoker_common::config::{Config, Pool};
 use stoker_common::{Duration, PoolName, Reason, Timestamp};
 
 use crate::roster::{Hold, Life, NodeRecord, Step};
-use crate::{Node, Notice, Planner, Task, placement};
+use crate::{Node, Notice, Planner, Task};
 
 /// The executor stops a hook at its timeout and reports its output. This is the time for that.
 const REPORT_MARGIN: Duration = Duration::seconds(30);
@@ -160,7 +160,7 @@ impl Planner {
                 run(Task::OnNodeStart)
             }
             (Life::Joined, Some(_)) if !node.pools.contains_key(&record.pool) => {
-                Move::Await(format!("it is not labelled {}", placement::labels(pool)))
+                Move::Await(format!("it is not labelled {}", pool.labels()))
             }
             (Life::Joined, Some(obstacle)) if record.is_owned() => {
                 Move::Await(format!("it {obstacle}"))
@@ -267,9 +267,8 @@ impl Planner {
 
     /// An order that is accepted and never filled is a stock-out that nobody reported.
     fn expire_requests(&mut self, name: &PoolName, pool: &Pool, now: Timestamp) {
-        let is_overdue =
-            |it: &NodeRecord| it.life == Life::Requested && self.is_overdue(it, pool, now);
-        if self.is_known(name) && self.owned_by(name).any(|(_, record)| is_overdue(record)) {
+        if self.is_known(name) && self.requests(name).any(|(_, it)| self.is_overdue(it, pool, now))
+        {
             let cause = match self.provider_trouble(name) {
                 Some(fault) => Reason::ProviderError.because(fault.message.clone()),
                 None => Reason::OutOfStock

@@ -110,17 +110,13 @@ impl Planner {
 
     /// The soonest first.
     fn prospects(&self, name: &PoolName, pool: &Pool, now: Timestamp) -> Vec<Prospect> {
-        let requests = self.owned_by(name).filter(|(_, record)| record.life == Life::Requested);
-        let (asked_at, mut found) = (requests.map(|(_, record)| record.since).min(), Vec::new());
+        let asked_at = self.requests(name).map(|(_, record)| record.since).min();
+        let mut found = Vec::new();
         for (node_name, record) in &self.roster {
             let node = self.fleet.node(node_name);
-            let is_member = match (record.is_owned() && record.pool == *name, node) {
-                (true, _) => true,
-                (_, Some(node)) => {
-                    !pool.provider.r#type.is_exclusive() && node.pools.contains_key(name)
-                }
-                (_, None) => false,
-            };
+            let is_its = (record.is_owned() && record.pool == *name)
+                || node.is_some_and(|node| node.pools.contains_key(name));
+            let is_member = is_its && self.is_member(name, node_name);
             if !is_member || !(record.is_in_service() || record.is_recallable()) {
                 continue;
             }
@@ -205,7 +201,9 @@ impl Planner {
             let is_over = self.alarm.has_come(setback.until, now);
             match self.setback_cause(name, now) {
                 Some(cause) if !is_over => return Err(Blocked::Stuck(cause)),
-                cause if !self.requested(name).is_empty() => return Err(Blocked::Waiting(cause)),
+                cause if self.requests(name).next().is_some() => {
+                    return Err(Blocked::Waiting(cause));
+                }
                 _ => {}
             }
         }
@@ -256,8 +254,9 @@ impl Planner {
         }
         let is_paused = self.ledger(name).paused.is_some();
         let wanted: BTreeSet<_> = self.bound.values().collect();
-        let mut spare = self.requested(name);
-        spare.retain(|node| is_paused || !wanted.contains(node));
+        let requests = self.requests(name).map(|(node, _)| node);
+        let mut spare: Vec<_> =
+            requests.filter(|node| is_paused || !wanted.contains(node)).cloned().collect();
         let serving = self.owned_by(name).filter(|(_, record)| record.is_in_service()).count();
         for _ in serving.saturating_sub(spare.len())..self.floor(name, pool) as usize {
             let recallable = self

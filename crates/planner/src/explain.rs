@@ -3,6 +3,7 @@
 use stoker_common::api::{Explanation, NodeVerdict};
 use stoker_common::{Cause, Job, JobId, Reason, State};
 
+use crate::blockage::cannot_get_nodes;
 use crate::queue::Class;
 use crate::roster::{Life, NodeRecord};
 use crate::{Entry, Planner, times};
@@ -60,8 +61,8 @@ impl Planner {
         };
         if record.life == Life::Requested {
             if let Some(fault) = self.provider_trouble(pool) {
-                let message = format!("{pool} cannot get nodes: {}; trying again", fault.message);
-                return Some(Reason::ProviderError.because(message));
+                let Cause { reason, message } = cannot_get_nodes(pool, fault);
+                return Some(reason.because(format!("{message}; trying again")));
             }
             // Until the provider has made a machine, nothing shows that the shortage is over.
             if let Some(setback) = self.ledger(pool).recent_setback(self.now) {

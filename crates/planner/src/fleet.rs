@@ -141,9 +141,9 @@ impl Fleet {
         }
     }
 
-    /// The pool's nodes in order of name, each with what keeps the pool's jobs off it.
-    pub(crate) fn nodes_of(&self, pool: &PoolName) -> impl Iterator<Item = (&Node, Option<&str>)> {
-        self.nodes.values().filter_map(move |node| Some((node, node.pools.get(pool)?.as_deref())))
+    /// The pool's nodes in order of name.
+    pub(crate) fn nodes_of(&self, pool: &PoolName) -> impl Iterator<Item = &Node> {
+        self.nodes().filter(move |node| node.pools.contains_key(pool))
     }
 
     pub(crate) fn is_responsive(&self, node: &str) -> bool {

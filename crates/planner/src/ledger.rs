@@ -1,5 +1,7 @@
 //! What the planner stores about each pool: pauses, setbacks, and what its nodes have taught it.
 
+use std::sync::LazyLock;
+
 use serde::{Deserialize, Serialize};
 use stoker_common::api::{NodeFailure, PausedBy};
 use stoker_common::config::Pool;
@@ -103,17 +105,7 @@ fn push_keeping<T>(items: &mut Vec<T>, item: T, most: usize) {
 
 impl Planner {
     pub(crate) fn ledger(&self, pool: &PoolName) -> &PoolRecord {
-        static BLANK: PoolRecord = PoolRecord {
-            paused: None,
-            is_draining: false,
-            resumed_at: None,
-            strikes: 0,
-            failures: Vec::new(),
-            setback: None,
-            shortfall: None,
-            boots: Vec::new(),
-            announcements: Vec::new(),
-        };
+        static BLANK: LazyLock<PoolRecord> = LazyLock::new(PoolRecord::default);
         self.ledgers.get(pool).unwrap_or(&BLANK)
     }
 

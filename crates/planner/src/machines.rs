@@ -65,8 +65,8 @@ impl Planner {
         if let Some((name, _)) = self.owned_by(pool).find(is_it) {
             return name.clone();
         }
-        let requests = self.owned_by(pool).filter(|(_, record)| record.life == Life::Requested);
-        let request = requests
+        let request = self
+            .requests(pool)
             .min_by_key(|(_, record)| record.since)
             .filter(|_| machine.state != MachineState::Leaving)
             .map(|(name, _)| name.clone());

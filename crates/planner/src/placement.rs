@@ -155,7 +155,7 @@ impl Planner {
         class: &'a Class,
         pool: &'a Pool,
     ) -> impl Iterator<Item = (&'a Node, Fit)> {
-        self.fleet.nodes_of(&class.pool).map(move |(node, _)| {
+        self.fleet.nodes_of(&class.pool).map(move |node| {
             let takes = share::on_node(class.needs, pool, node);
             let free = node.allocatable - node.other - self.fleet.allocated(node);
             let unheld = free - self.holds.get(&node.name).copied().unwrap_or_default();
@@ -182,12 +182,7 @@ impl Planner {
 
 /// Why a pool has no nodes, if its selector could be to blame.
 pub(crate) fn unmatched(pool: &Pool) -> Option<String> {
-    (!pool.selector.is_empty()).then(|| format!("no node is labelled {}", labels(pool)))
-}
-
-pub(crate) fn labels(pool: &Pool) -> String {
-    let pairs = pool.selector.iter().map(|(name, value)| format!("{name}={value}"));
-    pairs.collect::<Vec<_>>().join(",")
+    (!pool.selector.is_empty()).then(|| format!("no node is labelled {}", pool.labels()))
 }
 
 /// Sums up, by the node that came nearest, why none took the job.

@@ -187,8 +187,11 @@ impl Planner {
         self.roster.iter().filter(move |(_, record)| record.pool == *pool && record.is_owned())
     }
 
-    pub(crate) fn requested(&self, pool: &PoolName) -> Vec<String> {
-        let requests = self.owned_by(pool).filter(|(_, record)| record.life == Life::Requested);
-        requests.map(|(name, _)| name.clone()).collect()
+    /// Those of them that the provider has no machine for yet.
+    pub(crate) fn requests<'a>(
+        &'a self,
+        pool: &'a PoolName,
+    ) -> impl Iterator<Item = (&'a String, &'a NodeRecord)> {
+        self.owned_by(pool).filter(|(_, record)| record.life == Life::Requested)
     }
 }

@@ -27,11 +27,7 @@ pub fn route(config: &Config, spec: &JobSpec) -> Result<Resolved, Invalid> {
         memory: spec.memory,
     };
 
-    let misfits: Vec<_> =
-        candidates.iter().map_while(|(name, pool)| misfit(needs, name, pool)).collect();
-    let Some(&(pool_name, pool)) = candidates.get(misfits.len()) else {
-        return Err(too_large(config, needs, &misfits));
-    };
+    let (pool_name, pool, passed_over) = first_fit(config, needs, &candidates)?;
     let image = spec.image.as_ref().or(kind.image.as_ref()).cloned();
     if image.is_none() && pool.executor.uses_images() {
         return Err(Invalid::new(
@@ -46,7 +42,7 @@ pub fn route(config: &Config, spec: &JobSpec) -> Result<Resolved, Invalid> {
         }
         _ => (RouteReason::Kind, format!("the job names kind {kind_name}")),
     };
-    let (reason, message) = match misfits.last() {
+    let (reason, message) = match passed_over {
         _ if spec.pool.is_some() => (RouteReason::Pool, format!("the job names pool {pool_name}")),
         Some(misfit) => (
             RouteReason::Size,
@@ -97,10 +93,7 @@ pub fn route_announcement(
     let kind = is_routed.then(|| kind_of(config, kind.as_deref(), model.as_deref())).transpose()?;
     let candidates = candidates(config, pool.as_deref(), kind.map(|(_, kind)| kind))?;
     let needs = Needs { gpus: gpu_memory.is_some().into(), gpu_memory, cpus: None, memory: None };
-    let misfits: Vec<_> =
-        candidates.iter().map_while(|(name, pool)| misfit(needs, name, pool)).collect();
-    let &(name, pool) =
-        candidates.get(misfits.len()).ok_or_else(|| too_large(config, needs, &misfits))?;
+    let (name, pool, _) = first_fit(config, needs, &candidates)?;
     let (nodes, max) = (nodes.unwrap_or(1), pool.max.unwrap_or(u32::MAX));
     ensure(nodes <= max, "nodes", format!("is more than the `max` of {name}, which is {max}"))?;
     let image = image.or_else(|| kind?.1.image.clone()).filter(|_| pool.executor.uses_images());
@@ -138,6 +131,19 @@ fn candidates<'a>(
         Some(name) => Ok(vec![named("pool", name, config.pools.iter(), PoolName::as_str)?]),
         None => Ok(preferred.filter_map(|name| config.pools.get_key_value(name)).collect()),
     }
+}
+
+/// The first pool whose nodes are large enough, with why the one before it is not.
+fn first_fit<'a>(
+    config: &Config,
+    needs: Needs,
+    candidates: &[(&'a PoolName, &'a Pool)],
+) -> Result<(&'a PoolName, &'a Pool, Option<Invalid>), Invalid> {
+    let mut misfits: Vec<_> =
+        candidates.iter().map_while(|(name, pool)| misfit(needs, name, pool)).collect();
+    let &(name, pool) =
+        candidates.get(misfits.len()).ok_or_else(|| too_large(config, needs, &misfits))?;
+    Ok((name, pool, misfits.pop()))
 }
 
 /// The first record of a routed job.

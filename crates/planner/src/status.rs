@@ -46,7 +46,7 @@ impl Planner {
     }
 
     fn nodes_status(&self, name: &PoolName, pool: &Pool) -> Vec<NodeStatus> {
-        let seen = self.fleet.nodes_of(name).map(|(node, _)| &node.name);
+        let seen = self.fleet.nodes_of(name).map(|node| &node.name);
         let names: BTreeSet<_> = seen.chain(self.owned_by(name).map(|(node, _)| node)).collect();
         let stock = self.stock_of(name);
         let status = |node_name: &String| {

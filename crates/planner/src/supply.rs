@@ -108,7 +108,7 @@ impl Planner {
             (Err(fault), Order::Grow { .. }) if fault.kind != FaultKind::Transient => {
                 *retry = Retry::default();
                 let may_try_fewer = fault.kind == FaultKind::Shortage
-                    && self.requested(pool).len() > 1
+                    && self.requests(pool).count() > 1
                     && self.ledger(pool).recent_setback(now).is_none();
                 self.give_up_requests(pool, fault.cause(), may_try_fewer, now);
             }
@@ -129,9 +129,7 @@ impl Planner {
         may_try_fewer: bool,
         now: Timestamp,
     ) {
-        for name in self.requested(pool) {
-            self.roster.remove(&name);
-        }
+        self.roster.retain(|_, record| record.pool != *pool || record.life != Life::Requested);
         self.ledger_mut(pool).set_back(cause, may_try_fewer, now);
         let notice = self.setback_cause(pool, now).map(Notice::Trouble);
         self.plan.notices.extend(notice.map(|notice| (pool.clone(), notice)));
@@ -154,7 +152,7 @@ impl Planner {
         (supply.listing, supply.unlisted) = (Some(listing.clone()), None);
 
         let shortage = self.match_machines(pool, &listing, now);
-        let is_waiting = is_quiet && !self.requested(pool).is_empty();
+        let is_waiting = is_quiet && self.requests(pool).next().is_some();
         let ignored = match done {
             Some(Pending { order: Order::Grow { target }, answer: Some(true) })
                 if listing.size < target =>
@@ -174,8 +172,8 @@ impl Planner {
     pub(crate) fn give_orders(&mut self, now: Timestamp) {
         let config = self.config.clone();
         for (name, pool) in &config.pools {
-            let order = self.next_order(name, pool, now);
             let requested = self.to_order(name, pool);
+            let order = self.next_order(name, pool, requested, now);
             let Some(supply) = self.supplies.get_mut(name) else { continue };
             let unfilled = supply.listing.as_ref().map_or(0, Listing::unfilled);
             if requested <= unfilled {
@@ -198,10 +196,16 @@ impl Planner {
     fn to_order(&self, name: &PoolName, pool: &Pool) -> u32 {
         let machines = self.owned_by(name).filter(|(_, record)| record.life != Life::Requested);
         let room = pool.max.unwrap_or(u32::MAX).saturating_sub(machines.count() as u32);
-        room.min(self.requested(name).len() as u32)
+        room.min(self.requests(name).count() as u32)
     }
 
-    fn next_order(&self, name: &PoolName, pool: &Pool, now: Timestamp) -> Option<Order> {
+    fn next_order(
+        &self,
+        name: &PoolName,
+        pool: &Pool,
+        requested: u32,
+        now: Timestamp,
+    ) -> Option<Order> {
         let supply = self.supplies.get(name).filter(|supply| supply.pending.is_none())?;
         let listing = supply.listing.as_ref().filter(|_| supply.unlisted.is_none())?;
         if !self.is_known(name) {
@@ -220,7 +224,6 @@ impl Planner {
             return Some(Order::Release { machine: machine.id.clone() });
         }
 
-        let requested = self.to_order(name, pool);
         let target = listing.staying() + requested;
         if requested > listing.unfilled() {
             return is_due(&supply.growth).then_some(Order::Grow { target });

@@ -33,9 +33,7 @@ pub(super) async fn run(global: &Global, warm: Warm) -> anyhow::Result<()> {
         return Ok(list(&firings, global.output)?);
     }
     if let Some(id) = warm.cancel {
-        let is_id =
-            !id.is_empty() && id.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c));
-        if !is_id {
+        if !WarmRequest::is_id(&id) {
             return Err(
                 Invalid::new("--cancel", "takes an id, as `stoker warm --list` shows it").into()
             );

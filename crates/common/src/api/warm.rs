@@ -37,6 +37,14 @@ pub struct WarmRequest {
     pub key: Option<String>,
 }
 
+impl WarmRequest {
+    /// Whether an announcement could have this id, which is then safe in a URL.
+    pub fn is_id(text: &str) -> bool {
+        let allowed = |c: char| c.is_ascii_alphanumeric() || "-_".contains(c);
+        (1..=128).contains(&text.len()) && text.chars().all(allowed)
+    }
+}
+
 impl Document for WarmRequest {
     const NOUN: &'static str = "announcement";
     const NOT_BUILT: &'static [&'static str] = &[];
@@ -53,11 +61,8 @@ impl Document for WarmRequest {
         ensure(self.r#for != Some(Duration::ZERO), "for", "must be more than zero")?;
         ensure(self.r#for <= Some(LONGEST), "for", "is too long; the most is 24h")?;
         ensure(self.nodes != Some(0), "nodes", "must be at least 1")?;
-        if let Some(key) = &self.key {
-            let allowed = |c: char| c.is_ascii_alphanumeric() || "-_".contains(c);
-            let is_plain = (1..=128).contains(&key.len()) && key.chars().all(allowed);
-            ensure(is_plain, "key", "must be 1 to 128 letters, digits, `-` and `_`")?;
-        }
+        let is_id = self.key.as_deref().is_none_or(Self::is_id);
+        ensure(is_id, "key", "must be 1 to 128 letters, digits, `-` and `_`")?;
         self.image.iter().try_for_each(|image| check_image("image", image))?;
         Ok(self)
     }

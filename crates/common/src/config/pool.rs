@@ -103,6 +103,12 @@ impl Pool {
         hooks.into_iter().filter_map(|(field, hook)| Some((field, hook.as_ref()?)))
     }
 
+    /// `selector`, as Kubernetes writes one: `a=b,c=d`.
+    pub fn labels(&self) -> String {
+        let pairs = self.selector.iter().map(|(name, value)| format!("{name}={value}"));
+        pairs.collect::<Vec<_>>().join(",")
+    }
+
     /// What one node can give to jobs: its shape less what is reserved.
     pub fn usable(&self) -> Resources {
         let NodeShape { gpus, cpus, memory, .. } = self.node;

@@ -54,10 +54,10 @@ pub(super) async fn validate(
     Parameters(query): Parameters<InProject>,
     Body(source): Body,
 ) -> Answer<Json<Resolved>> {
-    app.config.admit_project(&query.project.unwrap_or_default())?;
+    app.engine.config.admit_project(&query.project.unwrap_or_default())?;
     let spec = document::read(&source)?;
     let pin = app.engine.registries.pin_job(&spec, Instant::now()).await;
-    let resolved = pin.and_then(|_| stoker_planner::route(&app.config, &spec));
+    let resolved = pin.and_then(|_| stoker_planner::route(&app.engine.config, &spec));
     Ok(Json(resolved.map_err(|invalid| invalid.located_in(&source))?))
 }
 
@@ -75,7 +75,8 @@ pub(super) async fn retry(
     }
     let spec = JobSpec { key: None, ..spec_of(&app, id).await? };
     // It runs the very image that the first job did, unless its kind has been given another.
-    let image = stoker_planner::route(&app.config, &spec).ok().and_then(|resolved| resolved.image);
+    let image =
+        stoker_planner::route(&app.engine.config, &spec).ok().and_then(|resolved| resolved.image);
     let pin = match job.exact_image().filter(|_| job.image_digest.is_some() && job.image == image) {
         Some(exact) => app.engine.registries.pin(&exact, Instant::now()).await,
         None => app.engine.registries.pin_job(&spec, Instant::now()).await,

@@ -21,7 +21,6 @@ use axum::{Json, Router};
 use ring::hmac;
 use secrecy::{ExposeSecret, SecretString};
 use stoker_common::api::{Control, Problem, Refusal, RefusalCode};
-use stoker_common::config::Config;
 use stoker_common::protocol;
 use tokio::net::TcpListener;
 
@@ -32,7 +31,6 @@ use crate::vault::{Vault, random};
 
 /// What every handler may use.
 pub(crate) struct Shared {
-    pub(crate) config: Arc<Config>,
     pub(crate) engine: Handle,
     pub(crate) store: Arc<Store>,
     pub(crate) logs: Arc<Logs>,

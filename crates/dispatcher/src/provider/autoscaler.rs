@@ -16,7 +16,7 @@ use stoker_planner::{Fault, FaultKind, Identity, Listing, Machine, MachineState,
 use tokio::sync::Mutex;
 
 use super::Provider;
-use crate::executor::kubernetes::{Cluster, Failure, placeholder};
+use crate::executor::kubernetes::{self, Cluster, Failure, placeholder};
 use crate::vault::random;
 
 const ASK: &str = "stoker-ask-";
@@ -46,7 +46,7 @@ impl Placeholders {
     async fn survey(&self) -> Result<Survey, Failure> {
         let mut pods = self.cluster.own_pods(&placeholder::selector(&self.name)).await?;
         pods.sort_by_key(|pod| (pod.creation_timestamp(), pod.name_any()));
-        let mut free = self.cluster.nodes(&self.pool.selector).await?;
+        let mut free = self.cluster.nodes(&self.pool.labels()).await?;
         let mut survey = Survey { asks: Vec::new(), held: Vec::new() };
         let (asks, holders): (Vec<_>, Vec<_>) =
             pods.iter().partition(|pod| pod.name_any().starts_with(ASK));
@@ -143,8 +143,8 @@ fn node_of(pod: &Pod) -> Option<String> {
 }
 
 fn has_ended(pod: &Pod) -> bool {
-    let phase = pod.status.as_ref().and_then(|status| status.phase.as_deref());
-    matches!(phase, Some("Succeeded" | "Failed")) || pod.metadata.deletion_timestamp.is_some()
+    pod.status.as_ref().is_some_and(kubernetes::has_ended)
+        || pod.metadata.deletion_timestamp.is_some()
 }
 
 fn fault(failure: Failure) -> Fault {

@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Stdio;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
@@ -52,8 +52,7 @@ impl Drop for Group {
 }
 
 impl Programs {
-    pub(super) fn new(pool: &PoolName, settings: &config::Provider, data_dir: &Path) -> Self {
-        let lock = data_dir.join(format!("provider-{pool}.lock"));
+    pub(super) fn new(pool: &PoolName, settings: &config::Provider, lock: PathBuf) -> Self {
         Self { pool: pool.clone(), settings: settings.clone(), lock, promised: AtomicU32::new(0) }
     }
 
@@ -226,6 +225,8 @@ fn parse(output: &str) -> Result<Vec<Machine>, Fault> {
 
 #[cfg(test)]
 mod tests {
+    use std::path::Path;
+
     use super::*;
 
     fn programs(dir: &Path, grow: &str, list: &str) -> Programs {
@@ -235,7 +236,7 @@ mod tests {
         };
         let settings =
             config::Provider { grow: shell(grow), list: shell(list), ..Default::default() };
-        Programs::new(&"gpus".parse().unwrap(), &settings, dir)
+        Programs::new(&"gpus".parse().unwrap(), &settings, dir.join("lock"))
     }
 
     #[test]

@@ -8,7 +8,6 @@ mod command;
 mod scaleway;
 
 use std::convert::Infallible;
-use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -20,6 +19,7 @@ use stoker_common::document::Invalid;
 use stoker_planner::{Fault, Input, Listing, MachineState, Order};
 use tokio::sync::mpsc;
 
+use crate::data_dir::DataDir;
 use crate::engine::Handle;
 use crate::executor::kubernetes::Cluster;
 
@@ -40,7 +40,7 @@ pub(crate) struct Link<'a> {
     pub(crate) name: &'a PoolName,
     pub(crate) pool: &'a Pool,
     pub(crate) cluster: &'a Arc<Cluster>,
-    pub(crate) data_dir: &'a Path,
+    pub(crate) data_dir: &'a DataDir,
     pub(crate) engine: Handle,
     pub(crate) orders: mpsc::UnboundedReceiver<Order>,
 }
@@ -57,9 +57,9 @@ pub(crate) fn task(link: Link) -> Result<Option<BoxFuture<'static, ()>>, Invalid
         ProviderKind::Autoscaler => {
             driver.run(autoscaler::Placeholders::new(name, pool, cluster.clone()), orders).boxed()
         }
-        ProviderKind::Command => {
-            driver.run(command::Programs::new(name, &pool.provider, data_dir), orders).boxed()
-        }
+        ProviderKind::Command => driver
+            .run(command::Programs::new(name, &pool.provider, data_dir.provider_lock(name)), orders)
+            .boxed(),
     }))
 }
 

@@ -1,6 +1,5 @@
 //! Calls to the API server. Each has a deadline, and each is safe to repeat.
 
-use std::collections::BTreeMap;
 use std::fmt::Debug;
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -23,7 +22,7 @@ use stoker_common::document::{Invalid, ensure};
 use stoker_planner::{Stage, Status};
 
 use super::calls::{CALL_TIMEOUT, Failure, RETRY, persist, unless, within_deadline};
-use super::nodes::CORDON_ANNOTATION;
+use super::nodes::{self, CORDON_ANNOTATION};
 use super::pod::{INSTANCE_LABEL, TOKEN_KEY};
 
 /// The server ends a watch after this long, so a longer silence means a dead connection.
@@ -241,12 +240,8 @@ impl Cluster {
         Ok(within_deadline(Api::all(self.client.clone()).list(&on_it)).await?.items)
     }
 
-    pub(crate) async fn nodes(
-        &self,
-        labels: &BTreeMap<String, String>,
-    ) -> Result<Vec<Node>, Failure> {
-        let pairs: Vec<_> = labels.iter().map(|(name, value)| format!("{name}={value}")).collect();
-        let labelled = ListParams::default().labels(&pairs.join(","));
+    pub(crate) async fn nodes(&self, selector: &str) -> Result<Vec<Node>, Failure> {
+        let labelled = ListParams::default().labels(selector);
         Ok(within_deadline(Api::all(self.client.clone()).list(&labelled)).await?.items)
     }
 
@@ -260,7 +255,7 @@ impl Cluster {
         let api = Api::<Node>::all(self.client.clone());
         let Some(node) = within_deadline(api.get_opt(name)).await? else { return Ok(None) };
         let is_set = node.spec.as_ref().is_some_and(|spec| spec.unschedulable == Some(true));
-        let is_ours = node.annotations().get(CORDON_ANNOTATION) == Some(&self.site.instance);
+        let is_ours = nodes::is_cordoned_by(&node, &self.site.instance);
         let must_change = if is_wanted { !is_set } else { is_ours };
         if must_change {
             let mark = is_wanted.then_some(&self.site.instance);
@@ -278,7 +273,7 @@ impl Cluster {
 
     /// Deletes a Node that Stoker has cordoned, and leaves any other.
     pub(crate) async fn delete_if_cordoned(&self, node: &Node) -> Result<(), Failure> {
-        if node.annotations().get(CORDON_ANNOTATION) != Some(&self.site.instance) {
+        if !nodes::is_cordoned_by(node, &self.site.instance) {
             return Ok(());
         }
         let (api, name) = (Api::<Node>::all(self.client.clone()), node.name_any());

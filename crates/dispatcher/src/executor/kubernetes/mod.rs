@@ -33,6 +33,7 @@ use tokio::task::{AbortHandle, JoinSet};
 pub(crate) use calls::Failure;
 pub(crate) use cluster::Cluster;
 pub use cluster::check_worker_source;
+pub(crate) use status::has_ended;
 pub(super) use template::check as check_template;
 
 use super::{Batch, Link, Orders};

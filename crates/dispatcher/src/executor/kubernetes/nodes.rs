@@ -18,6 +18,10 @@ const MOST_IMAGES: usize = 50;
 /// and so cause no work.
 pub(super) type NodeView = stoker_planner::Node;
 
+pub(super) fn is_cordoned_by(node: &Node, instance: &str) -> bool {
+    node.annotations().get(CORDON_ANNOTATION).is_some_and(|by| by == instance)
+}
+
 pub(super) fn has_condition(node: &Node, kind: &str) -> bool {
     let mut conditions = node.status.iter().flat_map(|status| status.conditions.iter().flatten());
     conditions.any(|condition| condition.type_ == kind && condition.status == "True")
@@ -48,8 +52,7 @@ impl Pools {
     pub(super) fn view(&self, node: &Node, instance: &str) -> NodeView {
         let (status, responsive) = (node.status.as_ref(), has_condition(node, "Ready"));
         // The planner lifts its own cordon when it wants the node back, so that is no obstacle.
-        let is_cordoned =
-            node.annotations().get(CORDON_ANNOTATION).is_some_and(|by| by == instance);
+        let is_cordoned = is_cordoned_by(node, instance);
         let obstacle = |tolerations: &[Toleration]| {
             let spec = node.spec.as_ref();
             // Pods tolerate these two so as to ride out a blip, but a new one must not be sent

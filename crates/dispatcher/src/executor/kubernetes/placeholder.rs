@@ -5,7 +5,7 @@ use stoker_common::config::Pool;
 use stoker_common::{PoolName, Resources};
 
 use super::cluster::Site;
-use super::pod::{add, harmless, label_value, labels, unevictable};
+use super::pod::{add, base, forced_onto, harmless, label_value, no_gpus, unevictable};
 use super::quantity::GPU;
 use super::template;
 
@@ -23,27 +23,22 @@ pub(crate) fn render(name: &PoolName, pool: &Pool, site: &Site, node: Option<&st
     let mut container = json!({
         "name": "placeholder",
         "image": pool.provider.image.as_deref().unwrap_or(PAUSE),
-        "env": [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "none"}],
+        "env": [no_gpus()],
         "resources": {
             "requests": {"cpu": "0", "memory": "0"},
             "limits": {"cpu": "100m", "memory": "32Mi"},
         },
         "securityContext": harmless(),
     });
-    let mut pod = json!({
-        "apiVersion": "v1",
-        "kind": "Pod",
-        "metadata": {"labels": labels(site, name), "annotations": unevictable()},
-        "spec": {
-            "automountServiceAccountToken": false,
-            "enableServiceLinks": false,
-            "terminationGracePeriodSeconds": 0,
-            "priorityClassName": pool.provider.priority_class,
-            "imagePullSecrets": template::of(pool)["spec"]["imagePullSecrets"],
-        },
+    let mut pod = base(site, name);
+    let spec = json!({
+        "terminationGracePeriodSeconds": 0,
+        "priorityClassName": pool.provider.priority_class,
+        "imagePullSecrets": template::of(pool)["spec"]["imagePullSecrets"],
     });
+    add(&mut pod, json!({"metadata": {"annotations": unevictable()}, "spec": spec}));
     let placing = match node {
-        Some(node) => json!({"nodeName": node, "tolerations": [{"operator": "Exists"}]}),
+        Some(node) => forced_onto(node),
         None => {
             // The whole might fit no node, and half would let Karpenter buy a smaller one.
             let Resources { gpus, cpus, memory } = pool.usable();

@@ -79,14 +79,12 @@ pub(super) fn render(
     pod["spec"]["containers"] = json!([container]);
     pod["spec"]["tolerations"] = json!(template::tolerations(pool));
 
-    let metadata = json!({"labels": labels(site, &job.pool), "annotations": unevictable()});
-    add(&mut pod, json!({"metadata": metadata}));
     let wants_service_links = pod["spec"]["enableServiceLinks"] == true;
+    add(&mut pod, base(site, &job.pool));
+    add(&mut pod, json!({"metadata": {"annotations": unevictable()}}));
     add(
         &mut pod,
         json!({
-            "apiVersion": "v1",
-            "kind": "Pod",
             "metadata": {
                 "name": name(id),
                 "labels": {
@@ -98,7 +96,6 @@ pub(super) fn render(
             },
             "spec": {
                 "restartPolicy": "Never",
-                "automountServiceAccountToken": false,
                 "enableServiceLinks": wants_service_links,
                 "terminationGracePeriodSeconds": terms.grace.to_std().as_secs() + DELIVERY_SECONDS,
                 "nodeSelector": pool.selector,
@@ -113,13 +110,28 @@ pub(super) fn render(
     Ok(pod)
 }
 
-/// What every pod of this dispatcher's is labelled with.
-pub(super) fn labels(site: &Site, pool: &PoolName) -> Value {
+/// What every pod of this dispatcher's has: its labels, and no credentials.
+pub(super) fn base(site: &Site, pool: &PoolName) -> Value {
     json!({
-        "app.kubernetes.io/managed-by": "stoker",
-        INSTANCE_LABEL: site.instance,
-        "stoker/pool": label_value(pool.as_str()),
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": {"labels": {
+            "app.kubernetes.io/managed-by": "stoker",
+            INSTANCE_LABEL: site.instance,
+            "stoker/pool": label_value(pool.as_str()),
+        }},
+        "spec": {"automountServiceAccountToken": false, "enableServiceLinks": false},
     })
+}
+
+/// Straight onto a node, whatever its taints.
+pub(super) fn forced_onto(node: &str) -> Value {
+    json!({"nodeName": node, "tolerations": [{"operator": "Exists"}]})
+}
+
+/// CUDA images ask for every GPU, and get them unless this says otherwise.
+pub(super) fn no_gpus() -> Value {
+    variable("NVIDIA_VISIBLE_DEVICES", "none")
 }
 
 /// The annotations that keep cluster-autoscaler and Karpenter from removing a pod's node.
@@ -183,8 +195,7 @@ fn job_container(
     add(
         &mut container,
         match resources.gpus {
-            // CUDA images ask for every GPU, and get them unless this says otherwise.
-            0 => json!({"env": [variable("NVIDIA_VISIBLE_DEVICES", "none")]}),
+            0 => json!({"env": [no_gpus()]}),
             gpus => {
                 json!({"resources": {
                     "requests": {GPU: gpus.to_string()},

@@ -11,7 +11,7 @@ use stoker_planner::{Stage, Status};
 use super::template::JOB_CONTAINER;
 use crate::words::quote;
 
-pub(super) fn has_ended(status: &PodStatus) -> bool {
+pub(crate) fn has_ended(status: &PodStatus) -> bool {
     matches!(status.phase.as_deref(), Some("Succeeded" | "Failed"))
 }
 

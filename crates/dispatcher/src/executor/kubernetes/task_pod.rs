@@ -7,7 +7,7 @@ use stoker_common::config::{Config, Hook, Pool};
 use stoker_planner::{Stage, Status, Task};
 
 use super::cluster::Site;
-use super::pod::{self, SAFE_TO_EVICT, WORK_DIR, add, labels, variable};
+use super::pod::{self, SAFE_TO_EVICT, WORK_DIR, add, no_gpus, variable};
 use super::quantity::GPU;
 use super::status::{self, terminated};
 use super::template::{self, JOB_CONTAINER};
@@ -45,25 +45,19 @@ pub(super) fn render(
             json!({"affinity": pod::pinned_to(Some(node)), "tolerations": tolerations})
         }
         // A node that has only just joined still has taints, and no time is to be lost.
-        _ => json!({"nodeName": node, "tolerations": [{"operator": "Exists"}]}),
+        _ => pod::forced_onto(node),
     };
-    add(&mut pod, json!({"metadata": {"labels": labels(site, pool_name)}, "spec": placing}));
+    add(&mut pod, pod::base(site, pool_name));
+    add(&mut pod, json!({"spec": placing}));
     add(
         &mut pod,
         json!({
-            "apiVersion": "v1",
-            "kind": "Pod",
             "metadata": {
                 "name": name(id),
                 "labels": {LABEL: id},
                 "annotations": {SAFE_TO_EVICT: "true"},
             },
-            "spec": {
-                "restartPolicy": "Never",
-                "automountServiceAccountToken": false,
-                "enableServiceLinks": false,
-                "terminationGracePeriodSeconds": 1,
-            },
+            "spec": {"restartPolicy": "Never", "terminationGracePeriodSeconds": 1},
         }),
     );
     Some(pod)
@@ -84,7 +78,7 @@ fn pull(config: &Config, pool: &Pool, image: &str, again: bool) -> Value {
                 "image": image,
                 "imagePullPolicy": if again { "Always" } else { "IfNotPresent" },
                 "command": [worker, "--version"],
-                "env": [variable("NVIDIA_VISIBLE_DEVICES", "none")],
+                "env": [no_gpus()],
                 "resources": {"requests": nothing, "limits": {"cpu": "1", "memory": "64Mi"}},
                 "securityContext": template["spec"]["containers"][0]["securityContext"],
                 "volumeMounts": [{"name": "stoker", "mountPath": WORK_DIR}],
@@ -119,7 +113,7 @@ fn hook(hook: &Hook, pool_name: &PoolName, pool: &Pool, node: &str, gpus: u32) -
         "resources": {"requests": {"cpu": "0", "memory": "0"}, "limits": {"memory": "2Gi"}},
     });
     let cards = match gpus {
-        0 => json!({"env": [variable("NVIDIA_VISIBLE_DEVICES", "none")]}),
+        0 => json!({"env": [no_gpus()]}),
         _ => json!({"resources": {"limits": {GPU: "1"}}}),
     };
     add(&mut container, cards);
