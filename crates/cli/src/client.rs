@@ -9,7 +9,8 @@ use ring::rand::{SecureRandom, SystemRandom};
 use secrecy::{ExposeSecret, SecretString};
 use serde::de::DeserializeOwned;
 use stoker_common::api::{
-    Firing, IDEMPOTENCY_HEADER, Problem, Refusal, RefusalCode, Resolved, Submitted, WarmRequest,
+    Firing, Found, IDEMPOTENCY_HEADER, Problem, Refusal, RefusalCode, Resolved, Submitted,
+    WarmRequest,
 };
 use stoker_common::document::Invalid;
 use stoker_common::{Job, JobId, JobSpec, Project};
@@ -50,6 +51,8 @@ pub(crate) struct Client {
     pub(crate) url: String,
     token: Option<SecretString>,
     project: Option<Project>,
+    /// The dispatcher ends with this process, and takes with it whatever is not fetched.
+    pub(crate) is_temporary: bool,
     /// It has been reached, so losing it is more likely a restart than a wrong address.
     was_there: AtomicBool,
     is_away: AtomicBool,
@@ -108,6 +111,7 @@ impl Client {
             url: url.trim_end_matches('/').to_owned(),
             token,
             project,
+            is_temporary: false,
             was_there: false.into(),
             is_away: false.into(),
         })
@@ -130,7 +134,12 @@ impl Client {
         self.get(&format!("jobs/{id}")).await
     }
 
-    pub(crate) async fn cancel(&self, id: JobId) -> Result<Job, Error> {
+    /// A job or a sweep.
+    pub(crate) async fn look_up(&self, id: JobId) -> Result<Found, Error> {
+        self.get(&format!("jobs/{id}")).await
+    }
+
+    pub(crate) async fn cancel(&self, id: JobId) -> Result<Found, Error> {
         self.json(self.request(Method::POST, &format!("jobs/{id}/cancel"))).await
     }
 
@@ -268,7 +277,7 @@ impl Client {
             .map_err(|error| Error::Stranger(self.url.clone(), error.to_string()))
     }
 
-    fn failure(&self, error: &reqwest::Error) -> Error {
+    pub(crate) fn failure(&self, error: &reqwest::Error) -> Error {
         let cause =
             std::iter::successors(Some(error as &dyn std::error::Error), |error| error.source())
                 .last();

@@ -23,6 +23,8 @@ pub(crate) fn report(error: &anyhow::Error) -> u8 {
                 | RefusalCode::TooLarge
                 | RefusalCode::NotFound
                 | RefusalCode::Conflict
+                | RefusalCode::OverBudget
+                | RefusalCode::Gone
         )
     };
     match error.downcast_ref::<client::Error>() {

@@ -1,7 +1,7 @@
 //! Reads job and config files, and points errors back at them.
 
 use std::io::Read;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use stoker_common::api::{Refusal, RefusalCode};
 use stoker_common::config::Config;
@@ -15,6 +15,8 @@ use crate::client;
 #[derive(Default)]
 pub(crate) struct Origin {
     file: Option<(String, Vec<u8>)>,
+    /// What the job's `workdir` is relative to.
+    pub(crate) folder: PathBuf,
 }
 
 impl Origin {
@@ -32,7 +34,8 @@ impl Origin {
         };
         outcome
             .map_err(|error| Invalid::whole(format!("cannot be read: {error}")).in_file(&name))?;
-        Ok(Self { file: Some((name, source)) })
+        let folder = path.parent().filter(|_| path.is_file()).map(Path::to_owned);
+        Ok(Self { file: Some((name, source)), folder: folder.unwrap_or_default() })
     }
 
     fn parse<T: Document + Default>(&self) -> Result<T, Invalid> {
@@ -98,7 +101,10 @@ pub(crate) fn jobs(given: &Jobs) -> Result<Vec<(JobSpec, Origin)>, Invalid> {
     if origins.is_empty() {
         origins.push(Origin::default());
     }
-    let job = |origin: Origin| {
+    let job = |mut origin: Origin| {
+        if given.fields.workdir.is_some() {
+            origin.folder.clear();
+        }
         let mut spec: JobSpec = origin.parse().map_err(with_hint)?;
         match given.command.as_slice() {
             [] => {}
@@ -134,6 +140,19 @@ fn overridden(mut spec: JobSpec, flags: &Fields) -> Result<JobSpec, Invalid> {
         );
     }
     spec.labels.extend(flags.label.iter().cloned());
+    for (name, values) in &flags.matrix {
+        let name = name.parse().map_err(|problem: String| Invalid::new("--matrix", problem))?;
+        spec.matrix.insert(name, values.split(',').map(|it| it.trim().to_owned()).collect());
+    }
+    // Parsed here for the same reason as `--env`.
+    let secret = |name: &String| {
+        let fix = "give only the name; the value is kept in the dispatcher's config";
+        name.parse().map_err(|_| Invalid::new("--secret", fix))
+    };
+    let secrets: Vec<_> = flags.secret.iter().map(secret).collect::<Result<_, _>>()?;
+    fn or_else<T: Clone>(flags: &[T], file: Vec<T>) -> Vec<T> {
+        if flags.is_empty() { file } else { flags.to_vec() }
+    }
     Ok(JobSpec {
         name: flags.name.clone().or(spec.name),
         model: flags.model.clone().or(spec.model),
@@ -149,6 +168,16 @@ fn overridden(mut spec: JobSpec, flags: &Fields) -> Result<JobSpec, Invalid> {
         queue_timeout: flags.queue_timeout.or(spec.queue_timeout),
         retries: flags.retries.or(spec.retries),
         key: flags.key.clone().or(spec.key),
+        workdir: flags.workdir.clone().or(spec.workdir),
+        outputs: or_else(&flags.outputs, spec.outputs),
+        setup: flags.setup.clone().map(Command::Shell).or(spec.setup),
+        secrets: or_else(&secrets, spec.secrets),
+        mounts: or_else(&flags.mount, spec.mounts),
+        stall_timeout: flags.stall_timeout.or(spec.stall_timeout),
+        gates: or_else(&flags.gate, spec.gates),
+        group: flags.group.clone().or(spec.group),
+        parallel: flags.parallel.or(spec.parallel),
+        rank: flags.rank.clone().or(spec.rank),
         ..spec
     })
 }

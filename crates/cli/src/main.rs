@@ -5,11 +5,14 @@
 mod args;
 mod client;
 mod commands;
+mod download;
 mod failure;
 mod follow;
 mod inputs;
 mod render;
+mod results;
 mod signals;
+mod workdir;
 
 use std::process::ExitCode;
 

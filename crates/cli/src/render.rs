@@ -8,9 +8,12 @@ use std::time::SystemTime;
 use comfy_table::{Table, presets};
 use indicatif::MultiProgress;
 use serde::Serialize;
-use stoker_common::{Duration, Job, Progress, Reason, State, Times, Timestamp};
+use stoker_common::{Bytes, Duration, GpuUse, Job, Progress, Reason, Times, Timestamp};
 
 use crate::args::Format;
+
+/// How many metrics fit in a line.
+pub(crate) const HEADLINE: usize = 5;
 
 /// The progress bars at the foot of the terminal, which everything else is printed above.
 pub(crate) static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
@@ -45,13 +48,30 @@ pub(crate) fn result<T: Serialize>(
 ) -> io::Result<()> {
     match format {
         Format::Json => json(value),
-        Format::Text => print(text(value)),
+        Format::Text | Format::Csv => print(text(value)),
     }
 }
 
-pub(crate) fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> String {
+pub(crate) fn csv<const N: usize>(
+    header: [&str; N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> io::Result<()> {
+    let mut writer = csv::Writer::from_writer(Vec::new());
+    writer.write_record(header)?;
+    for row in rows {
+        // A spreadsheet would run such text as a formula.
+        let is_formula =
+            |cell: &str| cell.starts_with(['=', '+', '-', '@']) && cell.parse::<f64>().is_err();
+        writer.write_record(
+            row.map(|cell| if is_formula(&cell) { format!("'{cell}") } else { cell }),
+        )?;
+    }
+    io::stdout().write_all(&writer.into_inner().map_err(io::Error::other)?)
+}
+
+pub(crate) fn table<R: IntoIterator<Item = String>>(rows: impl IntoIterator<Item = R>) -> String {
     let mut table = Table::new();
-    table.load_style(presets::NOTHING).add_rows(rows);
+    table.load_style(presets::NOTHING).add_rows(rows.into_iter().map(Vec::from_iter));
     for column in table.column_iter_mut() {
         column.set_padding((0, 2));
     }
@@ -112,18 +132,30 @@ pub(crate) fn when(time: Timestamp) -> String {
     }
 }
 
+/// A length of time that is given in seconds.
+pub(crate) fn seconds(seconds: f64) -> Duration {
+    Duration::from_seconds(seconds).approximate()
+}
+
 /// Where a job's time has gone.
-pub(crate) fn times(Times { queue_s, boot_s, pull_s, start_s, run_s }: Times) -> String {
+pub(crate) fn times(times: Times) -> String {
     let parts = [
-        ("queue", queue_s),
-        ("boot", boot_s),
-        ("pull", pull_s),
-        ("start", start_s),
-        ("run", run_s),
+        ("queue", times.queue_s),
+        ("boot", times.boot_s),
+        ("pull", times.pull_s),
+        ("start", times.start_s),
+        ("setup", times.setup_s),
+        ("run", times.run_s),
+        ("save", times.save_s),
     ];
-    let length =
-        |seconds: f64| Duration::from_millis((seconds * 1000.0).round() as u64).approximate();
-    parts.map(|(name, seconds)| format!("{name} {}", length(seconds))).join(", ")
+    let parts =
+        parts.into_iter().filter(|&(name, time)| time > 0.0 || !["setup", "save"].contains(&name));
+    parts.map(|(name, time)| format!("{name} {}", seconds(time))).collect::<Vec<_>>().join(", ")
+}
+
+/// The name, with the job's own values if it is part of a sweep.
+pub(crate) fn title(job: &Job) -> String {
+    format!("{} {}", job.name, pairs(&job.matrix, " ")).trim_end().to_owned()
 }
 
 /// `1200/5000 (24%)`, or as much of that as is known.
@@ -136,17 +168,68 @@ pub(crate) fn steps(progress: &Progress) -> Option<String> {
     })
 }
 
-/// The steps and the metrics.
-pub(crate) fn progress(progress: &Progress) -> String {
-    format!("{} {}", steps(progress).unwrap_or_default(), pairs(&progress.metrics, " "))
+/// The names of up to `most` metrics: those that the job is judged by, and then the likeliest.
+pub(crate) fn headline_names(job: &Job, most: usize) -> Vec<&str> {
+    let judged =
+        job.rank.iter().map(|it| &it.metric).chain(job.gates.iter().map(|it| &it.gate.metric));
+    let mut others: Vec<_> = job.progress.metrics.keys().collect();
+    let is_telling = |name: &str| ["reward", "acc", "loss"].iter().any(|it| name.contains(it));
+    if others.len() > most {
+        others.sort_by_key(|name| (!is_telling(name), name.len()));
+    }
+    let mut names = Vec::<&str>::new();
+    for name in judged.filter(|name| job.progress.metric(name).is_some()).chain(others) {
+        let is_shown = |shown: &&str| shown == name || name.ends_with(&format!("/{shown}"));
+        names.extend((!names.iter().any(is_shown)).then_some(name.as_str()));
+    }
+    names.truncate(most);
+    names
+}
+
+pub(crate) fn headline(job: &Job, most: usize) -> String {
+    let names = headline_names(job, most).into_iter();
+    pairs(names.filter_map(|name| Some((name, job.progress.metric(name)?))), " ")
+}
+
+/// `85% busy, 3.2Gi of 22.4Gi`, or as much of that as is known.
+pub(crate) fn gpu(gpu: &GpuUse) -> String {
+    let size = |bytes| Bytes(bytes).rounded();
+    let memory = gpu.memory_used_bytes.zip(gpu.memory_total_bytes);
+    let parts = [
+        Some(
+            gpu.utilization.map_or("use unknown".to_owned(), |percent| format!("{percent}% busy")),
+        ),
+        memory.map(|(used, total)| format!("{} of {}", size(used), size(total))),
+        gpu.fault.as_ref().map(|fault| format!("fault: {fault}")),
+    ];
+    parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
+}
+
+/// The steps and the main metrics.
+pub(crate) fn progress(job: &Job) -> String {
+    format!("{} {}", steps(&job.progress).unwrap_or_default(), headline(job, HEADLINE))
         .trim()
         .to_owned()
 }
 
+/// The time left and the GPUs' use, where they are known, each after a comma.
+pub(crate) fn outlook(progress: &Progress) -> String {
+    let left = progress.estimated_finish.map(|finish| format!(", done {}", when(finish)));
+    let busy =
+        progress.gpu.as_ref().and_then(|gpu| gpu.utilization).map(|it| format!(", GPU {it}%"));
+    left.into_iter().chain(busy).collect()
+}
+
+/// The message, unless it goes without saying.
+pub(crate) fn explanation(job: &Job) -> Option<&String> {
+    job.message
+        .as_ref()
+        .filter(|_| !matches!(job.reason, Some(Reason::Completed | Reason::Cancelled)))
+}
+
 /// The state, and the reason for it unless that goes without saying.
 pub(crate) fn state(job: &Job) -> String {
-    match job.message.as_ref().filter(|_| !matches!(job.state, State::Succeeded | State::Cancelled))
-    {
+    match explanation(job) {
         Some(message) if job.reason == Some(Reason::Stopping) => message.clone(),
         Some(message) => format!("{}: {message}", job.state),
         None => job.state.to_string(),
@@ -159,16 +242,16 @@ pub(crate) fn outcome(job: &Job) -> String {
     if job.attempts.len() > 1 {
         ending += &format!(" on attempt {}", job.attempts.len());
     }
-    if let Some(ran) =
-        job.attempts.last().and_then(|last| Some(span(last.started_at?, last.finished_at)))
-    {
-        ending += &format!(" after {ran}");
+    if let Some(last) = job.attempts.last().filter(|last| last.started_at.is_some()) {
+        ending += &format!(" after {}", last.ran(SystemTime::now().into()).approximate());
+        if job.has_setup {
+            ending += &format!(" and {} of setup", last.setup.approximate());
+        }
     }
-    if let Some(message) = job.message.as_ref().filter(|_| job.state == State::Failed) {
+    if let Some(message) = explanation(job) {
         ending += &format!(": {message}");
     }
-    let details =
-        [Some(ending), Some(pairs(&job.progress.metrics, " ")), job.cost.as_ref().and_then(text)];
+    let details = [Some(ending), Some(headline(job, HEADLINE)), job.cost.as_ref().and_then(text)];
     details.into_iter().flatten().filter(|detail| !detail.is_empty()).collect::<Vec<_>>().join("; ")
 }
 

@@ -8,6 +8,8 @@
 pub mod api;
 pub mod config;
 pub mod document;
+mod gate;
+mod history;
 mod names;
 mod progress;
 pub mod protocol;
@@ -19,13 +21,16 @@ mod text;
 mod time;
 mod units;
 
-pub use names::{AttemptId, JobId, KindName, PoolName, Project};
-pub use progress::{Metric, Progress};
+pub use gate::{Gate, GateResult, Ranking};
+pub use history::{History, Series};
+pub use names::{AttemptId, JobId, KindName, MountName, PoolName, Project};
+pub use progress::{GpuUse, Metric, Progress};
 pub use reason::{Budget, Cause, Reason, exit};
 pub use record::{
-    Attempt, Cost, Job, Limits, Needs, Route, RouteReason, State, Times, exact_image,
+    Attempt, Cost, Job, Limits, Needs, Outputs, Route, RouteReason, State, Times, exact_image,
 };
 pub use resources::Resources;
-pub use spec::{Command, EnvName, JobSpec, Priority};
-pub use time::{Duration, Timestamp};
+pub use spec::{Combination, Command, Digest, EnvName, JobSpec, Priority};
+pub use text::printable;
+pub use time::{Day, Duration, Timestamp};
 pub use units::{Bytes, Cpus, GpuMemory};

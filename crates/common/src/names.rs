@@ -62,6 +62,11 @@ slug!(
     KindName, "kind"
 );
 
+slug!(
+    /// A volume, such as a data set, that the operator has named.
+    MountName, "mount"
+);
+
 impl Default for Project {
     fn default() -> Self {
         Self("default".into())

@@ -7,6 +7,8 @@ use std::fmt;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
+use crate::{Timestamp, printable};
+
 /// The latest value of everything a job has reported.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
@@ -17,6 +19,26 @@ pub struct Progress {
     pub total: Option<u64>,
     /// The last value of each metric.
     pub metrics: BTreeMap<String, Metric>,
+    /// When the last step will be done at the recent pace. Only while that can be told.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub estimated_finish: Option<Timestamp>,
+    /// The last reading of the job's GPUs, if there has been one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gpu: Option<GpuUse>,
+}
+
+/// A job's GPUs, as `nvidia-smi` sees them. Null means unknown, never idle.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct GpuUse {
+    /// How busy they are on average, in percent.
+    pub utilization: Option<u32>,
+    /// The memory in use on all of them.
+    pub memory_used_bytes: Option<u64>,
+    /// The memory that they have.
+    pub memory_total_bytes: Option<u64>,
+    /// What has gone wrong with one.
+    pub fault: Option<String>,
 }
 
 impl Progress {
@@ -24,6 +46,27 @@ impl Progress {
     pub const MAX_METRICS: usize = 64;
     /// The longest metric name, in bytes.
     pub const MAX_NAME: usize = 128;
+
+    pub(crate) fn is_a_metric_name(name: &str) -> bool {
+        name.len() <= Self::MAX_NAME && !name.contains(char::is_control)
+    }
+
+    /// The metric with this name, or else the only one whose name ends in `/` and this.
+    pub fn metric(&self, name: &str) -> Option<Metric> {
+        let is_short_for = |long: &str| long.strip_suffix(name).is_some_and(|it| it.ends_with('/'));
+        let mut found = self.metrics.iter().filter(|(long, _)| is_short_for(long));
+        let only = found.next().filter(|_| found.next().is_none()).map(|(_, value)| value);
+        self.metrics.get(name).or(only).copied()
+    }
+
+    /// All that a worker has gathered, within bounds. Job code can forge it.
+    pub fn tamed(self) -> Self {
+        let fault = |gpu: &GpuUse| gpu.fault.as_ref().map(|fault| printable(fault, 300));
+        let gpu = self.gpu.as_ref().map(|gpu| GpuUse { fault: fault(gpu), ..gpu.clone() });
+        let mut tamed = Self { gpu, ..Self::default() };
+        tamed.absorb(self);
+        tamed
+    }
 
     /// Takes what `report` has and keeps the rest. Returns whether all its metrics were in bounds.
     pub fn absorb(&mut self, report: Self) -> bool {
@@ -33,7 +76,7 @@ impl Progress {
         for (name, value) in report.metrics {
             let has_room =
                 self.metrics.len() < Self::MAX_METRICS || self.metrics.contains_key(&name);
-            if has_room && name.len() <= Self::MAX_NAME && !name.contains(char::is_control) {
+            if has_room && Self::is_a_metric_name(&name) {
                 self.metrics.insert(name, value);
             } else {
                 complete = false;

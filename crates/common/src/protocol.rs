@@ -3,13 +3,13 @@
 //! Workers live on in images, so version 1 only ever gains optional fields. Every call is a `POST`
 //! to `/worker/v1/attempts/{attempt}/{call}` with the attempt's token, and is safe to repeat.
 //! `410 Gone` means that the attempt is over or is another worker's; `507 Insufficient Storage`
-//! that the dispatcher is up but cannot store the log.
+//! that the dispatcher is up but its storage fails; `404` to `workdir` that the archive is gone.
 
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Cause, Command, Duration, Progress, Reason};
+use crate::{Bytes, Cause, Command, Duration, Outputs, Progress, Reason, printable};
 
 /// The start of every call's path.
 pub const PREFIX: &str = "/worker/v1/attempts";
@@ -20,6 +20,24 @@ pub const MAX_LOG_CHUNK: usize = 1 << 20;
 /// Set for every job: its id, its name, its project and the attempt's number.
 pub const JOB_VARIABLES: [&str; 4] =
     ["STOKER_JOB_ID", "STOKER_JOB_NAME", "STOKER_PROJECT", "STOKER_ATTEMPT"];
+
+/// The variable with the id of a job's sweep.
+pub const SWEEP_VARIABLE: &str = "STOKER_SWEEP_ID";
+/// The variable with the folder that a job's attempts share.
+pub const CHECKPOINT_VARIABLE: &str = "STOKER_CHECKPOINT_DIR";
+/// The variable with the folder that a project's jobs share.
+pub const CACHE_VARIABLE: &str = "STOKER_CACHE_DIR";
+/// The start of the name of each variable that says where a mount is.
+pub const MOUNT_VARIABLE: &str = "STOKER_MOUNT_";
+
+/// The folder that the CLI downloads outputs to. It is never sent or brought back itself.
+pub const DOWNLOADS: &str = "stoker-outputs";
+
+pub(crate) fn is_set_by_stoker(name: &str) -> bool {
+    JOB_VARIABLES.contains(&name)
+        || [SWEEP_VARIABLE, CHECKPOINT_VARIABLE, CACHE_VARIABLE].contains(&name)
+        || name.starts_with(MOUNT_VARIABLE)
+}
 
 /// The environment variables that an executor starts a worker with. They are not flags, because an
 /// old worker ignores a variable that it does not know.
@@ -38,6 +56,8 @@ pub mod setting {
     pub const RESULT_FILE: &str = "STOKER_WORKER_RESULT_FILE";
     /// Optional: if set, the end of standard input means that the dispatcher is gone for good.
     pub const TETHERED: &str = "STOKER_WORKER_TETHERED";
+    /// Optional: the job's GPUs, as `all` or as indexes or UUIDs with commas between.
+    pub const GPUS: &str = "STOKER_WORKER_GPUS";
 }
 
 /// The reply to `claim`. Only the first worker to ask gets it, so a command runs at most once per
@@ -48,10 +68,38 @@ pub struct Assignment {
     pub command: Command,
     /// Variables to add to the worker's own.
     pub env: BTreeMap<String, String>,
-    /// How long the command may run.
+    /// How long the workdir, `setup` and the command may take together.
     pub timeout: Duration,
     /// The lease and grace period.
     pub terms: Terms,
+    /// More variables, whose values are to be masked in the output.
+    #[serde(default)]
+    pub secrets: BTreeMap<String, String>,
+    /// Whether there is a workdir to fetch and to run in.
+    #[serde(default)]
+    pub has_workdir: bool,
+    /// What to run first.
+    pub setup: Option<Command>,
+    /// Globs of the files to send back.
+    #[serde(default)]
+    pub outputs: Vec<String>,
+    /// The most that they may come to.
+    #[serde(default)]
+    pub max_outputs: Bytes,
+    /// The metrics that gates and ranking go by, for which room is kept.
+    #[serde(default)]
+    pub judged: Vec<String>,
+    /// How long the job may be silent and idle.
+    pub stall: Option<Stall>,
+}
+
+/// How long a job may be silent and idle.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Stall {
+    /// Until it has reported progress or used a GPU.
+    pub at_first: Duration,
+    /// From then on.
+    pub later: Duration,
 }
 
 /// Fixed when an attempt is placed, so that both sides agree across a change of config.
@@ -61,13 +109,44 @@ pub struct Terms {
     pub lease: Duration,
     /// The time between SIGTERM and SIGKILL.
     pub grace: Duration,
+    /// The time after that for storing outputs. None for a job that has none.
+    #[serde(default)]
+    pub saving: Duration,
+}
+
+/// What a worker is doing.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Stage {
+    /// Fetching the workdir, or running `setup`.
+    Setup,
+    /// Running the command.
+    #[default]
+    Command,
+    /// Storing outputs.
+    Saving,
+}
+
+/// What a worker is doing, and the time that it has spent on other things than the command.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Timing {
+    /// What it is doing.
+    pub stage: Stage,
+    /// The time in [`Stage::Setup`].
+    pub setup: Duration,
+    /// The time in [`Stage::Saving`].
+    pub saving: Duration,
 }
 
 /// The body of `renew`.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Renewal {
     /// All that the job has reported so far.
     pub progress: Progress,
+    /// What the worker is doing.
+    #[serde(default)]
+    pub timing: Timing,
 }
 
 /// The reply to `renew`.
@@ -75,6 +154,17 @@ pub struct Renewal {
 pub struct Renewed {
     /// The job is to be stopped, with its grace period.
     pub stop: bool,
+    /// It is being stopped only to run again later, so its outputs are not wanted.
+    #[serde(default)]
+    pub resumes: bool,
+}
+
+/// The reply to `finish`.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Finished {
+    /// The job has succeeded, so its checkpoints are no longer needed.
+    #[serde(default)]
+    pub succeeded: bool,
 }
 
 /// The query of `log`, whose body is the bytes.
@@ -107,23 +197,39 @@ pub struct Report {
     /// All that the job reported.
     #[serde(default)]
     pub progress: Progress,
+    /// Where the time went.
+    #[serde(default)]
+    pub timing: Timing,
+    /// The output that shows why it failed.
+    #[serde(default)]
+    pub last_lines: Vec<String>,
+    /// What has been stored.
+    pub outputs: Option<Outputs>,
 }
 
 impl Report {
-    /// Job code can forge its own report, and the message ends up in terminals and events.
+    /// The most lines in `last_lines`.
+    pub const MAX_LINES: usize = 10;
+    /// The most characters in each.
+    pub const MAX_LINE: usize = 400;
+
+    /// Job code can forge its own report, and its words end up in terminals and events.
     pub fn tamed(mut self) -> Self {
-        self.cause.message =
-            self.cause.message.chars().filter(|c| !c.is_control()).take(500).collect();
+        self.cause.message = printable(&self.cause.message, 500);
+        self.last_lines.truncate(Self::MAX_LINES);
+        self.last_lines.iter_mut().for_each(|line| *line = printable(line, Self::MAX_LINE));
         let is_the_worker_s = matches!(
             self.cause.reason,
             Reason::Completed
-                | Reason::ExitCode
-                | Reason::CommandNotFound
                 | Reason::Timeout
+                | Reason::Stalled
+                | Reason::GpuLost
+                | Reason::WorkdirFailed
+                | Reason::OutputsFailed
                 | Reason::Evicted
                 | Reason::LeaseExpired
         );
-        if !is_the_worker_s {
+        if !is_the_worker_s && !self.cause.reason.is_a_bad_exit() {
             self.cause.reason = Reason::WorkerFailed;
         }
         self
@@ -132,6 +238,7 @@ impl Report {
 
 impl From<Cause> for Report {
     fn from(cause: Cause) -> Self {
-        Self { cause, exit_code: None, progress: Progress::default() }
+        let (exit_code, progress, timing, last_lines, outputs) = Default::default();
+        Self { cause, exit_code, progress, timing, last_lines, outputs }
     }
 }

@@ -7,9 +7,11 @@ use serde::{Deserialize, Serialize};
 
 /// Exit codes of `stoker run` and `stoker wait`, other than the job's own.
 pub mod exit {
+    /// The job's command succeeded, and a metric missed its gate.
+    pub const GATE: u8 = 122;
     /// The job, config or command line was refused.
     pub const INVALID: u8 = 123;
-    /// The job ran, or waited, for longer than it was allowed to.
+    /// The job stalled, or ran or waited for longer than it was allowed to.
     pub const TIMEOUT: u8 = 124;
     /// Stoker or the infrastructure failed.
     pub const INFRASTRUCTURE: u8 = 125;
@@ -37,6 +39,14 @@ pub enum Reason {
     ProviderError,
     /// The pool is paused, by an operator or after its nodes failed to boot.
     PoolPaused,
+    /// Its project holds as many GPUs as its `max_gpus` allows.
+    GpuQuota,
+    /// Its project has spent its `monthly_budget`.
+    OverBudget,
+    /// Its sweep runs as many jobs as its `parallel` allows.
+    ParallelLimit,
+    /// It gets the room of a job that has been told to stop.
+    MakingRoom,
     /// The job will be tried again after a pause.
     Backoff,
     /// The last attempt may still be running, so the next waits until it cannot be.
@@ -45,6 +55,10 @@ pub enum Reason {
     Launching,
     /// The namespace's quota has no room for the attempt yet.
     Quota,
+    /// The worker is fetching the workdir, or running `setup`.
+    SettingUp,
+    /// The command has ended, and the worker is storing its outputs.
+    SavingOutputs,
     /// The attempt has been told to stop.
     Stopping,
     /// The command exited with 0.
@@ -53,6 +67,30 @@ pub enum Reason {
     ExitCode,
     /// The job used more memory than it was given.
     OutOfMemory,
+    /// The job used more memory than its GPU has.
+    CudaOutOfMemory,
+    /// The job filled `/dev/shm`.
+    OutOfSharedMemory,
+    /// The job needs cuDNN, and its image has none.
+    CudnnMissing,
+    /// The job's CUDA does not work with the node's driver or card.
+    DriverMismatch,
+    /// The job failed or stalled after a GPU had stopped working.
+    GpuLost,
+    /// The job was silent and idle for longer than its `stall_timeout`.
+    Stalled,
+    /// The job's `setup` failed.
+    SetupFailed,
+    /// The workdir is gone from storage, or cannot be unpacked.
+    WorkdirFailed,
+    /// The command succeeded, and its outputs could not be stored.
+    OutputsFailed,
+    /// The command succeeded, and a metric missed its gate or was never reported.
+    GateMissed,
+    /// The attempt gave way to a job of higher priority.
+    Preempted,
+    /// A newer job was submitted in the same group.
+    Superseded,
     /// The command could not be started.
     CommandNotFound,
     /// The job ran for longer than its `timeout`.
@@ -97,11 +135,17 @@ pub enum Budget {
 }
 
 impl Reason {
-    /// The budget that an attempt ending this way draws on, or `None` if it is never retried.
+    /// The budget that an attempt ending this way draws on, or `None` if it draws on neither.
     pub fn budget(self) -> Option<Budget> {
         match self {
-            Self::ExitCode | Self::OutOfMemory => Some(Budget::Job),
+            Self::ExitCode
+            | Self::OutOfMemory
+            | Self::CudaOutOfMemory
+            | Self::OutOfSharedMemory
+            | Self::Stalled
+            | Self::SetupFailed => Some(Budget::Job),
             Self::NodeLost
+            | Self::GpuLost
             | Self::NodeBroken
             | Self::Evicted
             | Self::Lost
@@ -111,6 +155,21 @@ impl Reason {
             | Self::StartTimeout => Some(Budget::Infrastructure),
             _ => None,
         }
+    }
+
+    /// Whether this is a name for the job's own program exiting badly.
+    pub fn is_a_bad_exit(self) -> bool {
+        matches!(
+            self,
+            Self::ExitCode
+                | Self::OutOfMemory
+                | Self::CudaOutOfMemory
+                | Self::OutOfSharedMemory
+                | Self::CudnnMissing
+                | Self::DriverMismatch
+                | Self::SetupFailed
+                | Self::CommandNotFound
+        )
     }
 
     /// Attaches the sentence that a person reads.

@@ -11,11 +11,11 @@ use serde::de::IntoDeserializer;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    AttemptId, Bytes, Cause, Cpus, Duration, GpuMemory, JobId, KindName, PoolName, Progress,
-    Project, Reason, Resources, Timestamp, exit,
+    AttemptId, Bytes, Cause, Combination, Cpus, Digest, Duration, GateResult, GpuMemory, JobId,
+    KindName, MountName, PoolName, Progress, Project, Ranking, Reason, Resources, Timestamp, exit,
 };
 
-/// A job as it reads back. Its command and `env` are private and are never part of it.
+/// A job as it reads back. Its commands, `env` and secrets are private, and never part of it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Job {
     /// Unique to this dispatcher's store.
@@ -24,8 +24,17 @@ pub struct Job {
     pub name: String,
     /// The project it belongs to.
     pub project: Project,
-    /// The sweep it is part of. Always null in this release.
-    pub sweep: Option<String>,
+    /// The sweep it is part of.
+    pub sweep: Option<JobId>,
+    /// Its own values of the sweep's variables.
+    #[serde(default)]
+    pub matrix: Combination,
+    /// The most jobs of its sweep that run at once.
+    pub parallel: Option<u32>,
+    /// What its sweep is ranked by.
+    pub rank: Option<Ranking>,
+    /// The group in which a newer job supersedes it.
+    pub group: Option<String>,
     /// Its idempotency key.
     pub key: Option<String>,
     /// The job that `stoker retry` made this one from.
@@ -56,12 +65,28 @@ pub struct Job {
     pub limits: Limits,
     /// Free-form, for search.
     pub labels: BTreeMap<String, String>,
+    /// The archive of the folder that it runs in.
+    pub workdir: Option<Digest>,
+    /// Whether it has a `setup` command.
+    #[serde(default)]
+    pub has_setup: bool,
+    /// The globs of the files that it brings back.
+    #[serde(default)]
+    pub outputs: Vec<String>,
+    /// The volumes that it is given.
+    #[serde(default)]
+    pub mounts: Vec<MountName>,
+    /// The conditions on its final metrics.
+    #[serde(default)]
+    pub gates: Vec<GateResult>,
     /// Where it is in its life.
     pub state: State,
     /// Why it waits or why it ended.
     pub reason: Option<Reason>,
     /// The reason in words.
     pub message: Option<String>,
+    /// What to do about its failure.
+    pub hint: Option<String>,
     /// The command's exit code, once the job has ended; 128 + N for signal N.
     pub exit_code: Option<i32>,
     /// Every try, oldest first.
@@ -77,7 +102,7 @@ pub struct Job {
     /// Where its time has gone.
     #[serde(default)]
     pub times: Times,
-    /// What its ended attempts cost, where its pool has a price.
+    /// What its ended attempts cost, with the boots that they waited for, where its pool has a price.
     pub cost: Option<Cost>,
 }
 
@@ -92,6 +117,11 @@ impl Job {
         Some(exact_image(self.image.as_deref()?, self.image_digest.as_deref()))
     }
 
+    /// The latest attempt that brought outputs back.
+    pub fn attempt_with_outputs(&self) -> Option<&Attempt> {
+        self.attempts.iter().rev().find(|attempt| attempt.outputs.is_some())
+    }
+
     /// Sets `reason` and `message` together.
     pub fn set_cause(&mut self, cause: Option<Cause>) {
         (self.reason, self.message) = cause.map(|cause| (cause.reason, cause.message)).unzip();
@@ -101,9 +131,10 @@ impl Job {
     pub fn exit_status(&self) -> u8 {
         match self.reason {
             Some(Reason::Completed) => 0,
-            Some(Reason::Cancelled) => exit::CANCELLED,
-            Some(Reason::Timeout | Reason::QueueTimeout) => exit::TIMEOUT,
-            Some(Reason::ExitCode | Reason::OutOfMemory | Reason::CommandNotFound) => self
+            Some(Reason::Cancelled | Reason::Superseded) => exit::CANCELLED,
+            Some(Reason::Timeout | Reason::QueueTimeout | Reason::Stalled) => exit::TIMEOUT,
+            Some(Reason::GateMissed) => exit::GATE,
+            Some(reason) if reason.is_a_bad_exit() => self
                 .exit_code
                 .and_then(|code| code.try_into().ok())
                 .filter(|&code| code != 0)
@@ -132,8 +163,14 @@ pub struct Times {
     pub pull_s: f64,
     /// Starting its pod and worker.
     pub start_s: f64,
+    /// Fetching its workdir and running its `setup`.
+    #[serde(default)]
+    pub setup_s: f64,
     /// Running its command.
     pub run_s: f64,
+    /// Storing its outputs.
+    #[serde(default)]
+    pub save_s: f64,
 }
 
 /// Where a job is in its life.
@@ -204,8 +241,17 @@ pub struct Limits {
     pub timeout: Duration,
     /// How long the job may wait for each attempt.
     pub queue_timeout: Option<Duration>,
+    /// How long it may be silent and idle.
+    #[serde(default = "Limits::usual_stall_timeout")]
+    pub stall_timeout: Duration,
     /// How often its own failures are retried.
     pub retries: u32,
+}
+
+impl Limits {
+    pub(crate) fn usual_stall_timeout() -> Duration {
+        Duration::minutes(30)
+    }
 }
 
 /// Why a job went to its pool.
@@ -231,6 +277,8 @@ pub enum RouteReason {
     Pool,
     /// Another pool of its kind, because its own could not get nodes.
     Fallback,
+    /// The next pool of its kind with larger cards, because it ran out of GPU memory.
+    CudaOutOfMemory,
     /// A rule from a later release.
     #[serde(other)]
     #[schemars(skip)]
@@ -256,8 +304,14 @@ pub struct Attempt {
     /// When the node was known to have the image. On a warm node, that is `placed_at`.
     #[serde(default)]
     pub pulled_at: Option<Timestamp>,
-    /// When its command started.
+    /// When its worker took it up.
     pub started_at: Option<Timestamp>,
+    /// How much of the time since went on its workdir and `setup`.
+    #[serde(default)]
+    pub setup: Duration,
+    /// How much went on storing its outputs.
+    #[serde(default)]
+    pub saving: Duration,
     /// When it ended.
     pub finished_at: Option<Timestamp>,
     /// Why it ended.
@@ -266,6 +320,35 @@ pub struct Attempt {
     pub message: Option<String>,
     /// The command's exit code; 128 + N for signal N.
     pub exit_code: Option<i32>,
+    /// If it failed, the lines of its output that show why.
+    #[serde(default)]
+    pub last_lines: Vec<String>,
+    /// What it brought back.
+    pub outputs: Option<Outputs>,
+}
+
+impl Attempt {
+    /// How long its command has run.
+    pub fn ran(&self, now: Timestamp) -> Duration {
+        let ended = self.finished_at.unwrap_or(now);
+        ended.since(self.started_at.unwrap_or(ended)) - self.setup - self.saving
+    }
+}
+
+/// The files that an attempt brought back.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Outputs {
+    /// How many.
+    pub files: u64,
+    /// Their size in all.
+    pub bytes: u64,
+}
+
+impl fmt::Display for Outputs {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let plural = if self.files == 1 { "" } else { "s" };
+        write!(f, "{} file{plural}, {}", self.files, Bytes(self.bytes).rounded())
+    }
 }
 
 /// An amount of money.

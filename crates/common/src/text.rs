@@ -49,6 +49,35 @@ pub(crate) fn or_empty<'de, T: Default + Deserialize<'de>, D: Deserializer<'de>>
     Option::deserialize(deserializer).map(Option::unwrap_or_default)
 }
 
+/// Reads a list, or a single item without its brackets.
+pub(crate) fn one_or_many<'de, T: Deserialize<'de>, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<Vec<T>, D::Error> {
+    struct Items<T>(PhantomData<T>);
+
+    impl<'de, T: Deserialize<'de>> Visitor<'de> for Items<T> {
+        type Value = Vec<T>;
+
+        fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+            f.write_str("a list, like `[a, b]`")
+        }
+
+        fn visit_str<E: de::Error>(self, item: &str) -> Result<Vec<T>, E> {
+            T::deserialize(de::value::StrDeserializer::new(item)).map(|item| vec![item])
+        }
+
+        fn visit_unit<E: de::Error>(self) -> Result<Vec<T>, E> {
+            Ok(Vec::new())
+        }
+
+        fn visit_seq<A: de::SeqAccess<'de>>(self, items: A) -> Result<Vec<T>, A::Error> {
+            Vec::deserialize(de::value::SeqAccessDeserializer::new(items))
+        }
+    }
+
+    deserializer.deserialize_any(Items(PhantomData))
+}
+
 /// Implements `Serialize`, `Deserialize` and `JsonSchema` through `Display` and `FromStr`.
 macro_rules! written_as_text {
     ($name:ident, $schema:tt) => {
@@ -101,4 +130,9 @@ pub(crate) fn scale(number: &str, unit: u64) -> Option<u64> {
 pub(crate) fn thousandths(value: u64) -> String {
     let text = format!("{}.{:03}", value / 1000, value % 1000);
     text.trim_end_matches('0').trim_end_matches('.').to_owned()
+}
+
+/// At most `limit` characters of a job's text, with nothing that a terminal would act on.
+pub fn printable(text: &str, limit: usize) -> String {
+    text.chars().filter(|c| !c.is_control()).take(limit).collect()
 }

@@ -51,6 +51,21 @@ impl Duration {
         std::time::Duration::from_millis(self.0)
     }
 
+    /// The length in seconds.
+    pub fn as_seconds(self) -> f64 {
+        self.0 as f64 / 1000.0
+    }
+
+    /// The length in hours.
+    pub fn as_hours(self) -> f64 {
+        self.0 as f64 / HOUR as f64
+    }
+
+    /// That many seconds, within what can be written.
+    pub fn from_seconds(count: f64) -> Self {
+        Self((count * 1000.0).round() as u64).min(Self::MAX)
+    }
+
     /// Drops the detail that a person would not read: `850ms`, `12s`, `3m20s`, `2h5m`.
     pub fn approximate(self) -> Self {
         let grain = match self.0 {
@@ -67,6 +82,21 @@ impl Add for Duration {
 
     fn add(self, other: Self) -> Self {
         Self(self.0 + other.0)
+    }
+}
+
+impl Sub for Duration {
+    type Output = Self;
+
+    /// No less than none.
+    fn sub(self, other: Self) -> Self {
+        Self(self.0.saturating_sub(other.0))
+    }
+}
+
+impl From<std::time::Duration> for Duration {
+    fn from(duration: std::time::Duration) -> Self {
+        Self(duration.as_millis() as u64)
     }
 }
 
@@ -187,6 +217,56 @@ impl fmt::Display for Timestamp {
 
 written_as_text!(Timestamp, {"type": "string", "format": "date-time"});
 
+/// A day in UTC, written like `2027-01-31`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Day(u64);
+
+impl Day {
+    /// The day that an instant is in.
+    pub fn of(time: Timestamp) -> Self {
+        Self(time.0 / DAY)
+    }
+
+    /// Its first instant.
+    pub fn start(self) -> Timestamp {
+        Timestamp(self.0 * DAY)
+    }
+
+    /// The day after.
+    pub fn next(self) -> Self {
+        Self(self.0 + 1)
+    }
+
+    /// The days of its month.
+    pub fn month(self) -> std::ops::Range<Self> {
+        let date = self.date();
+        let first = self.0 - (date.day() as u64 - 1);
+        Self(first)..Self(first + date.days_in_month() as u64)
+    }
+
+    fn date(self) -> jiff::civil::Date {
+        let time = jiff::Timestamp::from_second((self.0 * (DAY / SECOND)) as i64);
+        jiff::tz::Offset::UTC.to_datetime(time.unwrap_or(jiff::Timestamp::MAX)).date()
+    }
+}
+
+impl FromStr for Day {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let start = format!("{text}T00:00:00Z").parse();
+        start.map(Self::of).map_err(|_| "not a day; write it like `2027-01-31`".to_owned())
+    }
+}
+
+impl fmt::Display for Day {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        self.date().fmt(f)
+    }
+}
+
+written_as_text!(Day, {"type": "string", "format": "date"});
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -204,6 +284,12 @@ mod tests {
         for text in ["", "1h30", "01:30:00", "-5m", "h", "1 fortnight", "99999d"] {
             assert!(text.parse::<Duration>().is_err(), "{text}");
         }
+    }
+
+    #[test]
+    fn a_month_ends_where_the_calendar_says() {
+        let month = "2028-02-29".parse::<Day>().unwrap().month();
+        assert_eq!(format!("{} {}", month.start, month.end), "2028-02-01 2028-03-01");
     }
 
     #[test]

@@ -54,6 +54,13 @@ impl Bytes {
         Self(self.0 / MI * MI)
     }
 
+    /// A file's size for a person to read, such as `14.2Ki`.
+    pub fn rounded(self) -> String {
+        let units = [("Ti", TI), ("Gi", GI), ("Mi", MI), ("Ki", KI)];
+        let (name, size) = units.into_iter().find(|&(_, size)| self.0 >= size).unwrap_or(("B", 1));
+        format!("{}{name}", thousandths((self.0 as f64 * 10.0 / size as f64) as u64 * 100))
+    }
+
     /// The amount for a person to read, such as `43.2Gi`.
     pub fn approximate(self) -> String {
         match self.0 {

@@ -38,7 +38,7 @@ impl DataDir {
                 Ok(()) => {
                     let folder =
                         Self { root: root.canonicalize().map_err(unusable())?, _lock: lock };
-                    for part in [folder.store(), folder.objects(), folder.attempts()] {
+                    for part in [folder.store(), folder.attempts()] {
                         create_private(&part).map_err(unusable())?;
                     }
                     return Ok(folder);
@@ -65,6 +65,14 @@ impl DataDir {
 
     pub(crate) fn attempts(&self) -> PathBuf {
         self.root.join("attempts")
+    }
+
+    pub(crate) fn checkpoints(&self) -> PathBuf {
+        self.root.join("checkpoints")
+    }
+
+    pub(crate) fn caches(&self) -> PathBuf {
+        self.root.join("caches")
     }
 
     pub(crate) fn provider_lock(&self, pool: &PoolName) -> PathBuf {
@@ -128,6 +136,6 @@ impl DataDir {
     }
 }
 
-fn create_private(path: &Path) -> io::Result<()> {
+pub(crate) fn create_private(path: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(path)
 }

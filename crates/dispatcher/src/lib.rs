@@ -7,14 +7,15 @@
 
 mod announce;
 mod api;
+mod assignment;
 mod data_dir;
 mod engine;
 mod executor;
-mod logs;
 mod metrics;
 mod nats;
 mod provider;
 mod registry;
+mod storage;
 mod store;
 mod vault;
 mod words;
@@ -37,7 +38,8 @@ pub use executor::{check, run_locally};
 
 use data_dir::DataDir;
 use engine::{Engine, Handle};
-use logs::Logs;
+use storage::logs::Logs;
+use storage::retention::Janitor;
 use store::Store;
 use vault::Vault;
 
@@ -113,7 +115,10 @@ impl Dispatcher {
             &data_dir.encryption_key(config.encryption_key.as_ref(), stored_meta.is_none())?,
         )?);
         let meta = vault.vouch_for(stored_meta)?;
-        let logs = Arc::new(Logs::open(&data_dir.objects())?);
+        assignment::check_secrets(&config)?;
+        let objects = storage::open(&config.storage, &data_dir.objects()).await?;
+        let logs = Arc::new(Logs::new(objects.clone()));
+        let files = Arc::new(storage::Files::new(objects, config.storage.clone()));
         let nats = config.nats.as_ref().map(nats::Settings::resolve).transpose()?;
 
         let kinds: BTreeSet<_> = config.pools.values().map(|pool| pool.executor).collect();
@@ -124,8 +129,14 @@ impl Dispatcher {
         };
         let config = Arc::new(config);
         let instance = meta.instance.clone();
-        let (mut engine, handle) =
-            Engine::new(config.clone(), store.clone(), vault.clone(), logs.clone(), meta)?;
+        let (mut engine, handle) = Engine::new(
+            config.clone(),
+            store.clone(),
+            vault.clone(),
+            logs.clone(),
+            files.clone(),
+            meta,
+        )?;
 
         let (mut adapters, mut providers) = (JoinSet::new(), Vec::new());
         for kind in kinds {
@@ -175,7 +186,14 @@ impl Dispatcher {
             logs: logs.clone(),
             vault,
             admin: api::AdminToken::new(&token),
+            local: assignment::LocalFolders {
+                checkpoints: data_dir.checkpoints(),
+                caches: data_dir.caches(),
+                are_temporary: worker.tethered,
+            },
         };
+        let checkpoints = data_dir.checkpoints();
+        adapters.spawn(Janitor { files, store: store.clone(), checkpoints }.run());
         adapters.spawn(logs.clone().store_tails_regularly());
         adapters.spawn(api::serve(listener, state));
         if let Some(settings) = nats {

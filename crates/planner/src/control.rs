@@ -68,10 +68,17 @@ impl Planner {
                 (record.hold, record.exit, record.freed_at) = (None, None, now);
                 restart_boot(record, now);
             }
-            Control::Check if record.life >= Life::Checked && record.exit.is_none() => {
-                (record.life, record.step) = (Life::Allocatable, None);
-            }
-            Control::Resume | Control::Check => {}
+            Control::Check => self.check_again(name),
+            Control::Resume => {}
+        }
+    }
+
+    /// The node takes no job until it has passed its pool's check once more.
+    pub(crate) fn check_again(&mut self, name: &str) {
+        let is_up =
+            |record: &&mut NodeRecord| record.life >= Life::Checked && record.exit.is_none();
+        if let Some(record) = self.roster.get_mut(name).filter(is_up) {
+            (record.life, record.step) = (Life::Allocatable, None);
         }
     }
 }

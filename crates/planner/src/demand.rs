@@ -7,15 +7,13 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
 use stoker_common::config::Pool;
-use stoker_common::{Cause, Duration, JobId, Needs, PoolName, Reason, Resources, Timestamp};
+use stoker_common::{Cause, JobId, Needs, PoolName, Reason, Resources, Timestamp};
 
 use crate::blockage::cannot_get_nodes;
 use crate::queue::Class;
 use crate::roster::{Life, NodeRecord, Purchase};
-use crate::{FaultKind, Node, Planner, routing, share};
-
-/// How long the pod of an attempt that has ended is expected to take to go.
-const LEAVING: Duration = Duration::minutes(2);
+use crate::turns::Turns;
+use crate::{FaultKind, Node, Planner, placement, routing, share};
 
 /// Room that a pool has, or soon will.
 struct Prospect {
@@ -40,31 +38,71 @@ impl Planner {
     pub(crate) fn forecast(&mut self, now: Timestamp) -> bool {
         self.bound.clear();
         let (mut outlook, mut may_place) = (Outlook::new(), false);
-        let mut heads = self.queue.heads();
-        while let Some((rank, class)) = heads.pop_first() {
+        let (mut tally, mut turns) = (self.tally.clone(), Turns::of(&self.queue));
+        while let Some((rank, class)) = turns.next(&self.config, &tally) {
+            // A job that has fallen back comes up again in its new pool.
             if !self.bound.contains_key(&rank.id) {
-                let node = match self.provide(&class, &mut outlook, now) {
-                    Ok(node) => node,
-                    Err(Blocked::Stuck(cause)) => {
-                        let Some(node) = self.fall_back(rank.id, &cause, &mut outlook, now) else {
-                            self.queue.set_wait(&class, cause);
-                            continue;
-                        };
-                        may_place = true;
-                        node
-                    }
-                    Err(Blocked::Waiting(cause)) => {
-                        cause.into_iter().for_each(|cause| self.queue.set_wait(&class, cause));
-                        continue;
-                    }
-                };
-                may_place |= self.recall(&node);
-                self.bound.insert(rank.id, node);
+                if let Some(cause) = self.limit(&tally, &class) {
+                    self.queue.set_wait(&class, cause);
+                    continue;
+                }
+                match self.find_room(rank.id, &class, &mut outlook, now) {
+                    Some(has_changed_things) => may_place |= has_changed_things,
+                    None => continue,
+                }
+                tally.serve(&class);
             }
-            heads.extend(self.queue.after(&class, rank).map(|next| (next, class)));
+            turns.go_on(&self.queue, rank, class);
         }
         self.keep_floors(now);
         may_place
+    }
+
+    /// Gives a job something to wait for, if it can, and says whether placement could now do more.
+    fn find_room(
+        &mut self,
+        id: JobId,
+        class: &Class,
+        outlook: &mut Outlook,
+        now: Timestamp,
+    ) -> Option<bool> {
+        if self.imminent_room(id).is_some() {
+            return Some(false);
+        }
+        let (node, has_moved) = match self.provide(class, outlook, now) {
+            Ok(node) => (node, false),
+            Err(Blocked::Stuck(cause)) => match self.fall_back(id, &cause, outlook, now) {
+                Some(node) => (node, true),
+                None => return self.last_resort(id, class, Some(cause), true, now),
+            },
+            Err(Blocked::Waiting(cause)) => {
+                let is_lasting = cause.as_ref().is_none_or(placement::lacks_room);
+                return self.last_resort(id, class, cause, is_lasting, now);
+            }
+        };
+        let is_recalled = self.recall(&node);
+        self.bound.insert(id, node);
+        if self.config.pools.get(&class.pool).is_some_and(|pool| pool.preempt) {
+            self.holds.retain(|hold| hold.job != id);
+        }
+        Some(has_moved || is_recalled)
+    }
+
+    /// No node is to be had. If that will last, jobs of lower priority may have to give way.
+    fn last_resort(
+        &mut self,
+        id: JobId,
+        class: &Class,
+        cause: Option<Cause>,
+        is_lasting: bool,
+        now: Timestamp,
+    ) -> Option<bool> {
+        let is_full = self.queue.wait(class).is_some_and(placement::lacks_room);
+        if is_full && is_lasting && self.preempt_for(id, now) {
+            return Some(true);
+        }
+        cause.into_iter().for_each(|cause| self.queue.set_wait(class, cause));
+        None
     }
 
     pub(crate) fn keep_floors(&mut self, now: Timestamp) {
@@ -123,7 +161,7 @@ impl Planner {
             let prospect = match node {
                 // It takes no job until all that it runs has ended and it has been checked.
                 Some(_) if record.life < Life::Ready && self.fleet.is_loaded(node_name) => None,
-                Some(node) if record.ready_at.is_some() => self.room_on(node, record, name, now),
+                Some(node) if record.ready_at.is_some() => self.room_on(node, name, now),
                 // It is likely to be what was asked for, which the provider will soon confirm.
                 _ if !record.is_owned() && asked_at.is_some_and(|at| at <= record.since) => None,
                 // Nothing says that a node which nobody asked for will ever come up.
@@ -141,21 +179,12 @@ impl Planner {
         found.into_iter().map(|(_, prospect)| prospect).collect()
     }
 
-    fn room_on(
-        &self,
-        node: &Node,
-        record: &NodeRecord,
-        pool: &PoolName,
-        now: Timestamp,
-    ) -> Option<Prospect> {
+    fn room_on(&self, node: &Node, pool: &PoolName, now: Timestamp) -> Option<Prospect> {
         let max = self.config.pools.get(pool)?.max;
         let is_usable = node.obstacle(pool).is_none()
             && self.fleet.has_room_for_an_attempt(node)
             && max.is_none_or(|max| self.fleet.is_within(pool, max, node));
-        let is_clearing = node.leaving != Resources::default()
-            && !self.alarm.has_come(record.freed_at + LEAVING, now);
-        let other = if is_clearing { node.other - node.leaving } else { node.other };
-        let held = self.holds.get(&node.name).copied().unwrap_or_default();
+        let (other, held) = (self.lasting_others(node, now), self.held_on(&node.name));
         is_usable.then(|| Prospect {
             name: node.name.clone(),
             size: Node { allocatable: node.allocatable, other, ..Node::default() },

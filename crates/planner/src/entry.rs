@@ -2,9 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 use stoker_common::config::Config;
-use stoker_common::protocol::{Report, Terms};
+use stoker_common::protocol::{self, Report, Terms};
 use stoker_common::{Attempt, AttemptId, Cause, Duration, Job, Reason, Timestamp};
 
+use crate::pace::Pace;
 use crate::{Action, Effect, Stage};
 
 /// Time for a killed job to be gone, and for two clocks to have run at different rates.
@@ -13,6 +14,8 @@ const FENCE_MARGIN: Duration = Duration::seconds(2);
 const STOP_MARGIN: Duration = Duration::seconds(30);
 /// A worker that is running calls at once, so a GPU is not kept for a whole `start_timeout`.
 const CONNECT_LIMIT: Duration = Duration::minutes(2);
+/// A kubelet says why it has evicted a pod only once the worker has gone.
+const INQUEST_LIMIT: Duration = Duration::seconds(15);
 
 /// A job and its place in the planner. This is a stored format.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -22,6 +25,9 @@ pub struct Entry {
     /// Its public record.
     pub job: Job,
     pub(crate) phase: Phase,
+    /// It has had its one try on larger cards.
+    #[serde(default)]
+    pub(crate) has_moved_up: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -59,9 +65,15 @@ pub(crate) struct Running {
     pub(crate) times_out: Timestamp,
     pub(crate) stop: Option<Stop>,
     pub(crate) disruption: Option<Cause>,
+    #[serde(default)]
+    pub(crate) stage: protocol::Stage,
+    /// Its worker has said that something stopped it, and when. Only the executor can say what.
+    pub(crate) farewell: Option<(Timestamp, Box<Report>)>,
+    #[serde(skip)]
+    pub(crate) pace: Pace,
 }
 
-/// Stoker's own decision to end a job. No attempt follows one.
+/// Stoker's own decision to end an attempt. Only after a preemption does another follow.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Stop {
     pub(crate) cause: Cause,
@@ -96,11 +108,13 @@ pub struct Standing {
     pub terms: Terms,
     /// Whether it is to stop the job.
     pub stop: bool,
+    /// Whether the job is then to run again.
+    pub resumes: bool,
 }
 
 impl Entry {
     pub(crate) fn new(number: u64, job: Job, now: Timestamp) -> Self {
-        Self { number, job, phase: Phase::Queued { since: now } }
+        Self { number, job, phase: Phase::Queued { since: now }, has_moved_up: false }
     }
 
     /// The standing of `worker`, if `attempt` is running and is that worker's.
@@ -109,7 +123,9 @@ impl Entry {
             Phase::Running(running)
                 if self.job.last_attempt() == Some(attempt) && running.worker == worker =>
             {
-                Some(Standing { terms: running.terms, stop: running.stop.is_some() })
+                let reason = running.stop.as_ref().map(|stop| stop.cause.reason);
+                let resumes = reason == Some(Reason::Preempted);
+                Some(Standing { terms: running.terms, stop: reason.is_some(), resumes })
             }
             _ => None,
         }
@@ -117,6 +133,18 @@ impl Entry {
 
     pub(crate) fn is_in_queue(&self) -> bool {
         matches!(self.phase, Phase::Queued { .. })
+    }
+
+    pub(crate) fn is_stopping(&self) -> bool {
+        matches!(&self.phase, Phase::Running(running) if running.stop.is_some())
+    }
+
+    /// Whether stopping its attempt would free the room any sooner.
+    pub(crate) fn can_be_stopped(&self) -> bool {
+        match &self.phase {
+            Phase::Running(it) => it.stop.is_none() && it.stage != protocol::Stage::Saving,
+            phase => matches!(phase, Phase::Launching(_)),
+        }
     }
 
     /// The attempt that holds resources now.
@@ -197,10 +225,14 @@ impl Entry {
                     )),
                 }
             }
+            Phase::Running(Running { farewell: Some((since, _)), .. }) => {
+                Some((*since + INQUEST_LIMIT, Reason::Evicted))
+            }
             Phase::Running(running) => {
                 let next = match &running.stop {
                     Some(stop) => {
-                        (stop.since + running.terms.grace + STOP_MARGIN, Reason::Stopping)
+                        let Terms { grace, saving, .. } = running.terms;
+                        (stop.since + grace + saving + STOP_MARGIN, Reason::Stopping)
                     }
                     None => (running.times_out, Reason::Timeout),
                 };

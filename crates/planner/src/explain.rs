@@ -6,7 +6,7 @@ use stoker_common::{Cause, Job, JobId, Reason, State};
 use crate::blockage::cannot_get_nodes;
 use crate::queue::Class;
 use crate::roster::{Life, NodeRecord};
-use crate::{Entry, Planner, times};
+use crate::{Entry, Past, Planner, times};
 
 impl Planner {
     /// An unfinished job's record now: with its latest progress, and why it waits.
@@ -18,7 +18,7 @@ impl Planner {
     }
 
     /// An unfinished job, its place in the queue, and what each node means for it.
-    pub fn explain(&self, id: JobId) -> Option<Explanation> {
+    pub fn explain(&self, id: JobId, past: &Past) -> Option<Explanation> {
         let queued = self.jobs.get(&id).filter(|entry| entry.is_in_queue());
         let mut nodes = Vec::new();
         if let Some(class) = queued.map(|entry| Class::of(&entry.job))
@@ -36,7 +36,8 @@ impl Planner {
         }
         Some(Explanation {
             job: self.job(id)?,
-            position: queued.map(|entry| self.queue.position(entry)),
+            position: queued.map(|it| self.position(it, &self.queue.of_pool(&it.job.pool))),
+            estimate: self.estimate(self.jobs.get(&id)?, past),
             nodes,
         })
     }
@@ -54,6 +55,10 @@ impl Planner {
     pub(crate) fn wait_of(&self, entry: &Entry) -> Option<Cause> {
         if !entry.is_in_queue() {
             return None;
+        }
+        if let Some(hold) = self.imminent_room(entry.job.id) {
+            let message = format!("waiting for jobs that are stopping to leave {}", hold.node);
+            return Some(Reason::MakingRoom.because(message));
         }
         let pool = &entry.job.pool;
         let Some((node, record)) = self.awaited_node(entry.job.id) else {

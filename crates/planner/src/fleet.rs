@@ -104,6 +104,11 @@ impl Fleet {
         self.loads.get(node).into_iter().flat_map(|load| load.jobs.iter().copied())
     }
 
+    /// Every job that has a live attempt.
+    pub(crate) fn jobs(&self) -> impl Iterator<Item = JobId> {
+        self.loads.values().flat_map(|load| load.jobs.iter().copied())
+    }
+
     pub(crate) fn is_loaded(&self, node: &str) -> bool {
         self.loads.contains_key(node)
     }

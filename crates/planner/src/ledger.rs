@@ -1,5 +1,6 @@
 //! What the planner stores about each pool: pauses, setbacks, and what its nodes have taught it.
 
+use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
 use serde::{Deserialize, Serialize};
@@ -7,7 +8,8 @@ use stoker_common::api::{NodeFailure, PausedBy};
 use stoker_common::config::Pool;
 use stoker_common::{Cause, Duration, PoolName, Resources, Timestamp};
 
-use crate::{Announcement, Planner};
+use crate::meters::Meter;
+use crate::{Announcement, Planner, past};
 
 const FIRST_BACKOFF: Duration = Duration::seconds(30);
 const LONGEST_BACKOFF: Duration = Duration::minutes(10);
@@ -35,6 +37,8 @@ pub struct PoolRecord {
     /// How long the last few nodes took from being asked for to being warm.
     boots: Vec<Duration>,
     pub(crate) announcements: Vec<Announcement>,
+    /// By machine, or by name for a node that the pool did not buy.
+    pub(crate) meters: BTreeMap<String, Meter>,
 }
 
 /// The provider's last refusal to add nodes.
@@ -76,6 +80,10 @@ impl PoolRecord {
 
     pub(crate) fn note_boot(&mut self, took: Duration) {
         push_keeping(&mut self.boots, took, BOOTS_KEPT);
+    }
+
+    pub(crate) fn usual_boot(&self) -> Option<Duration> {
+        past::median(&self.boots)
     }
 
     /// How long before they are needed nodes are asked for: the slowest recent boot, and a quarter.

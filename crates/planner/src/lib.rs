@@ -1,29 +1,40 @@
 //! Decides what runs where. It does no I/O, starts no task and reads no clock.
 //!
-//! [`route`] picks a job's pool when it is submitted. [`Planner::step`] then takes what has
+//! [`admit`] picks a job's pool when it is submitted. [`Planner::step`] then takes what has
 //! happened and the time, and returns a [`Plan`]: what to commit, and what to do once that is
 //! durable. The planner knows no executor or provider by name, only what each can do.
 //!
 //! This crate's Rust API is internal to Stoker and may change in any release.
 
+mod accounts;
 mod alarm;
 mod blockage;
 mod boot;
 mod chores;
 mod control;
 mod demand;
+mod ending;
 mod entry;
+mod estimate;
 mod explain;
 mod fleet;
+mod grants;
+mod hints;
 mod images;
+mod index;
 mod ledger;
 mod lifecycle;
 mod machines;
 mod messages;
+mod meters;
+mod pace;
+mod past;
 mod placement;
 mod provision;
 mod queue;
+mod rehearsal;
 mod release;
+mod room;
 mod roster;
 mod routing;
 mod saving;
@@ -31,20 +42,26 @@ mod schedule;
 mod share;
 mod status;
 mod supply;
+mod tally;
 mod times;
+mod turns;
 mod warm;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::mem::take;
 use std::sync::Arc;
 
 use stoker_common::config::Config;
-use stoker_common::{AttemptId, JobId, PoolName, Reason, Resources, Timestamp};
+use stoker_common::{AttemptId, Day, JobId, PoolName, Project, Reason, Timestamp};
 
+pub use accounts::{Account, Book};
 pub use chores::{Chore, Task, Work};
 pub use entry::{Entry, Standing};
 pub use fleet::Node;
+pub use grants::admit;
 pub use ledger::PoolRecord;
 pub use messages::{Action, Effect, Input, Notice, Plan, Stage, Status};
+pub use past::Past;
 pub use provision::{Fault, FaultKind, Identity, Listing, Machine, MachineState, Order};
 pub use roster::NodeRecord;
 pub use routing::{record, route, route_announcement};
@@ -54,10 +71,11 @@ pub use warm::Announcement;
 
 use alarm::Alarm;
 use fleet::Fleet;
-use queue::Queue;
+use queue::{Class, Queue};
 
-/// A job that falls back, or a node that is recalled, calls for another round of placement.
-const ROUNDS: usize = 4;
+/// A job that falls back or gives way, or a node that is recalled, calls for another round of
+/// placement.
+const ROUNDS: usize = 8;
 
 /// Every unfinished job and every known node.
 pub struct Planner {
@@ -67,15 +85,20 @@ pub struct Planner {
     /// When it started, or the clock last jumped.
     awake_since: Timestamp,
     jobs: BTreeMap<JobId, Entry>,
-    // The next three are indexes over `jobs`, kept in step by `insert` and `remove`.
+    // The next six are indexes over `jobs`, kept in step by `insert` and `remove`.
     queue: Queue,
     fleet: Fleet,
     deadlines: BTreeSet<(Timestamp, JobId)>,
+    tally: tally::Tally,
+    stopping: BTreeSet<JobId>,
+    groups: BTreeMap<(Project, String), BTreeSet<JobId>>,
 
     roster: BTreeMap<String, NodeRecord>,
     ledgers: BTreeMap<PoolName, PoolRecord>,
     /// Those two as they were last committed.
     saved: Stored,
+    /// What each project has been charged in the month that starts on that day.
+    spent: BTreeMap<(Day, Project), f64>,
 
     // These are found again after a restart.
     supplies: BTreeMap<PoolName, supply::Supply>,
@@ -87,8 +110,9 @@ pub struct Planner {
     cordon_failures: BTreeMap<String, String>,
 
     // These are worked out anew whenever the planner settles.
-    /// Room kept on nodes for jobs that have waited long.
-    holds: BTreeMap<String, Resources>,
+    holds: Vec<room::Hold>,
+    /// The projects that may start nothing, with why.
+    overspent: BTreeMap<Project, String>,
     /// The node that each of the next few queued jobs can count on.
     bound: BTreeMap<JobId, String>,
     release_times: BTreeMap<String, Timestamp>,
@@ -102,7 +126,7 @@ pub struct Planner {
 impl Planner {
     /// Takes up where the last commit left off. The first step's plan adopts what was running.
     pub fn new(config: Arc<Config>, mut stored: Stored, now: Timestamp) -> Self {
-        let unfinished = std::mem::take(&mut stored.jobs);
+        let (mut unfinished, spent) = (take(&mut stored.jobs), take(&mut stored.spent));
         let mut planner = Self {
             now,
             awake_since: now,
@@ -110,6 +134,10 @@ impl Planner {
             queue: Queue::default(),
             fleet: Fleet::default(),
             deadlines: BTreeSet::new(),
+            tally: tally::Tally::default(),
+            stopping: BTreeSet::new(),
+            groups: BTreeMap::new(),
+            spent: BTreeMap::new(),
             roster: BTreeMap::new(),
             ledgers: BTreeMap::new(),
             saved: stored,
@@ -119,7 +147,8 @@ impl Planner {
             timers: warm::Timer::all(&config, now),
             told: chores::Told::default(),
             cordon_failures: BTreeMap::new(),
-            holds: BTreeMap::new(),
+            holds: Vec::new(),
+            overspent: BTreeMap::new(),
             bound: BTreeMap::new(),
             release_times: BTreeMap::new(),
             alarm: Alarm::default(),
@@ -127,7 +156,12 @@ impl Planner {
             plan: Plan::default(),
             config: config.clone(),
         };
+        planner.count_against_budgets(&spent);
+        unfinished.sort_by_key(|entry| entry.live_attempt().map(|attempt| attempt.placed_at));
         for mut entry in unfinished {
+            if entry.live_attempt().is_some() {
+                planner.tally.note_turn(&Class::of(&entry.job));
+            }
             entry.restart_clocks(now);
             planner.plan.effects.extend(entry.effects_to_resume());
             planner.insert(entry);
@@ -152,7 +186,7 @@ impl Planner {
         if self.unsettled || self.alarm.time().is_some_and(|time| time <= now) {
             self.settle(now);
         }
-        let mut plan = std::mem::take(&mut self.plan);
+        let mut plan = take(&mut self.plan);
         plan.events.iter_mut().for_each(|job| self.say_why_it_waits(job));
         plan
     }
@@ -163,6 +197,7 @@ impl Planner {
         self.time_boots(now);
         self.follow_timers(now);
         self.move_announcements(now);
+        self.check_budgets(now);
         for _ in 0..ROUNDS {
             self.place(now);
             if !self.forecast(now) {
@@ -175,6 +210,7 @@ impl Planner {
         self.pull_images(now);
         self.give_orders(now);
         self.hand_out_chores();
+        self.read_meters(now);
         self.save();
         self.unsettled = false;
     }
@@ -202,18 +238,22 @@ impl Planner {
                 {
                     self.resolved(image.clone(), Some(digest.clone()));
                 }
+                self.supersede(&job, now);
                 let entry = Entry::new(number, *job, now);
                 self.plan.events.push(entry.job.clone());
                 self.plan.changed.insert(entry.job.id, entry.clone());
                 self.insert(entry);
             }
-            Input::Cancel(id) => self.change(id, now, |job| job.cancel()),
+            Input::Cancel(id) => {
+                let cause = Reason::Cancelled.because("cancelled on request");
+                self.change(id, now, |job| job.halt(cause));
+            }
             Input::Claim { attempt, worker } => {
                 self.note_running(attempt, now);
                 self.change(attempt.job, now, |job| job.claim(attempt, worker))
             }
-            Input::Renew { attempt, worker, progress } => {
-                self.change(attempt.job, now, |job| job.renew(attempt, &worker, progress));
+            Input::Renew { attempt, worker, renewal } => {
+                self.change(attempt.job, now, |job| job.renew(attempt, &worker, renewal));
             }
             Input::Finish { attempt, worker, report } => {
                 self.change(attempt.job, now, |job| job.finish(attempt, &worker, report));
@@ -259,65 +299,5 @@ impl Planner {
         if let Some((node, image)) = cold {
             self.image_arrived(&node, &image, now);
         }
-    }
-
-    /// Runs one transition on a job, if it is unfinished, and brings the indexes up to date.
-    fn change(
-        &mut self,
-        id: JobId,
-        now: Timestamp,
-        transition: impl FnOnce(&mut lifecycle::Change),
-    ) {
-        let Some(mut entry) = self.remove(id) else { return };
-        let was = std::mem::discriminant(&entry.phase);
-        let node = entry.live_attempt().and_then(|attempt| attempt.node.clone());
-        transition(&mut lifecycle::Change {
-            booting_since: self.booting_since(id).filter(|_| entry.is_in_queue()),
-            entry: &mut entry,
-            config: &self.config,
-            fleet: &self.fleet,
-            plan: &mut self.plan,
-            now,
-        });
-        self.unsettled |= was != std::mem::discriminant(&entry.phase);
-        if let (Some(node), None, Some(ended)) =
-            (node, entry.live_attempt(), entry.job.attempts.last())
-        {
-            if let Some(record) = self.roster.get_mut(&node) {
-                record.freed_at = now;
-            }
-            if let (Some(Reason::NodeBroken), Some(message)) = (ended.reason, &ended.message) {
-                self.quarantine(&node, &format!("failed job {id}: {message}"), now);
-            }
-        }
-        if !entry.job.state.is_final() {
-            self.insert(entry);
-        }
-    }
-
-    fn insert(&mut self, entry: Entry) {
-        if entry.is_in_queue() {
-            self.queue.add(&entry);
-        }
-        if let Some(attempt) = entry.live_attempt() {
-            self.fleet.hold(entry.job.id, attempt);
-        }
-        self.deadlines
-            .extend(entry.deadline(&self.config).map(|deadline| (deadline, entry.job.id)));
-        self.jobs.insert(entry.job.id, entry);
-    }
-
-    fn remove(&mut self, id: JobId) -> Option<Entry> {
-        let entry = self.jobs.remove(&id)?;
-        if entry.is_in_queue() {
-            self.queue.remove(&entry);
-        }
-        if let Some(attempt) = entry.live_attempt() {
-            self.fleet.release(id, attempt);
-        }
-        if let Some(deadline) = entry.deadline(&self.config) {
-            self.deadlines.remove(&(deadline, id));
-        }
-        Some(entry)
     }
 }

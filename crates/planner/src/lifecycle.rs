@@ -8,15 +8,16 @@
 
 use stoker_common::api::ProgressUpdate;
 use stoker_common::config::Config;
-use stoker_common::protocol::{Report, Terms};
+use stoker_common::protocol::{self, Renewal, Report, Terms, Timing};
 use stoker_common::{
-    Attempt, AttemptId, Budget, Cause, Cost, Duration, PoolName, Progress, Reason, Resources,
-    Route, RouteReason, State, Timestamp,
+    Attempt, AttemptId, Cause, Duration, PoolName, Progress, Reason, Resources, Route, RouteReason,
+    State, Timestamp,
 };
 
 use crate::entry::{Entry, Launching, Phase, Running, Stop};
 use crate::fleet::Fleet;
-use crate::{Action, Plan, Stage, Status, share, times};
+use crate::pace::Pace;
+use crate::{Action, Plan, Stage, Status, times};
 
 /// One job, and all that a transition may read and write.
 pub(crate) struct Change<'a> {
@@ -42,9 +43,14 @@ impl Change<'_> {
     pub(crate) fn start(&mut self, Seat { node, resources, boot, has_image }: Seat) {
         let Phase::Queued { since: queued_since } = self.entry.phase else { return };
         self.booting_since = None;
-        let terms = Terms { lease: self.config.attempts.lease, grace: self.config.attempts.grace };
+        let (job, attempts) = (&mut self.entry.job, self.config.attempts);
+        let grace = self.config.pools.get(&job.pool).and_then(|pool| pool.grace);
+        let terms = Terms {
+            lease: attempts.lease,
+            grace: grace.unwrap_or(attempts.grace),
+            saving: if job.outputs.is_empty() { Duration::ZERO } else { attempts.output_timeout },
+        };
         let cause = Reason::Launching.because(format!("placed on {node}"));
-        let job = &mut self.entry.job;
         job.progress = Progress::default();
         job.attempts.push(Attempt {
             number: job.attempts.last().map_or(1, |last| last.number + 1),
@@ -55,10 +61,14 @@ impl Change<'_> {
             boot: boot.1.since(boot.0.max(queued_since)),
             pulled_at: has_image.then_some(self.now),
             started_at: None,
+            setup: Duration::ZERO,
+            saving: Duration::ZERO,
             finished_at: None,
             reason: None,
             message: None,
             exit_code: None,
+            last_lines: Vec::new(),
+            outputs: None,
         });
         let launching = Launching {
             terms,
@@ -103,28 +113,81 @@ impl Change<'_> {
             attempt.started_at = Some(self.now);
         }
         let times_out = self.now + job.limits.timeout;
-        let running =
-            Running { terms, worker, heard: self.now, times_out, stop: None, disruption: None };
-        self.enter(Phase::Running(running), State::Running, None);
+        let has_setup = job.has_setup || job.workdir.is_some();
+        let stage = if has_setup { protocol::Stage::Setup } else { protocol::Stage::Command };
+        let (stop, disruption, farewell, pace) = (None, None, None, Pace::default());
+        let running = Running {
+            terms,
+            worker,
+            heard: self.now,
+            times_out,
+            stop,
+            disruption,
+            stage,
+            farewell,
+            pace,
+        };
+        self.enter(Phase::Running(running), State::Running, cause_of(stage));
     }
 
-    pub(crate) fn renew(&mut self, attempt: AttemptId, worker: &str, progress: Progress) {
-        if self.entry.standing(attempt, worker).is_some()
-            && let Phase::Running(running) = &mut self.entry.phase
-        {
-            running.heard = self.now;
-            self.absorb(progress);
+    pub(crate) fn renew(&mut self, attempt: AttemptId, worker: &str, renewal: Renewal) {
+        if self.entry.standing(attempt, worker).is_none() {
+            return;
+        }
+        self.note_timing(renewal.timing);
+        self.absorb(renewal.progress);
+        let Phase::Running(running) = &mut self.entry.phase else { return };
+        running.heard = self.now;
+        if renewal.timing.stage > running.stage {
+            running.stage = renewal.timing.stage;
+            if running.stop.is_none() {
+                self.entry.job.set_cause(cause_of(running.stage));
+            }
+            self.store();
         }
     }
 
     pub(crate) fn finish(&mut self, attempt: AttemptId, worker: &str, report: Report) {
-        if self.entry.standing(attempt, worker).is_some() {
-            self.end_attempt(report, self.now);
+        if self.entry.standing(attempt, worker).is_none() {
+            return;
         }
+        let pool = self.config.pools.get(&self.entry.job.pool);
+        match &mut self.entry.phase {
+            Phase::Running(Running { stop: None, disruption: None, farewell, .. })
+                if report.cause.reason == Reason::Evicted
+                    && pool.is_some_and(|pool| pool.executor.uses_images()) =>
+            {
+                farewell.get_or_insert((self.now, Box::new(report)));
+                self.store();
+            }
+            _ => self.end_attempt(report, self.now),
+        }
+    }
+
+    /// Ends an attempt whose worker has taken its leave, with `cause` if that says who sent it away.
+    /// Returns whether it was such an attempt.
+    fn close_inquest(&mut self, cause: Option<&Cause>) -> bool {
+        let Phase::Running(running) = &mut self.entry.phase else { return false };
+        let Some((_, mut report)) = running.farewell.take() else { return false };
+        if let Some(cause) =
+            cause.filter(|it| matches!(it.reason, Reason::Evicted | Reason::NodeLost))
+        {
+            report.cause = cause.clone();
+        }
+        self.end_attempt(*report, self.now);
+        true
     }
 
     pub(crate) fn observe(&mut self, attempt: AttemptId, status: Status) {
         if self.entry.job.last_attempt() != Some(attempt) || self.entry.live_attempt().is_none() {
+            return;
+        }
+        let cause = match &status {
+            Status::Starting(..) => None,
+            Status::Disrupted(cause) | Status::Vanished(cause) => Some(cause),
+            Status::Ended(report) => Some(&report.cause),
+        };
+        if cause.is_some() && self.close_inquest(cause) {
             return;
         }
         match (status, &mut self.entry.phase) {
@@ -159,12 +222,12 @@ impl Change<'_> {
             (Status::Disrupted(cause) | Status::Vanished(cause), _) => {
                 self.end_attempt(cause.into(), self.now)
             }
-            (Status::Ended(report), _) => self.end_attempt(report, self.now),
+            (Status::Ended(report), _) => self.end_attempt(*report, self.now),
         }
     }
 
-    pub(crate) fn cancel(&mut self) {
-        let cause = Reason::Cancelled.because("cancelled on request");
+    /// Ends the job, or with [`Reason::Preempted`] its attempt.
+    pub(crate) fn halt(&mut self, cause: Cause) {
         match self.entry.phase {
             Phase::Running(_) => self.stop(cause),
             Phase::Launching(_) => self.end_attempt(cause.into(), self.now),
@@ -175,6 +238,9 @@ impl Change<'_> {
     /// `wait` is why the job is still in the queue, if it is.
     pub(crate) fn deadline_passed(&mut self, wait: Option<Cause>) {
         let Some((_, reason)) = self.entry.next_expiry(self.config) else { return };
+        if self.close_inquest(None) {
+            return;
+        }
         let limits = self.entry.job.limits;
         let last_news = wait
             .map(|wait| wait.message)
@@ -205,107 +271,52 @@ impl Change<'_> {
             Reason::Unschedulable => format!("its node had no room for it after all{last_news}"),
             _ => format!("did not start in time{last_news}"),
         });
-        match self.entry.live_attempt() {
-            Some(_) => self.end_attempt(cause.into(), self.now),
-            None => self.end_job(cause, None),
+        match &self.entry.phase {
+            // A worker that has not answered a stop may not have heard it.
+            Phase::Running(running) => self.end_attempt(cause.into(), running.fenced_at()),
+            Phase::Launching(_) => self.end_attempt(cause.into(), self.now),
+            _ => self.end_job(cause, None),
         }
     }
 
     fn stop(&mut self, cause: Cause) {
-        if let Phase::Running(Running { stop: stop @ None, .. }) = &mut self.entry.phase {
-            self.entry
-                .job
-                .set_cause(Some(Reason::Stopping.because(format!("stopping: {}", cause.message))));
-            *stop = Some(Stop { cause, since: self.now });
-            self.store();
-            self.act(Action::Stop);
-        }
-    }
-
-    fn absorb(&mut self, report: Progress) {
-        let job = &mut self.entry.job;
-        let before = job.progress.clone();
-        job.progress.absorb(report);
-        if let Some(attempt) = job.attempts.last().filter(|_| job.progress != before) {
-            let (project, progress) = (job.project.clone(), job.progress.clone());
-            self.plan.progress.push(ProgressUpdate {
-                id: job.id,
-                project,
-                attempt: attempt.number,
-                progress,
-            });
-        }
-    }
-
-    /// Ends the live attempt, and retries no sooner than `safe_at` if a budget allows.
-    fn end_attempt(&mut self, report: Report, safe_at: Timestamp) {
-        let cause = match &self.entry.phase {
-            Phase::Running(running) => running.overriding_cause(&report).cloned(),
-            _ => None,
-        }
-        .unwrap_or(report.cause);
-        self.absorb(report.progress);
-        self.act(Action::Release);
-        if let Some(attempt) = self.entry.job.attempts.last_mut() {
-            attempt.finished_at = Some(self.now);
-            attempt.exit_code = report.exit_code;
-            (attempt.reason, attempt.message) = (Some(cause.reason), Some(cause.message.clone()));
-            if let Some(amount) =
-                self.config.pools.get(&attempt.pool).and_then(|pool| share::cost(pool, attempt))
-            {
-                let nothing = || Cost { amount: 0.0, currency: self.config.currency.clone() };
-                self.entry.job.cost.get_or_insert_with(nothing).amount += amount;
+        let Phase::Running(running) = &mut self.entry.phase else { return };
+        let stopping = Reason::Stopping.because(format!("stopping: {}", cause.message));
+        match &mut running.stop {
+            // It has been told already, and now it is not to come back.
+            Some(stop) if stop.cause.reason == Reason::Preempted => stop.cause = cause,
+            Some(_) => return,
+            None => {
+                running.stop = Some(Stop { cause, since: self.now });
+                self.act(Action::Stop);
             }
         }
-        match cause.reason.budget().and_then(|budget| self.backoff(budget)) {
-            Some(backoff) => self.pause(&cause, self.now + backoff, safe_at),
-            None => self.end_job(cause, report.exit_code),
+        self.entry.job.set_cause(Some(stopping));
+        self.store();
+    }
+
+    pub(crate) fn note_timing(&mut self, timing: Timing) {
+        let Some(attempt) = self.entry.job.attempts.last_mut() else { return };
+        let so_far = self.now.since(attempt.started_at.unwrap_or(self.now));
+        attempt.setup = attempt.setup.max(timing.setup.min(so_far));
+        attempt.saving = attempt.saving.max(timing.saving).min(so_far - attempt.setup);
+    }
+
+    /// A worker sends all that it has each time.
+    pub(crate) fn absorb(&mut self, report: Progress) {
+        let (job, mut progress) = (&mut self.entry.job, report.tamed());
+        if let Phase::Running(running) = &mut self.entry.phase {
+            progress.estimated_finish = running.pace.finish(&job.progress, &progress, self.now);
+        }
+        if let Some(attempt) = job.attempts.last().filter(|_| job.progress != progress) {
+            job.progress = progress.clone();
+            let (id, project, sweep) = (job.id, job.project.clone(), job.sweep);
+            let update = ProgressUpdate { id, project, sweep, attempt: attempt.number, progress };
+            self.plan.progress.push(update);
         }
     }
 
-    /// How long to wait before the next attempt, or `None` if `budget` is spent.
-    fn backoff(&self, budget: Budget) -> Option<Duration> {
-        let allowed = match budget {
-            Budget::Job => self.entry.job.limits.retries,
-            Budget::Infrastructure => self.config.attempts.infrastructure_retries,
-        };
-        let attempts = self.entry.job.attempts.iter();
-        let failures = attempts
-            .filter(|attempt| attempt.reason.and_then(Reason::budget) == Some(budget))
-            .count();
-        (failures <= allowed as usize)
-            .then(|| Duration::seconds(1 << failures.saturating_sub(1).min(6)))
-    }
-
-    fn pause(&mut self, cause: &Cause, backoff_ends: Timestamp, safe_at: Timestamp) {
-        let until = backoff_ends.max(safe_at);
-        let (number, failure) = (self.entry.job.attempts.len(), &cause.message);
-        let cause = if safe_at > backoff_ends {
-            Reason::Fencing.because(format!(
-                "attempt {number} was lost ({failure}); retrying at {until}, when it cannot still \
-                 be running"
-            ))
-        } else {
-            Reason::Backoff.because(format!(
-                "attempt {number} failed ({failure}); retrying after {}",
-                until.since(self.now)
-            ))
-        };
-        self.enter(Phase::Paused { until }, State::Queued, Some(cause));
-    }
-
-    fn end_job(&mut self, cause: Cause, exit_code: Option<i32>) {
-        let state = match cause.reason {
-            Reason::Completed => State::Succeeded,
-            Reason::Cancelled => State::Cancelled,
-            _ => State::Failed,
-        };
-        self.entry.job.exit_code = exit_code;
-        self.entry.job.finished_at = Some(self.now);
-        self.enter(Phase::Done, state, Some(cause));
-    }
-
-    fn enter(&mut self, phase: Phase, state: State, cause: Option<Cause>) {
+    pub(crate) fn enter(&mut self, phase: Phase, state: State, cause: Option<Cause>) {
         self.entry.phase = phase;
         self.entry.job.state = state;
         self.entry.job.set_cause(cause);
@@ -313,12 +324,20 @@ impl Change<'_> {
         self.plan.events.push(self.entry.job.clone());
     }
 
-    fn store(&mut self) {
+    pub(crate) fn store(&mut self) {
         self.entry.job.times = times::of(&self.entry.job, self.booting_since, self.now);
         self.plan.changed.insert(self.entry.job.id, self.entry.clone());
     }
 
-    fn act(&mut self, action: Action) {
+    pub(crate) fn act(&mut self, action: Action) {
         self.plan.effects.extend(self.entry.effect(action));
+    }
+}
+
+fn cause_of(stage: protocol::Stage) -> Option<Cause> {
+    match stage {
+        protocol::Stage::Setup => Some(Reason::SettingUp.because("setting up")),
+        protocol::Stage::Command => None,
+        protocol::Stage::Saving => Some(Reason::SavingOutputs.because("storing its outputs")),
     }
 }

@@ -4,10 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 use stoker_common::api::{Control, NodeFailure, NodeState, ProgressUpdate};
-use stoker_common::protocol::{Report, Terms};
-use stoker_common::{AttemptId, Cause, Job, JobId, PoolName, Progress, Project, Timestamp};
+use stoker_common::protocol::{Renewal, Report, Terms};
+use stoker_common::{AttemptId, Cause, Job, JobId, PoolName, Project, Timestamp};
 
-use crate::{Announcement, Chore, Entry, Fault, Listing, Node, NodeRecord, Order, PoolRecord};
+use crate::{
+    Announcement, Book, Chore, Entry, Fault, Listing, Node, NodeRecord, Order, PoolRecord,
+};
 
 /// Something that has happened. Any of these but `Submit` may arrive twice or late.
 #[derive(Clone, Debug)]
@@ -34,8 +36,8 @@ pub enum Input {
         attempt: AttemptId,
         /// The id that it claimed with.
         worker: String,
-        /// All that the job has reported.
-        progress: Progress,
+        /// What it is doing, and all that the job has reported.
+        renewal: Renewal,
     },
     /// A worker's job has ended, with every process that it started.
     Finish {
@@ -128,9 +130,16 @@ pub enum Status {
     /// Something other than Stoker is stopping it. However it ends, that is the cause.
     Disrupted(Cause),
     /// It has ended, and none of its processes is left.
-    Ended(Report),
+    Ended(Box<Report>),
     /// The executor has lost sight of it, and its processes may still be running.
     Vanished(Cause),
+}
+
+impl Status {
+    /// For an ending that the worker has not reported.
+    pub fn ended(cause: Cause) -> Self {
+        Self::Ended(Box::new(cause.into()))
+    }
 }
 
 /// What an attempt that has not started is waiting for. Each has its own deadline.
@@ -160,6 +169,8 @@ pub struct Plan {
     pub nodes: BTreeMap<String, Option<NodeRecord>>,
     /// The pools to store.
     pub pools: BTreeMap<PoolName, PoolRecord>,
+    /// What to add to the stored accounts.
+    pub spent: Book,
     /// Progress to pass on. Not stored.
     pub progress: Vec<ProgressUpdate>,
     /// What to do, in order, once the rest is durable.

@@ -1,5 +1,5 @@
-//! Gives queued jobs to nodes: by priority, then age, letting a job that fits pass one that does
-//! not, until that one has waited long enough to have room held for it.
+//! Gives queued jobs to nodes in their turn, letting a job that fits pass one that does not,
+//! until that one has waited long enough to have room held for it.
 
 use std::cmp::Reverse;
 
@@ -10,6 +10,9 @@ use stoker_common::{Budget, Cause, Reason, Resources, Timestamp};
 use crate::entry::Phase;
 use crate::lifecycle::Seat;
 use crate::queue::Class;
+use crate::room::Hold;
+use crate::tally::Tally;
+use crate::turns::Turns;
 use crate::{Entry, Node, Planner, routing, share};
 
 /// What one node means for one class of jobs.
@@ -39,34 +42,58 @@ pub(crate) enum Fit {
     Held,
 }
 
-enum Verdict {
+pub(crate) enum Verdict {
     Place(Seat),
-    Wait { cause: Cause, hold: Option<(String, Resources)> },
+    Wait { cause: Cause, hold: Option<Hold> },
 }
 
 impl Planner {
     pub(crate) fn place(&mut self, now: Timestamp) {
+        // A start changes whose turn it is, and so whom a hold keeps out.
+        while self.go_round(now) && !self.holds.is_empty() {}
+    }
+
+    /// Returns whether any job was started.
+    fn go_round(&mut self, now: Timestamp) -> bool {
+        let mut has_started = false;
         self.holds.clear();
-        let mut heads = self.queue.heads();
-        while let Some((rank, class)) = heads.pop_first() {
+        self.queue.prune();
+        // It also counts the jobs whose room is about to be free.
+        let (mut tally, mut turns) = (self.tally.clone(), Turns::of(&self.queue));
+        while let Some((rank, class)) = turns.next(&self.config, &tally) {
             let Some(entry) = self.jobs.get(&rank.id) else { continue };
-            match self.judge(entry, &class, now) {
+            match self.judge(entry, &class, &tally, now) {
                 Verdict::Place(seat) => {
                     self.change(rank.id, now, |job| job.start(seat));
-                    heads.extend(self.queue.head(&class).map(|next| (next, class)));
+                    self.tally.note_turn(&class);
+                    has_started = true;
                 }
                 Verdict::Wait { cause, hold } => {
+                    let soon = lacks_room(&cause).then(|| self.room_for(&entry.job, now)).flatten();
+                    let must_wait = soon.is_none();
+                    self.holds.extend(soon.or(hold));
                     self.queue.set_wait(&class, cause);
-                    if let Some((node, takes)) = hold {
-                        let held = self.holds.entry(node).or_default();
-                        *held = *held + takes;
+                    if must_wait {
+                        continue;
                     }
                 }
             }
+            tally.serve(&class);
+            turns.go_on(&self.queue, rank, class);
         }
+        has_started
     }
 
-    fn judge(&self, entry: &Entry, class: &Class, now: Timestamp) -> Verdict {
+    pub(crate) fn judge(
+        &self,
+        entry: &Entry,
+        class: &Class,
+        tally: &Tally,
+        now: Timestamp,
+    ) -> Verdict {
+        if let Some(cause) = self.limit(tally, class) {
+            return Verdict::Wait { cause, hold: None };
+        }
         let pool = match self.open_pool(class) {
             Ok(pool) => pool,
             Err(cause) => return Verdict::Wait { cause, hold: None },
@@ -112,9 +139,9 @@ impl Planner {
         });
         let hold = draining
             .min_by_key(|(lack, ..)| (lack.gpus, lack.memory, lack.cpus))
-            .map(|(_, node, takes)| (node.name.clone(), takes));
+            .map(|(_, node, takes)| Hold::new(&entry.job, node, takes, false));
         Verdict::Wait {
-            cause: wait_cause(class, pool, &fits, hold.as_ref().map(|(node, _)| node.as_str())),
+            cause: wait_cause(class, pool, &fits, hold.as_ref().map(|hold| hold.node.as_str())),
             hold,
         }
     }
@@ -158,7 +185,7 @@ impl Planner {
         self.fleet.nodes_of(&class.pool).map(move |node| {
             let takes = share::on_node(class.needs, pool, node);
             let free = node.allocatable - node.other - self.fleet.allocated(node);
-            let unheld = free - self.holds.get(&node.name).copied().unwrap_or_default();
+            let unheld = free - self.held_on(&node.name);
             let fit = match self.obstacle(&class.pool, &node.name) {
                 Some(obstacle) => Fit::Unavailable(obstacle),
                 None if !takes.fits_in(node.allocatable) => Fit::TooSmall { takes },
@@ -178,6 +205,11 @@ impl Planner {
             (node, fit)
         })
     }
+}
+
+/// Whether a job waits only for other jobs to end.
+pub(crate) fn lacks_room(cause: &Cause) -> bool {
+    matches!(cause.reason, Reason::PoolFull | Reason::NodeHeld)
 }
 
 /// Why a pool has no nodes, if its selector could be to blame.

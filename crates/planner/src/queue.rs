@@ -1,4 +1,4 @@
-//! Queued jobs, grouped by pool and size.
+//! Queued jobs, grouped by pool, project and size.
 //!
 //! If the first job of a class does not fit, none of it does. So placement looks at one job per
 //! class, however long the queue is.
@@ -7,30 +7,34 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound::{Excluded, Unbounded};
 
-use stoker_common::{Cause, Job, JobId, KindName, Needs, PoolName, RouteReason};
+use stoker_common::{Cause, Job, JobId, KindName, Needs, PoolName, Project, RouteReason};
 
 use crate::Entry;
 
-/// Jobs that any node would treat alike.
+/// Jobs that any node, and any limit, would treat alike.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Class {
     pub(crate) pool: PoolName,
     pub(crate) needs: Needs,
     /// The kind whose other pools they may fall back to. `None` if they name their pool.
     pub(crate) kind: Option<KindName>,
+    pub(crate) project: Project,
+    /// Their sweep, if it limits how many run at once, with that limit.
+    pub(crate) sweep: Option<(JobId, u32)>,
 }
 
 impl Class {
     pub(crate) fn of(job: &Job) -> Self {
         let kind = (job.route.reason != RouteReason::Pool).then(|| job.kind.clone());
-        Self { pool: job.pool.clone(), needs: job.needs, kind }
+        let (project, sweep) = (job.project.clone(), job.sweep.zip(job.parallel));
+        Self { pool: job.pool.clone(), needs: job.needs, kind, project, sweep }
     }
 }
 
 /// Sorts by priority, then age. A retried job keeps its age.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Rank {
-    priority: Reverse<i32>,
+    pub(crate) priority: Reverse<i32>,
     number: u64,
     pub(crate) id: JobId,
 }
@@ -41,7 +45,7 @@ impl Rank {
     }
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct Line {
     ranks: BTreeSet<Rank>,
     /// Why the last placement left these jobs here.
@@ -59,19 +63,29 @@ impl Queue {
     }
 
     pub(crate) fn remove(&mut self, entry: &Entry) {
-        if let Some(line) = self.lines.get_mut(&Class::of(&entry.job)) {
-            line.ranks.remove(&Rank::of(entry));
+        self.take(&Class::of(&entry.job), Rank::of(entry));
+    }
+
+    pub(crate) fn take(&mut self, class: &Class, rank: Rank) {
+        if let Some(line) = self.lines.get_mut(class) {
+            line.ranks.remove(&rank);
         }
     }
 
-    /// Drops the classes that have emptied, and returns the first job of each other.
-    pub(crate) fn heads(&mut self) -> BTreeMap<Rank, Class> {
+    /// Drops the classes that have emptied.
+    pub(crate) fn prune(&mut self) {
         self.lines.retain(|_, line| !line.ranks.is_empty());
-        self.lines.keys().filter_map(|class| Some((self.head(class)?, class.clone()))).collect()
     }
 
-    pub(crate) fn head(&self, class: &Class) -> Option<Rank> {
-        self.lines.get(class)?.ranks.first().copied()
+    /// The first job of each class.
+    pub(crate) fn heads(&self) -> impl Iterator<Item = (Rank, &Class)> {
+        self.lines.iter().filter_map(|(class, line)| Some((*line.ranks.first()?, class)))
+    }
+
+    /// A copy of one pool's part.
+    pub(crate) fn of_pool(&self, pool: &PoolName) -> Self {
+        let lines = self.lines.iter().filter(|(class, _)| class.pool == *pool);
+        Self { lines: lines.map(|(class, line)| (class.clone(), line.clone())).collect() }
     }
 
     pub(crate) fn after(&self, class: &Class, rank: Rank) -> Option<Rank> {
@@ -86,11 +100,5 @@ impl Queue {
         if let Some(line) = self.lines.get_mut(class) {
             line.wait = Some(wait);
         }
-    }
-
-    /// A queued job's place in its pool, from 1.
-    pub(crate) fn position(&self, entry: &Entry) -> usize {
-        let ahead = self.lines.iter().filter(|(class, _)| class.pool == entry.job.pool);
-        1 + ahead.map(|(_, line)| line.ranks.range(..Rank::of(entry)).count()).sum::<usize>()
     }
 }

@@ -6,7 +6,7 @@ use stoker_common::config::Pool;
 use stoker_common::{Duration, PoolName, Reason, Timestamp};
 
 use crate::roster::{Exit, Life, NodeRecord};
-use crate::{Notice, Planner};
+use crate::{Notice, Planner, meters};
 
 const DEFAULT_IDLE_TIMEOUT: Duration = Duration::minutes(5);
 /// The least time that a cordon, a look at the pods and a call to the provider take.
@@ -93,10 +93,9 @@ impl Planner {
 fn release_time(record: &NodeRecord, pool: &Pool, now: Timestamp) -> Timestamp {
     let earliest = now.max(record.freed_at + pool.idle_timeout.unwrap_or(DEFAULT_IDLE_TIMEOUT));
     let (Some(price), Some(purchase)) = (pool.price, &record.purchase) else { return earliest };
-    let increment = price.increment.millis().max(1);
-    let used = earliest.since(purchase.billed_from).millis();
-    let paid = Duration::from_millis(used.next_multiple_of(increment)).max(price.minimum);
+    let paid = meters::billed(price, earliest.since(purchase.billed_from));
     // Leaving a moment too late costs a whole increment, so a longer one gets more margin.
-    let margin = Duration::from_millis(increment / 30).max(LEAST_MARGIN).min(price.increment);
+    let margin = Duration::from_millis(price.increment.millis() / 30);
+    let margin = margin.max(LEAST_MARGIN).min(price.increment);
     earliest.max(purchase.billed_from + paid - margin)
 }

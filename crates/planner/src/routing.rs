@@ -4,8 +4,8 @@ use stoker_common::api::{Resolved, WarmRequest};
 use stoker_common::config::{Config, Kind, Pool};
 use stoker_common::document::{Invalid, ensure, nearest};
 use stoker_common::{
-    Duration, Job, JobId, JobSpec, KindName, Limits, Needs, PoolName, Progress, Project, Route,
-    RouteReason, State, Times, Timestamp,
+    Combination, Duration, GateResult, Job, JobId, JobSpec, KindName, Limits, Needs, PoolName,
+    Progress, Project, Route, RouteReason, State, Times, Timestamp,
 };
 
 use crate::{Announcement, share};
@@ -68,6 +68,7 @@ pub fn route(config: &Config, spec: &JobSpec) -> Result<Resolved, Invalid> {
         limits: Limits {
             timeout: spec.timeout.unwrap_or(DEFAULT_TIMEOUT),
             queue_timeout: spec.queue_timeout,
+            stall_timeout: spec.stall_timeout.unwrap_or(config.attempts.stall_timeout),
             retries: spec.retries.unwrap_or(0),
         },
     })
@@ -156,11 +157,17 @@ pub fn record(
 ) -> Job {
     let Resolved { name, model, kind, pool, image, route, needs, priority, limits, resources: _ } =
         resolved;
+    let unjudged = |gate| GateResult { gate, value: None, passed: None };
     Job {
         id,
         name,
         project,
         sweep: None,
+        matrix: Combination::new(),
+        parallel: spec.parallel,
+        rank: (spec.rank.clone())
+            .or_else(|| spec.gates.first().filter(|_| !spec.matrix.is_empty())?.ranking()),
+        group: spec.group.clone(),
         key: spec.key.clone(),
         retry_of: None,
         model,
@@ -174,9 +181,15 @@ pub fn record(
         priority,
         limits,
         labels: spec.labels.clone(),
+        workdir: spec.workdir.as_ref().and_then(|digest| digest.parse().ok()),
+        has_setup: spec.setup.is_some(),
+        outputs: spec.outputs.clone(),
+        mounts: spec.mounts.clone(),
+        gates: spec.gates.iter().cloned().map(unjudged).collect(),
         state: State::Queued,
         reason: None,
         message: None,
+        hint: None,
         exit_code: None,
         attempts: Vec::new(),
         progress: Progress::default(),

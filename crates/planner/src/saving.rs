@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use stoker_common::{PoolName, Reason, Timestamp};
 
 use crate::roster::{Hold, Life};
-use crate::{Entry, NodeRecord, Notice, Planner, PoolRecord};
+use crate::{Book, Entry, NodeRecord, Notice, Planner, PoolRecord};
 
 /// What the last commit left.
 #[derive(Debug, Default)]
@@ -16,6 +16,8 @@ pub struct Stored {
     pub nodes: BTreeMap<String, NodeRecord>,
     /// Every pool that has had a record.
     pub pools: BTreeMap<PoolName, PoolRecord>,
+    /// This month's accounts.
+    pub spent: Book,
 }
 
 impl Stored {

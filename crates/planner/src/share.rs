@@ -47,14 +47,18 @@ pub(crate) fn on_node(needs: Needs, pool: &Pool, node: &Node) -> Resources {
     declared.min(of(needs, node.allocatable - node.other)).max(least)
 }
 
-/// An ended attempt's part of its node's price, from placement to its end.
-pub(crate) fn cost(pool: &Pool, attempt: &Attempt) -> Option<f64> {
-    let (held, node) = (attempt.resources, pool.usable());
-    let fraction = match held.gpus {
+/// The part of a node's price that `held` stands for.
+pub(crate) fn fraction(pool: &Pool, held: Resources) -> f64 {
+    let node = pool.usable();
+    match held.gpus {
         0 => (held.cpus.0 as f64 / node.cpus.0 as f64)
             .max(held.memory.0 as f64 / node.memory.0 as f64),
         gpus => f64::from(gpus) / f64::from(node.gpus.max(gpus)),
-    };
-    let hours = attempt.finished_at?.since(attempt.placed_at).to_std().as_secs_f64() / 3600.0;
-    Some(pool.price?.hourly * hours * fraction)
+    }
+}
+
+/// An ended attempt's part of its node's price, from placement to its end.
+pub(crate) fn cost(pool: &Pool, attempt: &Attempt) -> Option<f64> {
+    let hours = attempt.finished_at?.since(attempt.placed_at).as_hours();
+    Some(pool.price?.hourly * hours * fraction(pool, attempt.resources))
 }

@@ -1,10 +1,11 @@
-//! Splits a job's age into queue, boot, pull, start and run.
+//! Splits a job's age into queue, boot, pull, start, setup, run and save.
 
-use stoker_common::{Duration, Job, Times, Timestamp};
+use stoker_common::{Duration, Job, Reason, Times, Timestamp};
 
 /// `booting_since` is when the node that a queued job waits for was asked for.
 pub(crate) fn of(job: &Job, booting_since: Option<Timestamp>, now: Timestamp) -> Times {
-    let [mut waited, mut boot, mut pull, mut start, mut run] = [Duration::ZERO; 5];
+    let [mut waited, mut boot, mut pull, mut start] = [Duration::ZERO; 4];
+    let [mut setup, mut run, mut save] = [Duration::ZERO; 3];
     let mut mark = job.submitted_at;
     for attempt in &job.attempts {
         let ended = attempt.finished_at.unwrap_or(now);
@@ -14,18 +15,26 @@ pub(crate) fn of(job: &Job, booting_since: Option<Timestamp>, now: Timestamp) ->
         boot = boot + attempt.boot;
         pull = pull + pulled.since(attempt.placed_at);
         start = start + started.since(pulled);
-        run = run + ended.since(started);
+        // The time since the worker was last heard has gone on what it was doing then.
+        let current = match job.reason.filter(|_| attempt.finished_at.is_none()) {
+            Some(Reason::SettingUp) => &mut setup,
+            _ => &mut run,
+        };
+        *current = *current + attempt.ran(now);
+        setup = setup + attempt.setup;
+        save = save + attempt.saving;
         mark = ended;
     }
     let end = job.finished_at.unwrap_or(now);
     waited = waited + end.since(mark);
     boot = boot + booting_since.map_or(Duration::ZERO, |since| end.since(since.max(mark)));
-    let seconds = |millis: u64| millis as f64 / 1000.0;
     Times {
-        queue_s: seconds(waited.millis().saturating_sub(boot.millis())),
-        boot_s: seconds(boot.millis()),
-        pull_s: seconds(pull.millis()),
-        start_s: seconds(start.millis()),
-        run_s: seconds(run.millis()),
+        queue_s: (waited - boot).as_seconds(),
+        boot_s: boot.as_seconds(),
+        pull_s: pull.as_seconds(),
+        start_s: start.as_seconds(),
+        setup_s: setup.as_seconds(),
+        run_s: run.as_seconds(),
+        save_s: save.as_seconds(),
     }
 }

@@ -1,24 +1,33 @@
 //! Calls to the dispatcher.
 
+use std::io::Read;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use serde::de::{DeserializeOwned, IgnoredAny};
-use stoker_common::Progress;
-use stoker_common::protocol::{self, Assignment, LogReceipt, Renewal, Renewed, Report};
+use stoker_common::History;
+use stoker_common::protocol::{self, Assignment, Finished, LogReceipt, Renewal, Renewed, Report};
+use ureq::http::Response;
+use ureq::{AsSendBody, Body, SendBody};
 
 use crate::settings::Settings;
 use crate::{json, warn};
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(30);
+const DOWNLOAD_TIMEOUT: Duration = Duration::from_secs(15 * 60);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Failure {
     #[error("the attempt is over")]
     Gone,
-    #[error("the dispatcher cannot store the log")]
+    #[error("the dispatcher's storage has failed")]
     Storage,
+    #[error("it is not in the dispatcher's storage")]
+    Missing,
+    /// A file that was being sent.
+    #[error("cannot read {0}")]
+    Unreadable(String),
     /// Even a 401 may pass: a dispatcher started on the wrong data folder must not end every job.
     #[error("{0}")]
     Passing(String),
@@ -59,35 +68,56 @@ impl Client {
     }
 
     pub(crate) fn claim(&self) -> Result<Assignment, Failure> {
-        self.post("claim", &[], CALL_TIMEOUT)
+        self.post("claim", (), CALL_TIMEOUT)
     }
 
-    pub(crate) fn renew(&self, progress: Progress, patience: Duration) -> Result<Renewed, Failure> {
-        self.post("renew", &json(&Renewal { progress }), patience.min(CALL_TIMEOUT))
+    pub(crate) fn renew(&self, renewal: &Renewal, patience: Duration) -> Result<Renewed, Failure> {
+        self.post("renew", &json(renewal), patience.min(CALL_TIMEOUT))
     }
 
     pub(crate) fn log(&self, offset: u64, bytes: &[u8], last: bool) -> Result<LogReceipt, Failure> {
         self.post(&format!("log?offset={offset}&last={last}"), bytes, CALL_TIMEOUT)
     }
 
-    pub(crate) fn finish(&self, report: &Report) -> Result<(), Failure> {
-        self.post::<IgnoredAny>("finish", &json(report), CALL_TIMEOUT).map(drop)
+    /// Whether the dispatcher answers at all.
+    pub(crate) fn is_there(&self) -> bool {
+        !matches!(self.log(0, &[], false), Err(Failure::Passing(_)))
+    }
+
+    pub(crate) fn history(&self, history: &History) -> Result<(), Failure> {
+        self.post::<IgnoredAny>("history", &json(history), CALL_TIMEOUT).map(drop)
+    }
+
+    pub(crate) fn workdir(&self) -> Result<impl Read + use<>, Failure> {
+        Ok(self.send("workdir", (), DOWNLOAD_TIMEOUT)?.into_body().into_reader())
+    }
+
+    pub(crate) fn outputs(&self, tar: &mut dyn Read, patience: Duration) -> Result<(), Failure> {
+        self.post::<IgnoredAny>("outputs", SendBody::from_reader(tar), patience).map(drop)
+    }
+
+    pub(crate) fn finish(&self, report: &Report) -> Result<Finished, Failure> {
+        self.post("finish", &json(report), CALL_TIMEOUT)
     }
 
     fn post<T: DeserializeOwned>(
         &self,
         call: &str,
-        body: &[u8],
+        body: impl AsSendBody,
         patience: Duration,
     ) -> Result<T, Failure> {
-        let passing = |error: &dyn std::fmt::Display| {
-            // Whoever removed this worker's folder is not waiting for it.
-            if self.dir.exists() {
-                Failure::Passing(format!("{}/{call}: {error}", self.base))
-            } else {
-                Failure::Gone
-            }
-        };
+        let reply = self.send(call, body, patience)?.body_mut().read_to_vec();
+        // The parser's own message could quote the assignment, which is private.
+        serde_json::from_slice(&reply.map_err(|error| self.passing(call, error))?)
+            .map_err(|_| self.passing(call, "the reply is not one that this worker knows"))
+    }
+
+    fn send(
+        &self,
+        call: &str,
+        body: impl AsSendBody,
+        patience: Duration,
+    ) -> Result<Response<Body>, Failure> {
         let request = self
             .agent
             .post(format!("{}/{call}", self.base))
@@ -97,15 +127,24 @@ impl Client {
         let request = request
             .header("authorization", &self.authorization)
             .header(protocol::WORKER_HEADER, &self.worker);
-        let mut response = request.send(body).map_err(|error| passing(&error))?;
-        let reply = response.body_mut().read_to_vec().map_err(|error| passing(&error))?;
+        let response = request.send(body).map_err(|error| self.passing(call, error))?;
+        // A proxy that has lost its way says 404 too.
+        let is_the_dispatcher_s = response.body().mime_type() == Some("application/problem+json");
         match response.status().as_u16() {
-            // The parser's own message could quote the assignment, which is private.
-            200 => serde_json::from_slice(&reply)
-                .map_err(|_| passing(&"the reply is not one that this worker knows")),
+            200 => Ok(response),
+            404 if is_the_dispatcher_s && call == "workdir" => Err(Failure::Missing),
             410 => Err(Failure::Gone),
             507 => Err(Failure::Storage),
-            _ => Err(passing(&response.status())),
+            _ => Err(self.passing(call, response.status())),
+        }
+    }
+
+    pub(crate) fn passing(&self, call: &str, error: impl std::fmt::Display) -> Failure {
+        // Whoever removed this worker's folder is not waiting for it.
+        if self.dir.exists() {
+            Failure::Passing(format!("{}/{call}: {error}", self.base))
+        } else {
+            Failure::Gone
         }
     }
 }

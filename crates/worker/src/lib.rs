@@ -1,26 +1,38 @@
 //! Supervises one attempt: claims it, runs its command, ships its output and progress, renews its
-//! lease, and reports how it ended. It talks only to the dispatcher.
+//! lease, sends its files back, and reports how it ended. It talks only to the dispatcher.
 //!
 //! It is a few blocking threads around one event loop, with no async runtime, so that it is small
 //! and starts at once.
 //!
 //! This crate's Rust API is internal to Stoker and may change in any release.
 
+mod archive;
+mod attempt;
 mod client;
+mod diagnosis;
+mod gpus;
+mod history;
+mod latest;
 mod lease;
+mod mask;
 mod output;
+mod outputs;
 mod processes;
 mod progress;
 mod settings;
 mod shipper;
 mod spool;
+mod stall;
 mod supervisor;
+mod workdir;
 
 use std::ffi::OsString;
 use std::io;
 use std::path::Path;
 use std::process::ExitCode;
 use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use archive::{Links, unpack};
 
 const USAGE: &str = "\
 stoker-worker supervises one attempt of a Stoker job. The dispatcher starts it.

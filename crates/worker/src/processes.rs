@@ -6,6 +6,7 @@
 use std::collections::BTreeMap;
 use std::io::{self, PipeReader};
 use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::process::Stdio;
 use std::sync::mpsc::Sender;
 use std::{env, fs};
@@ -34,23 +35,32 @@ impl Exit {
     }
 }
 
-/// Starts the command with both its outputs on one pipe, which keeps them in order.
-pub(crate) fn spawn(assignment: &Assignment) -> io::Result<(Pid, PipeReader)> {
+/// Starts a command with both its outputs on one pipe, which keeps them in order. `shell_flags` come
+/// before a script.
+pub(crate) fn spawn(
+    what: &Command,
+    shell_flags: &str,
+    assignment: &Assignment,
+    folder: Option<&Path>,
+) -> io::Result<(Pid, PipeReader)> {
     #[cfg(target_os = "linux")]
     process::set_child_subreaper(Some(process::getpid()))?;
     let (reader, writer) = io::pipe()?;
-    let mut command = std::process::Command::new(program(&assignment.command));
-    match &assignment.command {
-        Command::Shell(script) => command.arg("-c").arg(script),
+    let mut command = std::process::Command::new(program(what));
+    match what {
+        Command::Shell(script) => command.arg(shell_flags).arg(script),
         Command::Direct(words) => command.args(words.iter().skip(1)),
     };
+    if let Some(folder) = folder {
+        command.current_dir(folder).env("PWD", folder);
+    }
     for (name, _) in env::vars_os()
         .filter(|(name, _)| name.as_encoded_bytes().starts_with(setting::PREFIX.as_bytes()))
     {
         command.env_remove(name);
     }
     // On a pipe, Python would otherwise hold its output back until a buffer fills.
-    command.env("PYTHONUNBUFFERED", "1").envs(&assignment.env);
+    command.env("PYTHONUNBUFFERED", "1").envs(&assignment.env).envs(&assignment.secrets);
     let child = command
         .stdin(Stdio::null())
         .stdout(writer.try_clone()?)
@@ -90,17 +100,40 @@ pub(crate) fn reap(first: Pid, events: &Sender<Event>) {
 /// Signals every process of the job, once.
 pub(crate) fn signal_all(group: Pid, signal: Signal) {
     let _ = process::kill_process_group(group, signal);
-    let family: BTreeMap<_, _> =
-        all().filter_map(|pid| Some((pid.as_raw_pid(), stat(pid)?))).collect();
-    let me = process::getpid().as_raw_pid();
-    for (&pid, stat) in &family {
-        let mut ancestors =
-            std::iter::successors(Some(stat.parent), |pid| Some(family.get(pid)?.parent))
-                .take(family.len());
-        if stat.group != group.as_raw_pid() && ancestors.any(|ancestor| ancestor == me) {
-            let _ = Pid::from_raw(pid).map(|pid| process::kill_process(pid, signal));
-        }
+    for (pid, _) in descendants().filter(|(_, stat)| stat.group != group.as_raw_pid()) {
+        let _ = process::kill_process(pid, signal);
     }
+}
+
+/// The processor time that the job's processes have used, in hundredths of a second.
+pub(crate) fn cpu_ticks() -> u64 {
+    descendants().map(|(_, stat)| stat.ticks).sum()
+}
+
+fn descendants() -> impl Iterator<Item = (Pid, Stat)> {
+    let family: Vec<_> = all().filter_map(|pid| Some((pid, stat(pid)?))).collect();
+    let parents: BTreeMap<_, _> =
+        family.iter().map(|(pid, stat)| (pid.as_raw_pid(), stat.parent)).collect();
+    let me = process::getpid().as_raw_pid();
+    family.into_iter().filter(move |(_, stat)| {
+        let ancestors = std::iter::successors(Some(stat.parent), |pid| parents.get(pid).copied());
+        ancestors.take(parents.len()).any(|ancestor| ancestor == me)
+    })
+}
+
+/// How many processes the kernel has killed for want of memory in this worker's control group.
+pub(crate) fn memory_kills() -> Option<u64> {
+    let groups = fs::read_to_string("/proc/self/cgroup").ok()?;
+    let count = |(root, file, marker): (&str, &str, &str)| {
+        let path = groups.lines().find_map(|line| Some(line.split_once(marker)?.1))?;
+        // In a container, its own group is often what is mounted at the root.
+        let read = |path| fs::read_to_string(format!("/sys/fs/cgroup{root}{path}/{file}"));
+        let counters = read(path).or_else(|_| read("")).ok()?;
+        counters.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok())
+    };
+    [("/memory", "memory.oom_control", ":memory:"), ("", "memory.events", "0::")]
+        .into_iter()
+        .find_map(count)
 }
 
 /// Names a process across restarts: its id alone may since have been given to another program.
@@ -151,6 +184,8 @@ struct Stat {
     is_zombie: bool,
     parent: i32,
     group: i32,
+    /// Its own processor time, and that of the children that it has waited for.
+    ticks: u64,
     /// In clock ticks since boot.
     started: u64,
 }
@@ -164,6 +199,7 @@ fn stat(pid: Pid) -> Option<Stat> {
         is_zombie: fields.next()? == "Z",
         parent: fields.next()?.parse().ok()?,
         group: fields.next()?.parse().ok()?,
-        started: fields.nth(16)?.parse().ok()?,
+        ticks: fields.by_ref().skip(8).take(4).filter_map(|it| it.parse::<u64>().ok()).sum(),
+        started: fields.nth(4)?.parse().ok()?,
     })
 }

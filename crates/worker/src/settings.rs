@@ -19,6 +19,8 @@ pub(crate) struct Settings {
     pub(crate) token: String,
     pub(crate) dir: PathBuf,
     pub(crate) tethered: bool,
+    /// `all`, or a list. `None` if the job has no GPU.
+    pub(crate) gpus: Option<String>,
     result_file: Option<PathBuf>,
 }
 
@@ -40,6 +42,7 @@ impl Settings {
             token: fs::read_to_string(&token_file).map_err(context(&token_file))?.trim().to_owned(),
             dir: required(setting::DIR)?.into(),
             tethered: env::var_os(setting::TETHERED).is_some(),
+            gpus: env::var(setting::GPUS).ok().filter(|gpus| !gpus.is_empty()),
             result_file: env::var_os(setting::RESULT_FILE).map(PathBuf::from),
         })
     }
@@ -69,18 +72,28 @@ impl Settings {
         fs::read_to_string(self.dir.join("first-process")).ok()
     }
 
-    /// Keeps the result where it can be found if this process dies before delivering it.
-    pub(crate) fn save_result(&self, report: &Report) {
+    /// Keeps the result where it can be found if this process dies before delivering it. The
+    /// `judged` metrics are the last to be left out.
+    pub(crate) fn save_result(&self, report: &Report, judged: &[String]) {
         let whole = json(report);
         if let Err(error) = fs::write(self.dir.join("result"), &whole) {
             warn(format_args!("cannot keep the result on disk: {error}"));
         }
         if let Some(path) = &self.result_file {
-            let fitting = if whole.len() <= RESULT_FILE_LIMIT {
-                whole
-            } else {
-                json(&Report { progress: Progress::default(), ..report.clone() })
-            };
+            let (mut short, mut fitting) = (report.clone(), whole);
+            if fitting.len() > RESULT_FILE_LIMIT {
+                short.last_lines.clear();
+                fitting = json(&short);
+            }
+            if fitting.len() > RESULT_FILE_LIMIT {
+                short.progress = Progress::default();
+                // Without its metrics, a success could be taken to have missed its gates.
+                short.progress.metrics = judged
+                    .iter()
+                    .filter_map(|name| Some((name.clone(), report.progress.metric(name)?)))
+                    .collect();
+                fitting = json(&short);
+            }
             if let Err(error) = fs::write(path, fitting) {
                 warn(format_args!("cannot write {}: {error}", path.display()));
             }

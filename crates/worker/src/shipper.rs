@@ -34,7 +34,7 @@ pub(crate) fn ship(client: &Client, spool: &Spool) -> bool {
         }
         if let Err(error) = spool.read(receipt.received, extent.written, &mut chunk) {
             if !is_first {
-                spool.lift_bound();
+                spool.set_bounded(false);
                 warn(format_args!("cannot read the log back from disk: {error}"));
                 return false;
             }

@@ -26,6 +26,7 @@ struct State {
     file: Option<(u64, File)>,
     /// Bytes dropped because the disk refused them, and not yet owned up to in the log.
     dropped: u64,
+    is_mid_line: bool,
     unbounded: bool,
     closed: bool,
 }
@@ -93,6 +94,12 @@ impl Spool {
         self.changed.notify_all();
     }
 
+    /// Adds a line of the worker's own.
+    pub(crate) fn note(&self, note: impl std::fmt::Display) {
+        let gap = if lock(&self.state).is_mid_line { "\n" } else { "" };
+        self.append(format!("{gap}stoker: {note}\n").as_bytes());
+    }
+
     fn write(&self, state: &mut State, mut bytes: &[u8]) -> io::Result<()> {
         while !bytes.is_empty() {
             let (index, within) = (state.written / FILE_SIZE, state.written % FILE_SIZE);
@@ -108,18 +115,19 @@ impl Spool {
             file.write_all_at(part, within)?;
             (state.file, bytes) = (Some((index, file)), rest);
             state.written += part.len() as u64;
+            state.is_mid_line = !part.ends_with(b"\n");
         }
         Ok(())
     }
 
-    /// Lets writers through whatever the backlog, once the job is over and only its pipe is left.
-    pub(crate) fn lift_bound(&self) {
-        lock(&self.state).unbounded = true;
+    /// Writers are let through whatever the backlog once a command is over and only its pipe is left.
+    pub(crate) fn set_bounded(&self, is_bounded: bool) {
+        lock(&self.state).unbounded = !is_bounded;
         self.changed.notify_all();
     }
 
     pub(crate) fn close(&self) {
-        self.lift_bound();
+        self.set_bounded(false);
         self.append(&[]);
         lock(&self.state).closed = true;
         self.changed.notify_all();

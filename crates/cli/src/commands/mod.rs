@@ -1,6 +1,8 @@
 //! One function for each command.
 
 mod control;
+mod cost;
+mod metrics;
 mod pools;
 mod ps;
 mod run;
@@ -12,35 +14,63 @@ mod warm;
 use std::io::{self, Write};
 
 use clap::CommandFactory;
-use stoker_common::api::Control;
+use stoker_common::api::{Control, Found};
 use stoker_common::config::Config;
+use stoker_common::document::ensure;
 use stoker_common::{JobId, JobSpec, State};
 
 use crate::args::{Cli, Command, Format, Global, Ids, PoolAction, SchemaOf};
 use crate::client::Client;
 use crate::follow::{self, Output};
-use crate::{failure, render};
+use crate::{download, failure, render, results};
 
 /// Returns the exit code.
 pub(crate) async fn run(Cli { command, global }: Cli) -> anyhow::Result<u8> {
     let (format, client) = (global.output, || Client::find(&global));
+    let has_rows = matches!(command, Command::Cost(_) | Command::Metrics { .. });
+    ensure(format != Format::Csv || has_rows, "--output", "csv is only for `cost` and `metrics`")?;
     match command {
-        Command::Run { jobs, local: false, .. } => return run::remotely(&global, &jobs).await,
-        Command::Run { jobs, config, slots, .. } => {
-            return run::locally(&global, &jobs, config.as_deref(), slots).await;
+        Command::Run { jobs, local: false, download, .. } => {
+            return run::remotely(&global, &jobs, &download).await;
+        }
+        Command::Run { jobs, config, slots, download, .. } => {
+            return run::locally(&global, &jobs, config.as_deref(), slots, &download).await;
         }
         Command::Wait(Ids { ids }) => return wait(&client()?, &ids, format).await,
         Command::Cancel(Ids { ids }) => return for_each(&global, &ids, cancel).await,
         Command::Retry(Ids { ids }) => return for_each(&global, &ids, retry).await,
-        Command::Submit(jobs) => run::detached(&global, &jobs).await?,
+        Command::Submit { jobs, dry_run: false } => run::detached(&global, &jobs).await?,
+        Command::Submit { jobs, dry_run: true } => run::dry_run(&global, &jobs).await?,
         Command::Ps(filter) => ps::run(&global, &filter).await?,
-        Command::Show { id } => render::result(format, &client()?.job(id).await?, show::job)?,
+        Command::Show { id, rank } => {
+            render::result(format, &client()?.look_up(id).await?, |found| match found {
+                Found::Job(job) => show::job(job),
+                Found::Sweep(sweep) => results::sweep(sweep, rank.as_ref()),
+            })?
+        }
+        Command::Metrics { id, attempt } => metrics::run(&client()?, id, attempt, format).await?,
+        Command::Outputs { id, to, attempt } => {
+            download::run(&client()?, id, to.as_deref(), attempt, format).await?
+        }
+        Command::Cost(billing) => cost::run(&client()?, &billing, format).await?,
         Command::Explain { id } => render::result(
             format,
             &client()?.get(&format!("jobs/{id}/explain")).await?,
             show::explanation,
         )?,
-        Command::Logs { id, follow, attempt } => logs(&client()?, id, attempt, follow).await?,
+        Command::Logs { id, follow, attempt } => {
+            let client = client()?;
+            match client.look_up(id).await? {
+                Found::Job(_) => logs(&client, id, attempt, follow).await?,
+                Found::Sweep(sweep) => {
+                    ensure(attempt.is_none(), "--attempt", "a sweep has none; give one job's id")?;
+                    for job in &sweep.jobs {
+                        render::print(format_args!("==> {} {} <==", job.id, render::title(job)))?;
+                        logs(&client, job.id, None, follow).await?;
+                    }
+                }
+            }
+        }
         Command::Pools { action: None } => pools::run(&client()?, format).await?,
         Command::Pools { action: Some(action) } => {
             let (control, target) = match action {
@@ -96,13 +126,20 @@ async fn logs(
 }
 
 async fn wait(client: &Client, ids: &[JobId], format: Format) -> anyhow::Result<u8> {
-    let jobs = futures::future::try_join_all(ids.iter().map(|&id| client.job(id))).await?;
+    let found = futures::future::try_join_all(ids.iter().map(|&id| client.look_up(id))).await?;
+    let has_sweeps = found.iter().any(|found| matches!(found, Found::Sweep(_)));
+    let jobs = found.into_iter().flat_map(Found::into_jobs).collect();
     let mut jobs = follow::follow(client, jobs, Output::Nowhere).await?;
-    for job in &jobs {
-        // A reader that has gone must not turn a failed job into a success.
+    // A reader that has gone must not turn a failed job into a success.
+    for job in jobs.iter().filter(|job| format == Format::Json || ids.contains(&job.id)) {
         let _ = render::result(format, job, |job| {
-            format!("{} [{}] {}", job.id, job.name, render::outcome(job))
+            let hint = job.hint.as_ref().map(|hint| format!("\nhint: {hint}")).unwrap_or_default();
+            let (title, outcome) = (render::title(job), render::outcome(job));
+            format!("{} [{title}] {outcome}{hint}{}", job.id, show::last_lines(job))
         });
+    }
+    if has_sweeps && format != Format::Json {
+        let _ = results::print_sweeps(&jobs);
     }
     jobs.sort_by_key(|job| job.submitted_at);
     Ok(follow::exit_status(&jobs))
@@ -124,17 +161,21 @@ async fn for_each(
 }
 
 async fn cancel(client: &Client, id: JobId, format: Format) -> anyhow::Result<()> {
-    Ok(render::result(format, &client.cancel(id).await?, |job| match job.state {
-        State::Cancelled => format!("{id} is cancelled"),
-        state if state.is_final() => format!("{id} had already {state}"),
-        _ => format!("{id} is stopping"),
-    })?)
+    let describe = |found: &Found| {
+        let (state, is_sweep) = match found {
+            Found::Job(job) => (job.state, false),
+            Found::Sweep(sweep) => (sweep.state, true),
+        };
+        match state {
+            State::Cancelled => format!("{id} is cancelled"),
+            state if state.is_final() && is_sweep => format!("{id} has ended, as {state}"),
+            state if state.is_final() => format!("{id} had already {state}"),
+            _ => format!("{id} is stopping"),
+        }
+    };
+    Ok(render::result(format, &client.cancel(id).await?, describe)?)
 }
 
 async fn retry(client: &Client, id: JobId, format: Format) -> anyhow::Result<()> {
-    Ok(client
-        .retry(id)
-        .await?
-        .iter()
-        .try_for_each(|job| render::result(format, job, |job| job.id.to_string()))?)
+    Ok(results::ids(format, &client.retry(id).await?)?)
 }

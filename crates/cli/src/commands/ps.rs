@@ -25,8 +25,8 @@ pub(super) async fn run(global: &Global, filter: &Filter) -> anyhow::Result<()> 
 
     match global.output {
         Format::Json => jobs.iter().try_for_each(render::json)?,
-        Format::Text if jobs.is_empty() => say("no jobs"),
-        Format::Text => {
+        _ if jobs.is_empty() => say("no jobs"),
+        _ => {
             let header = ["ID", "NAME", "PROJECT", "POOL", "STATE", "AGE", "PROGRESS", "DETAIL"];
             let width = console::Term::stdout()
                 .size_checked()
@@ -58,7 +58,9 @@ async fn list(
         let request = request
             .query(&[("project", &global.project)])
             .query(&[("pool", &filter.pool)])
-            .query(&[("kind", &filter.kind)]);
+            .query(&[("kind", &filter.kind)])
+            .query(&[("sweep", &filter.sweep)])
+            .query(&[("group", &filter.group)]);
         let page: JobPage = client
             .json(
                 request
@@ -76,17 +78,13 @@ async fn list(
 }
 
 fn row(job: &Job) -> [String; 8] {
-    let detail = match job.state {
-        State::Running | State::Succeeded | State::Cancelled
-            if job.reason != Some(stoker_common::Reason::Stopping) =>
-        {
-            Some(render::pairs(job.progress.metrics.iter().take(MAX_METRICS), " "))
-        }
-        _ => job.message.as_ref().map(|message| shorten(message, 60)),
+    let detail = match render::explanation(job) {
+        Some(message) => Some(shorten(message, 60)),
+        None => Some(render::headline(job, MAX_METRICS)),
     };
     [
         job.id.to_string(),
-        shorten(&job.name, 32),
+        shorten(&render::title(job), 40),
         job.project.to_string(),
         job.pool.to_string(),
         job.state.to_string(),

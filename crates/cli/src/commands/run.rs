@@ -1,45 +1,90 @@
 //! `run` and `submit`.
 
 use std::path::Path;
+use std::rc::Rc;
 
 use anyhow::Context;
+use reqwest::Method;
+use stoker_common::config::{Config, Storage};
+use stoker_common::document::Invalid;
 use stoker_common::{Job, JobId, JobSpec, exit};
 use stoker_dispatcher::{Dispatcher, Options};
 
-use super::serve;
-use crate::args::{Format, Global, Jobs};
+use super::{serve, show};
+use crate::args::{Download, Format, Global, Jobs, variable};
 use crate::client::{self, Client};
 use crate::follow::{self, Output};
 use crate::inputs::{self, Origin};
 use crate::render::{self, say};
 use crate::signals::Interrupts;
+use crate::workdir::{self, Archive};
+use crate::{download, failure, results};
 
-type Specs = [(JobSpec, Origin)];
-
-pub(super) async fn detached(global: &Global, given: &Jobs) -> anyhow::Result<()> {
-    let specs = inputs::jobs(given)?;
-    submit(&Client::find(global)?, &specs, |job, _| {
-        drop(render::result(global.output, &job, |job| job.id.to_string()))
-    })
-    .await
+/// A job that is ready to be submitted. Its `workdir` is its archive's digest.
+struct Parcel {
+    spec: JobSpec,
+    origin: Origin,
+    archive: Option<Rc<Archive>>,
 }
 
-pub(super) async fn remotely(global: &Global, given: &Jobs) -> anyhow::Result<u8> {
-    let specs = inputs::jobs(given)?;
-    attached(&Client::find(global)?, &specs, global.output, Interrupts::catch()?).await
+fn parcels(global: &Global, given: &Jobs) -> anyhow::Result<Vec<Parcel>> {
+    let mut parcels = Vec::<Parcel>::new();
+    for (mut spec, origin) in inputs::jobs(given)? {
+        let archive = workdir::list(&spec, &origin, global)?.map(|listing| {
+            let mut packed = parcels.iter().filter_map(|parcel| parcel.archive.clone());
+            let earlier = packed.find(|archive| archive.listing.folder == listing.folder);
+            earlier.map_or_else(|| listing.pack().map(Rc::new), Ok)
+        });
+        let archive = archive.transpose().map_err(|invalid| origin.place(invalid))?;
+        spec.workdir = archive.as_ref().map(|it| it.digest.to_string()).or(spec.workdir);
+        parcels.push(Parcel { spec, origin, archive });
+    }
+    Ok(parcels)
+}
+
+pub(super) async fn detached(global: &Global, given: &Jobs) -> anyhow::Result<()> {
+    let parcels = parcels(global, given)?;
+    submit(&Client::find(global)?, &parcels, |jobs, _| drop(results::ids(global.output, &jobs)))
+        .await
+}
+
+pub(super) async fn dry_run(global: &Global, given: &Jobs) -> anyhow::Result<()> {
+    let client = Client::find(global)?;
+    for (index, (spec, origin)) in inputs::jobs(given)?.iter().enumerate() {
+        let listing = workdir::list(spec, origin, global)?;
+        let request = client.in_project(Method::POST, "preview").json(spec);
+        let preview = client.json(request).await.map_err(|error| origin.blame(error))?;
+        let gap = if index == 0 { "" } else { "\n" };
+        render::result(global.output, &preview, |it| format!("{gap}{}", show::preview(it)))?;
+        listing.iter().for_each(|listing| say(format_args!("It would send {listing}.")));
+    }
+    Ok(())
+}
+
+pub(super) async fn remotely(
+    global: &Global,
+    given: &Jobs,
+    download: &Download,
+) -> anyhow::Result<u8> {
+    let parcels = parcels(global, given)?;
+    attached(&Client::find(global)?, &parcels, global.output, download, Interrupts::catch()?).await
 }
 
 /// Runs a dispatcher of its own for as long as the jobs take, and leaves nothing behind.
 pub(super) async fn locally(
     global: &Global,
     given: &Jobs,
-    config: Option<&Path>,
+    config_file: Option<&Path>,
     slots: Option<u32>,
+    download: &Download,
 ) -> anyhow::Result<u8> {
-    let specs = inputs::jobs(given)?;
-    let (mut config, origin) = serve::config(config, true, slots)?;
-    // Those belong to the real dispatcher, whose queue this one must not take jobs from.
-    (config.nats, config.encryption_key) = (None, None);
+    let parcels = parcels(global, given)?;
+    let (mut config, origin) = serve::config(config_file, true, slots)?;
+    if config_file.is_none() {
+        require_variables(&parcels)?;
+        serve::grant_own_variables(&mut config, global, parcels.iter().map(|parcel| &parcel.spec));
+    }
+    set_apart(&mut config, global, &parcels);
     serve::log_to_stderr("stoker=warn");
     // Dying of a closed terminal would leave the folder behind, with the jobs' `env` in it.
     let interrupts = Interrupts::catch()?.and_hangup()?;
@@ -57,27 +102,62 @@ pub(super) async fn locally(
     })
     .await;
     let dispatcher = dispatcher.map_err(|error| serve::explain(error, &origin))?;
-    let client =
+    let mut client =
         Client::new(&dispatcher.url, Some(dispatcher.token.clone()), global.project.clone())?;
+    client.is_temporary = true;
 
     say("Running on this machine: routing is as on a cluster, but images are not used.");
     let mut outcome = Ok(exit::INFRASTRUCTURE);
     dispatcher
-        .run_until(async { outcome = attached(&client, &specs, global.output, interrupts).await })
+        .run_until(async {
+            outcome = attached(&client, &parcels, global.output, download, interrupts).await
+        })
         .await?;
     outcome
 }
 
+fn require_variables(parcels: &[Parcel]) -> Result<(), Invalid> {
+    for Parcel { spec, origin, .. } in parcels {
+        if spec.secrets.iter().any(|name| variable(name.as_str()).is_none()) {
+            let fix = "with --local and no config, each is this shell's variable of that name, and one is not set; export it";
+            return Err(origin.place(Invalid::new("secrets", fix)));
+        }
+    }
+    Ok(())
+}
+
+/// Leaves out what belongs to the real dispatcher: its queue, its key, its storage, and the secrets
+/// that these jobs do not name.
+fn set_apart(config: &mut Config, global: &Global, parcels: &[Parcel]) {
+    (config.nats, config.encryption_key) = (None, None);
+    let Storage { max_workdir, max_outputs, .. } = config.storage;
+    config.storage = Storage { max_workdir, max_outputs, ..Storage::default() };
+    let own = global.project.clone().unwrap_or_default();
+    for (project, settings) in config.projects.iter_mut().flatten() {
+        let is_named =
+            |name: &_| *project == own && parcels.iter().any(|it| it.spec.secrets.contains(name));
+        settings.iter_mut().for_each(|settings| settings.secrets.retain(|name, _| is_named(name)));
+    }
+}
+
 async fn attached(
     client: &Client,
-    specs: &Specs,
+    parcels: &[Parcel],
     format: Format,
+    download: &Download,
     mut interrupts: Interrupts,
 ) -> anyhow::Result<u8> {
-    let (mut jobs, mut made) = (Vec::new(), Vec::new());
-    let submitting = submit(client, specs, |job, is_new| {
-        made.extend(is_new.then_some(job.id));
-        jobs.push(job);
+    let wants_outputs =
+        !download.no_download && parcels.iter().any(|it| !it.spec.outputs.is_empty());
+    if wants_outputs {
+        download::prepare(download.to.as_deref())?;
+    }
+    let (mut jobs, mut ids, mut made) = (Vec::new(), Vec::new(), Vec::new());
+    let submitting = submit(client, parcels, |accepted, is_new| {
+        let id = accepted.first().map(|job| job.sweep.unwrap_or(job.id));
+        ids.extend(id);
+        made.extend(id.filter(|_| is_new));
+        jobs.extend(accepted);
     });
     let mut was_interrupted = false;
     let interrupted_twice = async {
@@ -96,7 +176,6 @@ async fn attached(
         return Err(error);
     }
 
-    let ids: Vec<_> = jobs.iter().map(|job| job.id).collect();
     let cancel_on_interrupt = async {
         if !was_interrupted {
             interrupts.next().await;
@@ -119,41 +198,57 @@ async fn attached(
             return Ok(exit::CANCELLED);
         }
     };
-    for job in jobs.iter().filter(|_| format == Format::Json) {
-        let _ = render::json(job);
+    let mut status = follow::exit_status(&jobs);
+    if wants_outputs {
+        let fetched = tokio::select! {
+            fetched = download::after_run(client, &jobs, download.to.as_deref()) => fetched,
+            () = interrupts.next() => return Ok(exit::CANCELLED),
+        };
+        let failure = fetched.err().map(|error| failure::report(&error));
+        if status == 0 && failure.is_some() {
+            status = exit::INFRASTRUCTURE;
+        }
     }
-    Ok(follow::exit_status(&jobs))
+    // A reader that has gone must not turn a failed job into a success.
+    let _ = match format {
+        Format::Json => jobs.iter().try_for_each(render::json),
+        _ => results::print_sweeps(&jobs),
+    };
+    Ok(status)
 }
 
 /// Checks every job before submitting any, so that a mistake in the last file starts nothing.
 async fn submit(
     client: &Client,
-    specs: &Specs,
-    mut accepted: impl FnMut(Job, bool),
+    parcels: &[Parcel],
+    mut accepted: impl FnMut(Vec<Job>, bool),
 ) -> anyhow::Result<()> {
-    for (spec, origin) in specs {
+    for Parcel { spec, origin, .. } in parcels {
         match client.validate(spec).await {
             // Its key may belong to a job from before a change of config, which only submitting
             // tells.
-            Err(client::Error::Refused(_)) if specs.len() == 1 => {}
+            Err(client::Error::Refused(_)) if parcels.len() == 1 && spec.key.is_some() => {}
             checked => drop(checked.map_err(|error| origin.blame(error))?),
         }
     }
-    for (spec, origin) in specs {
-        let (jobs, is_new) = client.submit(spec).await.map_err(|error| origin.blame(error))?;
-        for job in jobs {
-            let image =
-                job.image.as_ref().map(|image| format!(" with image {image}")).unwrap_or_default();
-            let repeat = if is_new { "" } else { ", submitted before" };
-            say(format_args!(
-                "[{}] job {}{repeat}: pool {}{image} ({})",
-                job.name, job.id, job.pool, job.route.message
-            ));
-            job.image_warning
-                .iter()
-                .for_each(|it| say(format_args!("[{}] warning: {it}", job.name)));
-            accepted(job, is_new);
+    for Parcel { archive, origin, .. } in parcels {
+        if let Some(archive) = archive {
+            archive.upload(client, origin).await?;
         }
+    }
+    for Parcel { spec, origin, .. } in parcels {
+        let (jobs, is_new) = client.submit(spec).await.map_err(|error| origin.blame(error))?;
+        let Some(job) = jobs.first() else { continue };
+        let what = match job.sweep {
+            Some(sweep) => format!("sweep {sweep} of {} jobs", jobs.len()),
+            None => format!("job {}", job.id),
+        };
+        let image = job.image.as_ref().map(|it| format!(" with image {it}")).unwrap_or_default();
+        let repeat = if is_new { "" } else { ", submitted before" };
+        let Job { name, pool, route, .. } = job;
+        say(format_args!("[{name}] {what}{repeat}: pool {pool}{image} ({})", route.message));
+        job.image_warning.iter().for_each(|it| say(format_args!("[{name}] warning: {it}")));
+        accepted(jobs, is_new);
     }
     Ok(())
 }

@@ -4,7 +4,8 @@ use std::io::IsTerminal;
 use std::path::Path;
 
 use anyhow::Context;
-use stoker_common::config::{Config, ExecutorKind, Nats};
+use stoker_common::JobSpec;
+use stoker_common::config::{Config, ExecutorKind, Nats, ProjectSettings, SecretSource};
 use stoker_common::document::{Invalid, ensure};
 use stoker_dispatcher::{Dispatcher, Options, TOKEN_FILE, WorkerProgram};
 use tracing_subscriber::filter::Targets;
@@ -72,6 +73,18 @@ pub(super) fn config(
     )?;
     local_pools.for_each(|pool| pool.slots = slots.or(pool.slots));
     Ok((config, origin))
+}
+
+/// With no config, the secrets that jobs name are this shell's variables of those names.
+pub(super) fn grant_own_variables<'a>(
+    config: &mut Config,
+    global: &Global,
+    specs: impl Iterator<Item = &'a JobSpec>,
+) {
+    let names = specs.flat_map(|spec| &spec.secrets);
+    let secrets = names.map(|name| (name.clone(), SecretSource::Env(name.to_string()))).collect();
+    let settings = ProjectSettings { secrets, ..ProjectSettings::default() };
+    config.projects = Some([(global.project.clone().unwrap_or_default(), Some(settings))].into());
 }
 
 /// This program is its own worker.

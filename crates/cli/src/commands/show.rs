@@ -1,7 +1,7 @@
-//! `show` and `explain`.
+//! `show`, `explain` and `submit --dry-run`.
 
-use stoker_common::api::Explanation;
-use stoker_common::{Attempt, Job, Limits};
+use stoker_common::api::{Estimate, Explanation, Preview};
+use stoker_common::{Attempt, GateResult, Job, Limits};
 
 use crate::render::{self, or_dash, span, text};
 
@@ -14,14 +14,23 @@ pub(super) fn job(job: &Job) -> String {
         ("name", text(&job.name)),
         ("project", text(&job.project)),
         ("state", text(render::state(job))),
+        ("hint", job.hint.clone()),
         ("exit code", job.exit_code.and_then(text)),
         ("progress", render::steps(&job.progress)),
+        ("done", job.progress.estimated_finish.map(render::when)),
         ("metrics", text(render::pairs(&job.progress.metrics, "\n"))),
+        ("gates", text(job.gates.iter().map(gate).collect::<Vec<_>>().join("\n"))),
+        ("gpu", job.progress.gpu.as_ref().map(render::gpu)),
+        ("outputs", job.attempt_with_outputs().and_then(|it| text(it.outputs?))),
+        ("sweep", job.sweep.map(|id| format!("{id} ({})", render::pairs(&job.matrix, " ")))),
+        ("group", job.group.clone()),
         ("kind", text(&job.kind)),
         ("pool", text(&job.pool)),
         ("image", job.image.clone()),
         ("digest", job.image_digest.clone()),
         ("warning", job.image_warning.clone()),
+        ("workdir", job.workdir.as_ref().and_then(text)),
+        ("mounts", text(list(&job.mounts))),
         ("route", text(&job.route.message)),
         ("resources", job.attempts.last().and_then(|last| text(last.resources))),
         ("limits", text(limits(job.priority, job.limits))),
@@ -33,10 +42,10 @@ pub(super) fn job(job: &Job) -> String {
         ("finished", job.finished_at.and_then(text)),
         ("cost", job.cost.as_ref().and_then(text)),
     ]);
-    fields + &attempts(&job.attempts)
+    fields + &attempts(&job.attempts) + &last_lines(job)
 }
 
-pub(super) fn explanation(Explanation { job, position, nodes }: &Explanation) -> String {
+pub(super) fn explanation(Explanation { job, position, estimate, nodes }: &Explanation) -> String {
     let mut verdicts: Vec<_> = nodes
         .iter()
         .take(MAX_NODES)
@@ -45,25 +54,99 @@ pub(super) fn explanation(Explanation { job, position, nodes }: &Explanation) ->
     verdicts.extend(
         nodes.len().checked_sub(MAX_NODES + 1).map(|more| format!("and {} more", more + 1)),
     );
-    let fields = render::fields([
-        ("job", text(format_args!("{} ({})", job.id, job.name))),
+    let now = [
+        ("job", text(format_args!("{} ({})", job.id, render::title(job)))),
         ("route", text(&job.route.message)),
         ("state", text(render::state(job))),
+        ("hint", job.hint.clone()),
         (
             "queue",
             position.map(|position| {
                 format!("number {position} for {}, at priority {}", job.pool, job.priority)
             }),
         ),
-        ("nodes", text(verdicts.join("\n"))),
-    ]);
-    fields + &attempts(&job.attempts)
+    ];
+    let ahead = estimate.iter().flat_map(|estimate| outlook(estimate, position.is_some()));
+    let fields =
+        render::fields(now.into_iter().chain(ahead).chain([("nodes", text(verdicts.join("\n")))]));
+    fields + &attempts(&job.attempts) + &last_lines(job)
+}
+
+pub(super) fn preview(
+    Preview { resolved, jobs, message, position, estimate, .. }: &Preview,
+) -> String {
+    let now = [
+        ("name", text(&resolved.name)),
+        ("jobs", (*jobs > 1).then(|| jobs.to_string())),
+        ("route", text(&resolved.route.message)),
+        ("image", resolved.image.clone()),
+        ("waits", message.clone()),
+        ("queue", message.as_ref().map(|_| format!("number {position} for {}", resolved.pool))),
+    ];
+    render::fields(now.into_iter().chain(outlook(estimate, true)))
+}
+
+fn outlook(estimate: &Estimate, is_waiting: bool) -> [(&'static str, Option<String>); 4] {
+    let parts = [("queue", estimate.queue_s), ("boot", estimate.boot_s), ("pull", estimate.pull_s)];
+    let parts = parts.into_iter().filter(|&(_, time)| time > 0.0);
+    let parts = list(parts.map(|(name, time)| format!("{name} {}", render::seconds(time))));
+    let starts = match estimate.starts_at.map(render::when) {
+        None => "cannot be told yet".to_owned(),
+        Some(when) if parts.is_empty() => when,
+        Some(when) if estimate.is_latest => {
+            format!(
+                "{when} at the latest, if jobs ahead that were never timed use their whole timeout"
+            )
+        }
+        Some(when) => format!("{when} ({parts})"),
+    };
+    let cost = estimate.cost.as_ref().zip(estimate.hourly.as_ref()).map(|(cost, hourly)| {
+        match (estimate.run_s, is_waiting) {
+            (Some(_), true) => format!("about {cost}, with boot and pull"),
+            (Some(_), false) => format!("about {cost} in all"),
+            (None, true) => {
+                format!("{cost} for boot and pull, and then {hourly} an hour for each job")
+            }
+            (None, false) => format!("{cost} so far, and {hourly} an hour"),
+        }
+    });
+    let ends = estimate.finishes_at.map(render::when);
+    let run =
+        estimate.run_s.map(|time| format!("after running for about {}", render::seconds(time)));
+    [
+        ("starts", is_waiting.then_some(starts)),
+        ("ends", text(list(ends.into_iter().chain(run)))),
+        ("cost", cost),
+        ("assumed", text(estimate.assumptions.join("\n"))),
+    ]
+}
+
+pub(super) fn list(items: impl IntoIterator<Item = impl ToString>) -> String {
+    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
+}
+
+fn gate(GateResult { gate, value, passed }: &GateResult) -> String {
+    match (passed, value) {
+        (None, _) => gate.to_string(),
+        (Some(true), _) => format!("{gate}: passed"),
+        (Some(false), Some(value)) => format!("{gate}: missed, at {value}"),
+        (Some(false), None) => format!("{gate}: never reported"),
+    }
+}
+
+/// The output that shows why the latest attempt failed.
+pub(super) fn last_lines(job: &Job) -> String {
+    let lines = job.attempts.last().map(|last| last.last_lines.join("\n  ")).unwrap_or_default();
+    if lines.is_empty() { lines } else { format!("\n\nIts last lines:\n  {lines}") }
 }
 
 pub(super) fn limits(priority: i32, limits: Limits) -> String {
     let queue =
         limits.queue_timeout.map(|limit| format!(", queue_timeout {limit}")).unwrap_or_default();
-    format!("priority {priority}, timeout {}{queue}, retries {}", limits.timeout, limits.retries)
+    let Limits { timeout, stall_timeout, retries, .. } = limits;
+    format!(
+        "priority {priority}, timeout {timeout}{queue}, stall_timeout {stall_timeout}, retries {retries}"
+    )
 }
 
 fn attempts(attempts: &[Attempt]) -> String {

@@ -10,8 +10,8 @@ use stoker_common::{Command, EnvName, JobSpec};
 use super::{serve, show};
 use crate::args::{Global, Jobs};
 use crate::client::{self, Client};
-use crate::inputs;
 use crate::render::{self, say, text};
+use crate::{inputs, workdir};
 
 /// The route, with the parts of the job that the caller has and a dispatcher never shows.
 #[derive(Serialize)]
@@ -22,6 +22,7 @@ struct Checked<'a> {
     env: &'a BTreeMap<EnvName, String>,
     key: &'a Option<String>,
     labels: &'a BTreeMap<String, String>,
+    jobs: usize,
 }
 
 pub(super) async fn run(
@@ -31,7 +32,7 @@ pub(super) async fn run(
     config_file: Option<&Path>,
 ) -> anyhow::Result<()> {
     // The built-in config names no cluster, so it is only ever run locally.
-    let (config, origin) = serve::config(config_file, local || config_file.is_none(), None)?;
+    let (mut config, origin) = serve::config(config_file, local || config_file.is_none(), None)?;
     if let Some(file) = config_file.filter(|_| given.files.is_empty() && given.command.is_empty()) {
         match stoker_dispatcher::check_worker_source(&config) {
             Ok(()) => say(format_args!("{} is valid", file.display())),
@@ -44,6 +45,9 @@ pub(super) async fn run(
         return Ok(());
     }
     let specs = inputs::jobs(given)?;
+    if config_file.is_none() {
+        serve::grant_own_variables(&mut config, global, specs.iter().map(|(spec, _)| spec));
+    }
     let has_served_here =
         global.data_dir().is_some_and(|dir| dir.join(stoker_dispatcher::URL_FILE).exists());
     let asks = !local && config_file.is_none() && (global.url.is_some() || has_served_here);
@@ -62,9 +66,8 @@ pub(super) async fn run(
                 return Err(origin.blame(error));
             }
             _ => {
-                let routed = config
-                    .admit_project(&global.project.clone().unwrap_or_default())
-                    .and_then(|()| stoker_planner::route(&config, spec));
+                let project = global.project.clone().unwrap_or_default();
+                let routed = stoker_planner::admit(&config, &project, spec);
                 (
                     routed.map_err(|invalid| origin.place(invalid))?,
                     config_file.map_or("the built-in config".to_owned(), |file| {
@@ -77,19 +80,22 @@ pub(super) async fn run(
             say(format_args!("Routed by {rules}."));
         }
         let JobSpec { command, env, key, labels, .. } = spec;
+        let listing = workdir::list(spec, origin, global)?;
+        let workdir = listing.map(|it| it.to_string()).or(spec.workdir.clone());
+        let jobs = spec.combinations().len();
         let gap = if index == 0 { "" } else { "\n" };
         render::result(
             global.output,
-            &Checked { resolved, command, env, key, labels },
-            |checked| format!("{gap}{}", describe(checked)),
+            &Checked { resolved, command, env, key, labels, jobs },
+            |checked| format!("{gap}{}", describe(checked, spec, workdir)),
         )?;
     }
     Ok(())
 }
 
-fn describe(checked: &Checked) -> String {
+fn describe(checked: &Checked, spec: &JobSpec, workdir: Option<String>) -> String {
     let job = &checked.resolved;
-    let command = match checked.command {
+    let spell = |command: &Command| match command {
         Command::Shell(script) => excerpt(script),
         Command::Direct(words) => {
             format!("{:?}", words.iter().map(|word| excerpt(word)).collect::<Vec<_>>())
@@ -104,7 +110,21 @@ fn describe(checked: &Checked) -> String {
         ("resources", text(job.resources)),
         ("gpu_memory", job.needs.gpu_memory.and_then(text)),
         ("limits", text(show::limits(job.priority, job.limits))),
-        ("command", text(command)),
+        ("workdir", workdir),
+        ("setup", spec.setup.as_ref().map(spell)),
+        ("command", text(spell(checked.command))),
+        ("outputs", text(show::list(&spec.outputs))),
+        ("secrets", text(show::list(&spec.secrets))),
+        ("mounts", text(show::list(&spec.mounts))),
+        ("gates", text(show::list(&spec.gates))),
+        (
+            "matrix",
+            text(render::pairs(spec.matrix.iter().map(|(name, it)| (name, it.join(","))), "\n")),
+        ),
+        ("jobs", (!spec.matrix.is_empty()).then(|| checked.jobs.to_string())),
+        ("parallel", spec.parallel.and_then(text)),
+        ("rank", spec.rank.as_ref().and_then(text)),
+        ("group", spec.group.clone()),
         (
             "env",
             text(render::pairs(

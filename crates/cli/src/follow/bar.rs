@@ -42,18 +42,25 @@ impl Bar {
                     self.bar.reset_eta();
                 }
                 self.bar.set_length(total);
-                render::pairs(&job.progress.metrics, " ")
+                let busy = job.progress.gpu.as_ref().and_then(|gpu| gpu.utilization);
+                let busy = busy.map(|percent| format!("GPU {percent}% ")).unwrap_or_default();
+                busy + &render::headline(job, render::HEADLINE)
             }
             _ => {
                 self.bar.unset_length();
                 self.bar.set_style(style(SPINNER));
                 if is_working {
-                    format!("{state} {}", render::progress(&job.progress))
+                    format!("{state} {}{}", render::progress(job), render::outlook(&job.progress))
                 } else {
                     state
                 }
             }
         };
+        self.draw();
+    }
+
+    pub(super) fn say(&self, text: String) {
+        self.texts.borrow_mut().0 = text;
         self.draw();
     }
 

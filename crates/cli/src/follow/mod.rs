@@ -3,17 +3,21 @@
 mod bar;
 mod lines;
 mod screen;
+mod sweeps;
 mod tracker;
 
 use futures::future::try_join_all;
 use stoker_common::Job;
-use tokio::sync::watch;
+use tokio::sync::{Semaphore, watch};
 
 pub(crate) use screen::Output;
 
 use crate::client::Client;
 use lines::Lines;
 use screen::{Panel, Screen};
+
+/// How many logs of attempts that have ended are read at once. A sweep may have a thousand.
+static REPLAYS: Semaphore = Semaphore::const_new(16);
 
 /// Returns each job's final record, in the order given.
 pub(crate) async fn follow(
@@ -28,6 +32,7 @@ pub(crate) async fn follow(
     tokio::select! {
         biased;
         finished = shown => finished,
+        never = sweeps::summarise(&records) => match never {},
         error = tracker::track(client, &records) => Err(error.into()),
     }
 }
@@ -75,6 +80,9 @@ async fn print_output(
         if !has_begun(&*record.wait_for(|job| has_begun(job) || job.state.is_final()).await?) {
             break;
         }
+        let has_ended =
+            record.borrow().attempts.get(index).is_some_and(|it| it.finished_at.is_some());
+        let _turn = if has_ended { Some(REPLAYS.acquire().await?) } else { None };
         let mut lines = Lines::default();
         let write = |bytes: &[u8]| {
             panel.print(&lines.feed(bytes));

@@ -1,10 +1,10 @@
 //! Shows followed jobs: with a bar each on a terminal, and as plain lines anywhere else.
 
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::io::{self, IsTerminal, Write};
 use std::time::{Duration, Instant};
 
-use stoker_common::{Job, Progress, State};
+use stoker_common::{Job, State};
 
 use super::bar::Bar;
 use crate::render::{self, BARS, say};
@@ -28,21 +28,18 @@ pub(super) struct Screen {
 
 impl Screen {
     pub(super) fn new(jobs: &[Job], output: Output) -> Self {
-        Self { output, names: jobs.iter().map(|job| job.name.clone()).collect() }
+        Self { output, names: jobs.iter().map(render::title).collect() }
     }
 
     pub(super) fn panel(&self, job: &Job) -> Panel<'_> {
-        let is_ambiguous = self.names.iter().filter(|&name| *name == job.name).count() > 1;
-        let label = if is_ambiguous {
-            format!("[{} {}]", job.name, job.id)
-        } else {
-            format!("[{}]", job.name)
-        };
-        let bar = Bar::new(&label);
+        let title = render::title(job);
+        let is_ambiguous = self.names.iter().filter(|&name| *name == title).count() > 1;
+        let label =
+            if is_ambiguous { format!("[{title} {}]", job.id) } else { format!("[{title}]") };
         Panel {
             screen: self,
             label,
-            bar,
+            bar: OnceCell::new(),
             said: RefCell::default(),
             opened: Instant::now(),
             next_line: Cell::new(Instant::now()),
@@ -55,9 +52,10 @@ impl Screen {
 pub(super) struct Panel<'a> {
     screen: &'a Screen,
     label: String,
-    bar: Option<Bar>,
+    /// Made when there is first something to show, and only on a terminal.
+    bar: OnceCell<Option<Bar>>,
     /// The state and progress last put in a line.
-    said: RefCell<(String, Progress)>,
+    said: RefCell<(String, String)>,
     opened: Instant,
     next_line: Cell<Instant>,
     failures_told: Cell<usize>,
@@ -68,13 +66,23 @@ impl Panel<'_> {
         self.screen.output != Output::Nowhere
     }
 
+    fn bar(&self) -> Option<&Bar> {
+        self.bar.get()?.as_ref()
+    }
+
     pub(super) fn update(&self, job: &Job) {
+        // The sweep's own line speaks for these.
+        if job.sweep.is_some() && job.attempts.is_empty() {
+            return;
+        }
         let state = match (job.state, job.attempts.last().and_then(|attempt| attempt.node.as_ref()))
         {
             (State::Running, Some(node)) if job.message.is_none() => format!("running on {node}"),
             _ => render::state(job),
         };
-        let Some(bar) = &self.bar else { return self.update_lines(job, state) };
+        let Some(bar) = self.bar.get_or_init(|| Bar::new(&self.label)) else {
+            return self.update_lines(job, state);
+        };
         // A bar is overwritten, and a failed attempt is worth keeping on the screen.
         for attempt in job
             .attempts
@@ -83,7 +91,7 @@ impl Panel<'_> {
             .filter(|attempt| attempt.finished_at.is_some())
         {
             self.say(format!(
-                "attempt {} failed: {}",
+                "attempt {} ended: {}",
                 attempt.number,
                 render::or_dash(attempt.message.as_ref())
             ));
@@ -93,7 +101,7 @@ impl Panel<'_> {
     }
 
     pub(super) fn preview(&self, unfinished_line: &[u8]) {
-        self.bar.iter().for_each(|bar| bar.preview(unfinished_line));
+        self.bar().into_iter().for_each(|bar| bar.preview(unfinished_line));
     }
 
     fn update_lines(&self, job: &Job, state: String) {
@@ -102,12 +110,12 @@ impl Panel<'_> {
             self.say(&state);
             *said_state = state;
         }
-        let is_news = job.state == State::Running
-            && job.progress != *said_progress
-            && job.progress != Progress::default();
+        let progress = render::progress(job);
+        let is_news =
+            job.state == State::Running && progress != *said_progress && !progress.is_empty();
         if is_news && Instant::now() >= self.next_line.get() {
-            self.say(render::progress(&job.progress));
-            *said_progress = job.progress.clone();
+            self.say(format_args!("{progress}{}", render::outlook(&job.progress)));
+            *said_progress = progress;
             self.next_line
                 .set(Instant::now() + (self.opened.elapsed() / 10).clamp(LINE_PACE.0, LINE_PACE.1));
         }
@@ -115,7 +123,7 @@ impl Panel<'_> {
 
     /// Prints the job's output, naming the job on each line if there are several.
     pub(super) fn print(&self, lines: &[u8]) {
-        let shares_the_bars_terminal = self.bar.is_some()
+        let shares_the_bars_terminal = !BARS.is_hidden()
             && (self.screen.output == Output::Stderr || io::stdout().is_terminal());
         let mut text = Vec::with_capacity(lines.len());
         for mut line in lines.split_inclusive(|&byte| byte == b'\n') {
@@ -142,9 +150,10 @@ impl Panel<'_> {
     }
 
     pub(super) fn finish(&self, job: &Job) {
-        self.bar.iter().for_each(Bar::clear);
-        if self.wants_output() {
+        self.bar().into_iter().for_each(Bar::clear);
+        if self.wants_output() && (job.sweep.is_none() || !job.attempts.is_empty()) {
             self.say(render::outcome(job));
+            job.hint.iter().for_each(|hint| self.say(format_args!("hint: {hint}")));
         }
     }
 

@@ -1,12 +1,13 @@
 //! Keeps jobs' records current from the event stream, across dropped connections and restarts.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use eventsource_stream::{Event, Eventsource};
 use futures::StreamExt;
 use reqwest::Method;
 use stoker_common::api::ProgressUpdate;
-use stoker_common::{Job, State};
+use stoker_common::{Job, JobId, Reason, State};
 use tokio::sync::watch;
 
 use crate::client::{Client, Error, RETRY};
@@ -25,16 +26,20 @@ pub(super) async fn track(client: &Client, records: &[watch::Sender<Job>]) -> Er
 }
 
 async fn track_until_dropped(client: &Client, records: &[watch::Sender<Job>]) -> Result<(), Error> {
-    let only = records.first().filter(|_| records.len() == 1).map(|record| record.borrow().id);
+    let subjects = subjects(records, |_| true);
+    let only = subjects.first().filter(|_| subjects.len() == 1);
     let response = client
         .patiently(|| client.send(client.request(Method::GET, "events").query(&[("job", only)])))
         .await?;
     let mut events = response.bytes_stream().eventsource();
     // Subscribed first and read second, so that no change falls between the two.
-    refresh(client, records, |state| !state.is_final()).await?;
+    refresh(client, records, |job| !job.state.is_final()).await?;
     let mut ticks = tokio::time::interval_at(tokio::time::Instant::now() + REFRESH, REFRESH);
     ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
-    let is_waiting = |state| matches!(state, State::Queued | State::Starting);
+    let is_waiting = |job: &Job| {
+        matches!(job.state, State::Queued | State::Starting)
+            || job.reason == Some(Reason::SettingUp)
+    };
     loop {
         tokio::select! {
             event = events.next() => match event {
@@ -49,13 +54,26 @@ async fn track_until_dropped(client: &Client, records: &[watch::Sender<Job>]) ->
 async fn refresh(
     client: &Client,
     records: &[watch::Sender<Job>],
-    is_due: fn(State) -> bool,
+    is_due: fn(&Job) -> bool,
 ) -> Result<(), Error> {
-    for record in records.iter().filter(|record| is_due(record.borrow().state)) {
-        let id = record.borrow().id;
-        record.send_replace(client.patiently(|| client.job(id)).await?);
+    for id in subjects(records, is_due) {
+        let jobs = client.patiently(|| client.look_up(id)).await?.into_jobs();
+        let jobs: BTreeMap<_, _> = jobs.iter().map(|job| (job.id, job)).collect();
+        for record in records {
+            // A sweep's jobs are read before they are brought up to date, and so can lag an event.
+            record.send_if_modified(|old| {
+                let new = jobs.get(&old.id).filter(|&&new| age(new) >= age(old) && new != old);
+                new.map(|&new| *old = new.clone()).is_some()
+            });
+        }
     }
     Ok(())
+}
+
+/// What to ask for to hear of those jobs. One request serves a whole sweep.
+fn subjects(records: &[watch::Sender<Job>], is_wanted: fn(&Job) -> bool) -> BTreeSet<JobId> {
+    let jobs = records.iter().map(watch::Sender::borrow).filter(|job| is_wanted(job));
+    jobs.map(|job| job.sweep.unwrap_or(job.id)).collect()
 }
 
 fn apply(records: &[watch::Sender<Job>], event: &Event) {
@@ -78,7 +96,13 @@ fn apply(records: &[watch::Sender<Job>], event: &Event) {
                 && job.attempts.len() == update.attempt as usize
         };
         for record in records.iter().filter(|record| is_current(&record.borrow())) {
-            record.send_modify(|job| job.progress = update.progress.clone());
+            record.send_modify(|job| {
+                job.progress = update.progress.clone();
+                let has_begun = job.progress.step.is_some() || !job.progress.metrics.is_empty();
+                if has_begun && job.reason == Some(Reason::SettingUp) {
+                    job.set_cause(None);
+                }
+            });
         }
     }
 }

@@ -111,6 +111,8 @@ fn a_queue_can_be_seen_explained_cancelled_and_retried() {
         let mask = |word: &str| {
             if word.starts_with(|c: char| c.is_ascii_digit()) && word.ends_with(['s', 'Z']) {
                 "TIME".to_owned()
+            } else if let Some((_, rest)) = word.split_once(" at the latest") {
+                format!("in TIME at the latest{rest}")
             } else if word.starts_with("queue ") {
                 word.split(' ').step_by(2).collect::<Vec<_>>().join(" TIME, ") + " TIME"
             } else {

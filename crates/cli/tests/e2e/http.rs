@@ -32,24 +32,28 @@ fn events(
 #[test]
 fn every_documented_route_exists_and_needs_the_token() {
     let server = Server::local("", &[]);
-    let id = server.submit(json!({"command": "true"}));
+    let id = server.submit(json!({"command": "touch m", "outputs": "m"}));
     server.finished(&id);
+    let hash = ring::digest::digest(&ring::digest::SHA256, JOB.as_bytes());
+    let digest = stoker_common::Digest::of(hash.as_ref()).to_string();
     let document = server.send(server.request(Method::GET, "/openapi.json")).1;
     let paths = document["paths"].as_object().unwrap();
-    assert_eq!(paths.len(), 19);
+    assert_eq!(paths.len(), 24);
     for (path, methods) in paths {
-        for method in methods.as_object().unwrap().keys() {
+        // Backwards, so that `put` comes before `head`.
+        for method in methods.as_object().unwrap().keys().rev() {
             let is_warm = path.starts_with("/v1/warm");
             let name = if path.starts_with("/v1/nodes") { "local" } else { "ci-rl" };
             let target =
                 path.replace("{id}", if is_warm { "k" } else { &id }).replace("{name}", name);
+            let target = target.replace("{digest}", &digest);
             let body = if is_warm { "{kind: rl, key: k}" } else { JOB };
             let request =
                 || server.request(method.to_uppercase().parse().unwrap(), &target).body(body);
             assert_eq!(server.send(request()).0, 401, "{path}");
-            assert_eq!(
-                server.send(request().bearer_auth("wrong")).1["code"],
-                "unauthorized",
+            let (status, problem) = server.send(request().bearer_auth("wrong"));
+            assert!(
+                status == 401 && (problem["code"] == "unauthorized" || method == "head"),
                 "{path}"
             );
             let request = request().bearer_auth(TOKEN);

@@ -1,5 +1,5 @@
-//! Runs the real `stoker` binary. The tests in `nats`, `cluster` and `scaling` need services, so
-//! they are marked as ignored, and `scripts/test` runs them.
+//! Runs the real `stoker` binary. The tests in `nats`, `cluster` and `scaling`, and some in
+//! `training`, need services, so they are marked as ignored, and `scripts/test` runs them.
 
 #![cfg(test)]
 
@@ -11,3 +11,4 @@ mod nats;
 mod restart;
 mod scaling;
 mod support;
+mod training;

@@ -1,12 +1,18 @@
 //! The bodies of the HTTP API and of NATS messages, other than a job's spec and record.
 
+mod cost;
+mod estimate;
 mod pools;
+mod sweep;
 mod warm;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+pub use cost::{Costs, Spend, Spending};
+pub use estimate::{Estimate, Preview};
 pub use pools::{Control, NodeFailure, NodeState, NodeStatus, PausedBy, PoolStatus, Pools};
+pub use sweep::{Found, Sweep};
 pub use warm::{Firing, Firings, Scheduled, Source, WarmRequest};
 
 use crate::document::{Document, Invalid, ensure};
@@ -15,10 +21,13 @@ use crate::{Job, JobId, KindName, Limits, Needs, PoolName, Progress, Project, Re
 /// The request header that makes a submission safe to repeat without giving the job a `key`.
 pub const IDEMPOTENCY_HEADER: &str = "idempotency-key";
 
+/// The response header that gives the size of the largest workdir, in bytes.
+pub const MAX_WORKDIR_HEADER: &str = "stoker-max-workdir";
+
 /// Jobs that were submitted.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Submitted {
-    /// One job for each spec.
+    /// The job, or each job of a sweep.
     pub jobs: Vec<Job>,
 }
 
@@ -65,6 +74,8 @@ pub struct Explanation {
     pub job: Job,
     /// Its place in its pool's queue, from 1, while it is in that queue.
     pub position: Option<usize>,
+    /// When it is likely to start and to end, and what it will cost, while it is unfinished.
+    pub estimate: Option<Estimate>,
     /// What each of the pool's nodes means for it, while it is queued.
     pub nodes: Vec<NodeVerdict>,
 }
@@ -85,6 +96,9 @@ pub struct ProgressUpdate {
     pub id: JobId,
     /// Its project.
     pub project: Project,
+    /// Its sweep, if it is part of one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sweep: Option<JobId>,
     /// The attempt's number.
     pub attempt: u32,
     /// All that the attempt has reported.
@@ -138,9 +152,11 @@ pub enum RefusalCode {
     MethodNotAllowed,
     /// The key belongs to a different job, or the job's state does not allow this.
     Conflict,
-    /// The worker's attempt is over.
+    /// The project has spent its `monthly_budget`.
+    OverBudget,
+    /// The worker's attempt is over, or what was asked for is past its retention.
     Gone,
-    /// Log storage failed.
+    /// Storage failed.
     Storage,
     /// The dispatcher cannot do this now; try again.
     Unavailable,
@@ -188,7 +204,7 @@ pub struct Rejection {
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct CancelRequest {
-    /// The job's id.
+    /// The job's or the sweep's id.
     pub id: Option<JobId>,
     /// The job's key.
     pub key: Option<String>,

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{Config, ExecutorKind, Pool, check_scaling};
+use super::{Config, ExecutorKind, Pool, check_scaling, project};
 use crate::document::{Invalid, ensure, nearest};
 use crate::spec::check_image;
 use crate::{Duration, PoolName};
@@ -16,6 +16,15 @@ pub(super) fn check(config: &Config) -> Result<(), Invalid> {
         "attempts.lease",
         "is too short to renew; make it at least `1s`",
     )?;
+    for (field, time) in [
+        ("attempts.stall_timeout", Some(config.attempts.stall_timeout)),
+        ("attempts.startup_timeout", config.attempts.startup_timeout),
+        ("attempts.output_timeout", Some(config.attempts.output_timeout)),
+    ] {
+        ensure(time != Some(Duration::ZERO), field, "must be more than zero")?;
+    }
+    config.storage.check()?;
+    project::check(config)?;
     if let Some(image) = &config.kubernetes.worker_image {
         check_image("kubernetes.worker_image", image)?;
     }
@@ -111,6 +120,8 @@ fn check_pool(name: &PoolName, pool: &Pool) -> Result<(), Invalid> {
             ("tolerations", !pool.tolerations.is_empty()),
             ("template", pool.template.is_some()),
             ("shm", pool.shm.is_some()),
+            ("checkpoints", pool.checkpoints.is_some()),
+            ("cache", pool.cache.is_some()),
         ] {
             require(!given, field, "applies only to `executor: kubernetes`; remove it")?;
         }

@@ -3,7 +3,9 @@
 mod check;
 mod check_scaling;
 mod pool;
+mod project;
 mod provider;
+mod storage;
 mod warming;
 
 use std::collections::BTreeMap;
@@ -13,11 +15,13 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 pub use pool::{ExecutorKind, NodeShape, Pool, Price, Reserved};
+pub use project::{Mount, ProjectSettings, Volume};
 pub use provider::{Provider, ProviderKind};
+pub use storage::{Bucket, Retention, Storage};
 pub use warming::{Hook, Pulls, Refresh, Registry, Window};
 
 use crate::document::{self, Document, Invalid};
-use crate::{Duration, KindName, PoolName, Project};
+use crate::{Duration, KindName, Limits, MountName, PoolName, Project};
 
 /// Stoker's config. Every field has a default.
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
@@ -39,6 +43,12 @@ pub struct Config {
     /// Where jobs run. By default `ci-rl`, `ci-training` and `ci-compile-cpu`.
     #[serde(default)]
     pub pools: BTreeMap<PoolName, Pool>,
+    /// Volumes, such as data sets, that projects can be allowed.
+    #[serde(default, deserialize_with = "crate::text::or_empty")]
+    pub mounts: BTreeMap<MountName, Mount>,
+    /// Where logs, workdirs and outputs are kept, and for how long.
+    #[serde(default, deserialize_with = "crate::text::or_empty")]
+    pub storage: Storage,
     /// What is known about images, by their exact reference.
     #[serde(default)]
     pub images: BTreeMap<String, Image>,
@@ -73,7 +83,7 @@ impl Default for Config {
 
 impl Document for Config {
     const NOUN: &'static str = "config";
-    const NOT_BUILT: &'static [&'static str] = &["gitlab", "storage", "secrets", "mounts", "slurm"];
+    const NOT_BUILT: &'static [&'static str] = &["gitlab", "slurm"];
     const HINTS: &'static [(&'static str, &'static str)] = &[
         ("nats", "write it like `nats: {url: nats://nats.example.com:4222}`"),
         ("projects", "write it like `projects: {vision: {}, speech: {}}`"),
@@ -85,6 +95,8 @@ impl Document for Config {
         ("check", "a pool has `check: {image: IMAGE}`"),
         ("on_node_start", "a pool has `on_node_start: {image: IMAGE, command: [PROGRAM, ARG]}`"),
         ("on_node_ready", "a pool has `on_node_ready: {image: IMAGE, command: [PROGRAM, ARG]}`"),
+        ("secrets", "a project has `secrets: {WANDB_API_KEY: {file: PATH}}`, under `projects`"),
+        ("retention", "`storage` has `retention: {logs: 90d, outputs: 30d, workdirs: 7d}`"),
         ("fallback", "a kind has `fallback: true`"),
     ];
 
@@ -131,6 +143,19 @@ impl Config {
         ranked.into_iter().map(|(_, image)| image).collect()
     }
 
+    /// What the operator has set for a project, if anything.
+    pub fn project(&self, project: &Project) -> Option<&ProjectSettings> {
+        self.projects.as_ref()?.get(project)?.as_ref()
+    }
+
+    /// A mount that a job was accepted with, unless the config has since taken it away.
+    pub fn granted_mount(&self, project: &Project, name: &MountName) -> Result<&Mount, Invalid> {
+        let is_granted = self.project(project).is_some_and(|it| it.mounts.contains(name));
+        self.mounts.get(name).filter(|_| is_granted).ok_or_else(|| {
+            Invalid::new(format!("projects.{project}.mounts"), format!("no longer has `{name}`"))
+        })
+    }
+
     /// Refuses a project that the `projects` block leaves out.
     pub fn admit_project(&self, project: &Project) -> Result<(), Invalid> {
         let listed = self.projects.as_ref().is_none_or(|projects| projects.contains_key(project));
@@ -141,11 +166,6 @@ impl Config {
         )
     }
 }
-
-/// A project's settings. It has none yet: being listed is what counts.
-#[derive(Clone, Debug, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct ProjectSettings {}
 
 /// A class of jobs that share pools and an image.
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
@@ -159,6 +179,10 @@ pub struct Kind {
     /// Whether a job may go to another of those pools while its own cannot get nodes.
     #[serde(default)]
     pub fallback: bool,
+    /// Whether a job that runs out of GPU memory is tried once more, in the next of those pools
+    /// that has larger cards.
+    #[serde(default)]
+    pub retry_cuda_oom: bool,
     /// The image for jobs that name none.
     pub image: Option<String>,
 }
@@ -181,6 +205,12 @@ pub struct Attempts {
     pub grace: Duration,
     /// How often a job is retried for failures that are not its own.
     pub infrastructure_retries: u32,
+    /// How long a job that names no `stall_timeout` may be silent and idle.
+    pub stall_timeout: Duration,
+    /// The same, until a job has reported progress or used a GPU. By default, three times its own.
+    pub startup_timeout: Option<Duration>,
+    /// How long storing an attempt's outputs may take.
+    pub output_timeout: Duration,
 }
 
 impl Default for Attempts {
@@ -189,6 +219,9 @@ impl Default for Attempts {
             lease: Duration::minutes(15),
             grace: Duration::seconds(30),
             infrastructure_retries: 3,
+            stall_timeout: Limits::usual_stall_timeout(),
+            startup_timeout: None,
+            output_timeout: Duration::minutes(15),
         }
     }
 }

@@ -6,7 +6,7 @@ use std::fmt;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Hook, Provider, Pulls, Refresh, Window};
+use super::{Hook, Provider, Pulls, Refresh, Volume, Window};
 use crate::{Bytes, Cpus, Duration, GpuMemory, Resources};
 
 /// A group of like nodes.
@@ -43,6 +43,15 @@ pub struct Pool {
     pub template: Option<serde_json::Map<String, serde_json::Value>>,
     /// The size of `/dev/shm`. By default half the job's memory, and never more than all of it.
     pub shm: Option<Bytes>,
+    /// A volume that all the nodes can reach, on which each job's checkpoints outlast an attempt.
+    pub checkpoints: Option<Volume>,
+    /// A volume on which each project's package cache outlasts an attempt.
+    pub cache: Option<Volume>,
+    /// Whether a job that has no room stops jobs of lower priority, which then run again.
+    #[serde(default)]
+    pub preempt: bool,
+    /// The time between SIGTERM and SIGKILL here. By default, `attempts.grace`.
+    pub grace: Option<Duration>,
     /// How long an attempt may take to start, pulling its image included.
     #[serde(default = "quarter_hour")]
     pub start_timeout: Duration,

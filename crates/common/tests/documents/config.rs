@@ -62,6 +62,16 @@ fn errors_name_the_line_of_a_nested_field() {
             "images:\n  r.example.com/a:1:\n    worker: bin/w",
             "6: images.r.example.com/a:1.worker: must be an absolute path",
         ),
+        ("projects: {a: {mounts: [coco]}}", "4: projects.a.mounts: there is no mount `coco`"),
+        (
+            "projects: {a: {secrets: {KEY: hunter2}}}",
+            "4: projects.a.secrets.KEY: say where the secret",
+        ),
+        ("projects: {a: {monthly_budget: -1}}", "4: projects.a.monthly_budget: must be a number"),
+        ("mounts: {coco: {path: data}}", "4: mounts.coco.path: must be an absolute path"),
+        ("storage: {retention: {logs: 0s}}", "4: storage.retention.logs: would keep nothing"),
+        ("storage: {s3: {bucket: b}}", "4: storage.s3.endpoint: is missing"),
+        ("gitlab: {}", "4: gitlab: is not supported by this version of Stoker"),
         ("public_url: stoker.example.com", "4: public_url: write it like"),
     ] {
         let error = error(&format!("{POOL}{rest}\n"));

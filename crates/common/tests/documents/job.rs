@@ -135,21 +135,51 @@ fn a_file_that_is_not_one_job_says_so() {
 }
 
 #[test]
-fn a_field_whose_feature_is_not_built_is_refused() {
-    for field in [
-        "secrets",
-        "workdir",
-        "outputs",
-        "setup",
-        "mounts",
-        "stall_timeout",
-        "group",
-        "matrix",
-        "gates",
+fn a_single_item_needs_no_brackets_and_a_sweep_s_values_stay_as_written() {
+    let source = "model: ppo\ncommand: x\noutputs: model.pt\ngates: reward>=195\nsecrets: KEY\n\
+                  mounts:\nmatrix: {SEED: [007, true], LR: [1e-4, 0.10]}\nrank: MIN val/loss";
+    let spec = read::<JobSpec>(source.as_bytes()).unwrap();
+    let values = |it: &stoker_common::Combination| format!("{} {}", it["LR"], it["SEED"]);
+    let combinations: Vec<_> = spec.combinations().iter().map(values).collect();
+    assert_eq!(combinations, ["1e-4 007", "1e-4 true", "0.10 007", "0.10 true"]);
+    let json = serde_json::to_value(&spec).unwrap();
+    assert_eq!(
+        ["outputs", "gates", "secrets", "rank"].map(|field| json[field].to_string()),
+        [r#"["model.pt"]"#, r#"["reward >= 195"]"#, r#"["KEY"]"#, r#""min val/loss""#]
+    );
+    assert!(serde_json::from_value::<JobSpec>(json).unwrap() == spec);
+}
+
+#[test]
+fn a_mistake_in_what_goes_in_or_out_names_its_field_and_the_fix() {
+    let large = format!("matrix: {{A: &n {:?}, B: *n}}", (0..40).collect::<Vec<_>>());
+    for (field, expected) in [
+        ("outputs: [a, ../b]", "outputs[1]: must be inside the folder"),
+        ("outputs: /tmp/model.pt", "outputs[0]: must be inside the folder"),
+        ("outputs: '*.{pt,onnx}'", "outputs[0]: takes only `*`"),
+        ("outputs: a**b", "outputs[0]: is not a glob"),
+        ("setup: [pip install a, pip install b]", "setup: a list is one program"),
+        ("gates: [reward = 195]", "gates[0]: `reward = 195` is not a gate"),
+        ("gates: {reward: 195}", "gates: expected a list"),
+        ("secrets: [KEY=hunter2]", "secrets[0]: a variable's name takes"),
+        ("secrets: {KEY: hunter2}", "secrets: expected a list"),
+        ("matrix: {LR: []}", "matrix.LR: has no values"),
+        ("matrix: {LR: 0.1}", "matrix.LR: expected a list"),
+        ("matrix: [a, b]", "matrix: expected a mapping; write it like"),
+        (&large, "matrix: makes 1600 jobs, and the most is 1000"),
+        ("matrix: {A: [1]}\nenv: {A: 2}", "matrix.A: is also in `env`"),
+        ("parallel: 2", "parallel: applies only to a sweep"),
+        ("rank: reward", "rank: say which end is best"),
+        ("workdir: ''", "workdir: is empty"),
+        ("stall_timeout: 0s", "stall_timeout: must be more than zero"),
+        (
+            "env: {STOKER_CHECKPOINT_DIR: /}",
+            "env.STOKER_CHECKPOINT_DIR: STOKER_CHECKPOINT_DIR is set by",
+        ),
     ] {
-        let expected =
-            format!("job.yaml:3: {field}: is not supported by this version of Stoker; remove it");
-        assert_eq!(error(format!("model: ppo\ncommand: x\n{field}: x")), expected);
+        let error = error(format!("model: ppo\ncommand: x\n{field}"));
+        assert!(error.starts_with(&format!("job.yaml:3: {expected}")), "{error}");
+        assert!(!error.contains("hunter2"), "{error}");
     }
 }
 

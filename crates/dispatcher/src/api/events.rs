@@ -25,7 +25,7 @@ const BATCH: usize = 128;
 pub(super) struct Following {
     /// Only this project's jobs.
     project: Option<Project>,
-    /// Only this job.
+    /// Only this job, or this sweep's jobs.
     job: Option<JobId>,
     /// Replay the events after the one with this id; 0 replays all that are kept. `Last-Event-ID`
     /// overrides it.
@@ -33,8 +33,8 @@ pub(super) struct Following {
 }
 
 impl Following {
-    fn wants(&self, job: JobId, project: &Project) -> bool {
-        self.job.is_none_or(|wanted| wanted == job)
+    fn wants(&self, job: JobId, sweep: Option<JobId>, project: &Project) -> bool {
+        self.job.is_none_or(|wanted| wanted == job || Some(wanted) == sweep)
             && self.project.as_ref().is_none_or(|wanted| wanted == project)
     }
 }
@@ -92,7 +92,9 @@ impl Feed {
                     self.read_stored().await?;
                 }
                 update = self.progress.recv() => {
-                    if let Ok(update) = update && self.query.wants(update.id, &update.project) {
+                    if let Ok(update) = update
+                        && self.query.wants(update.id, update.sweep, &update.project)
+                    {
                         self.ready.extend(Event::default().event("progress").json_data(update));
                     }
                 }
@@ -111,7 +113,7 @@ impl Feed {
                 );
             }
             self.after = number;
-            if self.query.wants(job.id, &job.project) {
+            if self.query.wants(job.id, job.sweep, &job.project) {
                 self.ready.extend(
                     Event::default().event("job").id(number.to_string()).json_data(job).ok(),
                 );

@@ -1,4 +1,5 @@
-//! A job's log as text: its attempts' logs one after another, or one attempt's.
+//! A job's log as text: its attempts' logs one after another, or one attempt's. A sweep's log is
+//! its jobs' logs one after another.
 
 use std::sync::Arc;
 
@@ -8,13 +9,15 @@ use axum::http::header;
 use axum::response::IntoResponse;
 use schemars::JsonSchema;
 use serde::Deserialize;
-use stoker_common::api::{Refusal, RefusalCode};
+use stoker_common::api::{Found, Refusal};
+use stoker_common::document::ensure;
 use stoker_common::{AttemptId, JobId};
 use tokio::sync::{broadcast, watch};
 
 use super::extract::{Id, Parameters, flag};
-use super::{Answer, App, Shared};
-use crate::logs::Cursor;
+use super::{Answer, App, Shared, jobs};
+use crate::storage::logs::Cursor;
+use crate::storage::{self, retention};
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -36,17 +39,23 @@ pub(super) async fn get(
 ) -> Answer<impl IntoResponse> {
     // Subscribed before the first look, so that nothing can happen unseen in between.
     let (grown, events) = (app.logs.grown.subscribe(), app.engine.last_event.clone());
-    let job = app.engine.job(id).await?;
-    // A follower may ask for the attempt that is to come.
-    let last = job.attempts.len() + usize::from(query.follow);
-    if let Some(number) = query.attempt.filter(|&number| number == 0 || number as usize > last) {
-        return Err(RefusalCode::NotFound
-            .because(format!("job {id} has no attempt {number}; it has had {}", job.attempts.len()))
-            .into());
+    let found = jobs::find(&app, id).await?;
+    if let (Found::Job(job), Some(number)) = (&found, query.attempt) {
+        // A follower may ask for the attempt that is to come.
+        if number == 0 || number as usize > job.attempts.len() + usize::from(query.follow) {
+            return Err(jobs::no_attempt(job, number).into());
+        }
     }
-    let cursor =
-        Cursor::new(AttemptId { job: id, number: query.attempt.unwrap_or(1) }, query.offset);
-    let reader = Reader { app, cursor, query, grown, events };
+    let is_clear = query.attempt.is_none() || matches!(found, Found::Job(_));
+    ensure(is_clear, "attempt", "a sweep has none of its own; give one job's id")?;
+    let jobs = found.into_jobs();
+    for job in &jobs {
+        retention::require_kept(job, "logs", app.engine.config.storage.retention.logs)?;
+    }
+    let mut later: Vec<_> = jobs.iter().rev().map(|job| job.id).collect();
+    let first = AttemptId { job: later.pop().unwrap_or(id), number: query.attempt.unwrap_or(1) };
+    let reader =
+        Reader { app, cursor: Cursor::new(first, query.offset), later, query, grown, events };
     // An error cuts the response off, so a client can tell a whole log from part of one.
     let chunks = futures::stream::try_unfold(reader, async |mut reader| {
         Ok::<_, Refusal>(reader.next().await?.map(|bytes| (bytes, reader)))
@@ -61,6 +70,8 @@ pub(super) async fn get(
 struct Reader {
     app: Arc<Shared>,
     cursor: Cursor,
+    /// The rest of a sweep's jobs, last first.
+    later: Vec<JobId>,
     query: Reading,
     grown: broadcast::Receiver<JobId>,
     events: watch::Receiver<u64>,
@@ -88,20 +99,26 @@ impl Reader {
                     if self.query.attempt.is_some() {
                         return Ok(None);
                     }
-                    let length = self.app.logs.length(attempt).await.map_err(storage)?;
-                    self.cursor = Cursor::new(
-                        AttemptId { number: attempt.number + 1, ..attempt },
-                        self.cursor.offset.saturating_sub(length),
-                    );
+                    self.move_to(AttemptId { number: attempt.number + 1, ..attempt }).await?;
                 }
-                _ if job.state.is_final() || !self.query.follow => return Ok(None),
+                _ if job.state.is_final() || !self.query.follow => match self.later.pop() {
+                    Some(job) => self.move_to(AttemptId { job, number: 1 }).await?,
+                    None => return Ok(None),
+                },
                 _ => self.wait().await,
             }
         }
     }
 
+    /// What is left of the offset is skipped there.
+    async fn move_to(&mut self, next: AttemptId) -> Result<(), Refusal> {
+        let length = self.app.logs.length(self.cursor.attempt).await.map_err(storage::refusal)?;
+        self.cursor = Cursor::new(next, self.cursor.offset.saturating_sub(length));
+        Ok(())
+    }
+
     async fn read(&mut self) -> Result<Option<Bytes>, Refusal> {
-        self.app.logs.next(&mut self.cursor).await.map_err(storage)
+        self.app.logs.next(&mut self.cursor).await.map_err(storage::refusal)
     }
 
     /// Returns when this job's log may have grown, or any job's state has changed.
@@ -113,9 +130,4 @@ impl Reader {
             _ = self.events.changed() => {}
         }
     }
-}
-
-pub(super) fn storage(error: object_store::Error) -> Refusal {
-    tracing::error!("log storage failed: {error}");
-    RefusalCode::Storage.because("log storage failed; the dispatcher's own log has the cause")
 }

@@ -1,8 +1,12 @@
 //! The HTTP API, for clients under `/v1` and for workers under `/worker/v1`.
 
+mod cost;
 mod events;
+mod explain;
 mod extract;
+mod files;
 mod jobs;
+mod list;
 mod logs;
 mod openapi;
 mod pools;
@@ -15,7 +19,7 @@ use axum::extract::{Request, State};
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
-use axum::routing::{delete, get, post};
+use axum::routing::{delete, get, post, put};
 use axum::serve::ListenerExt;
 use axum::{Json, Router};
 use ring::hmac;
@@ -24,8 +28,9 @@ use stoker_common::api::{Control, Problem, Refusal, RefusalCode};
 use stoker_common::protocol;
 use tokio::net::TcpListener;
 
+use crate::assignment::LocalFolders;
 use crate::engine::Handle;
-use crate::logs::Logs;
+use crate::storage::logs::Logs;
 use crate::store::Store;
 use crate::vault::{Vault, random};
 
@@ -36,6 +41,7 @@ pub(crate) struct Shared {
     pub(crate) logs: Arc<Logs>,
     pub(crate) vault: Arc<Vault>,
     pub(crate) admin: AdminToken,
+    pub(crate) local: LocalFolders,
 }
 
 type App = State<Arc<Shared>>;
@@ -60,13 +66,18 @@ pub(crate) async fn serve(listener: TcpListener, shared: Shared) {
         }
     }
     let clients = controls
-        .route("/jobs", post(jobs::submit).get(jobs::list))
+        .route("/jobs", post(jobs::submit).get(list::list))
         .route("/jobs/{id}", get(jobs::get))
         .route("/jobs/{id}/cancel", post(jobs::cancel))
         .route("/jobs/{id}/retry", post(jobs::retry))
-        .route("/jobs/{id}/explain", get(jobs::explain))
+        .route("/jobs/{id}/explain", get(explain::explain))
         .route("/jobs/{id}/logs", get(logs::get))
-        .route("/validate", post(jobs::validate))
+        .route("/jobs/{id}/metrics", get(files::metrics))
+        .route("/jobs/{id}/outputs", get(files::outputs))
+        .route("/workdirs/{digest}", put(files::put_workdir).head(files::has_workdir))
+        .route("/validate", post(explain::validate))
+        .route("/preview", post(explain::preview))
+        .route("/cost", get(cost::get))
         .route("/pools", get(pools::list))
         .route("/warm", post(warm::announce).get(warm::list))
         .route("/warm/{id}", delete(warm::retract))
@@ -149,6 +160,7 @@ impl IntoResponse for Refused {
             RefusalCode::NotFound => StatusCode::NOT_FOUND,
             RefusalCode::MethodNotAllowed => StatusCode::METHOD_NOT_ALLOWED,
             RefusalCode::Conflict => StatusCode::CONFLICT,
+            RefusalCode::OverBudget => StatusCode::PAYMENT_REQUIRED,
             RefusalCode::Gone => StatusCode::GONE,
             RefusalCode::Storage => StatusCode::INSUFFICIENT_STORAGE,
             RefusalCode::Unavailable | RefusalCode::Unknown => StatusCode::SERVICE_UNAVAILABLE,

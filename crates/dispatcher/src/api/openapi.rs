@@ -4,12 +4,12 @@ use schemars::generate::SchemaSettings;
 use schemars::{JsonSchema, SchemaGenerator};
 use serde_json::{Value, json};
 use stoker_common::api::{
-    Control, Explanation, Firing, Firings, JobPage, PoolStatus, Pools, Problem, ProgressUpdate,
-    Resolved, Submitted, WarmRequest,
+    Control, Costs, Explanation, Firing, Firings, Found, JobPage, PoolStatus, Pools, Preview,
+    Problem, ProgressUpdate, Resolved, Submitted, WarmRequest,
 };
-use stoker_common::{Job, JobId, JobSpec};
+use stoker_common::{History, JobId, JobSpec};
 
-use super::{events, jobs, logs};
+use super::{cost, events, files, jobs, list, logs};
 
 struct Builder {
     schemas: SchemaGenerator,
@@ -47,6 +47,33 @@ impl Builder {
         let gone = json!({"200": self.json::<Firing>("What it was")});
         let retract = ["retract", "Cancel an announcement"];
         self.add::<jobs::InProject>("delete", "/v1/warm/{id}", retract, gone);
+    }
+
+    fn add_training(&mut self) {
+        let tar = json!({"application/x-tar": {}});
+        let (path, stored) = ("/v1/workdirs/{digest}", json!({"201": {"description": "Stored"}}));
+        let upload = ["upload_workdir", "Upload a tar, plain or gzipped, under its SHA-256"];
+        self.add::<jobs::InProject>("put", path, upload, stored)["requestBody"] =
+            json!({"required": true, "content": tar});
+        let known = json!({"200": {"description": "It is"}, "404": {"description": "It is not"}});
+        self.add::<jobs::InProject>(
+            "head",
+            path,
+            ["has_workdir", "Ask if a workdir is stored"],
+            known,
+        );
+        let archive = json!({"200": {"description": "The files", "content": tar}});
+        let outputs = ["outputs", "Download a job's outputs, or those of a sweep's best job"];
+        self.add::<files::OfAttempt>("get", "/v1/jobs/{id}/outputs", outputs, archive);
+        let curves = json!({"200": self.json::<History>("One attempt's curves")});
+        let metrics = ["metrics", "Read a job's metric history, or that of a sweep's best job"];
+        self.add::<files::OfAttempt>("get", "/v1/jobs/{id}/metrics", metrics, curves);
+        let (outlook, body) =
+            (json!({"200": self.json::<Preview>("What would happen")}), self.body::<JobSpec>());
+        let preview = ["preview", "Estimate a job's start and cost without running it"];
+        self.add::<jobs::InProject>("post", "/v1/preview", preview, outlook)["requestBody"] = body;
+        let bill = json!({"200": self.json::<Costs>("The bill")});
+        self.add::<cost::Billing>("get", "/v1/cost", ["cost", "Read what has been spent"], bill);
     }
 
     /// Adds an operation whose query is the fields of `Q`.
@@ -118,8 +145,8 @@ pub(super) fn document() -> Value {
         responses,
     )["requestBody"] = spec;
     let responses = json!({"200": api.json::<JobPage>("One page, newest first")});
-    api.add::<jobs::Listing>("get", "/v1/jobs", ["list", "List jobs"], responses);
-    let job = json!({"200": api.json::<Job>("The job")});
+    api.add::<list::Listing>("get", "/v1/jobs", ["list", "List jobs"], responses);
+    let job = json!({"200": api.json::<Found>("The job, or the sweep")});
     api.add::<()>("get", "/v1/jobs/{id}", ["get", "Read a job"], job.clone());
     api.add::<()>(
         "post",
@@ -143,6 +170,7 @@ pub(super) fn document() -> Value {
     );
     api.add::<events::Following>("get", "/v1/events", ["events", "Follow jobs"], responses);
     api.add_scaling();
+    api.add_training();
 
     json!({
         "openapi": "3.1.0",

@@ -4,23 +4,28 @@ use std::sync::Arc;
 
 use axum::extract::{FromRequestParts, State};
 use axum::http::request::Parts;
+use axum::response::Response;
 use axum::routing::post;
 use axum::{Json, Router};
 use serde::de::DeserializeOwned;
-use stoker_common::AttemptId;
 use stoker_common::api::{Refusal, RefusalCode};
-use stoker_common::protocol::{self, Assignment, LogChunk, LogReceipt, Renewal, Renewed, Report};
+use stoker_common::protocol::{self, Assignment, Finished, LogChunk, LogReceipt, Renewed, Report};
+use stoker_common::{AttemptId, History, Reason};
 use stoker_planner::{Input, Standing};
 
 use super::extract::{Body, Id, Parameters, bearer};
-use super::{Answer, App, Refused, Shared, jobs, logs};
-use crate::engine::Stopped;
+use super::{Answer, App, Refused, Shared, files, jobs};
+use crate::engine::{Stopped, View};
+use crate::{assignment, storage};
 
 pub(super) fn routes() -> Router<Arc<Shared>> {
     Router::new()
         .route("/{attempt}/claim", post(claim))
         .route("/{attempt}/renew", post(renew))
         .route("/{attempt}/log", post(log))
+        .route("/{attempt}/history", post(history))
+        .route("/{attempt}/workdir", post(workdir))
+        .route("/{attempt}/outputs", post(outputs))
         .route("/{attempt}/finish", post(finish))
 }
 
@@ -77,23 +82,49 @@ async fn claim(State(app): App, caller: Caller) -> Answer<Json<Assignment>> {
     let standing = caller
         .standing(&app, Some(Input::Claim { attempt, worker: caller.worker.clone() }))
         .await?;
-    let (job, spec) = (app.engine.job(attempt.job).await?, jobs::spec_of(&app, attempt.job).await?);
-    let about = [job.id.to_string(), job.name, job.project.to_string(), attempt.number.to_string()];
-    let own = spec.env.into_iter().map(|(name, value)| (name.to_string(), value));
-    let env =
-        own.chain(protocol::JOB_VARIABLES.map(str::to_owned).into_iter().zip(about)).collect();
-    Ok(Json(Assignment {
-        command: spec.command,
-        env,
-        timeout: job.limits.timeout,
-        terms: standing.terms,
-    }))
+    let job = app.engine.job(attempt.job).await?;
+    let spec = jobs::spec_of(&app, &job).await?;
+    match assignment::make(&app.engine.config, &app.local, attempt, (job, spec), standing.terms) {
+        Ok(assignment) => Ok(Json(assignment)),
+        Err(invalid) => {
+            let report = Reason::Configuration.because(invalid.to_string()).into();
+            app.engine.tell(Input::Finish { attempt, worker: caller.worker, report }).await;
+            Err(gone().into())
+        }
+    }
 }
 
 async fn renew(State(app): App, caller: Caller, Body(body): Body) -> Answer<Json<Renewed>> {
-    let Renewal { progress } = parse(&body)?;
-    let renewal = Input::Renew { attempt: caller.attempt, worker: caller.worker.clone(), progress };
-    Ok(Json(Renewed { stop: caller.standing(&app, Some(renewal)).await?.stop }))
+    let (attempt, worker, renewal) = (caller.attempt, caller.worker.clone(), parse(&body)?);
+    let Standing { stop, resumes, .. } =
+        caller.standing(&app, Some(Input::Renew { attempt, worker, renewal })).await?;
+    Ok(Json(Renewed { stop, resumes }))
+}
+
+async fn history(State(app): App, caller: Caller, Body(body): Body) -> Answer<Json<()>> {
+    caller.standing(&app, None).await?;
+    let history = Some(parse(&body)?).filter(History::is_sound);
+    let json = history.and_then(|history| serde_json::to_vec(&history).ok());
+    let json = json.ok_or_else(|| RefusalCode::Invalid.because("the history is out of bounds"))?;
+    Ok(Json(app.engine.files.put_history(caller.attempt, json).await?))
+}
+
+async fn workdir(State(app): App, caller: Caller) -> Answer<Response> {
+    caller.standing(&app, None).await?;
+    let job = app.engine.job(caller.attempt.job).await?;
+    let missing = || RefusalCode::NotFound.because("the workdir is not in storage");
+    let archive = app.engine.files.workdir(&job.project, &job.workdir.ok_or_else(missing)?).await?;
+    Ok(files::respond(archive.ok_or_else(missing)?))
+}
+
+async fn outputs(State(app): App, caller: Caller, body: axum::body::Body) -> Answer<Json<()>> {
+    if caller.standing(&app, None).await?.terms.saving == stoker_common::Duration::ZERO {
+        return Err(RefusalCode::Invalid.because("the job names no outputs").into());
+    }
+    // In a task of its own, so that a dropped connection leaves no part behind.
+    let storing =
+        async move { app.engine.files.put_outputs(caller.attempt, body.into_data_stream()).await };
+    Ok(Json(tokio::spawn(storing).await.map_err(|_| Stopped)??))
 }
 
 async fn log(
@@ -107,20 +138,17 @@ async fn log(
     let appended = tokio::spawn(async move { app.logs.append(caller.attempt, chunk, &body).await })
         .await
         .map_err(|_| Stopped)?;
-    Ok(Json(appended.map_err(logs::storage)?.ok_or_else(gone)?))
+    Ok(Json(appended.map_err(storage::refusal)?.ok_or_else(gone)?))
 }
 
-async fn finish(
-    State(app): App,
-    caller: Caller,
-    Body(body): Body,
-) -> Answer<Json<serde_json::Value>> {
+async fn finish(State(app): App, caller: Caller, Body(body): Body) -> Answer<Json<Finished>> {
     caller.standing(&app, None).await?;
     let input = Input::Finish {
         attempt: caller.attempt,
         worker: caller.worker,
         report: parse::<Report>(&body)?.tamed(),
     };
-    app.engine.ask(Some(input), |_| ()).await?;
-    Ok(Json(serde_json::json!({})))
+    let state = move |view: &View| view.job(caller.attempt.job).ok().flatten().map(|job| job.state);
+    let state = app.engine.ask(Some(input), state).await?;
+    Ok(Json(Finished { succeeded: state == Some(stoker_common::State::Succeeded) }))
 }

@@ -2,70 +2,21 @@
 
 use std::collections::HashMap;
 
-use stoker_common::api::{Refusal, RefusalCode};
+use stoker_common::api::Found;
 use stoker_common::config::Config;
 use stoker_common::document::Invalid;
-use stoker_common::{Job, JobId, JobSpec, Project, Timestamp};
+use stoker_common::{Job, JobId, Project, Timestamp};
 use stoker_planner::Input;
 
 use super::handle::{Message, Reply};
-use crate::registry::{Pin, Pinned};
-use crate::store::{self, Commit, Meta, Receipt, ReceiptKey, Store};
+use super::{Admitted, NotAdmitted, Submission, Target, View};
+use crate::registry::Pinned;
+use crate::store::{self, Commit, Meta, Receipt, ReceiptKey};
 use crate::vault::{Vault, random};
-
-pub(crate) struct Submission {
-    pub(crate) project: Project,
-    pub(crate) spec: JobSpec,
-    /// Names the message or request, so that a second delivery of it makes no second job.
-    pub(crate) delivery: Option<String>,
-    pub(crate) retry_of: Option<JobId>,
-    /// What the registry said of its image.
-    pub(crate) pin: Pin,
-}
-
-pub(crate) struct Admitted {
-    pub(crate) job: Job,
-    pub(crate) is_new: bool,
-}
-
-pub(crate) enum NotAdmitted {
-    Invalid(Invalid),
-    Conflict(Invalid),
-}
-
-impl NotAdmitted {
-    /// `source` is the document that the spec was read from, which gives the line.
-    pub(crate) fn refusal(self, source: &[u8]) -> Refusal {
-        match self {
-            Self::Invalid(invalid) => invalid.located_in(source).into(),
-            Self::Conflict(invalid) => {
-                Refusal { code: RefusalCode::Conflict, ..invalid.located_in(source).into() }
-            }
-        }
-    }
-}
-
-/// A job to cancel.
-#[derive(Clone)]
-pub(crate) enum Target {
-    /// With a project, a job of any other is not found.
-    Id(JobId, Option<Project>),
-    Key(Project, String),
-}
-
-impl Target {
-    pub(crate) fn not_found(&self) -> Refusal {
-        RefusalCode::NotFound.because(match self {
-            Self::Id(id, None) => format!("there is no job {id}; `stoker ps` lists jobs"),
-            Self::Id(id, Some(project)) => format!("project {project} has no job {id}"),
-            Self::Key(project, _) => format!("project {project} has no job with that key"),
-        })
-    }
-}
 
 pub(super) struct Admission<'a> {
     config: &'a Config,
-    store: &'a Store,
+    view: View<'a>,
     vault: &'a Vault,
     meta: &'a mut Meta,
     now: Timestamp,
@@ -73,27 +24,28 @@ pub(super) struct Admission<'a> {
     commit: Commit,
     // What this turn has admitted, which the store does not have yet.
     receipts: HashMap<ReceiptKey, Receipt>,
-    projects: HashMap<JobId, Project>,
+    /// For each job or sweep, its project and its jobs.
+    made: HashMap<JobId, (Project, Vec<JobId>)>,
 }
 
 impl<'a> Admission<'a> {
     pub(super) fn new(
         config: &'a Config,
-        store: &'a Store,
+        view: View<'a>,
         vault: &'a Vault,
         meta: &'a mut Meta,
         now: Timestamp,
     ) -> Self {
         Self {
             config,
-            store,
+            view,
             vault,
             meta,
             now,
             inputs: Vec::new(),
             commit: Commit::default(),
             receipts: HashMap::new(),
-            projects: HashMap::new(),
+            made: HashMap::new(),
         }
     }
 
@@ -109,19 +61,19 @@ impl<'a> Admission<'a> {
                 // If the job cannot be read back there is no answer, and the caller tries again.
                 Some(Box::new(move |view| match verdict {
                     Ok((id, is_new)) => {
-                        if let Ok(Some(job)) = view.job(id) {
-                            let _ = sender.send(Ok(Admitted { job, is_new }));
+                        if let Ok(Some(jobs)) = view.find(id).map(|it| it.map(Found::into_jobs)) {
+                            let _ = sender.send(Ok(Admitted { jobs, is_new }));
                         }
                     }
                     Err(refused) => drop(sender.send(Err(refused))),
                 }))
             }
             Message::Cancel(target, sender) => {
-                let id = self.find(target)?;
-                self.inputs.extend(id.map(Input::Cancel));
+                let (id, jobs) = self.find(target)?.unzip();
+                self.inputs.extend(jobs.into_iter().flatten().map(Input::Cancel));
                 Some(Box::new(move |view| {
-                    if let Ok(job) = id.map_or(Ok(None), |id| view.job(id)) {
-                        let _ = sender.send(job);
+                    if let Ok(found) = id.map_or(Ok(None), |id| view.find(id)) {
+                        let _ = sender.send(found);
                     }
                 }))
             }
@@ -145,12 +97,12 @@ impl<'a> Admission<'a> {
         })
     }
 
-    /// Gives the job's id, and whether it is new.
+    /// Gives the id of the job or the sweep, and whether it is new.
     fn submit(
         &mut self,
         submission: Submission,
     ) -> Result<Result<(JobId, bool), NotAdmitted>, store::Error> {
-        let Submission { project, spec, delivery, retry_of, pin } = submission;
+        let Submission { project, spec, delivery, jobs, pin } = submission;
         let (key, field) = match (&spec.key, &delivery) {
             (Some(key), _) => (Some(ReceiptKey::key(&project, key)), "key"),
             (None, id) => {
@@ -173,60 +125,81 @@ impl<'a> Admission<'a> {
                 Err(NotAdmitted::Conflict(Invalid::new(field, message)))
             });
         }
-        let routed = (self.config.admit_project(&project))
-            .and_then(|()| Ok((stoker_planner::route(self.config, &spec)?, pin?)));
+        let routed =
+            stoker_planner::admit(self.config, &project, &spec).and_then(|it| Ok((it, pin?)));
         let (resolved, Pinned { digest: image_digest, warning: image_warning }) = match routed {
             Ok(routed) => routed,
             Err(invalid) => return Ok(Err(NotAdmitted::Invalid(invalid))),
         };
-        if let (Some(image), Some(digest), None) = (&resolved.image, &image_digest, retry_of) {
+        if let Some(why) = self.view.planner.over_budget(&project, self.now) {
+            return Ok(Err(NotAdmitted::OverBudget(why)));
+        }
+        let is_retry = jobs.iter().any(|(_, retry_of)| retry_of.is_some());
+        if let (Some(image), Some(digest), false) = (&resolved.image, &image_digest, is_retry) {
             self.commit.put_digest(image, digest);
         }
 
-        let id = self.unused_id()?;
-        self.meta.job += 1;
-        self.commit.admit(id, self.meta.job, &self.vault.seal(id, &spec));
+        let id = self.reserve_id(&project)?;
+        let (sweep, first) = ((!spec.matrix.is_empty()).then_some(id), self.meta.job + 1);
+        self.commit.put_payload(id, &self.vault.seal(id, &spec));
         if let Some(key) = key {
             let receipt = Receipt { job: id, fingerprint };
             self.commit.put_receipt(&key, &receipt);
             self.receipts.insert(key, receipt);
         }
-        self.projects.insert(id, project.clone());
-        let job = stoker_planner::record(id, project, &spec, resolved, self.now);
-        let job = Job { retry_of, image_digest, image_warning, ..job };
-        self.inputs.push(Input::Submit { number: self.meta.job, job: Box::new(job) });
+        let model = stoker_planner::record(id, project.clone(), &spec, resolved, self.now);
+        let (model, mut ids) = (Job { sweep, image_digest, image_warning, ..model }, Vec::new());
+        for (matrix, retry_of) in jobs {
+            let id = if sweep.is_some() { self.reserve_id(&project)? } else { id };
+            self.meta.job += 1;
+            self.commit.admit(id, self.meta.job);
+            let job = Box::new(Job { id, matrix, retry_of, ..model.clone() });
+            self.inputs.push(Input::Submit { number: self.meta.job, job });
+            ids.push(id);
+        }
+        if sweep.is_some() {
+            self.commit.put_sweep(id, first..=self.meta.job);
+            self.made.insert(id, (project, ids));
+        }
         Ok(Ok((id, true)))
     }
 
-    fn find(&self, target: Target) -> Result<Option<JobId>, store::Error> {
-        Ok(match target {
+    /// The id of the job or the sweep, and its jobs.
+    fn find(&self, target: Target) -> Result<Option<(JobId, Vec<JobId>)>, store::Error> {
+        let (id, project) = match target {
             Target::Key(project, key) => {
-                self.receipt(&ReceiptKey::key(&project, &key))?.map(|receipt| receipt.job)
+                (self.receipt(&ReceiptKey::key(&project, &key))?.map(|receipt| receipt.job), None)
             }
-            Target::Id(id, None) => Some(id),
-            Target::Id(id, project) => (self.project_of(id)? == project).then_some(id),
-        })
+            Target::Id(id, project) => (Some(id), project),
+        };
+        let Some(id) = id else { return Ok(None) };
+        let is_allowed = |(owner, _): &(Project, _)| project.as_ref().is_none_or(|it| it == owner);
+        Ok(self.look_up(id)?.filter(is_allowed).map(|(_, jobs)| (id, jobs)))
     }
 
-    fn unused_id(&self) -> Result<JobId, store::Error> {
+    fn reserve_id(&mut self, project: &Project) -> Result<JobId, store::Error> {
         loop {
             let id = JobId::from_bits(u64::from_ne_bytes(random()));
-            if self.project_of(id)?.is_none() {
+            if self.look_up(id)?.is_none() {
+                self.made.insert(id, (project.clone(), vec![id]));
                 return Ok(id);
             }
         }
     }
 
-    fn project_of(&self, id: JobId) -> Result<Option<Project>, store::Error> {
-        match self.projects.get(&id) {
-            Some(project) => Ok(Some(project.clone())),
-            None => Ok(self.store.job(id)?.map(|job| job.project)),
+    fn look_up(&self, id: JobId) -> Result<Option<(Project, Vec<JobId>)>, store::Error> {
+        if let Some(made) = self.made.get(&id) {
+            return Ok(Some(made.clone()));
         }
+        let jobs = self.view.find(id)?.map(Found::into_jobs).unwrap_or_default();
+        Ok(jobs
+            .first()
+            .map(|first| (first.project.clone(), jobs.iter().map(|job| job.id).collect())))
     }
 
     fn receipt(&self, key: &ReceiptKey) -> Result<Option<Receipt>, store::Error> {
         self.receipts
             .get(key)
-            .map_or_else(|| self.store.receipt(key), |receipt| Ok(Some(receipt.clone())))
+            .map_or_else(|| self.view.store.receipt(key), |receipt| Ok(Some(receipt.clone())))
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use stoker_common::api::{ProgressUpdate, Refusal, RefusalCode};
+use stoker_common::api::{Found, ProgressUpdate, Refusal, RefusalCode};
 use stoker_common::config::Config;
 use stoker_common::{Job, JobId};
 use stoker_planner::Input;
@@ -11,6 +11,7 @@ use tokio::sync::{broadcast, mpsc, oneshot, watch};
 use super::{Admitted, NotAdmitted, Submission, Target, View};
 use crate::metrics::Metrics;
 use crate::registry::Registries;
+use crate::storage::Files;
 use crate::store;
 
 /// Runs on the engine's thread once the turn's commit is durable.
@@ -18,7 +19,7 @@ pub(super) type Reply = Box<dyn FnOnce(&View) + Send>;
 
 pub(super) enum Message {
     Submit(Box<Submission>, oneshot::Sender<Result<Admitted, NotAdmitted>>),
-    Cancel(Target, oneshot::Sender<Option<Job>>),
+    Cancel(Target, oneshot::Sender<Option<Found>>),
     Tell(Input),
     Ask(Option<Input>, Reply),
     Published(u64),
@@ -62,6 +63,7 @@ pub(crate) struct Handle {
     pub(crate) progress: broadcast::Sender<ProgressUpdate>,
     pub(crate) metrics: Arc<Metrics>,
     pub(crate) registries: Arc<Registries>,
+    pub(crate) files: Arc<Files>,
     pub(crate) config: Arc<Config>,
 }
 
@@ -73,8 +75,8 @@ impl Handle {
         self.request(|sender| Message::Submit(Box::new(submission), sender)).await
     }
 
-    /// Answers with the job as the cancel left it, if there is such a job.
-    pub(crate) async fn cancel(&self, target: Target) -> Pending<Option<Job>> {
+    /// Answers with the job or sweep as the cancel left it, if there is one.
+    pub(crate) async fn cancel(&self, target: Target) -> Pending<Option<Found>> {
         self.request(|sender| Message::Cancel(target, sender)).await
     }
 

@@ -7,25 +7,27 @@
 
 mod admission;
 mod handle;
+mod submission;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
-use stoker_common::api::ProgressUpdate;
+use stoker_common::api::{Found, ProgressUpdate, Sweep};
 use stoker_common::config::{Config, ExecutorKind};
 use stoker_common::document::Invalid;
-use stoker_common::{Job, JobId, PoolName, State, Timestamp};
+use stoker_common::{Day, Job, JobId, PoolName, State, Timestamp};
 use stoker_planner::{Action, Entry, Input, Notice, Order, Plan, Planner};
 use tokio::sync::{broadcast, mpsc, watch};
 
-pub(crate) use admission::{Admitted, NotAdmitted, Submission, Target};
 pub(crate) use handle::{Handle, Stopped};
+pub(crate) use submission::{Admitted, NotAdmitted, Submission, Target, check_workdir};
 
 use crate::executor::{Batch, Orders};
-use crate::logs::Logs;
 use crate::metrics::Metrics;
 use crate::registry::Registries;
+use crate::storage::Files;
+use crate::storage::logs::Logs;
 use crate::store::{self, Commit, Meta, Store};
 use crate::vault::Vault;
 use admission::Admission;
@@ -40,12 +42,26 @@ const CLOCK_JUMP: Duration = Duration::from_secs(2);
 /// Committed state, for replies to read.
 pub(crate) struct View<'a> {
     pub(crate) planner: &'a Planner,
-    store: &'a Store,
+    pub(crate) store: &'a Store,
 }
 
 impl View<'_> {
     pub(crate) fn job(&self, id: JobId) -> Result<Option<Job>, store::Error> {
         self.planner.job(id).map_or_else(|| self.store.job(id), |job| Ok(Some(job)))
+    }
+
+    /// Adds to stored jobs what only the planner has: the latest progress, and why a job waits.
+    pub(crate) fn freshen(&self, stored: Vec<Job>) -> Vec<Job> {
+        let fresh =
+            |job: Job| self.planner.job(job.id).filter(|it| it.state == job.state).unwrap_or(job);
+        stored.into_iter().map(fresh).collect()
+    }
+
+    fn find(&self, id: JobId) -> Result<Option<Found>, store::Error> {
+        Ok(match self.job(id)? {
+            Some(job) => Some(Found::Job(Box::new(job))),
+            None => Sweep::of(self.freshen(self.store.sweep(id)?)).map(Found::Sweep),
+        })
     }
 }
 
@@ -72,9 +88,10 @@ impl Engine {
         store: Arc<Store>,
         vault: Arc<Vault>,
         logs: Arc<Logs>,
+        files: Arc<Files>,
         meta: Meta,
     ) -> Result<(Self, Handle), crate::Error> {
-        let stored = store.for_planner()?;
+        let stored = store.for_planner(Day::of(SystemTime::now().into()))?;
         // No executor would adopt such an attempt, and each removes what it has not adopted.
         if let Some(Entry { job, .. }) = stored.jobs.iter().find(|entry| {
             entry.job.state != State::Queued && !config.pools.contains_key(&entry.job.pool)
@@ -106,6 +123,7 @@ impl Engine {
             metrics: Arc::new(Metrics::new()),
             registries: Arc::new(Registries::new(config.clone(), store.clone())?),
             config: config.clone(),
+            files,
         };
         let engine = Self {
             config,
@@ -183,8 +201,8 @@ impl Engine {
 
     fn turn(&mut self, messages: Vec<Message>, is_first: bool) -> Result<(), store::Error> {
         let (now, jumped) = self.read_clock();
-        let mut admission =
-            Admission::new(&self.config, &self.store, &self.vault, &mut self.meta, now);
+        let view = View { planner: &self.planner, store: &self.store };
+        let mut admission = Admission::new(&self.config, view, &self.vault, &mut self.meta, now);
         admission.inputs.extend(jumped.then_some(Input::ClockJumped));
         let mut replies = Vec::<Reply>::new();
         for message in messages {
@@ -194,6 +212,11 @@ impl Engine {
 
         let plan = self.planner.step(inputs, now);
         self.record(&plan, &mut commit);
+        for (account, &more) in &plan.spent {
+            let mut spend = self.store.spend(account)?;
+            spend += more;
+            commit.put_spend(account, spend);
+        }
         // The first turn stores the instance's name before any pod can carry it.
         if !commit.is_empty() || is_first {
             self.meta.commit += 1;

@@ -47,6 +47,7 @@ impl Link {
 /// nothing.
 pub fn check(config: &Config) -> Result<(), Invalid> {
     stoker_planner::check_schedules(config)?;
+    kubernetes::check_volumes(config)?;
     let mut on_kubernetes = config.pools_on(ExecutorKind::Kubernetes);
     on_kubernetes.try_for_each(|(name, pool)| kubernetes::check_template(name, pool))
 }
@@ -56,6 +57,7 @@ pub fn run_locally(config: &mut Config) {
     for pool in config.pools.values_mut() {
         (pool.executor, pool.price) = (ExecutorKind::Local, None);
         (pool.provider, pool.min, pool.images) = (Provider::default(), 0, None);
+        (pool.checkpoints, pool.cache) = (None, None);
         (pool.on_node_start, pool.check, pool.on_node_ready) = (None, None, None);
     }
 }

@@ -106,14 +106,7 @@ async fn read(engine: &Handle, message: &Message, arrived: Instant) -> Result<Re
         "warm" => Request::Warm(project),
         _ => {
             let spec = document::read(&message.payload)?;
-            let pin = engine.registries.pin_job(&spec, arrived).await;
-            Request::Submit(Box::new(Submission {
-                project,
-                spec,
-                delivery: None,
-                retry_of: None,
-                pin,
-            }))
+            Request::Submit(Box::new(Submission::new(engine, project, spec, arrived).await))
         }
     })
 }

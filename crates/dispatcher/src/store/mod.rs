@@ -6,10 +6,12 @@
 //! | `job/<number>` | The planner's [`Entry`] |
 //! | `id/<job id>` | The job's number |
 //! | `live/<number>` | The job's number, while it is unfinished |
-//! | `payload/<job id>` | The sealed spec |
+//! | `sweep/<sweep id>` | The first and last numbers of its jobs |
+//! | `payload/<job or sweep id>` | The sealed spec |
 //! | `key/<project>/<key>`, `delivery/<project>/<id>` | A [`Receipt`] |
 //! | `event/<number>` | A job's record at a change of state |
 //! | `node/<name>`, `pool/<name>` | The planner's [`NodeRecord`] and [`PoolRecord`] |
+//! | `spent/<day>/<pool>/<project, or nothing>` | A [`Spend`] |
 //! | `image/<reference>` | The digest that a tag last had |
 //!
 //! Each value is one byte of format version, then JSON (or, for a payload, ciphertext). Reads
@@ -18,19 +20,23 @@
 mod disk;
 
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 use std::path::Path;
 use std::str::FromStr;
 use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard};
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use stoker_common::{Job, JobId, PoolName, Project};
-use stoker_planner::{Entry, NodeRecord, PoolRecord, Stored};
+use stoker_common::api::Spend;
+use stoker_common::{Day, Job, JobId, PoolName, Project};
+use stoker_planner::{Account, Book, Entry, NodeRecord, PoolRecord, Stored};
 
 use disk::{Change, Disk};
 
 const FORMAT: u8 = 1;
 const META: &str = "meta";
+/// Jobs are read this many at a time, because a commit waits for a read to end.
+pub(crate) const SCAN_BATCH: usize = 256;
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Error {
@@ -67,6 +73,7 @@ pub(crate) struct Meta {
 /// Proof that a submission has been seen before.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Receipt {
+    /// Or the sweep.
     pub(crate) job: JobId,
     pub(crate) fingerprint: String,
 }
@@ -98,10 +105,21 @@ impl Commit {
         self.changes.is_empty()
     }
 
-    pub(crate) fn admit(&mut self, id: JobId, number: u64, payload: &[u8]) {
+    pub(crate) fn admit(&mut self, id: JobId, number: u64) {
         self.put(format!("id/{id}"), &number);
         self.put(numbered("live", number), &number);
+    }
+
+    pub(crate) fn put_sweep(&mut self, id: JobId, numbers: RangeInclusive<u64>) {
+        self.put(format!("sweep/{id}"), &numbers);
+    }
+
+    pub(crate) fn put_payload(&mut self, id: JobId, payload: &[u8]) {
         self.changes.push((format!("payload/{id}"), Some([&[FORMAT], payload].concat())));
+    }
+
+    pub(crate) fn put_spend(&mut self, account: &Account, spend: Spend) {
+        self.put(account_key(account), &spend);
     }
 
     pub(crate) fn put_job(&mut self, entry: &Entry) {
@@ -174,9 +192,30 @@ impl Store {
     }
 
     /// All that the planner starts from.
-    pub(crate) fn for_planner(&self) -> Result<Stored, Error> {
-        let jobs = self.jobs(u64::MAX, usize::MAX, true)?;
-        Ok(Stored { jobs, nodes: self.table("node")?, pools: self.table("pool")? })
+    pub(crate) fn for_planner(&self, today: Day) -> Result<Stored, Error> {
+        let (jobs, spent) =
+            (self.jobs(u64::MAX, usize::MAX, true)?, self.spent(today.month().start..=today)?);
+        Ok(Stored { jobs, nodes: self.table("node")?, pools: self.table("pool")?, spent })
+    }
+
+    pub(crate) fn spend(&self, account: &Account) -> Result<Spend, Error> {
+        Ok(get(&self.disk(), &account_key(account))?.unwrap_or_default())
+    }
+
+    pub(crate) fn spent(&self, days: RangeInclusive<Day>) -> Result<Book, Error> {
+        let account = |key: &str| {
+            let [_, day, pool, project] = key.split('/').collect::<Vec<_>>().try_into().ok()?;
+            Some(Account {
+                day: day.parse().ok()?,
+                pool: pool.parse().ok()?,
+                project: project.parse().ok(),
+            })
+        };
+        let read = |(key, value): (String, Vec<u8>)| {
+            Ok((account(&key).ok_or_else(|| Error::Damaged(key.clone()))?, decode(&key, &value)?))
+        };
+        let keys = format!("spent/{}/", days.start())..format!("spent/{}0", days.end());
+        self.disk().range(keys).map(|pair| read(pair?)).collect()
     }
 
     fn table<K: FromStr + Ord, V: DeserializeOwned>(
@@ -203,6 +242,12 @@ impl Store {
         let entry =
             get(&disk, &format!("id/{id}"))?.map(|number| entry(&disk, number)).transpose()?;
         Ok(entry.map(|entry| entry.job))
+    }
+
+    /// A sweep's jobs, in order. None if `id` is not a sweep's.
+    pub(crate) fn sweep(&self, id: JobId) -> Result<Vec<Job>, Error> {
+        let numbers: Option<RangeInclusive<u64>> = get(&self.disk(), &format!("sweep/{id}"))?;
+        numbers.into_iter().flatten().map(|number| Ok(entry(&self.disk(), number)?.job)).collect()
     }
 
     /// Up to `count` jobs numbered below `before`, newest first.
@@ -256,6 +301,10 @@ impl Store {
 /// Fixed-width hex, so that keys sort as their numbers do.
 fn numbered(table: &str, number: u64) -> String {
     format!("{table}/{number:016x}")
+}
+
+fn account_key(Account { day, project, pool }: &Account) -> String {
+    format!("spent/{day}/{pool}/{}", project.as_ref().map_or("", Project::as_str))
 }
 
 fn entry(disk: &Disk, number: u64) -> Result<Entry, Error> {

@@ -86,7 +86,7 @@ fn f22_a_node_that_rejects_a_gpu_is_replaced_and_the_job_spends_no_retry_of_its_
     cloud.submit("kind: rl");
     cloud.pass("16m");
     let job = (*cloud).submit("kind: rl, retries: 0");
-    cloud.observe(job, Status::Ended(Reason::NodeBroken.because("no healthy devices").into()));
+    cloud.observe(job, Status::ended(Reason::NodeBroken.because("no healthy devices")));
     assert_eq!(
         (cloud.states("l4"), cloud.actions(job)),
         (vec![Quarantined], vec!["start", "release"])

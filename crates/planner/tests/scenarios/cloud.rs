@@ -462,7 +462,7 @@ impl Cloud {
             let (job, now) = (self.job(attempt.job), self.now);
             let started = job.attempts.last().unwrap().started_at;
             if !self.vms.contains_key(&node) {
-                self.observe(job.id, Status::Ended(Reason::NodeLost.because("gone").into()));
+                self.observe(job.id, Status::ended(Reason::NodeLost.because("gone")));
             } else if job.state == State::Starting
                 && self.pull(&node, &job.exact_image().unwrap()) <= now
             {

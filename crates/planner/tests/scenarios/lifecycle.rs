@@ -1,3 +1,4 @@
+use stoker_common::protocol::Renewal;
 use stoker_common::{Metric, Progress, Reason, State};
 use stoker_planner::{Input, Node, Stage, Status};
 
@@ -8,7 +9,7 @@ fn one_node() -> World {
 }
 
 fn ended(reason: Reason) -> Status {
-    Status::Ended(reason.because("the executor says so").into())
+    Status::ended(reason.because("the executor says so"))
 }
 
 #[test]
@@ -46,9 +47,13 @@ fn progress_is_passed_on_when_it_changes_and_costs_no_commit() {
         step: Some(5),
         total: None,
         metrics: [("loss".into(), Metric(f64::NAN))].into(),
+        ..Progress::default()
     };
-    let renewal =
-        Input::Renew { attempt: world.attempt(id), worker: "w".into(), progress: progress.clone() };
+    let renewal = Input::Renew {
+        attempt: world.attempt(id),
+        worker: "w".into(),
+        renewal: Renewal { progress: progress.clone(), ..Default::default() },
+    };
     let plan = world.planner.step([renewal.clone(), renewal], world.now);
     assert_eq!((plan.progress.len(), plan.changed.len()), (1, 0));
     assert_eq!(world.job(id).progress, progress);

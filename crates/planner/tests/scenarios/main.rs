@@ -4,11 +4,16 @@
 
 mod checks;
 mod cloud;
+mod costs;
+mod endings;
+mod estimates;
 mod lifecycle;
 mod placement;
+mod preemption;
 mod properties;
 mod routing;
 mod scaling;
+mod sharing;
 mod shortages;
 mod warming;
 mod windows;

@@ -11,7 +11,7 @@ fn jobs_start_by_priority_then_age_whatever_their_size() {
     let [old, low, young, urgent] = ["", "priority: low", "cpus: 1", "priority: 5"]
         .map(|more| world.submit(&format!("kind: small, {more}")));
     assert_eq!(
-        [urgent, old, young, low].map(|id| world.planner.explain(id).unwrap().position),
+        [urgent, old, young, low].map(|id| world.explain(id).position),
         [1, 2, 3, 4].map(Some)
     );
     assert_eq!(world.status(old), (State::Queued, Some(Reason::NoNodes)));

@@ -9,6 +9,7 @@ use stoker_common::{Job, JobId, Reason, Resources, State};
 use stoker_planner::{Input, Status};
 
 use crate::cloud::{self, Cloud, Stock};
+use crate::sharing::sweep;
 use crate::world::{CONFIG, World, node, resources};
 
 const NODES: [(&str, &str); 2] = [("a", "big"), ("b", "big")];
@@ -22,6 +23,10 @@ fn check(events: &[Job]) {
             "{before:?} then {job:?}"
         );
         assert!(job.attempts.iter().rev().skip(1).all(|attempt| attempt.finished_at.is_some()));
+        let is_live = |job: &&&Job| matches!(job.state, State::Starting | State::Running);
+        let own = latest.values().filter(is_live).filter(|it| it.project.as_str() == "a");
+        assert!(own.clone().map(|it| it.needs.gpus).sum::<u32>() <= 9);
+        assert!(own.filter(|it| it.sweep == job.sweep).count() <= 2);
         for (name, _) in NODES {
             let attempts = latest.values().flat_map(|job| &job.attempts);
             let live = attempts.filter(|attempt| {
@@ -40,8 +45,10 @@ proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 48, ..Default::default() })]
 
     #[test]
-    fn no_node_is_overfilled_and_every_job_ends_once(moves in prop::collection::vec((0..12u8, 0..64usize), 0..80)) {
-        let mut world = World::new(CONFIG, &NODES);
+    fn no_node_is_overfilled_and_every_job_ends_once(moves in prop::collection::vec((0..14u8, 0..64usize), 0..80), preempt: bool) {
+        let config = CONFIG.replace("price:", &format!("preempt: {preempt}\n    price:"))
+            + "projects: {default: , a: {max_gpus: 9}, b: }";
+        let mut world = World::new(&config, &NODES);
         let mut jobs = vec![world.submit("kind: big")];
         for (choice, n) in moves {
             let id = jobs[n % jobs.len()];
@@ -50,13 +57,15 @@ proptest! {
                 0..=2 => jobs.push(world.submit(&format!("kind: big, gpus: {}, memory: {}Gi, priority: {}, retries: 1", n % 9, 1 + n * 5, n % 3))),
                 3 => world.send(Input::Cancel(id)),
                 4 => world.pass(&format!("{}s", n * n / 4)),
-                5 => world.restart(CONFIG, "10s"),
+                5 => world.restart(&config, "10s"),
                 6 => world.see(node(NODES[n % 2].0, "big")),
                 7 => world.send(Input::NodeGone(NODES[n % 2].0.into())),
                 8 if placed => world.claim(id),
                 9 if placed => world.exit(id, n as i32 % 2),
                 10 if placed => world.observe(id, Status::Vanished(Reason::Lost.because(""))),
                 11 if placed => world.observe(id, Status::Disrupted(Reason::Evicted.because(""))),
+                12 => jobs.extend(world.submit_as("a", &sweep(3, &format!("kind: big, gpus: {}, priority: {}, parallel: 2", n % 5, n % 4)))),
+                13 => jobs.extend(world.submit_as("b", &format!("kind: big, gpus: {}, priority: {}, group: g{}", n % 9, n % 4, n % 2))),
                 _ => {}
             }
         }

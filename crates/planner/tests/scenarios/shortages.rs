@@ -16,7 +16,7 @@ fn f04_a_job_moves_to_its_kind_s_next_pool_with_its_own_image_and_says_why() {
         let mut cloud = with_fallback();
         cloud.stock("l4", stock);
         let id = cloud.submit("kind: rl");
-        let job = cloud.planner.explain(id).unwrap().job;
+        let job = cloud.explain(id).job;
         assert_eq!((job.pool.as_str(), job.route.reason), ("l40s", RouteReason::Fallback));
         assert!(
             job.route.message.starts_with("fell back to l40s, because l4 cannot get nodes: no")

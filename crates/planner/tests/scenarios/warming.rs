@@ -52,7 +52,7 @@ fn f26_a_moved_tag_is_pulled_again_and_a_retry_keeps_its_job_s_digest() {
     assert_eq!(cloud.asked("slim2"), ["6m: n2 pull slim@sha256:slim2"]);
     cloud.pass("2m");
     cloud.tags.insert("slim".into(), "sha256:slim3".into());
-    cloud.observe(job, Status::Ended(Reason::Evicted.because("").into()));
+    cloud.observe(job, Status::ended(Reason::Evicted.because("")));
     cloud.pass("11m");
     let job = cloud.job(job);
     assert_eq!((job.attempts.len(), job.exact_image().unwrap()), (2, "slim@sha256:slim2".into()));

@@ -23,7 +23,15 @@ fn firings(from: &str, cron: &str, zone: &str) -> Vec<String> {
         .collect()
 }
 
-const WARM: Times = Times { queue_s: 0.0, boot_s: 0.0, pull_s: 0.0, start_s: 0.0, run_s: 0.0 };
+const WARM: Times = Times {
+    queue_s: 0.0,
+    boot_s: 0.0,
+    pull_s: 0.0,
+    start_s: 0.0,
+    setup_s: 0.0,
+    run_s: 0.0,
+    save_s: 0.0,
+};
 
 #[test]
 fn a_window_s_node_is_warm_when_it_opens_and_boots_as_late_as_was_measured_to_be_safe() {

@@ -4,15 +4,17 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use serde::de::DeserializeOwned;
+use stoker_common::api::{Explanation, Preview};
 use stoker_common::config::Config;
 use stoker_common::document::read;
-use stoker_common::protocol::Report;
+use stoker_common::protocol::{Renewal, Report};
 use stoker_common::{
-    AttemptId, Duration, Job, JobId, JobSpec, PoolName, Progress, Project, Reason, Resources,
-    State, Timestamp,
+    AttemptId, Duration, Job, JobId, JobSpec, PoolName, Project, Reason, Resources, State,
+    Timestamp,
 };
 use stoker_planner::{
-    Action, Chore, Effect, Entry, Input, Node, Order, Planner, Status, Stored, record, route,
+    Action, Book, Chore, Effect, Entry, Input, Node, Order, Past, Planner, Status, Stored, admit,
+    record,
 };
 
 pub(crate) const CONFIG: &str = "
@@ -48,6 +50,10 @@ pub(crate) fn node(name: &str, pool: &str) -> Node {
     }
 }
 
+pub(crate) fn spec(fields: &str) -> JobSpec {
+    read(format!("{{command: x, {fields}}}").as_bytes()).unwrap()
+}
+
 fn reread<K: Clone + Ord, V: DeserializeOwned>(stored: &BTreeMap<K, String>) -> BTreeMap<K, V> {
     stored.iter().map(|(key, json)| (key.clone(), serde_json::from_str(json).unwrap())).collect()
 }
@@ -62,6 +68,7 @@ pub(crate) struct World {
     pub(crate) effects: Vec<Effect>,
     nodes: BTreeMap<String, String>,
     pools: BTreeMap<PoolName, String>,
+    pub(crate) spent: Book,
     // What is yet to be carried out.
     pub(crate) chores: Vec<Chore>,
     pub(crate) orders: Vec<(PoolName, Order)>,
@@ -90,6 +97,7 @@ impl World {
             effects: Vec::new(),
             nodes: BTreeMap::new(),
             pools: BTreeMap::new(),
+            spent: Book::new(),
             chores: Vec::new(),
             orders: Vec::new(),
             lookups: BTreeSet::new(),
@@ -106,7 +114,7 @@ impl World {
         self.step(Some(input));
     }
 
-    fn step(&mut self, input: Option<Input>) {
+    fn step(&mut self, input: impl IntoIterator<Item = Input>) {
         let plan = self.planner.step(input, self.now);
         self.store.extend(
             plan.changed.iter().map(|(&id, entry)| (id, serde_json::to_string(entry).unwrap())),
@@ -121,6 +129,9 @@ impl World {
         }
         let pools = plan.pools.into_iter();
         self.pools.extend(pools.map(|(name, it)| (name, serde_json::to_string(&it).unwrap())));
+        for (account, spend) in plan.spent {
+            *self.spent.entry(account).or_default() += spend;
+        }
         self.chores.extend(plan.chores);
         self.orders.extend(plan.orders);
         self.lookups.extend(plan.lookups);
@@ -152,6 +163,7 @@ impl World {
             jobs: entries.filter(|entry| !entry.job.state.is_final()).collect(),
             nodes: reread(&self.nodes),
             pools: reread(&self.pools),
+            spent: self.spent.clone(),
         };
         self.planner = Planner::new(self.config.clone(), stored, self.now);
         (self.chores, self.orders) = Default::default();
@@ -162,20 +174,55 @@ impl World {
         self.submit_pinned(fields, |_| None)
     }
 
+    /// Submits a job, or each job of a sweep in one step.
+    pub(crate) fn submit_as(&mut self, project: &str, fields: &str) -> Vec<JobId> {
+        self.admit(project.parse().unwrap(), fields, |_| None)
+    }
+
     /// `digest` stands for the registry.
     pub(crate) fn submit_pinned(
         &mut self,
         fields: &str,
         digest: impl Fn(&str) -> Option<String>,
     ) -> JobId {
-        let spec: JobSpec = read(format!("{{command: x, {fields}}}").as_bytes()).unwrap();
-        let number = self.store.len() as u64;
-        let id = JobId::from_bits(number.wrapping_mul(0x9e37_79b9_7f4a_7c15));
-        let job =
-            record(id, Project::default(), &spec, route(&self.config, &spec).unwrap(), self.now);
-        let job = Job { image_digest: job.image.as_deref().and_then(digest), ..job };
-        self.send(Input::Submit { number, job: Box::new(job) });
-        id
+        self.admit(Project::default(), fields, digest)[0]
+    }
+
+    fn admit(
+        &mut self,
+        project: Project,
+        fields: &str,
+        digest: impl Fn(&str) -> Option<String>,
+    ) -> Vec<JobId> {
+        let (spec, first) = (spec(fields), self.store.len() as u64);
+        let resolved = admit(&self.config, &project, &spec).unwrap();
+        let id = |number: u64| JobId::from_bits(number.wrapping_mul(0x9e37_79b9_7f4a_7c15));
+        let sweep = (!spec.matrix.is_empty()).then(|| id(first + 1_000_000));
+        let numbers = first..first + spec.combinations().len() as u64;
+        let submit = |(number, matrix)| {
+            let job = record(id(number), project.clone(), &spec, resolved.clone(), self.now);
+            let image_digest = job.image.as_deref().and_then(&digest);
+            Input::Submit { number, job: Box::new(Job { image_digest, sweep, matrix, ..job }) }
+        };
+        let inputs: Vec<_> = numbers.clone().zip(spec.combinations()).map(submit).collect();
+        self.step(inputs);
+        numbers.map(id).collect()
+    }
+
+    fn past(&self) -> Past {
+        let mut past = Past::default();
+        self.store.keys().for_each(|&id| past.note(&self.job(id)));
+        past
+    }
+
+    pub(crate) fn explain(&self, id: JobId) -> Explanation {
+        self.planner.explain(id, &self.past()).unwrap()
+    }
+
+    pub(crate) fn preview(&self, project: &str, fields: &str) -> Preview {
+        let (project, spec) = (project.parse().unwrap(), spec(fields));
+        let resolved = admit(&self.config, &project, &spec).unwrap();
+        self.planner.preview(project, &spec, resolved, None, &self.past())
     }
 
     /// Submits a job that is placed at once, and has a worker claim it.
@@ -217,11 +264,12 @@ impl World {
     }
 
     pub(crate) fn renew(&mut self, id: JobId) {
-        self.send(Input::Renew {
-            attempt: self.attempt(id),
-            worker: "w".into(),
-            progress: Progress::default(),
-        });
+        self.renew_with(id, "{\"progress\": {}}");
+    }
+
+    pub(crate) fn renew_with(&mut self, id: JobId, json: &str) {
+        let renewal: Renewal = serde_json::from_str(json).unwrap();
+        self.send(Input::Renew { attempt: self.attempt(id), worker: "w".into(), renewal });
     }
 
     pub(crate) fn report(&mut self, id: JobId, reason: Reason, exit_code: i32) {

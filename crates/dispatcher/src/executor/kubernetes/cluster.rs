@@ -127,7 +127,7 @@ impl Cluster {
         news: impl Fn(Status),
     ) {
         let misconfigured =
-            |message: String| news(Status::Ended(Reason::Configuration.because(message).into()));
+            |message: String| news(Status::ended(Reason::Configuration.because(message)));
         let pod = match pod
             .and_then(|pod| serde_json::from_value::<Pod>(pod).map_err(|error| error.to_string()))
         {

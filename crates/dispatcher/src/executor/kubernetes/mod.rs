@@ -17,6 +17,7 @@ mod residents;
 mod status;
 mod task_pod;
 mod template;
+mod volumes;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -35,6 +36,8 @@ pub(crate) use cluster::Cluster;
 pub use cluster::check_worker_source;
 pub(crate) use status::has_ended;
 pub(super) use template::check as check_template;
+pub(super) use volumes::check as check_volumes;
+pub(crate) use volumes::{CACHE_DIR, CHECKPOINT_DIR};
 
 use super::{Batch, Link, Orders};
 use chores::Chores;
@@ -266,7 +269,7 @@ impl Executor {
             (Some(Status::Ended(report)), _) => Some(Status::Ended(report)),
             (_, Some(lost)) => {
                 let message = format!("node {lost} was removed from the cluster");
-                Some(Status::Ended(Reason::NodeLost.because(message).into()))
+                Some(Status::ended(Reason::NodeLost.because(message)))
             }
             (None, _) if tracked.expected => {
                 Some(Status::Vanished(Reason::Lost.because("the pod is gone")))

@@ -9,6 +9,7 @@ use stoker_common::{AttemptId, Bytes, Job, PoolName, Resources, exact_image};
 use super::cluster::Site;
 use super::quantity::GPU;
 use super::template::{self, JOB_CONTAINER};
+use super::volumes;
 
 pub(super) const INSTANCE_LABEL: &str = "stoker/instance";
 pub(super) const ATTEMPT_LABEL: &str = "stoker/attempt";
@@ -76,9 +77,13 @@ pub(super) fn render(
             json!({"spec": {"volumes": [{"name": "stoker-shm", "emptyDir": in_memory}]}}),
         );
     }
+    let (volumes, mounts) = volumes::of(config, pool, job).map_err(|it| it.to_string())?;
+    add(&mut container, json!({"volumeMounts": mounts}));
+    add(&mut pod, json!({"spec": {"volumes": volumes}}));
     pod["spec"]["containers"] = json!([container]);
     pod["spec"]["tolerations"] = json!(template::tolerations(pool));
 
+    let parting = (terms.grace + terms.saving).to_std();
     let wants_service_links = pod["spec"]["enableServiceLinks"] == true;
     add(&mut pod, base(site, &job.pool));
     add(&mut pod, json!({"metadata": {"annotations": unevictable()}}));
@@ -97,7 +102,7 @@ pub(super) fn render(
             "spec": {
                 "restartPolicy": "Never",
                 "enableServiceLinks": wants_service_links,
-                "terminationGracePeriodSeconds": terms.grace.to_std().as_secs() + DELIVERY_SECONDS,
+                "terminationGracePeriodSeconds": parting.as_secs() + DELIVERY_SECONDS,
                 "nodeSelector": pool.selector,
                 "affinity": pinned_to(attempt.node.as_deref()),
                 "volumes": [
@@ -197,10 +202,11 @@ fn job_container(
         match resources.gpus {
             0 => json!({"env": [no_gpus()]}),
             gpus => {
-                json!({"resources": {
-                    "requests": {GPU: gpus.to_string()},
-                    "limits": {GPU: gpus.to_string()},
-                }})
+                let count = json!({GPU: gpus.to_string()});
+                json!({
+                    "env": [variable(setting::GPUS, "all")],
+                    "resources": {"requests": count, "limits": count},
+                })
             }
         },
     );
@@ -262,11 +268,15 @@ mod tests {
     const CONFIG: &str = "
 kubernetes: {worker_image: stoker-worker:1}
 images: {ready-made:1: {worker: /usr/bin/stoker-worker}}
+mounts: {coco: {path: /coco, volume: {nfs: {server: files, path: /coco}}}}
+projects: {_lab: {mounts: [coco], secrets: {KEY: {env: hunter2}}}}
 pools:
   ci-rl:
     selector: {pool: rl}
     node: {gpus: 2, gpu_memory: 24GB, cpus: 16, memory: 100Gi}
     tolerations: [{key: team, value: ml}]
+    checkpoints: {persistentVolumeClaim: {claimName: shared}}
+    cache: {persistentVolumeClaim: {claimName: shared}}
     template:
       metadata: {labels: {team: ml}}
       spec:
@@ -313,9 +323,24 @@ pools:
     #[test]
     fn a_gpu_job_s_pod() {
         let pod = pod("{name: 'a \"name\" $(HOME)', model: ppo, command: train --password \
-                       hunter2, env: {TOKEN: hunter2}}");
+                       hunter2, env: {TOKEN: hunter2}, setup: hunter2, secrets: KEY, \
+                       mounts: coco, outputs: model.pt}");
         assert!(!pod.to_string().contains("hunter2"));
         insta::assert_json_snapshot!(pod);
+    }
+
+    #[test]
+    fn f19_shared_memory_is_in_memory_sized_and_within_the_job_s_limit() {
+        let spec = &pod("{model: ppo, command: x, memory: 8Gi}")["spec"];
+        let named = |list: &Value| {
+            list.as_array().unwrap().iter().find(|it| it["name"] == "stoker-shm").cloned().unwrap()
+        };
+        assert_eq!(named(&spec["containers"][0]["volumeMounts"])["mountPath"], "/dev/shm");
+        assert_eq!(
+            named(&spec["volumes"])["emptyDir"],
+            json!({"medium": "Memory", "sizeLimit": "4096Mi"})
+        );
+        assert_eq!(spec["containers"][0]["resources"]["limits"]["memory"], "8192Mi");
     }
 
     #[test]

@@ -26,7 +26,7 @@ pub(super) fn status(pod: &Pod, worker_url: &str) -> Status {
     let job_has_ended = containers(status)
         .any(|container| container.name == JOB_CONTAINER && terminated(container).is_some());
     if has_ended(status) || job_has_ended {
-        Status::Ended(ending(status, disruption(status).or(deleted)))
+        Status::Ended(Box::new(ending(status, disruption(status).or(deleted))))
     } else if let Some(deleted) = deleted {
         Status::Disrupted(disruption(status).unwrap_or(deleted))
     } else {
@@ -87,12 +87,11 @@ fn ending(status: &PodStatus, disruption: Option<Cause>) -> Report {
     });
     match (report, disruption, failure) {
         (Some(report), ..) if report.cause.reason == Reason::Completed => report,
-        (_, Some(cause), _) => cause.into(),
+        (Some(report), Some(cause), _) => Report { cause, last_lines: Vec::new(), ..report },
+        (None, Some(cause), _) => cause.into(),
         _ if job.is_some_and(|end| end.reason.as_deref() == Some("OOMKilled")) => Report {
             exit_code: Some(137),
-            ..Reason::OutOfMemory
-                .because("was killed for using more than its memory; ask for more with `memory`")
-                .into()
+            ..Reason::OutOfMemory.because("was killed for using more than its memory").into()
         },
         (Some(report), ..) => report,
         (_, _, Some((name, end))) if end.reason.as_deref() == Some("StartError") => {
@@ -136,10 +135,10 @@ pub(super) fn starting(status: &PodStatus, name: &str, worker_url: &str) -> Stat
         return match waiting.reason.as_deref().unwrap_or_default() {
             "" | "ContainerCreating" | "PodInitializing" => continue,
             "InvalidImageName" | "ErrImageNeverPull" => {
-                Status::Ended(Reason::ImagePull.because(cannot_pull).into())
+                Status::ended(Reason::ImagePull.because(cannot_pull))
             }
             "ErrImagePull" | "ImagePullBackOff" if is_missing => {
-                Status::Ended(Reason::ImagePull.because(cannot_pull).into())
+                Status::ended(Reason::ImagePull.because(cannot_pull))
             }
             "ErrImagePull" | "ImagePullBackOff" | "RegistryUnavailable" => {
                 Status::Starting(Stage::PullFailing, cannot_pull)

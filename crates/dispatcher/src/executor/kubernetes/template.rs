@@ -83,7 +83,10 @@ fn check_template<'a>(
 }
 
 /// Kubernetes' types skip a field that they do not know, so what does not come back was not read.
-fn check_shape<T: DeserializeOwned + Serialize>(field: &str, given: &Value) -> Result<(), Invalid> {
+pub(super) fn check_shape<T: DeserializeOwned + Serialize>(
+    field: &str,
+    given: &Value,
+) -> Result<(), Invalid> {
     let typed: T = serde_path_to_error::deserialize(given).map_err(|error| {
         let path = error.path().to_string();
         Invalid::new(

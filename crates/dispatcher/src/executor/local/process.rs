@@ -80,11 +80,11 @@ impl Tender {
                     format!("the worker ended without a result{}", last_words.unwrap_or_default())
                 }
             });
-            self.link.observe(self.attempt, Status::Ended(cause.into())).await;
+            self.link.observe(self.attempt, Status::ended(cause)).await;
         }
         // If the dispatcher stops first, the folder stays for the next one.
         if self.wishes.wait_for(|&wish| wish == Wish::Release).await.is_ok() {
-            let _ = fs::remove_dir_all(&self.dir);
+            let _ = tokio::task::spawn_blocking(|| fs::remove_dir_all(self.dir)).await;
         }
     }
 
@@ -146,6 +146,7 @@ impl Tender {
         command
             .env(setting::TOKEN_FILE, token_file)
             .env(setting::DIR, &self.dir)
+            .env(setting::GPUS, self.gpus.join(","))
             .stdin(Stdio::null());
         if machine.worker.tethered {
             command.env(setting::TETHERED, "1").stdin(Stdio::piped());

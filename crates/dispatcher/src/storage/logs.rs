@@ -10,13 +10,15 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures::TryStreamExt;
-use object_store::local::LocalFileSystem;
 use object_store::path::Path;
 use object_store::{ObjectStore, ObjectStoreExt};
 use stoker_common::protocol::{LogChunk, LogReceipt};
 use stoker_common::{AttemptId, JobId};
 use tokio::sync::broadcast;
 
+use super::Objects;
+
+pub(super) const LOGS: &str = "logs/v1";
 /// A tail becomes a segment when it is this large, and whatever its size this often.
 const SEGMENT_SIZE: usize = 1 << 20;
 const SEGMENT_INTERVAL: Duration = Duration::from_secs(30);
@@ -40,21 +42,15 @@ impl Tail {
 type SharedTail = Arc<tokio::sync::Mutex<Option<Tail>>>;
 
 pub(crate) struct Logs {
-    storage: Arc<dyn ObjectStore>,
+    storage: Objects,
     tails: Mutex<HashMap<AttemptId, SharedTail>>,
     /// Jobs whose log has grown.
     pub(crate) grown: broadcast::Sender<JobId>,
 }
 
 impl Logs {
-    pub(crate) fn open(dir: &std::path::Path) -> std::result::Result<Self, crate::Error> {
-        let folder = LocalFileSystem::new_with_prefix(dir)
-            .map_err(crate::Error::when("cannot open log storage"))?;
-        Ok(Self {
-            storage: Arc::new(folder.with_fsync(true)),
-            tails: Mutex::default(),
-            grown: broadcast::Sender::new(256),
-        })
+    pub(crate) fn new(storage: Objects) -> Self {
+        Self { storage, tails: Mutex::default(), grown: broadcast::Sender::new(256) }
     }
 
     /// Lets an attempt's worker append.
@@ -91,7 +87,7 @@ impl Logs {
         if let Some(tail) = shared.lock().await.as_mut()
             && let Err(error) = self.seal(attempt, tail).await
         {
-            tracing::error!(%attempt, "cannot store the end of the log: {error}");
+            tracing::error!(%attempt, "cannot store the end of the log: {}", super::describe(&error));
         }
     }
 
@@ -211,9 +207,8 @@ impl Cursor {
     }
 }
 
-/// `v1` is the version of this layout.
 fn folder(attempt: AttemptId) -> String {
-    format!("logs/v1/{}/{}", attempt.job, attempt.number)
+    format!("{LOGS}/{}/{}", attempt.job, attempt.number)
 }
 
 fn segment_path(attempt: AttemptId, start: u64) -> Path {
@@ -222,6 +217,8 @@ fn segment_path(attempt: AttemptId, start: u64) -> Path {
 
 #[cfg(test)]
 mod tests {
+    use object_store::local::LocalFileSystem;
+
     use super::*;
 
     fn attempt() -> AttemptId {
@@ -229,7 +226,7 @@ mod tests {
     }
 
     fn open(dir: &tempfile::TempDir) -> Logs {
-        let logs = Logs::open(dir.path()).unwrap();
+        let logs = Logs::new(Arc::new(LocalFileSystem::new_with_prefix(dir).unwrap()));
         logs.begin(attempt());
         logs
     }

@@ -1,23 +1,30 @@
 //! A job as its author writes it.
 
-use std::borrow::Cow;
+mod command;
+mod matrix;
+mod values;
+
 use std::collections::BTreeMap;
 use std::fmt;
-use std::str::FromStr;
 
-use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
-use serde::de::{self, SeqAccess, Visitor};
-use serde::{Deserialize, Deserializer, Serialize};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+pub use command::Command;
+pub use matrix::Combination;
+pub use values::{Digest, EnvName, Priority};
 
 use crate::document::{Document, Invalid, ensure};
-use crate::text::{count, or_empty, written_as_text};
-use crate::{Bytes, Cpus, Duration, GpuMemory, protocol};
+use crate::text::{count, one_or_many, or_empty};
+use crate::{Bytes, Cpus, Duration, Gate, GpuMemory, MountName, Ranking};
+use values::Scalar;
 
 /// Linux refuses to start a program with a longer argument or variable.
 const MAX_ARGUMENT: usize = 128 * 1024 - 1;
 const MIN_MEMORY: Bytes = Bytes(16 << 20);
 const MAX_TEXT: usize = 255;
-const MAX_LABELS: usize = 64;
+/// The most labels, outputs, gates, secrets or mounts that a job has.
+const MAX_ENTRIES: usize = 64;
 const MAX_RETRIES: u32 = 100;
 
 // A key's fingerprint is taken over this type's JSON, and keys are permanent. So fields keep their
@@ -80,6 +87,55 @@ pub struct JobSpec {
     #[serde(default, deserialize_with = "or_empty", skip_serializing_if = "BTreeMap::is_empty")]
     #[schemars(with = "BTreeMap<String, Scalar>")]
     pub labels: BTreeMap<String, String>,
+    /// The folder to run in, relative to the job's file. Over HTTP and NATS, an upload's digest.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub workdir: Option<String>,
+    /// Globs of the files to bring back, relative to the folder that the job runs in.
+    #[serde(default, deserialize_with = "one_or_many", skip_serializing_if = "Vec::is_empty")]
+    #[schemars(with = "OneOrMany<String>")]
+    pub outputs: Vec<String>,
+    /// A command to run first, such as `pip install -r requirements.txt`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub setup: Option<Command>,
+    /// Secrets that the operator has given the project. Each becomes a variable of that name.
+    #[serde(default, deserialize_with = "one_or_many", skip_serializing_if = "Vec::is_empty")]
+    #[schemars(with = "OneOrMany<EnvName>")]
+    pub secrets: Vec<EnvName>,
+    /// Volumes, such as data sets, that the operator has allowed the project.
+    #[serde(default, deserialize_with = "one_or_many", skip_serializing_if = "Vec::is_empty")]
+    #[schemars(with = "OneOrMany<MountName>")]
+    pub mounts: Vec<MountName>,
+    /// How long the job may be silent and idle. By default 30 minutes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stall_timeout: Option<Duration>,
+    /// Conditions on the final metrics, such as `reward >= 195`.
+    #[serde(default, deserialize_with = "one_or_many", skip_serializing_if = "Vec::is_empty")]
+    #[schemars(with = "OneOrMany<Gate>")]
+    pub gates: Vec<Gate>,
+    /// A newer submission in the project's group cancels the older ones.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub group: Option<String>,
+    /// Makes a sweep: one job for each combination of these variables' values, which are public.
+    #[serde(default, deserialize_with = "or_empty", skip_serializing_if = "BTreeMap::is_empty")]
+    #[schemars(with = "BTreeMap<EnvName, Vec<Scalar>>")]
+    pub matrix: BTreeMap<EnvName, Vec<String>>,
+    /// The most jobs of the sweep that run at once. By default, as many as there is room for.
+    #[serde(default, deserialize_with = "count", skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1))]
+    pub parallel: Option<u32>,
+    /// Orders the sweep's results, like `max reward` or `min val_loss`. By default, the first gate.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rank: Option<Ranking>,
+}
+
+/// Stands in the schema for a list whose brackets may be left off a single item.
+#[derive(JsonSchema)]
+#[serde(untagged)]
+#[schemars(inline)]
+#[expect(dead_code, reason = "only its schema is used")]
+enum OneOrMany<T> {
+    Many(Vec<T>),
+    One(T),
 }
 
 impl fmt::Debug for JobSpec {
@@ -91,23 +147,16 @@ impl fmt::Debug for JobSpec {
 
 impl Document for JobSpec {
     const NOUN: &'static str = "job";
-    const NOT_BUILT: &'static [&'static str] = &[
-        "secrets",
-        "workdir",
-        "outputs",
-        "setup",
-        "mounts",
-        "stall_timeout",
-        "group",
-        "matrix",
-        "gates",
-    ];
+    const NOT_BUILT: &'static [&'static str] = &[];
     const HINTS: &'static [(&'static str, &'static str)] = &[
         ("", "a job is fields such as `model: ppo` and `command: python train.py`"),
         ("command", "write it like `command: python train.py`"),
         ("env", "write it like `env: {SEED: 7}`"),
         ("labels", "write it like `labels: {team: vision}`"),
         ("resources", "give `gpus`, `gpu_memory`, `cpus` and `memory` at the top level"),
+        ("matrix", "write it like `matrix: {LR: [0.01, 0.001], SEED: [1, 2]}`"),
+        ("artifacts", "use `outputs`"),
+        ("before_script", "use `setup`"),
         ("args", "put the arguments in `command`"),
         ("script", "use `command`"),
         ("variables", "use `env`"),
@@ -124,6 +173,7 @@ impl Document for JobSpec {
             ("kind", &self.kind),
             ("pool", &self.pool),
             ("key", &self.key),
+            ("group", &self.group),
         ] {
             if let Some(text) = text {
                 ensure(!text.trim().is_empty(), field, "is empty; give it a value or remove it")?;
@@ -138,17 +188,31 @@ impl Document for JobSpec {
             "model",
             "is missing; give a `model`, such as `ppo`, or a `kind`, such as `rl`",
         )?;
-        self.check_command()?;
+        self.command.check("command", "python train.py")?;
         self.check_amounts()?;
+        self.check_files()?;
+        self.check_matrix()?;
+        self.secrets.sort();
+        self.secrets.dedup();
+        self.mounts.sort();
+        self.mounts.dedup();
+        if let Some(name) = self.secrets.iter().find(|name| self.env.contains_key(name)) {
+            return Err(Invalid::new(format!("env.{name}"), "is also in `secrets`; keep one"));
+        }
         for (name, value) in &self.env {
             let field = format!("env.{name}");
-            check_argument(&field, name.0.len() + 1 + value.len(), value)?;
+            check_argument(&field, name.as_str().len() + 1 + value.len(), value)?;
         }
-        ensure(
-            self.labels.len() <= MAX_LABELS,
-            "labels",
-            format!("has too many entries; the most is {MAX_LABELS}"),
-        )?;
+        for (field, count) in [
+            ("labels", self.labels.len()),
+            ("outputs", self.outputs.len()),
+            ("gates", self.gates.len()),
+            ("secrets", self.secrets.len()),
+            ("mounts", self.mounts.len()),
+        ] {
+            let too_many = format!("has too many entries; the most is {MAX_ENTRIES}");
+            ensure(count <= MAX_ENTRIES, field, too_many)?;
+        }
         for (name, value) in &self.labels {
             check_text("labels", name)?;
             ensure(
@@ -163,18 +227,38 @@ impl Document for JobSpec {
 }
 
 impl JobSpec {
-    fn check_command(&self) -> Result<(), Invalid> {
-        let words = match &self.command {
-            Command::Shell(script) => std::slice::from_ref(script),
-            Command::Direct(words) => words,
-        };
-        let has_program = words.first().is_some_and(|word| !word.trim().is_empty());
+    fn check_files(&self) -> Result<(), Invalid> {
         ensure(
-            has_program,
-            "command",
-            "is empty; give something to run, such as `python train.py`",
+            self.workdir.as_ref().is_none_or(|path| !path.trim().is_empty()),
+            "workdir",
+            "is empty; write `workdir: .` for the folder that the job's file is in",
         )?;
-        words.iter().try_for_each(|word| check_argument("command", word.len(), word))
+        if let Some(setup) = &self.setup {
+            setup.check("setup", "pip install -r requirements.txt")?;
+            ensure(
+                !matches!(setup, Command::Direct(words) if words[0].trim().contains(' ')),
+                "setup",
+                "a list is one program and its arguments; write several commands as lines under \
+                 `setup: |`",
+            )?;
+        }
+        self.outputs.iter().enumerate().try_for_each(|(index, glob)| {
+            let field = format!("outputs[{index}]");
+            check_text(&field, glob)?;
+            ensure(!glob.trim().is_empty(), &field, "is empty; name a file, a folder or a glob")?;
+            ensure(
+                !glob.starts_with(['/', '~']) && glob.split('/').all(|part| part != ".."),
+                &field,
+                "must be inside the folder that the job runs in; give a relative path with no `..`",
+            )?;
+            ensure(
+                !glob.starts_with('!') && !glob.contains(['{', '$', '\\']),
+                &field,
+                "takes only `*`, `?`, `[...]` and `**`, with `/` between folders; list each name",
+            )?;
+            let problem = |error: glob::PatternError| format!("is not a glob: {}", error.msg);
+            glob::Pattern::new(glob).map(drop).map_err(|error| Invalid::new(field, problem(error)))
+        })
     }
 
     fn check_amounts(&self) -> Result<(), Invalid> {
@@ -182,6 +266,8 @@ impl JobSpec {
             ("cpus", self.cpus == Some(Cpus(0))),
             ("timeout", self.timeout == Some(Duration::ZERO)),
             ("queue_timeout", self.queue_timeout == Some(Duration::ZERO)),
+            ("stall_timeout", self.stall_timeout == Some(Duration::ZERO)),
+            ("parallel", self.parallel == Some(0)),
         ] {
             ensure(!is_zero, field, "must be more than zero; remove it to get the default")?;
         }
@@ -236,148 +322,3 @@ pub(crate) fn check_image(field: &str, image: &str) -> Result<(), Invalid> {
         "is not an image reference; write it like `registry.example.com/train:1`",
     )
 }
-
-/// What a job runs.
-#[derive(Clone, PartialEq, Eq, Serialize)]
-#[serde(untagged)]
-pub enum Command {
-    /// A script for `sh -c`.
-    Shell(String),
-    /// A program and its arguments, with no shell between.
-    Direct(Vec<String>),
-}
-
-impl Default for Command {
-    fn default() -> Self {
-        Self::Direct(Vec::new())
-    }
-}
-
-impl<'de> Deserialize<'de> for Command {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        // An untagged enum would buffer the list, and turn the argument `007` into `7`.
-        struct Either;
-
-        impl<'de> Visitor<'de> for Either {
-            type Value = Command;
-
-            fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
-                f.write_str("text or a list; put quotes around a command that contains `: `")
-            }
-
-            fn visit_str<E: de::Error>(self, script: &str) -> Result<Command, E> {
-                Ok(Command::Shell(script.to_owned()))
-            }
-
-            fn visit_bool<E: de::Error>(self, program: bool) -> Result<Command, E> {
-                Ok(Command::Shell(program.to_string()))
-            }
-
-            fn visit_unit<E: de::Error>(self) -> Result<Command, E> {
-                Ok(Command::default())
-            }
-
-            fn visit_seq<A: SeqAccess<'de>>(self, words: A) -> Result<Command, A::Error> {
-                Vec::deserialize(de::value::SeqAccessDeserializer::new(words)).map(Command::Direct)
-            }
-        }
-
-        deserializer.deserialize_any(Either)
-    }
-}
-
-impl JsonSchema for Command {
-    fn schema_name() -> Cow<'static, str> {
-        "Command".into()
-    }
-
-    fn json_schema(generator: &mut SchemaGenerator) -> Schema {
-        json_schema!({"anyOf": [
-            {"type": ["string", "boolean"]},
-            {"type": "array", "items": generator.subschema_for::<Scalar>(), "minItems": 1},
-        ]})
-    }
-}
-
-/// Stands in the schema for text that may be written without quotes.
-struct Scalar;
-
-impl JsonSchema for Scalar {
-    fn schema_name() -> Cow<'static, str> {
-        "Scalar".into()
-    }
-
-    fn json_schema(_: &mut SchemaGenerator) -> Schema {
-        json_schema!({"type": ["string", "number", "boolean"]})
-    }
-}
-
-/// The name of an environment variable that a job may set.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct EnvName(String);
-
-impl FromStr for EnvName {
-    type Err = String;
-
-    fn from_str(name: &str) -> Result<Self, String> {
-        let allowed = |c: char| c.is_ascii_alphanumeric() || c == '_';
-        if !name.starts_with(|c: char| !c.is_ascii_digit()) || !name.chars().all(allowed) {
-            // The name is not repeated: `TOKEN=secret` is the usual way to get here.
-            return Err("a variable's name takes letters, digits and `_`, and no digit first; \
-                        write each as `NAME: value`"
-                .into());
-        }
-        if name.len() > MAX_TEXT {
-            return Err(format!("a variable's name is at most {MAX_TEXT} bytes"));
-        }
-        if name == "NVIDIA_VISIBLE_DEVICES" || name == "CUDA_VISIBLE_DEVICES" {
-            return Err(format!(
-                "{name} could reach another job's GPU, so Stoker sets it; use `gpus` instead"
-            ));
-        }
-        if protocol::JOB_VARIABLES.contains(&name) {
-            return Err(format!("{name} is set by Stoker; choose another name"));
-        }
-        Ok(Self(name.to_owned()))
-    }
-}
-
-impl fmt::Display for EnvName {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str(&self.0)
-    }
-}
-
-written_as_text!(EnvName, {"type": "string", "pattern": "^[A-Za-z_][A-Za-z0-9_]*$"});
-
-/// A place in the queue: -1000 to 1000, or `low` (-100), `normal` (0) or `high` (100).
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Priority(pub i32);
-
-impl FromStr for Priority {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        match text.trim().to_ascii_lowercase().as_str() {
-            "low" => Some(-100),
-            "normal" => Some(0),
-            "high" => Some(100),
-            number => number.parse().ok().filter(|number| (-1000..=1000).contains(number)),
-        }
-        .map(Self)
-        .ok_or_else(|| {
-            format!("`{text}` is not a priority; write -1000 to 1000, `low`, `normal` or `high`")
-        })
-    }
-}
-
-impl fmt::Display for Priority {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        self.0.fmt(f)
-    }
-}
-
-written_as_text!(Priority, {"anyOf": [
-    {"type": "integer", "minimum": -1000, "maximum": 1000},
-    {"type": "string", "examples": ["low", "normal", "high"]},
-]});

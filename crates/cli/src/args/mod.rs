@@ -1,12 +1,14 @@
 //! The command line.
 
+mod jobs;
+
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
-use stoker_common::{
-    Bytes, Cpus, Duration, GpuMemory, JobId, KindName, PoolName, Priority, Project, State,
-};
+use stoker_common::{Day, Duration, GpuMemory, JobId, KindName, PoolName, Project, Ranking, State};
+
+pub(crate) use jobs::{Fields, Jobs};
 
 pub(crate) const DEFAULT_ADDRESS: &str = "127.0.0.1:7117";
 
@@ -25,7 +27,7 @@ pub(crate) struct Cli {
 #[derive(Args)]
 #[command(next_help_heading = "Options for every command")]
 pub(crate) struct Global {
-    /// How to print results; json is one object per line
+    /// How to print results; json is one object per line, and csv is for `cost` and `metrics`
     #[arg(short, long, global = true, value_enum, default_value_t = Format::Text, value_name = "FORMAT")]
     pub(crate) output: Format,
     /// The project to submit to or to list
@@ -44,6 +46,7 @@ pub(crate) struct Global {
 pub(crate) enum Format {
     Text,
     Json,
+    Csv,
 }
 
 #[derive(Subcommand)]
@@ -61,13 +64,43 @@ pub(crate) enum Command {
         /// With --local: how many jobs each pool runs at once [default: the number of cores]
         #[arg(long, value_name = "N", requires = "local", value_parser = clap::value_parser!(u32).range(1..))]
         slots: Option<u32>,
+        #[command(flatten)]
+        download: Download,
     },
     /// Submit jobs and print their ids
-    Submit(Jobs),
+    Submit {
+        #[command(flatten)]
+        jobs: Jobs,
+        /// Say when each would start and what it would cost, and submit nothing
+        #[arg(long)]
+        dry_run: bool,
+    },
     /// List unfinished jobs and the latest finished ones
     Ps(Filter),
-    /// Show a job
-    Show { id: JobId },
+    /// Show a job, or a sweep's results
+    Show {
+        id: JobId,
+        /// Order a sweep by this, such as 'min val_loss'
+        #[arg(long, value_name = "RANKING")]
+        rank: Option<Ranking>,
+    },
+    /// Show how a job's metrics have moved
+    Metrics {
+        id: JobId,
+        /// This attempt's [default: the latest that has any]
+        #[arg(long, value_name = "N")]
+        attempt: Option<u32>,
+    },
+    /// Download a job's outputs, and print their paths
+    Outputs {
+        id: JobId,
+        /// Where to put them [default: stoker-outputs/ID]
+        #[arg(long, value_name = "DIR")]
+        to: Option<PathBuf>,
+        /// This attempt's [default: the latest that has any]
+        #[arg(long, value_name = "N")]
+        attempt: Option<u32>,
+    },
     /// Print a job's output
     Logs {
         id: JobId,
@@ -84,7 +117,7 @@ pub(crate) enum Command {
     Cancel(Ids),
     /// Submit finished jobs again, and print the new ids
     Retry(Ids),
-    /// Say why a job went to its pool, and why it waits or failed
+    /// Say why a job went to its pool, why it waits or failed, and when it will start
     Explain { id: JobId },
     /// Show pools and their nodes, or pause, resume, drain or check one
     Pools {
@@ -93,6 +126,8 @@ pub(crate) enum Command {
     },
     /// Announce a job so that a node is warm when it comes, or list what is planned
     Warm(Warm),
+    /// Show what has been spent on training, overhead, boots and idle nodes
+    Cost(Billing),
     /// Check jobs or a config, print each job's route, and run nothing
     Validate {
         #[command(flatten)]
@@ -113,6 +148,29 @@ pub(crate) enum Command {
     Serve(Serve),
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
+}
+
+#[derive(Args)]
+pub(crate) struct Download {
+    /// Where to put the outputs; several jobs get a folder each in it [default: stoker-outputs/ID]
+    #[arg(long = "download", id = "download", value_name = "DIR")]
+    pub(crate) to: Option<PathBuf>,
+    /// Leave the outputs with the dispatcher, for `stoker outputs`
+    #[arg(long, conflicts_with_all = ["download", "local"])]
+    pub(crate) no_download: bool,
+}
+
+#[derive(Args)]
+pub(crate) struct Billing {
+    /// What gets lines of its own, separated by commas
+    #[arg(long, value_delimiter = ',', default_value = "day,project,pool", value_parser = ["day", "project", "pool"])]
+    pub(crate) by: Vec<String>,
+    /// The first day, such as 2027-01-01 [default: the first of the month]
+    #[arg(long, value_name = "DAY")]
+    pub(crate) since: Option<Day>,
+    /// The last day [default: today, in UTC]
+    #[arg(long, value_name = "DAY")]
+    pub(crate) until: Option<Day>,
 }
 
 #[derive(Subcommand)]
@@ -198,7 +256,7 @@ pub(crate) enum SchemaOf {
 
 #[derive(Args)]
 pub(crate) struct Ids {
-    /// Job ids
+    /// Jobs' or sweeps' ids
     #[arg(required = true, value_name = "ID")]
     pub(crate) ids: Vec<JobId>,
 }
@@ -248,6 +306,12 @@ pub(crate) struct Filter {
     /// Only this kind
     #[arg(long)]
     pub(crate) kind: Option<KindName>,
+    /// Only this sweep's jobs
+    #[arg(long, value_name = "ID")]
+    pub(crate) sweep: Option<JobId>,
+    /// Only this group's jobs
+    #[arg(long)]
+    pub(crate) group: Option<String>,
     /// Only jobs with this label
     #[arg(short, long, value_name = "NAME=VALUE", value_parser = label)]
     pub(crate) label: Vec<(String, String)>,
@@ -258,73 +322,6 @@ fn label(text: &str) -> Result<(String, String), &'static str> {
         .map(|(name, value)| (name.to_owned(), value.to_owned()))
         .ok_or("write it as NAME=VALUE")
 }
-
-/// Jobs from files, from flags, or from files that flags override.
-#[derive(Args)]
-pub(crate) struct Jobs {
-    /// Job files, as YAML or JSON; `-` is standard input
-    #[arg(value_name = "FILE")]
-    pub(crate) files: Vec<PathBuf>,
-    /// The command to run
-    #[arg(last = true)]
-    pub(crate) command: Vec<String>,
-    #[command(flatten)]
-    pub(crate) fields: Fields,
-}
-
-#[derive(Args)]
-pub(crate) struct Fields {
-    /// The model being trained, such as ppo; it decides the kind
-    #[arg(long, help_heading = FIELDS)]
-    pub(crate) model: Option<String>,
-    /// The kind of job, such as rl, supervised or cpu
-    #[arg(long, help_heading = FIELDS)]
-    pub(crate) kind: Option<String>,
-    /// A name for people
-    #[arg(long, help_heading = FIELDS)]
-    pub(crate) name: Option<String>,
-    /// A pool to use instead of the kind's
-    #[arg(long, help_heading = FIELDS)]
-    pub(crate) pool: Option<String>,
-    /// An image to use instead of the kind's
-    #[arg(long, help_heading = FIELDS)]
-    pub(crate) image: Option<String>,
-    /// Whole GPUs, on one node
-    #[arg(long, help_heading = FIELDS, value_name = "N")]
-    pub(crate) gpus: Option<u32>,
-    /// The size of card needed, such as 24GB
-    #[arg(long, help_heading = FIELDS, value_name = "SIZE")]
-    pub(crate) gpu_memory: Option<GpuMemory>,
-    /// CPU cores
-    #[arg(long, help_heading = FIELDS, value_name = "N")]
-    pub(crate) cpus: Option<Cpus>,
-    /// Host memory, such as 16Gi
-    #[arg(long, help_heading = FIELDS, value_name = "SIZE")]
-    pub(crate) memory: Option<Bytes>,
-    /// A variable for the job; with no value, this shell's
-    #[arg(short, long, help_heading = FIELDS, value_name = "NAME[=VALUE]")]
-    pub(crate) env: Vec<String>,
-    /// A label, for search
-    #[arg(short, long, help_heading = FIELDS, value_name = "NAME=VALUE", value_parser = label)]
-    pub(crate) label: Vec<(String, String)>,
-    /// -1000 to 1000, or low, normal or high
-    #[arg(long, help_heading = FIELDS, allow_negative_numbers = true)]
-    pub(crate) priority: Option<Priority>,
-    /// How long each attempt may run, such as 1h30m
-    #[arg(long, help_heading = FIELDS, value_name = "TIME")]
-    pub(crate) timeout: Option<Duration>,
-    /// How long the job may wait for a node
-    #[arg(long, help_heading = FIELDS, value_name = "TIME")]
-    pub(crate) queue_timeout: Option<Duration>,
-    /// How often the job's own failures are retried
-    #[arg(long, help_heading = FIELDS, value_name = "N")]
-    pub(crate) retries: Option<u32>,
-    /// Submitting the same key again returns the first job
-    #[arg(long, help_heading = FIELDS)]
-    pub(crate) key: Option<String>,
-}
-
-const FIELDS: &str = "Job fields, which override a file's";
 
 impl Global {
     pub(crate) fn data_dir(&self) -> Option<PathBuf> {

@@ -1,0 +1,103 @@
+//! `cost`.
+
+use reqwest::Method;
+use stoker_common::api::{Costs, Spend, Spending};
+
+use crate::args::{Billing, Format};
+use crate::client::Client;
+use crate::render::{self, or_dash, say};
+
+const DIMENSIONS: [&str; 3] = ["day", "project", "pool"];
+const COLUMNS: [&str; 13] = [
+    "day",
+    "project",
+    "pool",
+    "training_hours",
+    "training_cost",
+    "overhead_hours",
+    "overhead_cost",
+    "boot_hours",
+    "boot_cost",
+    "idle_hours",
+    "idle_cost",
+    "total_cost",
+    "currency",
+];
+
+pub(super) async fn run(client: &Client, billing: &Billing, format: Format) -> anyhow::Result<()> {
+    let request = client.in_project(Method::GET, "cost").query(&[("by", billing.by.join(","))]);
+    let request = request.query(&[("since", billing.since), ("until", billing.until)]);
+    let costs: Costs = client.json(request).await?;
+    match format {
+        Format::Json => costs.lines.iter().try_for_each(render::json)?,
+        Format::Csv => render::csv(COLUMNS, costs.lines.iter().map(record))?,
+        Format::Text => {
+            let Costs { since, until, lines, budgets } = &costs;
+            let Some(Spending { currency, .. }) = lines.first() else {
+                say(format_args!("nothing was spent from {since} to {until}"));
+                return Ok(());
+            };
+            say(format_args!("From {since} to {until}, in {currency} and hours of a node."));
+            render::print(table(lines, &billing.by))?;
+            for (project, budget) in budgets {
+                say(format_args!("{project} has a monthly_budget of {currency} {budget}."));
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Hours and cost, for training, overhead, boot and idle.
+fn parts(spend: &Spend) -> [[f64; 2]; 4] {
+    [
+        [spend.training_hours, spend.training_cost],
+        [spend.overhead_hours, spend.overhead_cost],
+        [spend.boot_hours, spend.boot_cost],
+        [spend.idle_hours, spend.idle_cost],
+    ]
+}
+
+fn names(line: &Spending) -> [Option<String>; 3] {
+    let Spending { day, project, pool, .. } = line;
+    [
+        day.and_then(render::text),
+        project.as_ref().and_then(render::text),
+        pool.as_ref().and_then(render::text),
+    ]
+}
+
+fn record(line: &Spending) -> [String; 13] {
+    let numbers = parts(&line.spend).into_iter().flatten().chain([line.total_cost]);
+    let names = names(line).into_iter().map(Option::unwrap_or_default);
+    let mut cells =
+        names.chain(numbers.map(|it| format!("{it:.6}"))).chain([line.currency.clone()]);
+    std::array::from_fn(|_| cells.next().unwrap_or_default())
+}
+
+fn table(lines: &[Spending], by: &[String]) -> String {
+    let shown = |cells: [String; 3]| {
+        let pairs = DIMENSIONS.into_iter().zip(cells);
+        pairs
+            .filter(|(name, _)| by.iter().any(|it| it == name))
+            .map(|(_, cell)| cell)
+            .collect::<Vec<_>>()
+    };
+    let amounts = |spend: &Spend| {
+        let part = |[hours, cost]: [f64; 2]| {
+            or_dash((hours > 0.0).then(|| format!("{cost:.2} ({hours:.2}h)")))
+        };
+        [parts(spend).map(part).to_vec(), vec![format!("{:.2}", spend.total_cost())]].concat()
+    };
+    let titles = ["TRAINING", "OVERHEAD", "BOOT", "IDLE", "TOTAL"].map(str::to_owned);
+    let mut rows = vec![[shown(DIMENSIONS.map(str::to_uppercase)), titles.to_vec()].concat()];
+    let mut sum = Spend::default();
+    for line in lines {
+        let names = names(line).map(|name| name.unwrap_or("(shared)".to_owned()));
+        rows.push([shown(names), amounts(&line.spend)].concat());
+        sum += line.spend;
+    }
+    let mut label = shown(Default::default());
+    label.iter_mut().take(1).for_each(|cell| *cell = "total".to_owned());
+    rows.push([label, amounts(&sum)].concat());
+    render::table(rows)
+}

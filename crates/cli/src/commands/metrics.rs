@@ -1,0 +1,84 @@
+//! `metrics`.
+
+use reqwest::Method;
+use serde::Serialize;
+use stoker_common::api::Found;
+use stoker_common::{History, JobId, Metric, Series};
+
+use crate::args::Format;
+use crate::client::Client;
+use crate::render::{self, or_dash, say};
+
+const BLOCKS: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
+const WIDTH: usize = 32;
+
+#[derive(Serialize)]
+struct Curve {
+    job: JobId,
+    metric: String,
+    #[serde(flatten)]
+    series: Series,
+}
+
+pub(super) async fn run(
+    client: &Client,
+    id: JobId,
+    attempt: Option<u32>,
+    format: Format,
+) -> anyhow::Result<()> {
+    let found = client.look_up(id).await?;
+    let (is_sweep, mut curves) = (matches!(found, Found::Sweep(_)), Vec::new());
+    for job in found.into_jobs().iter().map(|job| job.id) {
+        let request = client.request(Method::GET, &format!("jobs/{job}/metrics"));
+        let History { metrics, gpu } = client.json(request.query(&[("attempt", attempt)])).await?;
+        let all = metrics
+            .into_iter()
+            .chain(gpu.into_iter().map(|(name, it)| (format!("gpu:{name}"), it)));
+        curves.extend(all.map(|(metric, series)| Curve { job, metric, series }));
+    }
+    match format {
+        Format::Json => curves.iter().try_for_each(render::json)?,
+        Format::Csv => render::csv(
+            ["job", "metric", "time_s", "step", "value"],
+            curves.iter().flat_map(points),
+        )?,
+        Format::Text if curves.is_empty() => say("no metrics have been reported"),
+        Format::Text => {
+            let header =
+                ["JOB", "METRIC", "FIRST", "LEAST", "MOST", "LAST", "CURVE"].map(str::to_owned);
+            let rows = [header].into_iter().chain(curves.iter().map(summary));
+            render::print(render::table(rows.map(|row| row.into_iter().skip((!is_sweep).into()))))?;
+        }
+    }
+    Ok(())
+}
+
+fn points(Curve { job, metric, series }: &Curve) -> impl Iterator<Item = [String; 5]> {
+    let columns = series.time_s.iter().zip(&series.step).zip(&series.value);
+    columns.map(move |((time, step), value)| {
+        let step = step.map(|step| step.to_string()).unwrap_or_default();
+        [job.to_string(), metric.clone(), time.to_string(), step, value.0.to_string()]
+    })
+}
+
+fn summary(Curve { job, metric, series }: &Curve) -> [String; 7] {
+    let values = &series.value;
+    let finite = values.iter().map(|value| value.0).filter(|value| value.is_finite());
+    let (least, most) = (finite.clone().reduce(f64::min), finite.reduce(f64::max));
+    // A value that has diverged has no height, and is marked.
+    let block = |part: &[Metric]| {
+        let mean = part.iter().map(|value| value.0).sum::<f64>() / part.len() as f64;
+        let (least, most) = least.zip(most).filter(|_| mean.is_finite())?;
+        Some(BLOCKS[(((mean - least) / (most - least) * 8.0) as usize).min(7)])
+    };
+    let parts = values.chunks(values.len().div_ceil(WIDTH).max(1));
+    [
+        job.to_string(),
+        metric.clone(),
+        or_dash(values.first()),
+        or_dash(least.map(Metric)),
+        or_dash(most.map(Metric)),
+        or_dash(values.last()),
+        parts.map(|part| block(part).unwrap_or('!')).collect(),
+    ]
+}

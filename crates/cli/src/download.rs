@@ -1,0 +1,158 @@
+//! Brings outputs from the dispatcher into a folder, as they arrive.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use anyhow::Context;
+use futures::TryStreamExt;
+use reqwest::Method;
+use serde::Serialize;
+use stoker_common::api::{Found, Sweep};
+use stoker_common::document::{Invalid, ensure};
+use stoker_common::protocol::DOWNLOADS;
+use stoker_common::{Job, JobId, Outputs, printable};
+use stoker_worker::Links;
+use tokio_util::io::{StreamReader, SyncIoBridge};
+
+use crate::args::Format;
+use crate::client::{Client, Error};
+use crate::render::{self, say};
+use crate::results;
+
+/// How often a download that is cut off is started again.
+const TRIES: u32 = 5;
+
+#[derive(Serialize)]
+struct Fetched {
+    job: JobId,
+    path: String,
+    bytes: u64,
+}
+
+/// Makes sure, before a GPU is paid for, that there is somewhere to put what it makes.
+pub(crate) fn prepare(to: Option<&Path>) -> Result<(), Invalid> {
+    let folder = to.unwrap_or(Path::new(DOWNLOADS));
+    let make = || {
+        std::fs::create_dir_all(folder)?;
+        tempfile::tempfile_in(folder)?;
+        // Models do not belong in git.
+        to.map_or_else(|| std::fs::write(folder.join(".gitignore"), "*\n"), |_| Ok(()))
+    };
+    make().map_err(|error| {
+        Invalid::whole(format!(
+            "cannot write outputs to {}: {error}; name another folder",
+            folder.display()
+        ))
+    })
+}
+
+/// One job's outputs go straight into a folder that the user has named.
+fn folder_for(job: &Job, to: Option<&Path>, is_alone: bool) -> PathBuf {
+    match to {
+        Some(folder) if is_alone => folder.to_owned(),
+        _ => to.unwrap_or(Path::new(DOWNLOADS)).join(job.id.to_string()),
+    }
+}
+
+/// `stoker outputs`.
+pub(crate) async fn run(
+    client: &Client,
+    id: JobId,
+    to: Option<&Path>,
+    attempt: Option<u32>,
+    format: Format,
+) -> anyhow::Result<()> {
+    let found = client.look_up(id).await?;
+    let is_alone = matches!(found, Found::Job(_));
+    ensure(is_alone || attempt.is_none(), "--attempt", "a sweep has none; give one job's id")?;
+    let mut jobs = found.into_jobs();
+    // With none at all, the dispatcher is asked, and says why.
+    match jobs.iter().any(|job| job.attempt_with_outputs().is_some()) {
+        true => jobs.retain(|job| job.attempt_with_outputs().is_some()),
+        false => jobs.truncate(1),
+    }
+    for job in &jobs {
+        if job.attempt_with_outputs().is_some() {
+            prepare(to)?;
+        }
+        for file in fetch(client, job.id, attempt, &folder_for(job, to, is_alone)).await? {
+            render::result(format, &file, |file| printable(&file.path, usize::MAX))?;
+        }
+    }
+    Ok(())
+}
+
+/// Of a ranked sweep it takes only the best job's, unless the dispatcher is about to go.
+pub(crate) async fn after_run(
+    client: &Client,
+    jobs: &[Job],
+    to: Option<&Path>,
+) -> anyhow::Result<()> {
+    let mut wanted = Vec::new();
+    for submitted in results::by_submission(jobs) {
+        let is_ranked = submitted.len() > 1 && submitted[0].rank.is_some() && !client.is_temporary;
+        match Sweep::of(submitted.to_vec()).filter(|_| is_ranked) {
+            Some(sweep) => {
+                wanted.extend(sweep.ranked(None).first().map(|&best| best.clone()));
+                say(format_args!("`stoker outputs {}` downloads every job's outputs.", sweep.id));
+            }
+            None => wanted.extend_from_slice(submitted),
+        }
+    }
+    let mut outcome = Ok(());
+    for job in wanted.iter().filter(|job| job.attempt_with_outputs().is_some()) {
+        let folder = folder_for(job, to, jobs.len() == 1);
+        match fetch(client, job.id, None, &folder).await {
+            Ok(files) => {
+                let total = Outputs {
+                    files: files.len() as u64,
+                    bytes: files.iter().map(|it| it.bytes).sum(),
+                };
+                say(format_args!(
+                    "[{}] outputs: {total}, in {}",
+                    render::title(job),
+                    folder.display()
+                ));
+            }
+            Err(error) => outcome = outcome.and(Err(error)),
+        }
+    }
+    outcome
+}
+
+async fn fetch(
+    client: &Client,
+    job: JobId,
+    attempt: Option<u32>,
+    folder: &Path,
+) -> anyhow::Result<Vec<Fetched>> {
+    let request = || {
+        client.request(Method::GET, &format!("jobs/{job}/outputs")).query(&[("attempt", attempt)])
+    };
+    let mut tries = 0;
+    loop {
+        let response = client.patiently(|| client.send(request())).await?;
+        let (cut, was_cut) = std::sync::mpsc::channel();
+        let parts = response.bytes_stream().map_err(move |error| {
+            let _ = cut.send(error);
+            io::Error::other("the download was cut off")
+        });
+        let (source, folder) = (SyncIoBridge::new(StreamReader::new(parts)), folder.to_owned());
+        let unpack = move || {
+            let mut files = Vec::new();
+            // A job's files are not to be trusted with a link to the user's own.
+            stoker_worker::unpack(source, &folder, Links::Refused, |path, bytes| {
+                files.push(Fetched { job, path: folder.join(path).display().to_string(), bytes });
+            })
+            .map(|()| files)
+        };
+        let unpacked = tokio::task::spawn_blocking(unpack).await?;
+        tries += 1;
+        let failure = || format!("the outputs of job {job} are incomplete");
+        match was_cut.try_recv() {
+            Ok(_) if tries < TRIES => {}
+            Ok(error) => return Err::<_, Error>(client.failure(&error)).with_context(failure),
+            Err(_) => return unpacked.with_context(failure),
+        }
+    }
+}

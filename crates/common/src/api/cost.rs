@@ -1,0 +1,82 @@
+//! What has been spent, and on what.
+
+use std::ops::AddAssign;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::{Day, PoolName, Project};
+
+/// Nodes' time and its price, by what it went on. A job that has half a node for an hour counts
+/// half an hour. This is a stored format.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Spend {
+    /// Running jobs' commands.
+    pub training_hours: f64,
+    /// What that cost.
+    pub training_cost: f64,
+    /// Held by jobs for anything else: pull, start, setup and storing outputs.
+    pub overhead_hours: f64,
+    /// What that cost.
+    pub overhead_cost: f64,
+    /// Coming up.
+    pub boot_hours: f64,
+    /// What that cost.
+    pub boot_cost: f64,
+    /// Paid for, and held by no job.
+    pub idle_hours: f64,
+    /// What that cost.
+    pub idle_cost: f64,
+}
+
+impl Spend {
+    /// What all of it cost.
+    pub fn total_cost(&self) -> f64 {
+        self.training_cost + self.overhead_cost + self.boot_cost + self.idle_cost
+    }
+}
+
+impl AddAssign for Spend {
+    fn add_assign(&mut self, other: Self) {
+        self.training_hours += other.training_hours;
+        self.training_cost += other.training_cost;
+        self.overhead_hours += other.overhead_hours;
+        self.overhead_cost += other.overhead_cost;
+        self.boot_hours += other.boot_hours;
+        self.boot_cost += other.boot_cost;
+        self.idle_hours += other.idle_hours;
+        self.idle_cost += other.idle_cost;
+    }
+}
+
+/// One line of a bill.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Spending {
+    /// In UTC. Null if the line is for all days.
+    pub day: Option<Day>,
+    /// Null if the line is for all projects, or is time that no project's job caused.
+    pub project: Option<Project>,
+    /// Null if the line is for all pools.
+    pub pool: Option<PoolName>,
+    /// The parts.
+    #[serde(flatten)]
+    pub spend: Spend,
+    /// Their sum.
+    pub total_cost: f64,
+    /// As the config names it.
+    pub currency: String,
+}
+
+/// A bill, up to this moment.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Costs {
+    /// Its first day.
+    pub since: Day,
+    /// Its last day.
+    pub until: Day,
+    /// In order of day, project and pool.
+    pub lines: Vec<Spending>,
+    /// Each project's `monthly_budget`, where it has one.
+    pub budgets: std::collections::BTreeMap<Project, f64>,
+}

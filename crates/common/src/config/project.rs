@@ -1,0 +1,75 @@
+//! What a project is given and is limited to.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use super::{Config, SecretSource};
+use crate::document::{Invalid, ensure};
+use crate::text::{one_or_many, or_empty};
+use crate::{EnvName, MountName, Priority};
+
+/// A Kubernetes volume without its name, such as `{persistentVolumeClaim: {claimName: data}}`.
+pub type Volume = serde_json::Map<String, serde_json::Value>;
+
+/// A project's grants and limits.
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct ProjectSettings {
+    /// The secrets that its jobs may ask for, each by the name of the variable that it becomes.
+    #[serde(deserialize_with = "or_empty")]
+    pub secrets: BTreeMap<EnvName, SecretSource>,
+    /// The `mounts` that its jobs may ask for.
+    #[serde(deserialize_with = "one_or_many")]
+    pub mounts: Vec<MountName>,
+    /// The most GPUs that its jobs hold at once, over all pools.
+    pub max_gpus: Option<u32>,
+    /// What it may spend in a calendar month, in UTC.
+    pub monthly_budget: Option<f64>,
+    /// The highest `priority` that its jobs may have.
+    pub max_priority: Option<Priority>,
+}
+
+/// A volume that jobs can ask for by name.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Mount {
+    /// Where a job finds it.
+    pub path: String,
+    /// What is mounted there in a pod.
+    pub volume: Option<Volume>,
+    /// Whether a pod may write to it.
+    #[serde(default)]
+    pub writable: bool,
+    /// Where it is for local jobs, if not at `path`.
+    pub local: Option<PathBuf>,
+}
+
+pub(super) fn check(config: &Config) -> Result<(), Invalid> {
+    for (name, mount) in &config.mounts {
+        let path = mount.path.trim_end_matches('/');
+        ensure(
+            path.starts_with('/') && !path.starts_with("/.stoker") && path != "/dev/shm",
+            &format!("mounts.{name}.path"),
+            "must be an absolute path of its own, like `/data/imagenet`",
+        )?;
+    }
+    let projects = config.projects.iter().flatten();
+    for (name, project) in projects.filter_map(|(name, project)| Some((name, project.as_ref()?))) {
+        ensure(
+            project.monthly_budget.is_none_or(|budget| budget.is_finite() && budget >= 0.0),
+            &format!("projects.{name}.monthly_budget"),
+            "must be a number, zero or more",
+        )?;
+        let (field, mut paths) = (format!("projects.{name}.mounts"), BTreeSet::new());
+        for wanted in &project.mounts {
+            let missing = format!("there is no mount `{wanted}`; add it under `mounts`");
+            let mount = config.mounts.get(wanted).ok_or_else(|| Invalid::new(&field, missing))?;
+            let clash = format!("has two mounts at {}; give each its own `path`", mount.path);
+            ensure(paths.insert(mount.path.trim_end_matches('/')), &field, clash)?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,111 @@
+//! Where logs, workdirs and outputs are kept, and for how long.
+
+use std::path::PathBuf;
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use super::SecretSource;
+use super::check::check_url;
+use crate::document::{Invalid, ensure};
+use crate::{Bytes, Duration};
+
+/// Where logs, workdirs and outputs are kept. By default, in the data folder.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Storage {
+    /// A folder to use instead.
+    pub path: Option<PathBuf>,
+    /// An S3-compatible bucket to use instead.
+    pub s3: Option<Bucket>,
+    /// How long things are kept.
+    #[serde(deserialize_with = "crate::text::or_empty")]
+    pub retention: Retention,
+    /// The largest archive of a workdir.
+    pub max_workdir: Bytes,
+    /// The most that one attempt's outputs may come to.
+    pub max_outputs: Bytes,
+}
+
+impl Default for Storage {
+    fn default() -> Self {
+        Self {
+            path: None,
+            s3: None,
+            retention: Retention::default(),
+            max_workdir: Bytes(1 << 30),
+            max_outputs: Bytes(64 << 30),
+        }
+    }
+}
+
+/// An S3-compatible bucket.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Bucket {
+    /// The bucket's name. It must exist.
+    pub bucket: String,
+    /// Such as `https://s3.fr-par.scw.cloud`.
+    pub endpoint: String,
+    /// Such as `fr-par`.
+    pub region: String,
+    /// The folder in the bucket, which is this dispatcher's alone. By default, its top.
+    pub prefix: Option<String>,
+    /// The access key's id.
+    pub access_key: SecretSource,
+    /// The secret key.
+    pub secret_key: SecretSource,
+}
+
+/// How long things are kept after their job has ended.
+#[derive(Clone, Copy, Debug, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Retention {
+    /// Logs and metric histories. By default, for good.
+    pub logs: Option<Duration>,
+    /// Outputs, and local jobs' checkpoints. By default, for good.
+    pub outputs: Option<Duration>,
+    /// Workdirs, which `stoker retry` needs. By default 30 days; null is for good.
+    pub workdirs: Option<Duration>,
+}
+
+impl Default for Retention {
+    fn default() -> Self {
+        Self { logs: None, outputs: None, workdirs: Some(Duration::minutes(30 * 24 * 60)) }
+    }
+}
+
+impl Storage {
+    pub(super) fn check(&self) -> Result<(), Invalid> {
+        ensure(
+            self.path.is_none() || self.s3.is_none(),
+            "storage",
+            "give `path` or `s3`, not both",
+        )?;
+        let Retention { logs, outputs, workdirs } = self.retention;
+        for (field, time) in [("logs", logs), ("outputs", outputs), ("workdirs", workdirs)] {
+            ensure(
+                time.is_none_or(|time| time >= Duration::seconds(1)),
+                &format!("storage.retention.{field}"),
+                "would keep nothing; give a time such as `30d`, or `null` to keep them for good",
+            )?;
+        }
+        for (field, size) in [("max_workdir", self.max_workdir), ("max_outputs", self.max_outputs)]
+        {
+            ensure(size.0 > 0, &format!("storage.{field}"), "must be more than zero")?;
+        }
+        let Some(bucket) = &self.s3 else { return Ok(()) };
+        let is_plain = |c: char| c.is_ascii_alphanumeric() || ".-_".contains(c);
+        ensure(
+            !bucket.bucket.is_empty() && bucket.bucket.chars().all(is_plain),
+            "storage.s3.bucket",
+            "give only the bucket's name, with no `s3://`; a folder in it goes in `prefix`",
+        )?;
+        ensure(
+            !bucket.region.is_empty() && bucket.region.chars().all(is_plain),
+            "storage.s3.region",
+            "write it like `fr-par` or `us-east-1`",
+        )?;
+        check_url("storage.s3.endpoint", &bucket.endpoint)
+    }
+}

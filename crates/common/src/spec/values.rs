@@ -1,0 +1,138 @@
+//! The small values of a job: variables' names, priorities and digests.
+
+use std::borrow::Cow;
+use std::fmt;
+use std::str::FromStr;
+
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+
+use super::MAX_TEXT;
+use crate::protocol;
+use crate::text::written_as_text;
+
+/// Stands in the schema for text that may be written without quotes.
+pub(super) struct Scalar;
+
+impl JsonSchema for Scalar {
+    fn schema_name() -> Cow<'static, str> {
+        "Scalar".into()
+    }
+
+    fn json_schema(_: &mut SchemaGenerator) -> Schema {
+        json_schema!({"type": ["string", "number", "boolean"]})
+    }
+}
+
+/// The name of an environment variable that a job may set.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct EnvName(String);
+
+impl EnvName {
+    /// The name as text.
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl FromStr for EnvName {
+    type Err = String;
+
+    fn from_str(name: &str) -> Result<Self, String> {
+        let allowed = |c: char| c.is_ascii_alphanumeric() || c == '_';
+        if !name.starts_with(|c: char| !c.is_ascii_digit()) || !name.chars().all(allowed) {
+            // The name is not repeated: `TOKEN=secret` is the usual way to get here.
+            return Err("a variable's name takes letters, digits and `_`, and no digit first; \
+                        write each as `NAME: value`"
+                .into());
+        }
+        if name.len() > MAX_TEXT {
+            return Err(format!("a variable's name is at most {MAX_TEXT} bytes"));
+        }
+        if name == "NVIDIA_VISIBLE_DEVICES" || name == "CUDA_VISIBLE_DEVICES" {
+            return Err(format!(
+                "{name} could reach another job's GPU, so Stoker sets it; use `gpus` instead"
+            ));
+        }
+        if protocol::is_set_by_stoker(name) {
+            return Err(format!("{name} is set by Stoker; choose another name"));
+        }
+        Ok(Self(name.to_owned()))
+    }
+}
+
+impl fmt::Display for EnvName {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+written_as_text!(EnvName, {"type": "string", "pattern": "^[A-Za-z_][A-Za-z0-9_]*$"});
+
+/// A place in the queue: -1000 to 1000, or `low` (-100), `normal` (0) or `high` (100).
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Priority(pub i32);
+
+impl FromStr for Priority {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.trim().to_ascii_lowercase().as_str() {
+            "low" => Some(-100),
+            "normal" => Some(0),
+            "high" => Some(100),
+            number => number.parse().ok().filter(|number| (-1000..=1000).contains(number)),
+        }
+        .map(Self)
+        .ok_or_else(|| {
+            format!("`{text}` is not a priority; write -1000 to 1000, `low`, `normal` or `high`")
+        })
+    }
+}
+
+impl fmt::Display for Priority {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+written_as_text!(Priority, {"anyOf": [
+    {"type": "integer", "minimum": -1000, "maximum": 1000},
+    {"type": "string", "examples": ["low", "normal", "high"]},
+]});
+
+/// The SHA-256 of a workdir's archive, written `sha256:<hex>`.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Digest(String);
+
+impl Digest {
+    /// Names a hash.
+    pub fn of(hash: &[u8]) -> Self {
+        Self(hash.iter().map(|byte| format!("{byte:02x}")).collect())
+    }
+
+    /// The hash alone.
+    pub fn hex(&self) -> &str {
+        &self.0
+    }
+}
+
+impl FromStr for Digest {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let is_hash = |hex: &&str| {
+            hex.len() == 64 && hex.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
+        };
+        let hex = text.strip_prefix("sha256:").filter(is_hash);
+        hex.map(|hex| Self(hex.to_owned()))
+            .ok_or_else(|| "not a digest; write `sha256:` and 64 lower-case hex digits".to_owned())
+    }
+}
+
+impl fmt::Display for Digest {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "sha256:{}", self.0)
+    }
+}
+
+written_as_text!(Digest, {"type": "string", "pattern": "^sha256:[0-9a-f]{64}$"});

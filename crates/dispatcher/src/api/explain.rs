@@ -1,0 +1,79 @@
+//! Why a job waits, and what is to be expected of one, before or after it is submitted.
+
+use std::time::Instant;
+
+use axum::Json;
+use axum::extract::State;
+use stoker_common::api::{Explanation, Preview, Refusal, Resolved};
+use stoker_common::{Job, JobId, JobSpec, Project, document};
+use stoker_planner::Past;
+
+use super::extract::{Body, Id, Parameters};
+use super::jobs::{self, InProject};
+use super::{Answer, App, Shared};
+use crate::engine::{Target, View};
+use crate::store::SCAN_BATCH;
+
+/// How many of the latest jobs are looked through for timings. It is more than a sweep has.
+const LOOK_BACK: usize = 8 * SCAN_BATCH;
+
+/// The job, its route and its image's digest.
+async fn check(
+    app: &Shared,
+    project: &Project,
+    source: &[u8],
+) -> Result<(JobSpec, Resolved, Option<String>), Refusal> {
+    let spec = document::read(source)?;
+    let locate = |invalid: document::Invalid| invalid.located_in(source);
+    let resolved = stoker_planner::admit(&app.engine.config, project, &spec).map_err(locate)?;
+    let pinned = app.engine.registries.pin_job(&spec, Instant::now()).await.map_err(locate)?;
+    Ok((spec, resolved, pinned.digest))
+}
+
+pub(super) async fn validate(
+    State(app): App,
+    Parameters(query): Parameters<InProject>,
+    Body(source): Body,
+) -> Answer<Json<Resolved>> {
+    Ok(Json(check(&app, &query.project.unwrap_or_default(), &source).await?.1))
+}
+
+pub(super) async fn preview(
+    State(app): App,
+    Parameters(query): Parameters<InProject>,
+    Body(source): Body,
+) -> Answer<Json<Preview>> {
+    let project = query.project.unwrap_or_default();
+    let ((spec, resolved, digest), past) =
+        (check(&app, &project, &source).await?, past(&app).await?);
+    let preview = move |view: &View| view.planner.preview(project, &spec, resolved, digest, &past);
+    Ok(Json(app.engine.ask(None, preview).await?))
+}
+
+/// Of a sweep, it explains the first job that waits, or else that has not succeeded.
+pub(super) async fn explain(State(app): App, Id(id): Id<JobId>) -> Answer<Json<Explanation>> {
+    use stoker_common::State::{Queued, Succeeded};
+    let interest = |job: &Job| (job.state != Queued, job.state.is_final(), job.state == Succeeded);
+    let job = jobs::find(&app, id).await?.into_jobs().into_iter().min_by_key(interest);
+    let job = job.ok_or_else(|| Target::Id(id, None).not_found())?;
+    let (id, past) =
+        (job.id, if job.state.is_final() { Past::default() } else { past(&app).await? });
+    Ok(Json(match app.engine.ask(None, move |view| view.planner.explain(id, &past)).await? {
+        Some(explanation) => explanation,
+        None => {
+            let job = app.engine.job(id).await?;
+            Explanation { job, position: None, estimate: None, nodes: Vec::new() }
+        }
+    }))
+}
+
+async fn past(app: &Shared) -> Result<Past, Refusal> {
+    let (mut past, mut before) = (Past::default(), u64::MAX);
+    for _ in 0..LOOK_BACK / SCAN_BATCH {
+        let batch = app.store.read(move |store| store.jobs(before, SCAN_BATCH, false)).await?;
+        batch.iter().for_each(|entry| past.note(&entry.job));
+        let Some(oldest) = batch.last() else { break };
+        before = oldest.number;
+    }
+    Ok(past)
+}

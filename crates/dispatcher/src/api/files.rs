@@ -1,0 +1,111 @@
+//! Workdirs going in, and outputs and metric histories coming out.
+
+use axum::Json;
+use axum::body::Body;
+use axum::extract::State;
+use axum::http::{HeaderMap, StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use schemars::JsonSchema;
+use serde::Deserialize;
+use stoker_common::api::{MAX_WORKDIR_HEADER, Refusal, RefusalCode};
+use stoker_common::{AttemptId, Digest, History, Job, JobId};
+
+use super::extract::{Id, Parameters};
+use super::jobs::{self, InProject};
+use super::{Answer, App, Shared};
+use crate::engine::{Stopped, Target};
+use crate::storage::{Download, retention};
+
+/// Lets a client skip an upload that is not needed, or would be refused.
+pub(super) async fn has_workdir(
+    State(app): App,
+    Id(digest): Id<Digest>,
+    Parameters(query): Parameters<InProject>,
+) -> Answer<impl IntoResponse> {
+    let is_there =
+        app.engine.files.has_workdir(&query.project.unwrap_or_default(), &digest).await?;
+    let limit = [(MAX_WORKDIR_HEADER, app.engine.config.storage.max_workdir.0.to_string())];
+    Ok((if is_there { StatusCode::OK } else { StatusCode::NOT_FOUND }, limit))
+}
+
+pub(super) async fn put_workdir(
+    State(app): App,
+    Id(digest): Id<Digest>,
+    Parameters(query): Parameters<InProject>,
+    headers: HeaderMap,
+    body: Body,
+) -> Answer<(StatusCode, Json<serde_json::Value>)> {
+    let (project, files) = (query.project.unwrap_or_default(), app.engine.files.clone());
+    app.engine.config.admit_project(&project)?;
+    let length = headers.get(header::CONTENT_LENGTH).and_then(|it| it.to_str().ok()?.parse().ok());
+    if length > Some(app.engine.config.storage.max_workdir.0) {
+        return Err(files.oversized_workdir().into());
+    }
+    let reply = Json(serde_json::json!({"workdir": digest}));
+    // In a task of its own, so that a dropped connection leaves no part behind.
+    let storing =
+        async move { files.put_workdir(&project, &digest, body.into_data_stream()).await };
+    tokio::spawn(storing).await.map_err(|_| Stopped)??;
+    Ok((StatusCode::CREATED, reply))
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(super) struct OfAttempt {
+    /// This attempt's, counting from 1. By default, the latest that has any.
+    attempt: Option<u32>,
+}
+
+/// The job, or a sweep's best.
+async fn subject(app: &Shared, id: JobId, query: &OfAttempt) -> Result<Job, Refusal> {
+    let job = jobs::find(app, id).await?.best().cloned();
+    let job = job.ok_or_else(|| Target::Id(id, None).not_found())?;
+    match query.attempt.filter(|&number| number == 0 || number as usize > job.attempts.len()) {
+        Some(number) => Err(jobs::no_attempt(&job, number)),
+        None => Ok(job),
+    }
+}
+
+pub(super) async fn outputs(
+    State(app): App,
+    Id(id): Id<JobId>,
+    Parameters(query): Parameters<OfAttempt>,
+) -> Answer<Response> {
+    let job = subject(&app, id, &query).await?;
+    retention::require_kept(&job, "outputs", app.engine.config.storage.retention.outputs)?;
+    let why = match (job.outputs.is_empty(), job.state.is_final()) {
+        (true, _) => "it names none in `outputs`",
+        (false, false) => "they are stored when an attempt ends",
+        (false, true) => "its log says why",
+    };
+    let none = || RefusalCode::NotFound.because(format!("job {} has no outputs; {why}", job.id));
+    let latest = job.attempt_with_outputs().map(|attempt| attempt.number);
+    let attempt = AttemptId { job: job.id, number: query.attempt.or(latest).ok_or_else(none)? };
+    Ok(respond(app.engine.files.outputs(attempt).await?.ok_or_else(none)?))
+}
+
+/// The length lets a client tell a whole archive from part of one.
+pub(super) fn respond(Download { size, parts }: Download) -> Response {
+    let headers = [
+        (header::CONTENT_TYPE, "application/x-tar".to_owned()),
+        (header::CONTENT_LENGTH, size.to_string()),
+    ];
+    (headers, Body::from_stream(parts)).into_response()
+}
+
+pub(super) async fn metrics(
+    State(app): App,
+    Id(id): Id<JobId>,
+    Parameters(query): Parameters<OfAttempt>,
+) -> Answer<Json<History>> {
+    let job = subject(&app, id, &query).await?;
+    retention::require_kept(&job, "logs", app.engine.config.storage.retention.logs)?;
+    let numbers = query.attempt.map_or(1..=job.attempts.len() as u32, |number| number..=number);
+    for number in numbers.rev() {
+        if let Some(json) = app.engine.files.history(AttemptId { job: job.id, number }).await? {
+            let damaged = |_| RefusalCode::Storage.because("the stored history is damaged");
+            return Ok(Json(serde_json::from_slice(&json).map_err(damaged)?));
+        }
+    }
+    Ok(Json(History::default()))
+}

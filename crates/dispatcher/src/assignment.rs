@@ -1,0 +1,111 @@
+//! What a worker is given when it claims an attempt: the private parts of its job, and its folders.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use secrecy::ExposeSecret;
+use stoker_common::config::Config;
+use stoker_common::document::{Invalid, ensure};
+use stoker_common::protocol::{self, Assignment, Stall, Terms};
+use stoker_common::{AttemptId, Duration, EnvName, Job, JobSpec, Project};
+
+use crate::executor::kubernetes::{CACHE_DIR, CHECKPOINT_DIR};
+use crate::vault::reveal;
+
+/// Start-up is given this many of a job's `stall_timeout`, unless the config says otherwise.
+const STARTUP_FACTOR: f64 = 3.0;
+/// The variable that moves each package manager's cache, with its folder in the project's.
+const PACKAGE_CACHES: [(&str, &str); 3] =
+    [("PIP_CACHE_DIR", "pip"), ("UV_CACHE_DIR", "uv"), ("CONDA_PKGS_DIRS", "conda")];
+/// Linux passes no longer variable to a program.
+const MAX_SECRET: usize = 127 * 1024;
+
+/// Where local jobs keep what outlasts an attempt.
+pub(crate) struct LocalFolders {
+    pub(crate) checkpoints: PathBuf,
+    pub(crate) caches: PathBuf,
+    /// They go when this dispatcher does, so the user's own package caches are of more use.
+    pub(crate) are_temporary: bool,
+}
+
+/// Reads every project's secrets once, so that a mistake is found before a GPU is paid for.
+pub(crate) fn check_secrets(config: &Config) -> Result<(), Invalid> {
+    for project in config.projects.iter().flat_map(BTreeMap::keys) {
+        for name in config.project(project).iter().flat_map(|settings| settings.secrets.keys()) {
+            secret(config, project, name)?;
+        }
+    }
+    Ok(())
+}
+
+/// It is read anew for each attempt, so a rotated file needs no restart.
+fn secret(config: &Config, project: &Project, name: &EnvName) -> Result<String, Invalid> {
+    let field = format!("projects.{project}.secrets.{name}");
+    let source = config.project(project).and_then(|settings| settings.secrets.get(name));
+    let value = reveal(&field, source.ok_or_else(|| Invalid::new(&field, "has been removed"))?)?;
+    let value = value.expose_secret();
+    ensure(!value.is_empty(), &field, "is empty; give it a value")?;
+    let fits = value.len() <= MAX_SECRET && !value.contains('\0');
+    ensure(fits, &field, "cannot be a variable; it must be text of at most 127 KiB")?;
+    Ok(value.to_owned())
+}
+
+/// An error is something that the operator has to mend.
+pub(crate) fn make(
+    config: &Config,
+    local: &LocalFolders,
+    attempt: AttemptId,
+    (job, spec): (Job, JobSpec),
+    terms: Terms,
+) -> Result<Assignment, Invalid> {
+    let is_local = config.pools.get(&job.pool).is_some_and(|pool| !pool.executor.uses_images());
+    let text = |path: PathBuf| path.to_string_lossy().into_owned();
+    let (checkpoints, cache) = match is_local {
+        true => (
+            text(local.checkpoints.join(job.id.to_string())),
+            text(local.caches.join(job.project.as_str())),
+        ),
+        false => (CHECKPOINT_DIR.to_owned(), CACHE_DIR.to_owned()),
+    };
+    let mut env = BTreeMap::new();
+    if !(is_local && local.are_temporary) {
+        env.extend(
+            PACKAGE_CACHES.map(|(name, folder)| (name.to_owned(), format!("{cache}/{folder}"))),
+        );
+    }
+    env.extend(spec.env.into_iter().map(|(name, value)| (name.to_string(), value)));
+    env.extend(job.matrix);
+    let about = [job.id.to_string(), job.name, job.project.to_string(), attempt.number.to_string()];
+    env.extend(protocol::JOB_VARIABLES.map(str::to_owned).into_iter().zip(about));
+    env.extend(job.sweep.map(|sweep| (protocol::SWEEP_VARIABLE.to_owned(), sweep.to_string())));
+    env.insert(protocol::CHECKPOINT_VARIABLE.to_owned(), checkpoints);
+    env.insert(protocol::CACHE_VARIABLE.to_owned(), cache);
+    for name in &job.mounts {
+        let mount = config.granted_mount(&job.project, name)?;
+        let path = mount.local.clone().filter(|_| is_local).unwrap_or(mount.path.clone().into());
+        let missing = format!("{} is not on this machine; set `local`", path.display());
+        ensure(!is_local || path.exists(), &format!("mounts.{name}"), missing)?;
+        let variable = name.as_str().to_uppercase().replace('-', "_");
+        let path = std::path::absolute(&path).unwrap_or(path);
+        env.insert(format!("{}{variable}", protocol::MOUNT_VARIABLE), text(path));
+    }
+
+    let secret = |name: &EnvName| Ok((name.to_string(), secret(config, &job.project, name)?));
+    let later = job.limits.stall_timeout;
+    let at_first = config.attempts.startup_timeout.map(|time| time.max(later));
+    let at_first = at_first.unwrap_or(Duration::from_seconds(later.as_seconds() * STARTUP_FACTOR));
+    let judged = job.gates.into_iter().map(|result| result.gate.metric);
+    Ok(Assignment {
+        command: spec.command,
+        env,
+        timeout: job.limits.timeout,
+        terms,
+        secrets: spec.secrets.iter().map(secret).collect::<Result<_, Invalid>>()?,
+        has_workdir: job.workdir.is_some(),
+        setup: spec.setup,
+        outputs: job.outputs,
+        max_outputs: config.storage.max_outputs,
+        judged: judged.chain(job.rank.map(|ranking| ranking.metric)).collect(),
+        stall: Some(Stall { at_first, later }),
+    })
+}

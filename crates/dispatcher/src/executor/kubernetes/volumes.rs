@@ -1,0 +1,75 @@
+//! The volumes that a job's pod has for checkpoints, the package cache and mounts.
+
+use serde_json::{Value, json};
+use stoker_common::Job;
+use stoker_common::config::{Config, Pool, Volume};
+use stoker_common::document::{Invalid, ensure};
+
+use super::template::check_shape;
+
+/// Without a volume of their own, these two are in the pod's scratch space.
+pub(crate) const CHECKPOINT_DIR: &str = "/.stoker/checkpoints";
+pub(crate) const CACHE_DIR: &str = "/.stoker/cache";
+
+/// The pod's `volumes`, and its container's `volumeMounts`. A job is shown only its own folder of a
+/// shared volume.
+pub(super) fn of(
+    config: &Config,
+    pool: &Pool,
+    job: &Job,
+) -> Result<(Vec<Value>, Vec<Value>), Invalid> {
+    let (id, project) = (job.id, &job.project);
+    let checkpoints =
+        json!({"mountPath": CHECKPOINT_DIR, "subPath": format!("checkpoints/{project}/{id}")});
+    let cache = json!({"mountPath": CACHE_DIR, "subPath": format!("cache/{project}")});
+    let mut wanted = vec![(pool.checkpoints.as_ref(), checkpoints), (pool.cache.as_ref(), cache)];
+    for name in &job.mounts {
+        let mount = config.granted_mount(project, name)?;
+        ensure(mount.volume.is_some(), &format!("mounts.{name}.volume"), "has been removed")?;
+        wanted.push((
+            mount.volume.as_ref(),
+            json!({"mountPath": mount.path, "readOnly": !mount.writable}),
+        ));
+    }
+    // A pod that names one claim in two volumes never starts.
+    let (mut sources, mut mounts) = (Vec::<&Volume>::new(), Vec::new());
+    for (source, mut mount) in wanted.into_iter().filter_map(|(it, mount)| Some((it?, mount))) {
+        let index = sources.iter().position(|&it| it == source).unwrap_or(sources.len());
+        sources.extend((index == sources.len()).then_some(source));
+        mount["name"] = name(index).into();
+        mounts.push(mount);
+    }
+    Ok((
+        sources.into_iter().enumerate().map(|(index, it)| named(it, &name(index))).collect(),
+        mounts,
+    ))
+}
+
+fn name(index: usize) -> String {
+    format!("stoker-volume-{index}")
+}
+
+fn named(source: &Volume, name: &str) -> Value {
+    let mut volume = Value::Object(source.clone());
+    volume["name"] = name.into();
+    volume
+}
+
+pub(crate) fn check(config: &Config) -> Result<(), Invalid> {
+    let pools = config.pools.iter().flat_map(|(name, pool)| {
+        [("checkpoints", &pool.checkpoints), ("cache", &pool.cache)]
+            .map(|(field, volume)| (format!("pools.{name}.{field}"), volume))
+    });
+    let mounts =
+        config.mounts.iter().map(|(name, it)| (format!("mounts.{name}.volume"), &it.volume));
+    for (field, source) in pools.chain(mounts).filter_map(|(field, it)| Some((field, it.as_ref()?)))
+    {
+        check_shape::<k8s_openapi::api::core::v1::Volume>(&field, &named(source, "v"))?;
+        ensure(
+            source.len() == 1 && source.iter().all(|(key, it)| key != "name" && it.is_object()),
+            &field,
+            "give one source and no name, like `{persistentVolumeClaim: {claimName: data}}`",
+        )?;
+    }
+    Ok(())
+}

@@ -1,0 +1,209 @@
+//! Workdirs, outputs and metric histories.
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use futures::stream::BoxStream;
+use futures::{Stream, StreamExt};
+use object_store::path::Path;
+use object_store::{Error, ObjectStoreExt, WriteMultipart};
+use ring::digest;
+use stoker_common::api::{Refusal, RefusalCode};
+use stoker_common::{AttemptId, Digest, Project, config};
+use tokio::sync::{Mutex, Semaphore};
+
+use super::{Objects, refusal};
+
+pub(super) const METRICS: &str = "metrics/v1";
+pub(super) const OUTPUTS: &str = "outputs/v1";
+pub(super) const WORKDIRS: &str = "workdirs/v1";
+
+/// An upload holds one part more than this in memory, and this many uploads run at once.
+const PARTS_IN_FLIGHT: usize = 2;
+const UPLOADS: usize = 8;
+const LEAST_PART: u64 = 8 << 20;
+/// S3 takes 10,000.
+const MOST_PARTS: u64 = 9000;
+/// How long a sender may be silent.
+const SENDER_PATIENCE: Duration = Duration::from_secs(60);
+/// Room beyond the files' own size for a tar's headers and padding.
+const TAR_OVERHEAD: u64 = 256 << 20;
+/// How long a workdir that someone has asked after is safe, so that their job can be submitted.
+const PROMISE: Duration = Duration::from_secs(15 * 60);
+
+pub(crate) struct Files {
+    pub(super) objects: Objects,
+    pub(super) settings: config::Storage,
+    uploads: Semaphore,
+    /// The workdirs that have lately been said to exist.
+    promised: Mutex<HashMap<Path, Instant>>,
+}
+
+/// An object on its way out.
+pub(crate) struct Download {
+    pub(crate) size: u64,
+    pub(crate) parts: BoxStream<'static, object_store::Result<Bytes>>,
+}
+
+/// Per project, so that a digest tells nothing of another project's code.
+pub(super) fn workdir_path(project: &Project, digest: &Digest) -> Path {
+    format!("{WORKDIRS}/{project}/{}", digest.hex()).into()
+}
+
+fn attempt_path(table: &str, attempt: AttemptId) -> Path {
+    format!("{table}/{}/{}", attempt.job, attempt.number).into()
+}
+
+impl Files {
+    pub(crate) fn new(objects: Objects, settings: config::Storage) -> Self {
+        Self { objects, settings, uploads: Semaphore::new(UPLOADS), promised: Mutex::default() }
+    }
+
+    pub(crate) async fn has_workdir(
+        &self,
+        project: &Project,
+        digest: &Digest,
+    ) -> Result<bool, Refusal> {
+        let path = workdir_path(project, digest);
+        self.promise(&path).await;
+        Ok(found(self.objects.head(&path).await)?.is_some())
+    }
+
+    async fn promise(&self, path: &Path) {
+        let mut promised = self.promised.lock().await;
+        promised.retain(|_, since| since.elapsed() < self.promise_length());
+        promised.insert(path.clone(), Instant::now());
+    }
+
+    fn promise_length(&self) -> Duration {
+        self.settings.retention.workdirs.map_or(PROMISE, |time| time.to_std().min(PROMISE))
+    }
+
+    /// Removes a workdir, unless it may have been promised to a job since `checked`.
+    pub(super) async fn remove_workdir(
+        &self,
+        path: &Path,
+        checked: Instant,
+    ) -> object_store::Result<()> {
+        let promised = self.promised.lock().await;
+        match promised.get(path).is_some_and(|&since| since + self.promise_length() > checked) {
+            true => Ok(()),
+            false => self.objects.delete(path).await,
+        }
+    }
+
+    pub(crate) async fn put_workdir<E>(
+        &self,
+        project: &Project,
+        digest: &Digest,
+        body: impl Stream<Item = Result<Bytes, E>> + Unpin,
+    ) -> Result<(), Refusal> {
+        let (path, most) = (workdir_path(project, digest), self.settings.max_workdir);
+        self.promise(&path).await;
+        self.receive(&path, body, (most.0, self.oversized_workdir()), Some(digest)).await
+    }
+
+    pub(crate) fn oversized_workdir(&self) -> Refusal {
+        RefusalCode::TooLarge.because(format!(
+            "workdir: is larger than `storage.max_workdir`, which is {}; list data and models in \
+             .gitignore or .stokerignore",
+            self.settings.max_workdir
+        ))
+    }
+
+    pub(crate) async fn workdir(
+        &self,
+        project: &Project,
+        digest: &Digest,
+    ) -> Result<Option<Download>, Refusal> {
+        self.download(&workdir_path(project, digest)).await
+    }
+
+    pub(crate) async fn put_outputs<E>(
+        &self,
+        attempt: AttemptId,
+        body: impl Stream<Item = Result<Bytes, E>> + Unpin,
+    ) -> Result<(), Refusal> {
+        let too_large = RefusalCode::TooLarge.because("the outputs are over `storage.max_outputs`");
+        let limit = (self.settings.max_outputs.0 + TAR_OVERHEAD, too_large);
+        self.receive(&attempt_path(OUTPUTS, attempt), body, limit, None).await
+    }
+
+    pub(crate) async fn outputs(&self, attempt: AttemptId) -> Result<Option<Download>, Refusal> {
+        self.download(&attempt_path(OUTPUTS, attempt)).await
+    }
+
+    pub(crate) async fn put_history(
+        &self,
+        attempt: AttemptId,
+        json: Vec<u8>,
+    ) -> Result<(), Refusal> {
+        self.objects
+            .put(&attempt_path(METRICS, attempt), json.into())
+            .await
+            .map(drop)
+            .map_err(refusal)
+    }
+
+    pub(crate) async fn history(&self, attempt: AttemptId) -> Result<Option<Bytes>, Refusal> {
+        found(
+            async { self.objects.get(&attempt_path(METRICS, attempt)).await?.bytes().await }.await,
+        )
+    }
+
+    async fn download(&self, path: &Path) -> Result<Option<Download>, Refusal> {
+        let object = found(self.objects.get(path).await)?;
+        Ok(object.map(|object| Download { size: object.meta.size, parts: object.into_stream() }))
+    }
+
+    /// The object appears whole or not at all.
+    async fn receive<E>(
+        &self,
+        path: &Path,
+        mut body: impl Stream<Item = Result<Bytes, E>> + Unpin,
+        (limit, too_large): (u64, Refusal),
+        expected: Option<&Digest>,
+    ) -> Result<(), Refusal> {
+        let _turn = self.uploads.acquire().await;
+        let upload = self.objects.put_multipart(path).await.map_err(refusal)?;
+        let part = LEAST_PART.max(limit / MOST_PARTS) as usize;
+        let mut writer = WriteMultipart::new_with_chunk_size(upload, part);
+        let copying = async {
+            let (mut size, mut hash) = (0, expected.map(|_| digest::Context::new(&digest::SHA256)));
+            let cut_short =
+                || RefusalCode::Unavailable.because("the upload was cut short; try again");
+            let mut next = async || tokio::time::timeout(SENDER_PATIENCE, body.next()).await;
+            while let Some(bytes) = next().await.map_err(|_| cut_short())? {
+                let bytes = bytes.map_err(|_| cut_short())?;
+                size += bytes.len() as u64;
+                if size > limit {
+                    return Err(too_large);
+                }
+                hash.iter_mut().for_each(|hash| hash.update(&bytes));
+                writer.wait_for_capacity(PARTS_IN_FLIGHT).await.map_err(refusal)?;
+                writer.write(&bytes);
+            }
+            writer.wait_for_capacity(0).await.map_err(refusal)?;
+            match hash.map(|hash| Digest::of(hash.finish().as_ref())) {
+                Some(real) if Some(&real) != expected => Err(RefusalCode::Invalid
+                    .because(format!("the archive's digest is {real}; upload it under that"))),
+                _ => Ok(()),
+            }
+        };
+        match copying.await {
+            Ok(()) => writer.finish().await.map(drop).map_err(refusal),
+            Err(refused) => {
+                let _ = writer.abort().await;
+                Err(refused)
+            }
+        }
+    }
+}
+
+fn found<T>(outcome: object_store::Result<T>) -> Result<Option<T>, Refusal> {
+    match outcome {
+        Err(Error::NotFound { .. }) => Ok(None),
+        outcome => outcome.map(Some).map_err(refusal),
+    }
+}

@@ -1,0 +1,130 @@
+//! What is too large for the store: logs, metric histories, workdirs and outputs, in a folder or an
+//! S3-compatible bucket. Archives pass through in parts, and are never held whole.
+//!
+//! | Path | Holds |
+//! |---|---|
+//! | `logs/v1/<job>/<attempt>/<offset>` | A segment of a log |
+//! | `metrics/v1/<job>/<attempt>` | A [`History`](stoker_common::History), as JSON |
+//! | `outputs/v1/<job>/<attempt>` | A tar |
+//! | `workdirs/v1/<project>/<sha256>` | A tar, plain or gzipped |
+//!
+//! `v1` is the version of each layout.
+
+mod files;
+pub(crate) mod logs;
+pub(crate) mod retention;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use object_store::aws::AmazonS3Builder;
+use object_store::local::LocalFileSystem;
+use object_store::path::Path;
+use object_store::prefix::PrefixStore;
+use object_store::{ClientOptions, ObjectStore, ObjectStoreExt, RetryConfig};
+use secrecy::ExposeSecret;
+use stoker_common::api::{Refusal, RefusalCode};
+use stoker_common::config::{self, Bucket};
+use stoker_common::document::Invalid;
+
+pub(crate) use files::{Download, Files};
+
+use crate::vault::reveal;
+use crate::words::{quote, root_cause};
+
+/// How long a bucket may be silent, however long the transfer is.
+const READ_TIMEOUT: Duration = Duration::from_secs(60);
+/// Workers and clients try again themselves, so a request is not held up for long.
+const RETRY_TIMEOUT: Duration = Duration::from_secs(5);
+
+type Objects = Arc<dyn ObjectStore>;
+
+/// `own_folder` is for a config that names no other place.
+pub(crate) async fn open(
+    settings: &config::Storage,
+    own_folder: &std::path::Path,
+) -> Result<Objects, Invalid> {
+    if let Some(bucket) = &settings.s3 {
+        let objects = open_bucket(bucket)?;
+        probe(&objects, bucket).await?;
+        return Ok(objects);
+    }
+    let folder = settings.path.as_deref().unwrap_or(own_folder);
+    let unusable = |error: &dyn std::error::Error| {
+        let message = format!("cannot use {}: {}", folder.display(), root_cause(error));
+        Invalid::new("storage.path", message)
+    };
+    crate::data_dir::create_private(folder).map_err(|error| unusable(&error))?;
+    let objects = LocalFileSystem::new_with_prefix(folder).map_err(|error| unusable(&error))?;
+    Ok(Arc::new(objects.with_fsync(true).with_automatic_cleanup(true)))
+}
+
+/// The keys are always given, so that no metadata service is ever asked for any.
+fn open_bucket(bucket: &Bucket) -> Result<Objects, Invalid> {
+    let key = |field: &str, source| {
+        let field = format!("storage.s3.{field}");
+        let key = reveal(&field, source)?;
+        let is_plain = |key: &str| !key.is_empty() && key.chars().all(|c| c.is_ascii_graphic());
+        let fix = "is empty, or has spaces or other odd characters; give the key alone";
+        is_plain(key.expose_secret()).then_some(key).ok_or_else(|| Invalid::new(field, fix))
+    };
+    let is_plain_http = bucket.endpoint.starts_with("http://");
+    let options = ClientOptions::new()
+        .with_allow_http(is_plain_http)
+        .with_no_system_certificates(is_plain_http)
+        .with_timeout_disabled()
+        .with_read_timeout(READ_TIMEOUT);
+    let client = AmazonS3Builder::new()
+        .with_client_options(options)
+        .with_retry(RetryConfig {
+            max_retries: 3,
+            retry_timeout: RETRY_TIMEOUT,
+            ..Default::default()
+        })
+        .with_endpoint(bucket.endpoint.trim_end_matches('/'))
+        .with_region(&bucket.region)
+        .with_bucket_name(&bucket.bucket)
+        .with_access_key_id(key("access_key", &bucket.access_key)?.expose_secret())
+        .with_secret_access_key(key("secret_key", &bucket.secret_key)?.expose_secret())
+        .build()
+        .map_err(|error| Invalid::new("storage.s3", root_cause(&error)))?;
+    Ok(Arc::new(PrefixStore::new(client, bucket.prefix.as_deref().unwrap_or_default())))
+}
+
+/// A bucket that refuses is a mistake in the config. One that does not answer must not keep running
+/// jobs from being adopted.
+async fn probe(objects: &Objects, bucket: &Bucket) -> Result<(), Invalid> {
+    use object_store::Error::{NotFound, PermissionDenied, Unauthenticated};
+    let (path, name) = (Path::from("probe"), &bucket.bucket);
+    let trial = async {
+        objects.put(&path, "Stoker checks that it can write here.\n".into()).await?;
+        objects.delete(&path).await
+    };
+    match tokio::time::timeout(RETRY_TIMEOUT, trial).await {
+        Ok(Ok(())) => {}
+        Ok(Err(NotFound { .. })) => {
+            return Err(Invalid::new(
+                "storage.s3.bucket",
+                format!("there is no bucket {name}; make it"),
+            ));
+        }
+        Ok(Err(PermissionDenied { .. } | Unauthenticated { .. })) => {
+            let fix = "check the keys and `region`, and that the keys may write and delete there";
+            return Err(Invalid::new("storage.s3", format!("bucket {name} denies access; {fix}")));
+        }
+        Ok(Err(error)) => tracing::warn!("cannot write to bucket {name}: {}", describe(&error)),
+        Err(_) => tracing::warn!("bucket {name} does not answer"),
+    }
+    Ok(())
+}
+
+/// A server that refuses a signature sends the access key and the signed request back.
+fn describe(error: &object_store::Error) -> String {
+    quote(root_cause(error).split("</Message>").next())
+}
+
+/// Logs a failure, which the caller is not told the particulars of.
+pub(crate) fn refusal(error: object_store::Error) -> Refusal {
+    tracing::error!("storage failed: {}", describe(&error));
+    RefusalCode::Storage.because("storage failed; the dispatcher's own log has the cause")
+}

@@ -1,0 +1,132 @@
+//! Removes what is past its retention. Nothing of an unfinished job is ever removed, nor anything
+//! of a job that this store does not know.
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Instant, SystemTime};
+
+use futures::{StreamExt, TryStreamExt};
+use object_store::ObjectStoreExt;
+use object_store::path::Path;
+use stoker_common::api::{Refusal, RefusalCode};
+use stoker_common::config::Retention;
+use stoker_common::{Duration, Job, JobId, State, Timestamp};
+
+use super::files::{METRICS, OUTPUTS, WORKDIRS, workdir_path};
+use super::logs::LOGS;
+use super::{Files, refusal};
+use crate::store::{SCAN_BATCH, Store};
+
+const INTERVAL: Duration = Duration::minutes(60);
+const FIRST_PAUSE: Duration = Duration::minutes(1);
+
+fn has_expired(job: &Job, retention: Option<Duration>) -> bool {
+    let now = Timestamp::from(SystemTime::now());
+    job.finished_at.zip(retention).is_some_and(|(finished, kept)| finished + kept <= now)
+}
+
+/// Refuses what is past its retention, whether or not it has been removed yet.
+pub(crate) fn require_kept(
+    job: &Job,
+    field: &str,
+    retention: Option<Duration>,
+) -> Result<(), Refusal> {
+    match retention.filter(|_| has_expired(job, retention)) {
+        Some(kept) => Err(RefusalCode::Gone.because(format!(
+            "the {field} of job {} are gone: `storage.retention.{field}` is {kept}",
+            job.id
+        ))),
+        None => Ok(()),
+    }
+}
+
+pub(crate) struct Janitor {
+    pub(crate) files: Arc<Files>,
+    pub(crate) store: Arc<Store>,
+    /// Has a folder for each local job.
+    pub(crate) checkpoints: PathBuf,
+}
+
+impl Janitor {
+    pub(crate) async fn run(self) {
+        let Retention { logs, outputs, workdirs } = self.files.settings.retention;
+        let interval =
+            [logs, outputs, workdirs].into_iter().flatten().fold(INTERVAL, Duration::min);
+        tokio::time::sleep(interval.min(FIRST_PAUSE).to_std()).await;
+        loop {
+            // A failure has been logged, and the next round tries again.
+            for (table, retention) in [(LOGS, logs), (METRICS, logs), (OUTPUTS, outputs)] {
+                if retention.is_some() {
+                    let _ = self.sweep_jobs(table, retention).await;
+                }
+            }
+            if let Some(retention) = workdirs {
+                let _ = self.sweep_workdirs(retention).await;
+            }
+            let _ = self.sweep_checkpoints(outputs).await;
+            tokio::time::sleep(interval.to_std()).await;
+        }
+    }
+
+    async fn job(&self, name: Option<&str>) -> Result<Option<Job>, Refusal> {
+        let Some(id) = name.and_then(|name| name.parse::<JobId>().ok()) else { return Ok(None) };
+        Ok(self.store.read(move |store| store.job(id)).await?)
+    }
+
+    async fn sweep_jobs(&self, table: &str, retention: Option<Duration>) -> Result<(), Refusal> {
+        let objects = &self.files.objects;
+        let listing = objects.list_with_delimiter(Some(&table.into())).await.map_err(refusal)?;
+        for folder in listing.common_prefixes {
+            if self.job(folder.filename()).await?.is_some_and(|job| has_expired(&job, retention)) {
+                let mut doomed = objects.list(Some(&folder));
+                while let Some(object) = doomed.try_next().await.map_err(refusal)? {
+                    objects.delete(&object.location).await.map_err(refusal)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// A workdir is shared, and is kept for as long as any job that used it says.
+    async fn sweep_workdirs(&self, retention: Duration) -> Result<(), Refusal> {
+        let (checked, cutoff) = (Instant::now(), SystemTime::now() - retention.to_std());
+        let mut objects = self.files.objects.list(Some(&WORKDIRS.into()));
+        let mut unused = BTreeSet::<Path>::new();
+        while let Some(object) = objects.next().await.transpose().map_err(refusal)? {
+            unused.extend(
+                (SystemTime::from(object.last_modified) < cutoff).then_some(object.location),
+            );
+        }
+        let mut before = u64::MAX;
+        while !unused.is_empty() {
+            let batch = self.store.read(move |store| store.jobs(before, SCAN_BATCH, false)).await?;
+            let Some(oldest) = batch.last() else { break };
+            before = oldest.number;
+            for job in batch.iter().map(|it| &it.job).filter(|it| !has_expired(it, Some(retention)))
+            {
+                if let Some(digest) = &job.workdir {
+                    unused.remove(&workdir_path(&job.project, digest));
+                }
+            }
+        }
+        for path in unused {
+            self.files.remove_workdir(&path, checked).await.map_err(refusal)?;
+        }
+        Ok(())
+    }
+
+    async fn sweep_checkpoints(&self, retention: Option<Duration>) -> Result<(), Refusal> {
+        for folder in std::fs::read_dir(&self.checkpoints).into_iter().flatten().flatten() {
+            let job = self.job(folder.file_name().to_str()).await?;
+            let Some(job) = job.filter(|job| job.state.is_final()) else { continue };
+            let is_unwanted = job.state == State::Succeeded || has_expired(&job, retention);
+            let remove = move || match is_unwanted {
+                true => std::fs::remove_dir_all(folder.path()),
+                false => std::fs::remove_dir(folder.path()),
+            };
+            let _ = tokio::task::spawn_blocking(remove).await;
+        }
+        Ok(())
+    }
+}

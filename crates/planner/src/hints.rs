@@ -1,0 +1,92 @@
+//! What to do about a failure, in the terms of the job and of this config.
+
+use stoker_common::config::{Config, Pool};
+use stoker_common::{Bytes, Cause, Job, PoolName, Reason};
+
+use crate::routing;
+
+pub(crate) fn for_failure(config: &Config, job: &Job, cause: &Cause) -> Option<String> {
+    let attempt = job.attempts.last()?;
+    let (name, pool) = config.pools.get_key_value(&attempt.pool)?;
+    let (is_contained, memory) = (pool.executor.uses_images(), attempt.resources.memory);
+    let image = job.image.as_deref().filter(|_| is_contained).unwrap_or("this machine");
+    let node = attempt.node.as_deref().unwrap_or_default();
+    let more_memory = match is_contained {
+        true => format!("it had {}; ask for more with `memory`", memory.approximate()),
+        false => "free some of this machine's memory".to_owned(),
+    };
+    Some(match cause.reason {
+        Reason::OutOfMemory => format!("{more_memory}, or use fewer loader workers"),
+        Reason::ExitCode if attempt.exit_code == Some(137) => {
+            format!("nothing says who killed it. If it was for memory: {more_memory}")
+        }
+        Reason::CudaOutOfMemory => {
+            let larger = larger_pool(config, job).and_then(|(name, pool)| {
+                Some(format!(", or set `gpu_memory: {}` to run on {name}", pool.node.gpu_memory?))
+            });
+            format!("use a smaller batch or mixed precision{}", larger.unwrap_or_default())
+        }
+        Reason::OutOfSharedMemory if is_contained => {
+            let size = pool.shm.unwrap_or(Bytes(memory.0 / 2)).min(memory).approximate();
+            format!(
+                "/dev/shm had {size}, which is `pools.{name}.shm`, or else half the job's \
+                 `memory`; raise that, or use fewer loader workers"
+            )
+        }
+        Reason::OutOfSharedMemory => {
+            "enlarge this machine's /dev/shm (in a cluster, the pool's `shm`), or use fewer loader \
+             workers"
+                .to_owned()
+        }
+        Reason::CudnnMissing => {
+            let images = config.kinds.values().filter_map(|kind| kind.image.as_deref());
+            let mut others = images.filter(|it| is_contained && *it != image);
+            let fix = match others.find(|it| it.contains("cudnn")) {
+                Some(other) => format!("set `image: {other}`"),
+                None => "use an `image` that has it".to_owned(),
+            };
+            format!("{image} has no cuDNN that it can load; {fix}, or install it in `setup`")
+        }
+        Reason::DriverMismatch if attempt.resources.gpus == 0 => {
+            "the job asked for no GPU; set `gpus: 1`, or run on the CPU".to_owned()
+        }
+        Reason::DriverMismatch => format!(
+            "install a build for the CUDA version that `nvidia-smi` shows on {node}, or have its \
+             driver installed or upgraded"
+        ),
+        Reason::Evicted
+            if ["ephemeral", "EmptyDir"].iter().any(|word| cause.message.contains(word)) =>
+        {
+            "the node's disk filled up; write less, or write to a mount or to \
+             STOKER_CHECKPOINT_DIR"
+                .to_owned()
+        }
+        Reason::Evicted => "save checkpoints in STOKER_CHECKPOINT_DIR, so that each attempt gets \
+                            further, or raise `attempts.infrastructure_retries`"
+            .to_owned(),
+        Reason::GpuLost => format!("run `stoker pools check {node}`, or drain that node"),
+        Reason::Stalled => {
+            "if it was only quiet, raise `stall_timeout` or have it print progress".to_owned()
+        }
+        Reason::GateMissed if job.gates.iter().any(|gate| gate.value.is_none()) => {
+            let names: Vec<_> = job.progress.metrics.keys().map(String::as_str).collect();
+            match names.is_empty() {
+                true => r#"it reported no metrics; print `::progress {"metrics": {...}}`"#.into(),
+                false => format!("it reported {}", names.join(", ")),
+            }
+        }
+        Reason::WorkdirFailed => "submit the job again from its folder".to_owned(),
+        _ => return None,
+    })
+}
+
+/// The first pool of the job's kind that has larger cards than its own, and that it fits.
+pub(crate) fn larger_pool<'a>(config: &'a Config, job: &Job) -> Option<(&'a PoolName, &'a Pool)> {
+    let card = config.pools.get(&job.pool)?.node.gpu_memory;
+    let pools = config.kinds.get(&job.kind)?.pools.iter();
+    pools.filter_map(|name| config.pools.get_key_value(name)).find(|(name, pool)| {
+        pool.node.gpu_memory > card
+            && routing::misfit(job.needs, name, pool).is_none()
+            && (job.image.is_some() || !pool.executor.uses_images())
+    })
+}

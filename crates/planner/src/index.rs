@@ -1,0 +1,103 @@
+//! Changes one job, and keeps the planner's indexes of jobs in step.
+
+use stoker_common::{Job, JobId, Reason, Timestamp};
+
+use crate::queue::Class;
+use crate::{Book, Entry, Planner, lifecycle};
+
+impl Planner {
+    /// Cancels the older jobs of a new job's group, other than those of its own sweep.
+    pub(crate) fn supersede(&mut self, new: &Job, now: Timestamp) {
+        let Some(group) = &new.group else { return };
+        let is_older = |id: &&JobId| {
+            let entry = self.jobs.get(id);
+            entry.is_some_and(|entry| new.sweep.is_none() || entry.job.sweep != new.sweep)
+        };
+        let members = self.groups.get(&(new.project.clone(), group.clone())).into_iter().flatten();
+        let message = format!("superseded by {} in group {group}", new.sweep.unwrap_or(new.id));
+        for id in members.filter(is_older).copied().collect::<Vec<_>>() {
+            self.change(id, now, |job| job.halt(Reason::Superseded.because(&message)));
+        }
+    }
+
+    /// Runs one transition on a job, if it is unfinished, and brings the indexes up to date.
+    pub(crate) fn change(
+        &mut self,
+        id: JobId,
+        now: Timestamp,
+        transition: impl FnOnce(&mut lifecycle::Change),
+    ) {
+        let Some(mut entry) = self.remove(id) else { return };
+        let outline = |entry: &Entry| (std::mem::discriminant(&entry.phase), entry.is_stopping());
+        let was = outline(&entry);
+        let node = entry.live_attempt().and_then(|attempt| attempt.node.clone());
+        transition(&mut lifecycle::Change {
+            booting_since: self.booting_since(id).filter(|_| entry.is_in_queue()),
+            entry: &mut entry,
+            config: &self.config,
+            fleet: &self.fleet,
+            plan: &mut self.plan,
+            now,
+        });
+        self.unsettled |= was != outline(&entry);
+        if let (Some(node), None, Some(ended)) =
+            (node, entry.live_attempt(), entry.job.attempts.last())
+        {
+            let mut book = Book::new();
+            self.enter_attempt(&mut book, &entry.job.project, ended, now);
+            self.post(book);
+            if let Some(record) = self.roster.get_mut(&node) {
+                record.freed_at = now;
+            }
+            let is_checked =
+                self.config.pools.get(&ended.pool).is_some_and(|it| it.check.is_some());
+            if ended.reason == Some(Reason::GpuLost) && is_checked {
+                self.check_again(&node);
+            }
+            if let (Some(Reason::NodeBroken), Some(message)) = (ended.reason, &ended.message) {
+                self.quarantine(&node, &format!("failed job {id}: {message}"), now);
+            }
+        }
+        if !entry.job.state.is_final() {
+            self.insert(entry);
+        }
+    }
+
+    pub(crate) fn insert(&mut self, entry: Entry) {
+        if entry.is_in_queue() {
+            self.queue.add(&entry);
+        }
+        if let Some(attempt) = entry.live_attempt() {
+            self.fleet.hold(entry.job.id, attempt);
+            self.tally.hold(&Class::of(&entry.job));
+        }
+        self.stopping.extend(entry.is_stopping().then_some(entry.job.id));
+        if let Some(group) = entry.job.group.clone() {
+            self.groups.entry((entry.job.project.clone(), group)).or_default().insert(entry.job.id);
+        }
+        self.deadlines
+            .extend(entry.deadline(&self.config).map(|deadline| (deadline, entry.job.id)));
+        self.jobs.insert(entry.job.id, entry);
+    }
+
+    fn remove(&mut self, id: JobId) -> Option<Entry> {
+        let entry = self.jobs.remove(&id)?;
+        if entry.is_in_queue() {
+            self.queue.remove(&entry);
+        }
+        if let Some(attempt) = entry.live_attempt() {
+            self.fleet.release(id, attempt);
+            self.tally.release(&Class::of(&entry.job));
+        }
+        self.stopping.remove(&id);
+        if let Some(key) = entry.job.group.clone().map(|group| (entry.job.project.clone(), group))
+            && self.groups.get_mut(&key).is_some_and(|jobs| jobs.remove(&id) && jobs.is_empty())
+        {
+            self.groups.remove(&key);
+        }
+        if let Some(deadline) = entry.deadline(&self.config) {
+            self.deadlines.remove(&(deadline, id));
+        }
+        Some(entry)
+    }
+}

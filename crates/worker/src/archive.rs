@@ -1,0 +1,126 @@
+//! Unpacks a tar that someone else has made, and writes nothing outside the folder that it is given.
+
+use std::io::{self, BufRead, Read};
+use std::path::{Component, Path, PathBuf};
+
+use stoker_common::printable;
+use tar::EntryType;
+
+/// Whether an archive may have symbolic and hard links. Nothing is ever written through one.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Links {
+    /// They are made as they are.
+    Allowed,
+    /// An archive with any is refused.
+    Refused,
+}
+
+/// Unpacks a tar, plain or gzipped, as it is read. `unpacked` is told each file's path and size.
+pub fn unpack(
+    mut source: impl BufRead,
+    folder: &Path,
+    links: Links,
+    mut unpacked: impl FnMut(PathBuf, u64),
+) -> io::Result<()> {
+    let source: Box<dyn Read> = match source.fill_buf()? {
+        [0x1f, 0x8b, ..] => Box::new(flate2::bufread::MultiGzDecoder::new(source)),
+        _ => Box::new(source),
+    };
+    std::fs::create_dir_all(folder)?;
+    let mut archive = tar::Archive::new(source);
+    archive.set_preserve_mtime(false);
+    archive.set_mask(0o022);
+    for entry in archive.entries()? {
+        let mut entry = entry?;
+        let (path, size) = (entry.path()?.into_owned(), entry.size());
+        let refuse = |why: &dyn std::fmt::Display| {
+            io::Error::other(format!("`{}` {why}", printable(&path.to_string_lossy(), 200)))
+        };
+        if !path.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir)) {
+            return Err(refuse(&"is outside the archive's folder"));
+        }
+        let kind = entry.header().entry_type();
+        match kind {
+            EntryType::Regular | EntryType::GNUSparse | EntryType::Directory => {}
+            EntryType::Symlink | EntryType::Link if links == Links::Allowed => {}
+            EntryType::XGlobalHeader => continue,
+            _ => return Err(refuse(&"is not a plain file or folder")),
+        }
+        // It refuses a path that leads out through a link, and replaces a link rather than follow it.
+        entry.unpack_in(folder).map_err(|error| {
+            let causes =
+                std::iter::successors(Some(&error as &dyn std::error::Error), |it| it.source());
+            refuse(&format_args!("cannot be written: {}", causes.last().unwrap_or(&error)))
+        })?;
+        if kind != EntryType::Directory {
+            unpacked(path, size);
+        }
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+    use std::os::unix::fs::PermissionsExt;
+
+    use super::*;
+
+    /// Written by hand, because the builder refuses such names.
+    fn tar(entries: &[(EntryType, &str, &str)]) -> Vec<u8> {
+        let mut builder = tar::Builder::new(Vec::new());
+        for &(kind, name, target) in entries {
+            let (mut header, body) =
+                (tar::Header::new_old(), if kind.is_file() { "new" } else { "" });
+            header.as_old_mut().name[..name.len()].copy_from_slice(name.as_bytes());
+            header.as_old_mut().linkname[..target.len()].copy_from_slice(target.as_bytes());
+            header.set_entry_type(kind);
+            header.set_mode(0o4777);
+            header.set_size(body.len() as u64);
+            header.set_cksum();
+            builder.append(&header, body.as_bytes()).unwrap();
+        }
+        builder.into_inner().unwrap()
+    }
+
+    #[test]
+    fn no_archive_changes_anything_outside_its_folder() {
+        use EntryType::{Char, Directory, Link, Regular, Symlink};
+        let outer = tempfile::tempdir().unwrap();
+        let (victim, mode) =
+            (outer.path().join("victim"), || fs::metadata(&outer).unwrap().permissions());
+        fs::write(&victim, "old").unwrap();
+        let (absolute, mode_before) = (victim.to_str().unwrap(), mode());
+        let attacks: [(&[_], bool); 9] = [
+            (&[(Regular, "../victim", "")], false),
+            (&[(Regular, "a/../../victim", "")], false),
+            (&[(Regular, absolute, "")], false),
+            (&[(Symlink, "up", ".."), (Regular, "up/victim", "")], false),
+            (&[(Symlink, "up", ".."), (Regular, "up/new/file", "")], false),
+            (&[(Symlink, "up", ".."), (Directory, "up", "")], false),
+            (&[(Link, "hard", "../victim"), (Regular, "hard", "")], false),
+            (&[(Char, "device", "")], false),
+            (&[(Symlink, "soft", absolute), (Regular, "soft", "")], true),
+        ];
+        for (entries, is_harmless) in attacks {
+            let folder = outer.path().join("inside");
+            let outcome = unpack(&tar(entries)[..], &folder, Links::Allowed, |_, _| {});
+            assert_eq!(outcome.is_ok(), is_harmless, "{entries:?}: {outcome:?}");
+            fs::remove_dir_all(folder).unwrap();
+            assert_eq!(fs::read_to_string(&victim).unwrap(), "old");
+            assert_eq!((fs::read_dir(&outer).unwrap().count(), mode()), (1, mode_before.clone()));
+        }
+    }
+
+    #[test]
+    fn links_can_be_refused_and_no_file_becomes_setuid() {
+        let folder = tempfile::tempdir().unwrap();
+        let archive = tar(&[(EntryType::Regular, "a/b", ""), (EntryType::Symlink, "c", "a/b")]);
+        let error = unpack(&archive[..], folder.path(), Links::Refused, |_, _| {}).unwrap_err();
+        assert_eq!(error.to_string(), "`c` is not a plain file or folder");
+        assert_eq!(
+            fs::metadata(folder.path().join("a/b")).unwrap().permissions().mode() & 0o7022,
+            0
+        );
+    }
+}

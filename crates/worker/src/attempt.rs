@@ -1,0 +1,271 @@
+//! A claimed attempt, stage by stage: workdir, `setup`, the command, and outputs.
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use stoker_common::protocol::{Assignment, CACHE_VARIABLE, CHECKPOINT_VARIABLE, Report, Stage};
+use stoker_common::{Cause, Command, Reason};
+
+use crate::gpus::Gpus;
+use crate::history::Courier;
+use crate::latest::Latest;
+use crate::mask::Mask;
+use crate::processes::{self, Exit};
+use crate::progress::Reader;
+use crate::settings::Settings;
+use crate::supervisor::{Event, Supervisor};
+use crate::{diagnosis, lease, lock, output, outputs, stall, workdir};
+
+/// How long output is waited for if something outside the job has got hold of its pipe.
+const OUTPUT_PATIENCE: Duration = Duration::from_secs(5);
+
+pub(crate) struct Attempt<'a> {
+    supervisor: &'a mut Supervisor,
+    settings: &'a Settings,
+    assignment: &'a Assignment,
+    latest: Arc<Latest>,
+    gpus: Option<Arc<Mutex<Gpus>>>,
+    /// Where the workdir is, if the job has one.
+    folder: Option<PathBuf>,
+    times_out: Instant,
+}
+
+impl<'a> Attempt<'a> {
+    /// The lease counts from `claimed`.
+    pub(crate) fn new(
+        supervisor: &'a mut Supervisor,
+        settings: &'a Settings,
+        assignment: &'a Assignment,
+        claimed: Instant,
+    ) -> Self {
+        supervisor.heard.lease_ends = Some(claimed + assignment.terms.lease.to_std());
+        let has_setup = assignment.has_workdir || assignment.setup.is_some();
+        let stage = if has_setup { Stage::Setup } else { Stage::Command };
+        Self {
+            supervisor,
+            settings,
+            assignment,
+            latest: Arc::new(Latest::new(stage)),
+            gpus: settings.gpus.as_deref().map(|which| Arc::new(Mutex::new(Gpus::new(which)))),
+            folder: assignment.has_workdir.then(|| settings.dir.join("work")),
+            times_out: Instant::now() + assignment.timeout.to_std(),
+        }
+    }
+
+    /// Returns when none of the job's processes is left, and its outputs are stored.
+    pub(crate) fn run(mut self) -> (Report, Arc<Courier>) {
+        let (client, latest) = (self.supervisor.client.clone(), self.latest.clone());
+        let lease = self.assignment.terms.lease.to_std();
+        self.supervisor.spawn(move |events| lease::keep(&client, lease, &latest, events));
+        let courier = Arc::new(Courier::new(self.latest.clone()));
+        let (client, regular) = (self.supervisor.client.clone(), courier.clone());
+        self.supervisor.spawn(move |_| regular.send_regularly(&client));
+
+        let mut report = match self.fetch_workdir() {
+            Ok(()) => {
+                let mut report = self.run_commands();
+                self.save_outputs(&mut report);
+                report
+            }
+            Err(cause) => cause.into(),
+        };
+        let last = self.latest.renewal();
+        (report.progress, report.timing) = (last.progress, last.timing);
+        (report, courier)
+    }
+
+    fn fetch_workdir(&mut self) -> Result<(), Cause> {
+        let Some(folder) = self.folder.clone() else { return Ok(()) };
+        let client = self.supervisor.client.clone();
+        self.supervisor.spawn(move |events| {
+            drop(events.send(Event::Fetched(workdir::fetch(&client, &folder))))
+        });
+        loop {
+            if let Event::Fetched(outcome) = self.next()? {
+                return outcome;
+            }
+        }
+    }
+
+    fn run_commands(&mut self) -> Report {
+        let Self { assignment, supervisor, .. } = self;
+        for name in [CHECKPOINT_VARIABLE, CACHE_VARIABLE] {
+            if let Some(Err(error)) = assignment.env.get(name).map(std::fs::create_dir_all) {
+                supervisor.spool.note(format_args!("cannot make {name}: {error}"));
+            }
+        }
+        let watch = stall::Watch {
+            limits: assignment.stall,
+            latest: self.latest.clone(),
+            gpus: self.gpus.clone(),
+            spool: supervisor.spool.clone(),
+        };
+        supervisor.spawn(|events| watch.keep(events));
+
+        let assignment = self.assignment;
+        if let Some(setup) = &assignment.setup {
+            // A script of several lines stops at its first failure, as it would in CI.
+            let mut report = self.execute(setup, "-ec", None);
+            match report.cause.reason {
+                Reason::Completed => {}
+                Reason::ExitCode | Reason::CommandNotFound => {
+                    report.cause =
+                        Reason::SetupFailed.because(format!("setup {}", report.cause.message));
+                    return report;
+                }
+                _ => return report,
+            }
+        }
+        self.latest.enter(Stage::Command);
+        self.execute(&assignment.command, "-c", Some(Reader::new(&assignment.judged)))
+    }
+
+    /// Runs one command, and returns when none of its processes is left.
+    fn execute(&mut self, command: &Command, shell_flags: &str, reader: Option<Reader>) -> Report {
+        if let Some(cause) = self.interruption() {
+            return cause.into();
+        }
+        let kills_before = processes::memory_kills();
+        let started =
+            processes::spawn(command, shell_flags, self.assignment, self.folder.as_deref());
+        let (first, pipe) = match started {
+            Ok(started) => started,
+            Err(error) => return self.could_not_start(command, &error),
+        };
+        if let Some(certificate) = processes::birth_certificate(first) {
+            self.settings.save_first_process(&certificate);
+        }
+        let (spool, latest) = (self.supervisor.spool.clone(), self.latest.clone());
+        let mask = Mask::new(self.assignment.secrets.values());
+        self.supervisor.heard.output_closed = false;
+        spool.set_bounded(true);
+        self.supervisor.spawn(move |events| {
+            output::pump(pipe, mask, reader, &spool, &latest);
+            let _ = events.send(Event::OutputClosed);
+        });
+        self.supervisor.spawn(move |events| processes::reap(first, events));
+
+        // The first of these is the cause: a job that exits with 0 because it was told to stop has
+        // not finished its work.
+        let grace = self.assignment.terms.grace.to_std();
+        let (cause, exit) = loop {
+            match self.next() {
+                Ok(Event::AllGone(Some(exit))) => break (diagnosis::plainly(exit), Some(exit)),
+                Ok(Event::Exited(exit)) => {
+                    break (
+                        diagnosis::plainly(exit),
+                        self.supervisor.stop(first, grace, Some(exit)),
+                    );
+                }
+                Ok(_) => {}
+                Err(cause) => {
+                    let grace =
+                        if self.supervisor.heard.dismissed { Duration::ZERO } else { grace };
+                    break (cause, self.supervisor.stop(first, grace, None));
+                }
+            }
+        };
+        self.supervisor.spool.set_bounded(false);
+        let deadline = Instant::now() + OUTPUT_PATIENCE;
+        while !self.supervisor.heard.output_closed && self.supervisor.next(deadline).is_some() {}
+
+        let mut report = Report { exit_code: exit.map(Exit::code), ..cause.into() };
+        let tail = self.latest.take_tail();
+        if matches!(report.cause.reason, Reason::ExitCode | Reason::Stalled) {
+            let evidence = diagnosis::Evidence {
+                tail: &tail,
+                gpu_fault: self.gpus.as_ref().and_then(|gpus| lock(gpus).confirm_fault()),
+                has_memory_kill: kills_before.is_some() && processes::memory_kills() > kills_before,
+            };
+            diagnosis::refine(&mut report, evidence);
+        }
+        report
+    }
+
+    /// The next event, unless there is a reason to end the job.
+    fn next(&mut self) -> Result<Event, Cause> {
+        loop {
+            if let Some(cause) = self.interruption() {
+                return Err(cause);
+            }
+            let lease_ends = self.supervisor.heard.lease_ends.unwrap_or(self.times_out);
+            if let Some(event) = self.supervisor.next(self.times_out.min(lease_ends)) {
+                return Ok(event);
+            }
+        }
+    }
+
+    fn interruption(&self) -> Option<Cause> {
+        let (heard, now) = (&self.supervisor.heard, Instant::now());
+        let Assignment { timeout, terms, .. } = self.assignment;
+        Some(if heard.told_to_stop || heard.unwanted {
+            Reason::Evicted.because("the worker was told to stop")
+        } else if let Some(silence) = heard.stalled {
+            Reason::Stalled.because(format!("was silent and idle for {silence}"))
+        } else if now >= self.times_out {
+            Reason::Timeout.because(format!("ran for longer than its timeout of {timeout}"))
+        } else if heard.lease_ends.is_some_and(|end| now >= end) {
+            let lease = terms.lease;
+            Reason::LeaseExpired
+                .because(format!("the worker could not reach the dispatcher for {lease}"))
+        } else {
+            return None;
+        })
+    }
+
+    fn could_not_start(&self, command: &Command, error: &io::Error) -> Report {
+        // The program's name is part of the private command, so it goes to the log only.
+        let program = processes::program(command);
+        self.supervisor.spool.note(format_args!("cannot run `{program}`: {error}"));
+        let (reason, exit_code, hint) = match (error.kind(), command) {
+            (io::ErrorKind::NotFound, Command::Shell(_)) => (
+                Reason::CommandNotFound,
+                Some(127),
+                "; the image has no /bin/sh, so give it as a list",
+            ),
+            (io::ErrorKind::NotFound, _) => (
+                Reason::CommandNotFound,
+                Some(127),
+                "; its first word must be one program on PATH, which the log names",
+            ),
+            (io::ErrorKind::WouldBlock | io::ErrorKind::OutOfMemory, _) => {
+                (Reason::WorkerFailed, None, "")
+            }
+            _ => (Reason::CommandNotFound, Some(126), ""),
+        };
+        let cause = reason.because(format!("could not be started: {error}{hint}"));
+        Report { exit_code, ..cause.into() }
+    }
+
+    fn save_outputs(&mut self, report: &mut Report) {
+        let has_completed = report.cause.reason == Reason::Completed;
+        if self.assignment.outputs.is_empty() || report.cause.reason == Reason::LeaseExpired {
+            return;
+        }
+        self.latest.enter(Stage::Saving);
+        // The job that it gives way to is waiting, and it will have another chance.
+        let renew = || self.supervisor.client.renew(&self.latest.renewal(), OUTPUT_PATIENCE);
+        if !has_completed
+            && self.supervisor.heard.told_to_stop
+            && renew().is_ok_and(|it| it.resumes)
+        {
+            return;
+        }
+        let folder = self.folder.as_deref().unwrap_or(Path::new("."));
+        match outputs::save(self.supervisor, self.assignment, folder) {
+            Ok(outputs) => report.outputs = outputs,
+            Err(why) => {
+                let failure = format!("its outputs could not be stored: {why}");
+                report.cause = match has_completed {
+                    true => Reason::OutputsFailed
+                        .because(format!("the command succeeded, but {failure}")),
+                    false => {
+                        report.cause.reason.because(format!("{}; {failure}", report.cause.message))
+                    }
+                };
+            }
+        }
+    }
+}

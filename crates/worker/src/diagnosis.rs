@@ -1,0 +1,240 @@
+//! Names a failure, from the end of the job's output and what the kernel and the GPUs say.
+
+use signal_hook::consts::SIGKILL;
+use stoker_common::protocol::Report;
+use stoker_common::{Cause, Reason, printable};
+
+use crate::processes::Exit;
+use crate::progress::plain;
+
+/// How far back a cause is looked for. `torchrun` prints some fifty lines after it.
+const LOOK_BACK: usize = 200;
+const LINES_AFTER: usize = 2;
+
+/// A failure, and the sets of words that show it when a line has all of one, in lower case.
+type Signature = (Reason, &'static str, &'static [&'static [&'static str]]);
+
+const SIGNATURES: [Signature; 6] = [
+    (
+        Reason::GpuLost,
+        "lost its GPU",
+        &[
+            &["gpu is lost"],
+            &["fallen off the bus"],
+            &["uncorrectable ecc error"],
+            &["failed to initialize nvml: unknown error"],
+        ],
+    ),
+    (
+        Reason::CudaOutOfMemory,
+        "ran out of GPU memory",
+        &[
+            &["cuda out of memory"],
+            &["cuda error: out of memory"],
+            &["cuda_error_out_of_memory"],
+            &["cudaerrormemoryallocation"],
+            &["cublas_status_alloc_failed"],
+            &["cudnn_status_alloc_failed"],
+            &["cupy.cuda.memory.outofmemoryerror"],
+            &["resource_exhausted: out of memory"],
+            &["oom when allocating tensor", "gpu"],
+        ],
+    ),
+    (
+        Reason::OutOfSharedMemory,
+        "ran out of shared memory",
+        &[
+            &["insufficient shared memory"],
+            &["dataloader", "bus error"],
+            &["unable to write to file </torch_"],
+            &["unable to allocate shared memory"],
+            &["error while creating shared memory segment"],
+            &["/dev/shm", "no space left"],
+        ],
+    ),
+    (
+        Reason::CudnnMissing,
+        "could not load cuDNN",
+        &[
+            &["libcudnn", "cannot open shared object"],
+            &["libcudnn", "unable to load"],
+            &["libcudnn", "not found"],
+            &["dnn library initialization failed"],
+            &["dnn library is not found"],
+        ],
+    ),
+    (
+        Reason::DriverMismatch,
+        "found no GPU driver that works with its CUDA",
+        &[
+            &["driver version is insufficient"],
+            &["nvidia driver on your system is too old"],
+            &["found no nvidia driver"],
+            &["driver/library version mismatch"],
+            &["no kernel image is available"],
+            &["unsupported display driver / cuda driver combination"],
+            &["forward compatibility was attempted"],
+            &["ptx was compiled with an unsupported toolchain"],
+        ],
+    ),
+    (
+        Reason::OutOfMemory,
+        "ran out of memory",
+        &[&["memoryerror"], &["defaultcpuallocator", "allocate memory"], &["std::bad_alloc"]],
+    ),
+];
+/// Exceptions that only say that another process has failed.
+const WRAPPERS: [&str; 4] =
+    ["childfailederror", "calledprocesserror", "processexitedexception", "exited unexpectedly"];
+/// What Python prints between an exception and the one that it led to.
+const LINKS: [&str; 2] =
+    ["the above exception was the direct cause", "during handling of the above"];
+
+pub(crate) struct Evidence<'a> {
+    /// The end of the output, with secrets masked.
+    pub(crate) tail: &'a [u8],
+    pub(crate) gpu_fault: Option<String>,
+    /// The kernel has killed something in the job's control group for want of memory.
+    pub(crate) has_memory_kill: bool,
+}
+
+/// An exit, with nothing read into it.
+pub(crate) fn plainly(exit: Exit) -> Cause {
+    match exit {
+        Exit::Code(0) => Reason::Completed.because("exited with code 0"),
+        Exit::Code(code) => Reason::ExitCode.because(format!("exited with code {code}")),
+        Exit::Signal(number) => {
+            let name = signal_hook::low_level::signal_name(number).map(|name| format!(" ({name})"));
+            let name = name.unwrap_or_default();
+            Reason::ExitCode.because(format!("was killed by signal {number}{name}"))
+        }
+    }
+}
+
+/// Gives a bad exit or a stall its proper name, and the lines that show it.
+pub(crate) fn refine(report: &mut Report, evidence: Evidence) {
+    let lines = last_lines(evidence.tail);
+    let (has_exited, plain) = (report.cause.reason == Reason::ExitCode, &report.cause.message);
+    let found = find_cause(&lines).filter(|_| has_exited);
+    // On this machine the control group is shared, so the job must show signs of a kill itself.
+    let was_killed = report.exit_code == Some(128 + SIGKILL)
+        || lines.iter().any(|line| line.contains("Killed") || line.contains("SIGKILL"));
+    if let Some(fault) = evidence.gpu_fault {
+        report.cause = Reason::GpuLost.because(format!("lost its GPU ({fault}), and {plain}"));
+    } else if has_exited && was_killed && evidence.has_memory_kill {
+        report.cause = Reason::OutOfMemory.because("was killed for using too much memory");
+    } else if let Some((_, (reason, what, _))) = found {
+        report.cause = reason.because(format!("{what}, and {plain}"));
+    }
+    let end = found.map_or(lines.len(), |(index, _)| lines.len().min(index + 1 + LINES_AFTER));
+    let shown = &lines[end.saturating_sub(Report::MAX_LINES)..end];
+    report.last_lines = shown.iter().map(|line| printable(line, Report::MAX_LINE)).collect();
+}
+
+/// As a terminal would be left showing them, oldest first.
+fn last_lines(tail: &[u8]) -> Vec<String> {
+    let last_frame = |line: &[u8]| {
+        let mut frames = line.rsplit(|&byte| byte == b'\r').map(plain);
+        frames.find(|frame| !frame.trim().is_empty()).map(|frame| frame.trim_end().to_owned())
+    };
+    let lines = tail.rsplit(|&byte| byte == b'\n').filter_map(last_frame);
+    let lines = lines.filter(|line| !line.starts_with("::progress")).take(LOOK_BACK);
+    lines.collect::<Vec<_>>().into_iter().rev().collect()
+}
+
+/// The last line with a signature, unless the job got past it and died of something else.
+fn find_cause(lines: &[String]) -> Option<(usize, Signature)> {
+    let mut is_survived = false;
+    for (index, line) in lines.iter().enumerate().rev() {
+        let line = line.to_lowercase();
+        let has_all = |words: &&[&str]| words.iter().all(|word| line.contains(word));
+        let signature = SIGNATURES.into_iter().find(|(.., sets)| sets.iter().any(has_all));
+        // A traceback quotes source, indented, which may name an error without its having come.
+        let text =
+            line.split_once("]: ").filter(|_| line.starts_with('[')).map_or(&*line, |it| it.1);
+        let counts = !is_survived && !line.contains("warning") && !text.starts_with("    ");
+        if let Some(signature) = signature.filter(|_| counts) {
+            return Some((index, signature));
+        }
+        let name = text.split(':').next().unwrap_or_default();
+        let is_exception = !name.contains(' ')
+            && ["error", "exception"].iter().any(|end| name.ends_with(end) && name != *end);
+        is_survived |= is_exception && !WRAPPERS.iter().any(|it| line.contains(it));
+        is_survived &= !LINKS.iter().any(|link| line.contains(link));
+    }
+    None
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const CUDA: &str = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB.\n";
+
+    fn diagnose(output: impl AsRef<[u8]>, code: i32, has_memory_kill: bool) -> Report {
+        let mut report = Report { exit_code: Some(code), ..plainly(Exit::Code(code)).into() };
+        refine(&mut report, Evidence { tail: output.as_ref(), gpu_fault: None, has_memory_kill });
+        report
+    }
+
+    fn reason(output: impl AsRef<[u8]>) -> Reason {
+        diagnose(output, 1, false).cause.reason
+    }
+
+    #[test]
+    fn f19_a_loader_s_bus_error_is_named_with_the_line_that_shows_it() {
+        let report = diagnose(include_bytes!("../tests/fixtures/torch_shm.log"), 1, false);
+        assert_eq!(report.cause.reason, Reason::OutOfSharedMemory);
+        assert!(report.last_lines.iter().any(|line| line.contains("killed by signal: Bus error")));
+    }
+
+    #[test]
+    fn f20_a_kill_is_called_out_of_memory_only_on_the_kernel_s_word() {
+        let reasons = [("", 137, true), ("", 137, false), ("", 1, true), (CUDA, 1, false)]
+            .map(|(output, code, has_kill)| diagnose(output, code, has_kill).cause.reason);
+        use Reason::{CudaOutOfMemory, ExitCode, OutOfMemory};
+        assert_eq!(reasons, [OutOfMemory, ExitCode, ExitCode, CudaOutOfMemory]);
+    }
+
+    #[test]
+    fn each_failure_has_its_name() {
+        assert_eq!(
+            reason(include_bytes!("../tests/fixtures/torch_no_driver.log")),
+            Reason::DriverMismatch
+        );
+        for (line, expected) in [
+            ("ImportError: libcudnn.so.9: cannot open shared object file", Reason::CudnnMissing),
+            (
+                "CUDA driver version is insufficient for CUDA runtime version",
+                Reason::DriverMismatch,
+            ),
+            ("RuntimeError: CUDA error: uncorrectable ECC error encountered", Reason::GpuLost),
+            (
+                "numpy._core._exceptions._ArrayMemoryError: Unable to allocate 7 TiB",
+                Reason::OutOfMemory,
+            ),
+        ] {
+            assert_eq!(reason(line), expected, "{line}");
+        }
+    }
+
+    #[test]
+    fn an_error_that_the_job_got_past_is_not_its_cause() {
+        for output in [
+            format!("{CUDA}Traceback (most recent call last):\nKeyError: 'label'\n"),
+            format!("UserWarning: {CUDA}"),
+            "    except MemoryError:\nbad input\n".to_owned(),
+        ] {
+            assert_eq!(reason(&output), Reason::ExitCode, "{output}");
+        }
+        let launcher = "torch.distributed.elastic.multiprocessing.errors.ChildFailedError:";
+        assert_eq!(reason(format!("[rank0]: {CUDA}{launcher}\n")), Reason::CudaOutOfMemory);
+    }
+
+    #[test]
+    fn the_last_lines_are_few_plain_and_as_a_terminal_would_show_them() {
+        let output =
+            format!("{}\r1%\r\x1b[1m2%\x1b[0m\r\n\n::progress {{}}\nend", "early\n".repeat(50));
+        assert_eq!(diagnose(output, 1, false).last_lines[7..], ["early", "2%", "end"]);
+    }
+}

@@ -1,0 +1,124 @@
+//! Hides secrets in a stream, however it is cut into reads.
+
+use std::borrow::Cow;
+
+use memchr::memmem::Finder;
+
+const MASKED: &[u8] = b"[MASKED]";
+/// A line of a secret that is shorter than this, such as `{`, is too common to hide by itself.
+const SHORTEST_LINE: usize = 8;
+
+pub(crate) struct Mask {
+    secrets: Vec<Finder<'static>>,
+    /// The end of the stream so far, which could be the start of a secret.
+    pending: Vec<u8>,
+    /// How much of `pending` is part of a secret that has been masked.
+    hidden: usize,
+}
+
+impl Mask {
+    /// Each line of a secret is hidden too, because a logger puts its own text between them.
+    pub(crate) fn new<'a>(secrets: impl Iterator<Item = &'a String>) -> Self {
+        let forms = secrets.flat_map(|secret| {
+            let lines = secret.lines().map(str::trim).filter(|line| line.len() >= SHORTEST_LINE);
+            lines.filter(move |line| line != secret).chain([secret.as_str()])
+        });
+        let secrets = forms.filter(|it| !it.is_empty()).map(|it| Finder::new(it).into_owned());
+        Self { secrets: secrets.collect(), pending: Vec::new(), hidden: 0 }
+    }
+
+    /// What can be shown, now that `bytes` have come.
+    pub(crate) fn feed<'a>(&mut self, bytes: &'a [u8]) -> Cow<'a, [u8]> {
+        if self.secrets.is_empty() {
+            return bytes.into();
+        }
+        self.pending.extend_from_slice(bytes);
+        let text = &self.pending;
+        let could_start = |secret: &Finder| {
+            let secret = secret.needle();
+            let mut starts = (text.len() + 1).saturating_sub(secret.len())..text.len();
+            starts.find(|&start| secret.starts_with(&text[start..]))
+        };
+        let settled = self.secrets.iter().filter_map(could_start).min().unwrap_or(text.len());
+        self.release(settled).into()
+    }
+
+    /// The rest, at the end of the stream.
+    pub(crate) fn finish(mut self) -> Vec<u8> {
+        self.release(self.pending.len())
+    }
+
+    /// Secrets that overlap become one mask.
+    fn release(&mut self, settled: usize) -> Vec<u8> {
+        let (text, mut found) = (&self.pending, Vec::new());
+        for secret in &self.secrets {
+            let next = |from: usize| Some(from + secret.find(text.get(from..)?)?);
+            let starts = std::iter::successors(next(0), |start| next(start + 1));
+            let starts = starts.take_while(|&start| start < settled);
+            found.extend(starts.map(|start| (start, start + secret.needle().len())));
+        }
+        found.sort_unstable();
+        let (mut shown, mut cursor) = (Vec::new(), self.hidden);
+        for (start, end) in found {
+            if start >= cursor {
+                shown.extend_from_slice(&text[cursor..start]);
+                shown.extend_from_slice(MASKED);
+            }
+            cursor = cursor.max(end);
+        }
+        shown.extend_from_slice(text.get(cursor..settled).unwrap_or_default());
+        self.hidden = cursor.saturating_sub(settled);
+        self.pending.drain(..settled);
+        shown
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    fn masked(secrets: &[String], text: &str, read_size: usize) -> String {
+        let mut mask = Mask::new(secrets.iter());
+        let reads = text.as_bytes().chunks(read_size);
+        let mut shown: Vec<u8> = reads.flat_map(|part| mask.feed(part).into_owned()).collect();
+        shown.extend(mask.finish());
+        String::from_utf8(shown).unwrap()
+    }
+
+    #[test]
+    fn a_secret_is_hidden_whole_line_by_line_and_where_it_overlaps_another() {
+        let secrets = ["hunter2", "r2d2", "{\n  first line\n  second line\n}"].map(String::from);
+        let text = "a hunter2d2 b hunt {\n  first line\n  second line\n} { log: second line hunter";
+        for read_size in 1..=text.len() {
+            let shown = masked(&secrets, text, read_size);
+            assert_eq!(shown, "a [MASKED] b hunt [MASKED] { log: [MASKED] hunter");
+        }
+    }
+
+    #[test]
+    fn only_what_could_be_the_start_of_a_secret_is_held_back() {
+        assert_eq!(&*Mask::new(["hunter2".to_owned()].iter()).feed(b"50% hun"), b"50% ");
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn just_the_bytes_of_secrets_go_however_the_stream_is_cut(
+            secrets in prop::collection::vec("[ab]{1,6}", 1..4),
+            text in "[abc]{0,60}",
+            read_size in 1..9usize,
+        ) {
+            let is_secret = |at: usize| secrets.iter().any(|secret| {
+                (0..=at).any(|start| at < start + secret.len() && text[start..].starts_with(secret))
+            });
+            let public: String = text.char_indices().filter(|&(at, _)| !is_secret(at)).map(|it| it.1).collect();
+            let shown = masked(&secrets, &text, read_size);
+            prop_assert_eq!(&shown, &masked(&secrets, &text, 100));
+            prop_assert_eq!(shown.replace("[MASKED]", ""), public);
+        }
+    }
+}

@@ -1,0 +1,148 @@
+//! Watches for a job that holds its GPU and does nothing.
+
+use std::sync::mpsc::Sender;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use stoker_common::GpuUse;
+use stoker_common::protocol::Stall;
+
+use crate::gpus::Gpus;
+use crate::latest::Latest;
+use crate::spool::Spool;
+use crate::supervisor::Event;
+use crate::{lock, processes};
+
+/// The time between two looks, unless the job's limit calls for less.
+const INTERVAL: Duration = Duration::from_secs(5);
+const LEAST_INTERVAL: Duration = Duration::from_millis(50);
+/// The first look comes soon, but a job that ends at once is spared it.
+const FIRST_INTERVAL: Duration = Duration::from_secs(1);
+/// A loop that only polls for something uses less of a core than this.
+const BUSY_CORES: f64 = 0.1;
+
+pub(crate) struct Watch {
+    pub(crate) limits: Option<Stall>,
+    pub(crate) latest: Arc<Latest>,
+    pub(crate) gpus: Option<Arc<Mutex<Gpus>>>,
+    pub(crate) spool: Arc<Spool>,
+}
+
+/// What one look has found.
+#[derive(Clone, Default)]
+struct Signs {
+    has_written: bool,
+    has_progress: bool,
+    is_computing: bool,
+    /// `None` if the job has no GPU.
+    gpu: Option<GpuUse>,
+}
+
+#[derive(Default)]
+struct Stillness {
+    length: Duration,
+    has_used_gpu: bool,
+}
+
+impl Stillness {
+    /// Returns the limit that the job is now past, if any.
+    fn note(
+        &mut self,
+        signs: &Signs,
+        elapsed: Duration,
+        limits: Stall,
+    ) -> Option<stoker_common::Duration> {
+        let utilization = signs.gpu.as_ref().and_then(|gpu| gpu.utilization);
+        self.has_used_gpu |= utilization > Some(0);
+        let is_active = match &signs.gpu {
+            // Training can go on after NVML has been cut off from it.
+            None | Some(GpuUse { fault: Some(_), .. }) => signs.is_computing,
+            // A job that trains on the CPU is not hung; one that has left its GPU and spins is.
+            Some(_) if utilization == Some(0) => signs.is_computing && !self.has_used_gpu,
+            Some(_) => true,
+        };
+        self.length =
+            if is_active || signs.has_written { Duration::ZERO } else { self.length + elapsed };
+        let limit =
+            if signs.has_progress || self.has_used_gpu { limits.later } else { limits.at_first };
+        (self.length >= limit.to_std()).then_some(limit)
+    }
+}
+
+impl Watch {
+    /// Runs for as long as the worker does.
+    pub(crate) fn keep(self, events: &Sender<Event>) {
+        let shortest = self.limits.map_or(INTERVAL, |it| it.later.min(it.at_first).to_std() / 4);
+        let interval = shortest.clamp(LEAST_INTERVAL, INTERVAL);
+        let (mut stillness, mut looked, mut pause) =
+            (Stillness::default(), Instant::now(), interval.min(FIRST_INTERVAL));
+        let (mut writes, mut ticks) = (0, 0);
+        loop {
+            std::thread::sleep(std::mem::replace(&mut pause, interval));
+            let before = self.latest.renewal().progress;
+            let gpu = self.gpus.as_ref().map(|gpus| lock(gpus).read());
+            if let Some(reading) = gpu.clone() {
+                let was_sound = before.gpu.as_ref().is_none_or(|gpu| gpu.fault.is_none());
+                if let Some(fault) = reading.fault.as_ref().filter(|_| was_sound) {
+                    self.spool.note(format_args!("a GPU has a fault: {fault}"));
+                }
+                self.latest.note_gpus(reading);
+            }
+            let elapsed = std::mem::replace(&mut looked, Instant::now()).elapsed();
+            let now_used = processes::cpu_ticks();
+            let used = now_used.saturating_sub(std::mem::replace(&mut ticks, now_used));
+            let signs = Signs {
+                has_written: self.latest.has_written(&mut writes),
+                has_progress: before.step.is_some() || !before.metrics.is_empty(),
+                is_computing: used as f64 / 100.0 > elapsed.as_secs_f64() * BUSY_CORES,
+                gpu,
+            };
+            if let Some(limit) = self.limits.and_then(|it| stillness.note(&signs, elapsed, it)) {
+                let _ = events.send(Event::Stalled(limit));
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn gpu(utilization: Option<u32>) -> Signs {
+        Signs { gpu: Some(GpuUse { utilization, ..GpuUse::default() }), ..Signs::default() }
+    }
+
+    /// After how many minutes of `then` the job has stalled, if it ever does.
+    fn minutes(first: Signs, then: Signs) -> Option<usize> {
+        let [at_first, later] = [30, 10].map(stoker_common::Duration::minutes);
+        let mut stillness = Stillness::default();
+        let mut note = |signs: &Signs| {
+            stillness.note(signs, Duration::from_secs(60), Stall { at_first, later })
+        };
+        note(&Signs { has_written: true, ..first });
+        (1..1000).find(|_| note(&then).is_some())
+    }
+
+    #[test]
+    fn f21_start_up_has_its_own_allowance() {
+        assert_eq!(minutes(gpu(Some(90)), gpu(Some(0))), Some(10));
+        assert_eq!(minutes(gpu(Some(0)), Signs { has_progress: true, ..gpu(Some(0)) }), Some(10));
+        assert_eq!(minutes(gpu(Some(0)), gpu(Some(0))), Some(30));
+    }
+
+    #[test]
+    fn f21_output_gpu_use_or_a_missing_reading_keeps_a_job_alive() {
+        for then in [Signs { has_written: true, ..gpu(Some(0)) }, gpu(Some(1)), gpu(None)] {
+            assert_eq!(minutes(gpu(Some(90)), then), None);
+        }
+    }
+
+    #[test]
+    fn the_cpu_counts_unless_the_job_has_left_its_gpu() {
+        let spinning = |signs| Signs { is_computing: true, ..signs };
+        assert_eq!(minutes(gpu(Some(90)), spinning(gpu(Some(0)))), Some(10));
+        assert_eq!(minutes(gpu(Some(0)), spinning(gpu(Some(0)))), None);
+        assert_eq!(minutes(Signs::default(), spinning(Signs::default())), None);
+        assert_eq!(minutes(Signs::default(), Signs::default()), Some(30));
+    }
+}

@@ -1,0 +1,15 @@
+"""Stable-Baselines3's PPO on CartPole. It knows nothing of Stoker."""
+
+import argparse
+
+from stable_baselines3 import PPO
+
+parser = argparse.ArgumentParser()
+parser.add_argument("--steps", type=int, default=50_000)
+parser.add_argument("--lr", type=float, default=3e-4)
+parser.add_argument("--seed", type=int, default=0)
+options = parser.parse_args()
+
+model = PPO("MlpPolicy", "CartPole-v1", options.lr, seed=options.seed, verbose=1)
+model.learn(options.steps)
+model.save("model.zip")
