@@ -51,8 +51,6 @@ pub(crate) struct Client {
     pub(crate) url: String,
     token: Option<SecretString>,
     project: Option<Project>,
-    /// The dispatcher ends with this process, and takes with it whatever is not fetched.
-    pub(crate) is_temporary: bool,
     /// It has been reached, so losing it is more likely a restart than a wrong address.
     was_there: AtomicBool,
     is_away: AtomicBool,
@@ -111,7 +109,6 @@ impl Client {
             url: url.trim_end_matches('/').to_owned(),
             token,
             project,
-            is_temporary: false,
             was_there: false.into(),
             is_away: false.into(),
         })

@@ -1,5 +1,6 @@
 //! Brings outputs from the dispatcher into a folder, as they arrive.
 
+use std::cell::Cell;
 use std::io;
 use std::path::{Path, PathBuf};
 
@@ -14,7 +15,7 @@ use stoker_common::{Job, JobId, Outputs, printable};
 use stoker_worker::Links;
 use tokio_util::io::{StreamReader, SyncIoBridge};
 
-use crate::args::Format;
+use crate::args::{Download, Format};
 use crate::client::{Client, Error};
 use crate::render::{self, say};
 use crate::results;
@@ -30,7 +31,7 @@ struct Fetched {
 }
 
 /// Makes sure, before a GPU is paid for, that there is somewhere to put what it makes.
-pub(crate) fn prepare(to: Option<&Path>) -> Result<(), Invalid> {
+fn prepare(to: Option<&Path>) -> Result<(), Invalid> {
     let folder = to.unwrap_or(Path::new(DOWNLOADS));
     let make = || {
         std::fs::create_dir_all(folder)?;
@@ -82,42 +83,67 @@ pub(crate) async fn run(
     Ok(())
 }
 
-/// Of a ranked sweep it takes only the best job's, unless the dispatcher is about to go.
-pub(crate) async fn after_run(
-    client: &Client,
-    jobs: &[Job],
-    to: Option<&Path>,
-) -> anyhow::Result<()> {
-    let mut wanted = Vec::new();
-    for submitted in results::by_submission(jobs) {
-        let is_ranked = submitted.len() > 1 && submitted[0].rank.is_some() && !client.is_temporary;
-        match Sweep::of(submitted.to_vec()).filter(|_| is_ranked) {
-            Some(sweep) => {
-                wanted.extend(sweep.ranked(None).first().map(|&best| best.clone()));
-                say(format_args!("`stoker outputs {}` downloads every job's outputs.", sweep.id));
-            }
-            None => wanted.extend_from_slice(submitted),
-        }
+/// The downloads at the end of `stoker run`.
+pub(crate) struct Delivery<'a> {
+    options: &'a Download,
+    /// The dispatcher ends with this process, and takes with it whatever is not fetched.
+    is_last_chance: bool,
+    /// Outputs are expected, and have not all arrived.
+    pub(crate) is_pending: Cell<bool>,
+}
+
+impl<'a> Delivery<'a> {
+    pub(crate) fn new(options: &'a Download, is_last_chance: bool) -> Self {
+        Self { options, is_last_chance, is_pending: Cell::new(false) }
     }
-    let mut outcome = Ok(());
-    for job in wanted.iter().filter(|job| job.attempt_with_outputs().is_some()) {
-        let folder = folder_for(job, to, jobs.len() == 1);
-        match fetch(client, job.id, None, &folder).await {
-            Ok(files) => {
-                let total = Outputs {
-                    files: files.len() as u64,
-                    bytes: files.iter().map(|it| it.bytes).sum(),
-                };
-                say(format_args!(
-                    "[{}] outputs: {total}, in {}",
-                    render::title(job),
-                    folder.display()
-                ));
-            }
-            Err(error) => outcome = outcome.and(Err(error)),
+
+    /// Returns whether outputs are wanted.
+    pub(crate) fn begin(&self) -> Result<bool, Invalid> {
+        if !self.options.no_download {
+            prepare(self.options.to.as_deref())?;
+            self.is_pending.set(true);
         }
+        Ok(self.is_pending.get())
     }
-    outcome
+
+    /// Of a ranked sweep it takes only the best job's, if the rest can be had later.
+    pub(crate) async fn fetch_all(&self, client: &Client, jobs: &[Job]) -> anyhow::Result<()> {
+        let mut wanted = Vec::new();
+        for submitted in results::by_submission(jobs) {
+            let is_ranked =
+                submitted.len() > 1 && submitted[0].rank.is_some() && !self.is_last_chance;
+            match Sweep::of(submitted.to_vec()).filter(|_| is_ranked) {
+                Some(sweep) => {
+                    wanted.extend(sweep.ranked(None).first().map(|&best| best.clone()));
+                    say(format_args!(
+                        "`stoker outputs {}` downloads every job's outputs.",
+                        sweep.id
+                    ));
+                }
+                None => wanted.extend_from_slice(submitted),
+            }
+        }
+        let mut outcome = Ok(());
+        for job in wanted.iter().filter(|job| job.attempt_with_outputs().is_some()) {
+            let folder = folder_for(job, self.options.to.as_deref(), jobs.len() == 1);
+            match fetch(client, job.id, None, &folder).await {
+                Ok(files) => {
+                    let total = Outputs {
+                        files: files.len() as u64,
+                        bytes: files.iter().map(|it| it.bytes).sum(),
+                    };
+                    say(format_args!(
+                        "[{}] outputs: {total}, in {}",
+                        render::title(job),
+                        folder.display()
+                    ));
+                }
+                Err(error) => outcome = outcome.and(Err(error)),
+            }
+        }
+        self.is_pending.set(outcome.is_err());
+        outcome
+    }
 }
 
 async fn fetch(

@@ -16,6 +16,7 @@ use stoker_common::api::MAX_WORKDIR_HEADER;
 use stoker_common::document::{Invalid, ensure};
 use stoker_common::protocol::DOWNLOADS;
 use stoker_common::{Bytes, Digest, JobSpec, Outputs};
+use tar::HeaderMode;
 
 use crate::args::Global;
 use crate::client::Client;
@@ -142,12 +143,15 @@ impl Listing {
         };
         let file = BufWriter::new(tempfile::tempfile().map_err(no_room)?);
         let mut tar = tar::Builder::new(GzEncoder::new(file, Compression::fast()));
-        tar.mode(tar::HeaderMode::Deterministic);
+        tar.mode(HeaderMode::Deterministic);
         tar.follow_symlinks(false);
-        tar.sparse(false);
         for (path, _) in &self.entries {
             let source = self.folder.join(path);
-            tar.append_path_with_name(&source, path).map_err(|error| unreadable(&source, error))?;
+            let added = match source.symlink_metadata().is_ok_and(|it| it.is_file()) {
+                true => stoker_worker::append(&mut tar, &source, path, HeaderMode::Deterministic),
+                false => tar.append_path_with_name(&source, path),
+            };
+            added.map_err(|error| unreadable(&source, error))?;
         }
         let finish = || tar.into_inner()?.finish()?.into_inner().map_err(io::Error::from);
         let mut file = finish().map_err(no_room)?;

@@ -13,7 +13,7 @@ use crate::blockage::cannot_get_nodes;
 use crate::queue::Class;
 use crate::roster::{Life, NodeRecord, Purchase};
 use crate::turns::Turns;
-use crate::{FaultKind, Node, Planner, placement, routing, share};
+use crate::{Entry, FaultKind, Node, Planner, placement, routing, share};
 
 /// Room that a pool has, or soon will.
 struct Prospect {
@@ -36,13 +36,15 @@ type Outlook = BTreeMap<PoolName, Vec<Prospect>>;
 impl Planner {
     /// Returns whether placement could now do more.
     pub(crate) fn forecast(&mut self, now: Timestamp) -> bool {
+        let before = self.bindings_that_matter();
         self.bound.clear();
         let (mut outlook, mut may_place) = (Outlook::new(), false);
-        let (mut tally, mut turns) = (self.tally.clone(), Turns::of(&self.queue));
+        let (mut tally, mut turns) = (self.tally.clone(), Turns::of(self, &self.queue));
         while let Some((rank, class)) = turns.next(&self.config, &tally) {
             // A job that has fallen back comes up again in its new pool.
             if !self.bound.contains_key(&rank.id) {
-                if let Some(cause) = self.limit(&tally, &class) {
+                let Some(entry) = self.jobs.get(&rank.id) else { continue };
+                if let Some(cause) = self.hold_back(entry, &class, &mut tally, now) {
                     self.queue.set_wait(&class, cause);
                     continue;
                 }
@@ -55,7 +57,13 @@ impl Planner {
             turns.go_on(&self.queue, rank, class);
         }
         self.keep_floors(now);
-        may_place
+        may_place || before != self.bindings_that_matter()
+    }
+
+    fn bindings_that_matter(&self) -> Vec<JobId> {
+        let entries = self.bound.keys().filter_map(|id| self.jobs.get(id));
+        let matters = |it: &&Entry| it.is_in_queue() && self.minds_bindings(&Class::of(&it.job));
+        entries.filter(matters).map(|entry| entry.job.id).collect()
     }
 
     /// Gives a job something to wait for, if it can, and says whether placement could now do more.
@@ -82,9 +90,6 @@ impl Planner {
         };
         let is_recalled = self.recall(&node);
         self.bound.insert(id, node);
-        if self.config.pools.get(&class.pool).is_some_and(|pool| pool.preempt) {
-            self.holds.retain(|hold| hold.job != id);
-        }
         Some(has_moved || is_recalled)
     }
 
@@ -97,7 +102,9 @@ impl Planner {
         is_lasting: bool,
         now: Timestamp,
     ) -> Option<bool> {
-        let is_full = self.queue.wait(class).is_some_and(placement::lacks_room);
+        // The class's reason may be that of a job further back, which a limit keeps waiting.
+        let is_full = self.holds.of(id).is_some()
+            || self.queue.wait(class).is_some_and(placement::lacks_room);
         if is_full && is_lasting && self.preempt_for(id, now) {
             return Some(true);
         }
@@ -184,7 +191,7 @@ impl Planner {
         let is_usable = node.obstacle(pool).is_none()
             && self.fleet.has_room_for_an_attempt(node)
             && max.is_none_or(|max| self.fleet.is_within(pool, max, node));
-        let (other, held) = (self.lasting_others(node, now), self.held_on(&node.name));
+        let (other, held) = (self.lasting_others(node, now), self.holds.total_on(&node.name));
         is_usable.then(|| Prospect {
             name: node.name.clone(),
             size: Node { allocatable: node.allocatable, other, ..Node::default() },
@@ -257,13 +264,9 @@ impl Planner {
         now: Timestamp,
     ) -> Option<String> {
         let (config, job) = (self.config.clone(), &self.jobs.get(&id)?.job);
-        let (class, has_image) = (Class::of(job), job.image.is_some());
-        let kind = config.kinds.get(class.kind.as_ref()?).filter(|kind| kind.fallback)?;
-        kind.pools.iter().filter(|&name| *name != class.pool).find_map(|name| {
-            let pool = config.pools.get(name)?;
-            let is_suited = routing::misfit(class.needs, name, pool).is_none()
-                && (has_image || !pool.executor.uses_images());
-            let there = is_suited.then(|| Class { pool: name.clone(), ..class.clone() })?;
+        let class = Class::of(job);
+        routing::fallbacks(&config, job).into_iter().find_map(|name| {
+            let there = Class { pool: name.clone(), ..class.clone() };
             let node = self.provide(&there, outlook, now).ok()?;
             self.change(id, now, |job| job.reroute(name.clone(), why));
             Some(node)

@@ -135,6 +135,16 @@ impl Entry {
         matches!(self.phase, Phase::Queued { .. })
     }
 
+    pub(crate) fn has_waited(&self, time: Duration, now: Timestamp) -> bool {
+        matches!(self.phase, Phase::Queued { since } if now.since(since) >= time)
+    }
+
+    /// When an attempt that has been told to stop should be gone, unless it has outputs to store.
+    pub(crate) fn stopped_by(&self) -> Option<Timestamp> {
+        let Phase::Running(running) = &self.phase else { return None };
+        Some(running.stop.as_ref()?.since + running.terms.grace + STOP_MARGIN)
+    }
+
     pub(crate) fn is_stopping(&self) -> bool {
         matches!(&self.phase, Phase::Running(running) if running.stop.is_some())
     }

@@ -1,13 +1,15 @@
 //! When a job will start and end, and what it will cost, for `explain` and for a dry run.
 
 use stoker_common::api::{Estimate, Preview, Resolved};
-use stoker_common::{Cause, Cost, Duration, Job, JobId, JobSpec, Project, Reason};
+use stoker_common::{
+    Cause, Cost, Duration, Job, JobId, JobSpec, PoolName, Project, Reason, Route, RouteReason,
+};
 
 use crate::placement::Verdict;
 use crate::queue::{Class, Queue, Rank};
 use crate::rehearsal::{ASSUMED_BOOT, ASSUMED_PULL, Outing};
 use crate::turns::Turns;
-use crate::{Entry, Past, Planner, record, share};
+use crate::{Entry, Past, Planner, record, routing, share};
 
 impl Planner {
     /// What would become of a routed job if it were submitted now.
@@ -15,7 +17,7 @@ impl Planner {
         &self,
         project: Project,
         spec: &JobSpec,
-        resolved: Resolved,
+        mut resolved: Resolved,
         image_digest: Option<String>,
         past: &Past,
     ) -> Preview {
@@ -23,8 +25,13 @@ impl Planner {
         let id = unused.unwrap_or(JobId::from_bits(0));
         let job = record(id, project, spec, resolved.clone(), self.now);
         let job = Job { sweep: (!spec.matrix.is_empty()).then_some(id), image_digest, ..job };
-        let (jobs, mut queue) = (spec.combinations().len(), self.queue.of_pool(&job.pool));
         let mut entry = Entry::new(u64::MAX, job, self.now);
+        if let Some((pool, why)) = self.would_fall_back(&entry) {
+            let message = format!("would fall back to {pool}, because {}", why.message);
+            (resolved.pool, entry.job.pool) = (pool.clone(), pool);
+            resolved.route = Route { reason: RouteReason::Fallback, message };
+        }
+        let (jobs, mut queue) = (spec.combinations().len(), self.queue.of_pool(&entry.job.pool));
         for _ in 0..jobs {
             entry.number -= 1;
             queue.add(&entry);
@@ -38,9 +45,28 @@ impl Planner {
         Preview { resolved, jobs, reason, message, position, estimate }
     }
 
+    fn would_fall_back(&self, entry: &Entry) -> Option<(PoolName, Cause)> {
+        let has_room = |entry: &Entry| {
+            matches!(self.judge(entry, &Class::of(&entry.job), self.now), Verdict::Place(_))
+        };
+        let why = self.blockage(&entry.job.pool, self.now).filter(|_| !has_room(entry))?;
+        let is_open = |&name: &&PoolName| {
+            let (pool, mut there) = (&self.config.pools[name], entry.clone());
+            there.job.pool = name.clone();
+            let may_grow = pool.provider.r#type.scales()
+                && self.blockage(name, self.now).is_none()
+                && pool.max.is_none_or(|max| self.owned_by(name).count() < max as usize);
+            may_grow || has_room(&there)
+        };
+        Some((routing::fallbacks(&self.config, &entry.job).into_iter().find(is_open)?.clone(), why))
+    }
+
     fn would_wait(&self, entry: &Entry, outing: Option<&Outing>) -> Option<Cause> {
         let (class, pool) = (Class::of(&entry.job), &entry.job.pool);
-        let wait = match self.judge(entry, &class, &self.tally, self.now) {
+        if let Some(cause) = self.limit(&self.tally, &class) {
+            return Some(cause);
+        }
+        let wait = match self.judge(entry, &class, self.now) {
             Verdict::Place(_) => return None,
             Verdict::Wait { cause, .. } => cause,
         };
@@ -58,7 +84,7 @@ impl Planner {
     /// A queued job's place in `queue`, from 1. Jobs that a limit holds back are not ahead of it.
     pub(crate) fn position(&self, entry: &Entry, queue: &Queue) -> usize {
         let (own, mut tally, mut turns) =
-            (Class::of(&entry.job), self.tally.clone(), Turns::of(queue));
+            (Class::of(&entry.job), self.tally.clone(), Turns::of(self, queue));
         let (is_held_back, mut ahead) = (self.limit(&tally, &own).is_some(), 0);
         while let Some((rank, class)) = turns.next(&self.config, &tally) {
             if rank == Rank::of(entry) {

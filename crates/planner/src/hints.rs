@@ -84,9 +84,7 @@ pub(crate) fn for_failure(config: &Config, job: &Job, cause: &Cause) -> Option<S
 pub(crate) fn larger_pool<'a>(config: &'a Config, job: &Job) -> Option<(&'a PoolName, &'a Pool)> {
     let card = config.pools.get(&job.pool)?.node.gpu_memory;
     let pools = config.kinds.get(&job.kind)?.pools.iter();
-    pools.filter_map(|name| config.pools.get_key_value(name)).find(|(name, pool)| {
-        pool.node.gpu_memory > card
-            && routing::misfit(job.needs, name, pool).is_none()
-            && (job.image.is_some() || !pool.executor.uses_images())
-    })
+    pools
+        .filter_map(|name| config.pools.get_key_value(name))
+        .find(|(name, pool)| pool.node.gpu_memory > card && routing::suits(config, job, name))
 }

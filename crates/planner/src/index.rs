@@ -8,7 +8,8 @@ use crate::{Book, Entry, Planner, lifecycle};
 impl Planner {
     /// Cancels the older jobs of a new job's group, other than those of its own sweep.
     pub(crate) fn supersede(&mut self, new: &Job, now: Timestamp) {
-        let Some(group) = &new.group else { return };
+        // A retry is of older work, and may be of one job of a sweep that is still running.
+        let Some(group) = new.group.as_ref().filter(|_| new.retry_of.is_none()) else { return };
         let is_older = |id: &&JobId| {
             let entry = self.jobs.get(id);
             entry.is_some_and(|entry| new.sweep.is_none() || entry.job.sweep != new.sweep)

@@ -20,6 +20,7 @@ mod explain;
 mod fleet;
 mod grants;
 mod hints;
+mod holds;
 mod images;
 mod index;
 mod ledger;
@@ -110,7 +111,7 @@ pub struct Planner {
     cordon_failures: BTreeMap<String, String>,
 
     // These are worked out anew whenever the planner settles.
-    holds: Vec<room::Hold>,
+    holds: holds::Holds,
     /// The projects that may start nothing, with why.
     overspent: BTreeMap<Project, String>,
     /// The node that each of the next few queued jobs can count on.
@@ -147,7 +148,7 @@ impl Planner {
             timers: warm::Timer::all(&config, now),
             told: chores::Told::default(),
             cordon_failures: BTreeMap::new(),
-            holds: Vec::new(),
+            holds: holds::Holds::default(),
             overspent: BTreeMap::new(),
             bound: BTreeMap::new(),
             release_times: BTreeMap::new(),

@@ -20,10 +20,12 @@ pub(crate) struct Meter {
 }
 
 impl Meter {
-    /// A node that is up before it is known to be paid for counts from now.
+    /// A node that Stoker did not ask for, or that was up before it was known to be paid for, counts
+    /// from now.
     fn open(record: &NodeRecord, now: Timestamp) -> Option<Self> {
         let is_booting = record.ready_at.is_none();
-        let billed_from = record.purchase.as_ref().filter(|_| is_booting).map(|it| it.billed_from);
+        let purchase = record.purchase.as_ref().filter(|it| is_booting && it.is_timed);
+        let billed_from = purchase.map(|it| it.billed_from);
         let counts = record.exit.is_none() && (record.is_owned() || !is_booting);
         counts.then_some(Self { billed_from, booked_until: billed_from.unwrap_or(now), is_booting })
     }
@@ -54,12 +56,16 @@ impl Planner {
                 let found = key.and_then(|key| old.remove_entry(key).or_else(|| opened(key)));
                 let Some((key, mut meter)) = found else { continue };
                 if meter.is_booting && record.ready_at.is_some() {
-                    // The boot is on the first job that waited for it.
-                    let mut jobs = self.fleet.jobs_on(node).filter_map(|id| self.jobs.get(&id));
-                    let job = jobs.next().map(|entry| &entry.job);
-                    let charge = Charge { project: job.map(|job| &job.project), ..shared };
-                    self.enter(&mut book, &charge, Part::Boot, (meter.booked_until, now));
-                    boots.extend(job.map(|job| (job.id, now.since(meter.booked_until))));
+                    // The first job pays for as much of the boot as it waited for, within reason.
+                    let entry = self.fleet.jobs_on(node).find_map(|id| self.jobs.get(&id));
+                    let waited = entry.and_then(|it| it.live_attempt()).map(|attempt| attempt.boot);
+                    let from = meter
+                        .booked_until
+                        .max(now - waited.unwrap_or_default().min(pool.boot_timeout));
+                    let charge = Charge { project: entry.map(|it| &it.job.project), ..shared };
+                    self.enter(&mut book, &shared, Part::Boot, (meter.booked_until, from));
+                    self.enter(&mut book, &charge, Part::Boot, (from, now));
+                    boots.extend(entry.map(|entry| (entry.job.id, now.since(from))));
                     (meter.booked_until, meter.is_booting) = (now, false);
                 } else if !meter.is_booting && meter.booked_until < today && is_posting {
                     // So that a change of price does not reach back past the last job.

@@ -2,16 +2,15 @@
 //! until that one has waited long enough to have room held for it.
 
 use std::cmp::Reverse;
+use std::collections::BTreeSet;
 
 use stoker_common::api::PausedBy;
 use stoker_common::config::Pool;
 use stoker_common::{Budget, Cause, Reason, Resources, Timestamp};
 
-use crate::entry::Phase;
+use crate::holds::{Hold, Holds};
 use crate::lifecycle::Seat;
 use crate::queue::Class;
-use crate::room::Hold;
-use crate::tally::Tally;
 use crate::turns::Turns;
 use crate::{Entry, Node, Planner, routing, share};
 
@@ -56,26 +55,35 @@ impl Planner {
     /// Returns whether any job was started.
     fn go_round(&mut self, now: Timestamp) -> bool {
         let mut has_started = false;
-        self.holds.clear();
+        self.holds = Holds::default();
         self.queue.prune();
-        // It also counts the jobs whose room is about to be free.
-        let (mut tally, mut turns) = (self.tally.clone(), Turns::of(&self.queue));
+        // It also counts the jobs whose room is about to be free, or is on a node that is coming.
+        let (mut tally, mut turns) = (self.tally.clone(), Turns::of(self, &self.queue));
+        let mut full = BTreeSet::new();
         while let Some((rank, class)) = turns.next(&self.config, &tally) {
             let Some(entry) = self.jobs.get(&rank.id) else { continue };
-            match self.judge(entry, &class, &tally, now) {
-                Verdict::Place(seat) => {
+            if let Some(cause) = self.hold_back(entry, &class, &mut tally, now) {
+                self.queue.set_wait(&class, cause);
+                continue;
+            }
+            let has_node_coming = self.bound.contains_key(&rank.id) && self.minds_bindings(&class);
+            let is_known = has_node_coming && full.contains(&class);
+            match (!is_known).then(|| self.judge(entry, &class, now)) {
+                None => {}
+                Some(Verdict::Place(seat)) => {
                     self.change(rank.id, now, |job| job.start(seat));
                     self.tally.note_turn(&class);
                     has_started = true;
                 }
-                Verdict::Wait { cause, hold } => {
-                    let soon = lacks_room(&cause).then(|| self.room_for(&entry.job, now)).flatten();
-                    let must_wait = soon.is_none();
-                    self.holds.extend(soon.or(hold));
+                Some(Verdict::Wait { cause, hold }) => {
+                    let room = lacks_room(&cause).then(|| self.room_for(&entry.job, now)).flatten();
+                    let must_wait = room.is_none() && !has_node_coming;
+                    room.or(hold).into_iter().for_each(|hold| self.holds.add(hold));
                     self.queue.set_wait(&class, cause);
                     if must_wait {
                         continue;
                     }
+                    full.insert(class.clone());
                 }
             }
             tally.serve(&class);
@@ -84,16 +92,14 @@ impl Planner {
         has_started
     }
 
-    pub(crate) fn judge(
-        &self,
-        entry: &Entry,
-        class: &Class,
-        tally: &Tally,
-        now: Timestamp,
-    ) -> Verdict {
-        if let Some(cause) = self.limit(tally, class) {
-            return Verdict::Wait { cause, hold: None };
-        }
+    /// Whether it matters to other jobs that one of this class has a node coming: it then takes up
+    /// quota, and has no need to preempt.
+    pub(crate) fn minds_bindings(&self, class: &Class) -> bool {
+        self.config.pools.get(&class.pool).is_some_and(|pool| pool.preempt)
+            || self.config.project(&class.project).is_some_and(|it| it.max_gpus.is_some())
+    }
+
+    pub(crate) fn judge(&self, entry: &Entry, class: &Class, now: Timestamp) -> Verdict {
         let pool = match self.open_pool(class) {
             Ok(pool) => pool,
             Err(cause) => return Verdict::Wait { cause, hold: None },
@@ -131,8 +137,7 @@ impl Planner {
 
         // The node that lacks least is held. It only gains room from then on, so the choice is
         // steady.
-        let aged =
-            matches!(entry.phase, Phase::Queued { since } if now.since(since) >= pool.hold_after);
+        let aged = entry.has_waited(pool.hold_after, now);
         let draining = fits.iter().filter(|_| aged).filter_map(|(node, fit)| match *fit {
             Fit::Busy { takes, free } => Some((takes - free, node, takes)),
             _ => None,
@@ -185,7 +190,7 @@ impl Planner {
         self.fleet.nodes_of(&class.pool).map(move |node| {
             let takes = share::on_node(class.needs, pool, node);
             let free = node.allocatable - node.other - self.fleet.allocated(node);
-            let unheld = free - self.held_on(&node.name);
+            let unheld = free - self.holds.total_on(&node.name);
             let fit = match self.obstacle(&class.pool, &node.name) {
                 Some(obstacle) => Fit::Unavailable(obstacle),
                 None if !takes.fits_in(node.allocatable) => Fit::TooSmall { takes },

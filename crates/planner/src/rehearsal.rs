@@ -212,7 +212,7 @@ impl Rehearsal<'_> {
 
     /// Starts what fits now, and buys nodes for what is left.
     fn place(&mut self, limit: usize) {
-        let (planner, mut turns) = (self.planner, Turns::of(&self.queue));
+        let (planner, mut turns) = (self.planner, Turns::of(self.planner, &self.queue));
         // What waiting jobs are counting on, which is worked out anew each time.
         let (mut tally, mut promised) = (self.tally.clone(), BTreeMap::<usize, Resources>::new());
         while let Some((rank, class)) = turns.next(&planner.config, &tally) {

@@ -1,11 +1,11 @@
-//! Room that is kept for a job: because it has waited long, because attempts there are stopping, or
-//! because it has them stopped.
+//! Room that a job can have because attempts are stopping, or by having them stopped.
 
 use std::cmp::Reverse;
 
 use stoker_common::config::Pool;
-use stoker_common::{Duration, Job, JobId, PoolName, Reason, Resources, Timestamp};
+use stoker_common::{Duration, Job, JobId, Reason, Resources, Timestamp};
 
+use crate::holds::Hold;
 use crate::{Entry, Node, Planner, share};
 
 /// How long the pod of an attempt that has ended is expected to take to go.
@@ -13,31 +13,9 @@ const LEAVING: Duration = Duration::minutes(2);
 /// A job that has given way this often is left to finish.
 const MAX_PREEMPTIONS: usize = 10;
 
-/// Room on a node that jobs further back in the queue may not take.
-pub(crate) struct Hold {
-    pub(crate) job: JobId,
-    priority: i32,
-    pool: PoolName,
-    pub(crate) node: String,
-    takes: Resources,
-    /// It will be there as soon as the attempts that are stopping have ended.
-    pub(crate) is_imminent: bool,
-}
-
-impl Hold {
-    pub(crate) fn new(job: &Job, node: &Node, takes: Resources, is_imminent: bool) -> Self {
-        let (priority, pool, node) = (job.priority, job.pool.clone(), node.name.clone());
-        Self { job: job.id, priority, pool, node, takes, is_imminent }
-    }
-}
-
 impl Planner {
-    pub(crate) fn held_on(&self, node: &str) -> Resources {
-        self.holds.iter().filter(|hold| hold.node == node).map(|hold| hold.takes).sum()
-    }
-
     pub(crate) fn imminent_room(&self, id: JobId) -> Option<&Hold> {
-        self.holds.iter().find(|hold| hold.job == id && hold.is_imminent)
+        self.holds.of(id).filter(|hold| hold.is_imminent)
     }
 
     /// What is not Stoker's attempts' on a node, less the pods that are about to go.
@@ -51,7 +29,11 @@ impl Planner {
     /// Room that a job is about to have, or could take. A job that it would only have to stop again
     /// is kept out of the second.
     pub(crate) fn room_for(&self, job: &Job, now: Timestamp) -> Option<Hold> {
-        let possible = || Some(Hold { is_imminent: false, ..self.victims(job, now)?.0 });
+        let possible = || {
+            let has_no_node_coming = !self.bound.contains_key(&job.id);
+            let (hold, victims) = has_no_node_coming.then(|| self.victims(job, now))??;
+            Some(Hold { is_imminent: victims.is_empty(), ..hold })
+        };
         self.room_soon(job, now).or_else(possible)
     }
 
@@ -111,8 +93,7 @@ impl Planner {
         for victim in victims {
             self.change(victim, now, |job| job.halt(Reason::Preempted.because(&message)));
         }
-        self.holds.retain(|earlier| earlier.job != id);
-        self.holds.push(hold);
+        self.holds.add(hold);
         true
     }
 
@@ -130,15 +111,14 @@ impl Planner {
         now: Timestamp,
     ) -> Option<Hold> {
         let stays = |entry: &&Entry| {
-            !self.stopping.contains(&entry.job.id)
+            entry.stopped_by().is_none_or(|time| self.alarm.has_come(time, now))
                 && victims.iter().all(|victim| victim.number != entry.number)
         };
         let staying = self.entries_on(node).filter(stays).filter_map(Entry::live_attempt);
-        let ahead = self.holds.iter().filter(|hold| {
-            hold.node == node.name
-                && hold.job != job.id
-                && (!pool.preempt || hold.priority >= job.priority)
-        });
+        let ahead = self
+            .holds
+            .on(&node.name)
+            .filter(|hold| hold.job != job.id && (!pool.preempt || hold.priority >= job.priority));
         let claims: Vec<_> = (staying.map(|attempt| (&attempt.pool, attempt.resources)))
             .chain(ahead.map(|hold| (&hold.pool, hold.takes)))
             .collect();

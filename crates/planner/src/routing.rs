@@ -242,6 +242,21 @@ fn named<'a, K, V>(
     })
 }
 
+/// The pools that a job may go to while its own cannot get nodes, in order.
+pub(crate) fn fallbacks<'a>(config: &'a Config, job: &Job) -> Vec<&'a PoolName> {
+    let may_move = |kind: &&Kind| kind.fallback && job.route.reason != RouteReason::Pool;
+    let pools = config.kinds.get(&job.kind).filter(may_move).into_iter().flat_map(|it| &it.pools);
+    pools.filter(|&name| *name != job.pool && suits(config, job, name)).collect()
+}
+
+/// Whether a job that was routed elsewhere could run in a pool.
+pub(crate) fn suits(config: &Config, job: &Job, name: &PoolName) -> bool {
+    config.pools.get(name).is_some_and(|pool| {
+        misfit(job.needs, name, pool).is_none()
+            && (job.image.is_some() || !pool.executor.uses_images())
+    })
+}
+
 /// Why an empty node of `pool` could not take the job, with both numbers.
 pub(crate) fn misfit(needs: Needs, name: &PoolName, pool: &Pool) -> Option<Invalid> {
     let (node, usable) = (pool.node, pool.usable());

@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use stoker_common::{Cause, JobId, PoolName, Project, Reason};
+use stoker_common::{Cause, JobId, PoolName, Project, Reason, Timestamp};
 
-use crate::Planner;
 use crate::queue::Class;
+use crate::{Entry, Planner};
 
 /// A project's part in a pool. The smaller goes first.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -55,8 +55,14 @@ impl Tally {
         self.note_turn(class);
     }
 
-    pub(crate) fn share(&self, of: &(PoolName, Project)) -> Share {
-        self.shares.get(of).copied().unwrap_or_default()
+    /// Over pools that draw on the same GPUs.
+    pub(crate) fn share(&self, pools: &[PoolName], project: &Project) -> Share {
+        let shares =
+            pools.iter().filter_map(|pool| self.shares.get(&(pool.clone(), project.clone())));
+        shares.fold(Share::default(), |sum, it| Share {
+            held: sum.held + it.held,
+            turn: sum.turn.max(it.turn),
+        })
     }
 
     fn share_mut(&mut self, class: &Class) -> &mut Share {
@@ -65,6 +71,23 @@ impl Tally {
 }
 
 impl Planner {
+    /// As [`limit`](Self::limit). A job that has waited long for its project's quota also has that
+    /// kept for it, as it would room on a node, or smaller jobs could pass it for ever.
+    pub(crate) fn hold_back(
+        &self,
+        entry: &Entry,
+        class: &Class,
+        tally: &mut Tally,
+        now: Timestamp,
+    ) -> Option<Cause> {
+        let (cause, pool) = (self.limit(tally, class)?, self.config.pools.get(&class.pool));
+        let is_large = cause.reason == Reason::GpuQuota && class.needs.gpus > 1;
+        if is_large && pool.is_some_and(|pool| entry.has_waited(pool.hold_after, now)) {
+            *tally.gpus.entry(class.project.clone()).or_default() += class.needs.gpus;
+        }
+        Some(cause)
+    }
+
     /// The limit of its project or sweep that keeps one more job of the class from starting.
     pub(crate) fn limit(&self, tally: &Tally, class: &Class) -> Option<Cause> {
         let project = &class.project;
@@ -75,8 +98,8 @@ impl Planner {
         let (held, needs) = (tally.gpus.get(project).copied().unwrap_or(0), class.needs.gpus);
         if let Some(quota) = quota.filter(|&quota| needs > 0 && held + needs > quota) {
             return Some(Reason::GpuQuota.because(format!(
-                "project {project} has {held} GPU of its `max_gpus` of {quota} in use or on the \
-                 way, and the job needs {needs}"
+                "project {project} is at its `max_gpus` of {quota}, with what it runs and what is \
+                 ahead; the job needs {needs}"
             )));
         }
         let (sweep, most) = class.sweep?;

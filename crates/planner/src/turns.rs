@@ -8,19 +8,32 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use stoker_common::config::Config;
-use stoker_common::{PoolName, Project};
+use stoker_common::{PoolName, Project, Resources};
 
 use crate::queue::{Class, Queue, Rank};
 use crate::tally::Tally;
+use crate::{Node, Planner};
 
 /// The next job of each class that is still being considered.
 pub(crate) struct Turns {
-    heads: BTreeMap<(PoolName, Project), BTreeMap<Rank, Class>>,
+    /// For each pool that shares GPUs with others, all of them. They take turns as one.
+    arenas: BTreeMap<PoolName, Vec<PoolName>>,
+    heads: BTreeMap<(Vec<PoolName>, Project), BTreeMap<Rank, Class>>,
 }
 
 impl Turns {
-    pub(crate) fn of(queue: &Queue) -> Self {
-        let mut turns = Self { heads: BTreeMap::new() };
+    pub(crate) fn of(planner: &Planner, queue: &Queue) -> Self {
+        let mut turns = Self { arenas: BTreeMap::new(), heads: BTreeMap::new() };
+        let is_shared =
+            |it: &&Node| it.pools.len() > 1 && it.allocatable.gpus != Resources::UNLIMITED.gpus;
+        for node in planner.fleet.nodes().filter(is_shared) {
+            for pool in node.pools.keys() {
+                turns
+                    .arenas
+                    .entry(pool.clone())
+                    .or_insert_with(|| node.pools.keys().cloned().collect());
+            }
+        }
         queue.heads().for_each(|(rank, class)| turns.push(rank, class.clone()));
         turns
     }
@@ -28,19 +41,17 @@ impl Turns {
     /// Takes the next job. Its class is not heard from again unless it is put back.
     pub(crate) fn next(&mut self, config: &Config, tally: &Tally) -> Option<(Rank, Class)> {
         let mut winners = BTreeMap::new();
-        for (holder, heads) in &self.heads {
-            let Some(&rank) = heads.keys().next() else { continue };
-            let preempts = config.pools.get(&holder.0).is_some_and(|pool| pool.preempt);
+        for (holder @ (arena, project), heads) in &self.heads {
+            let Some((&rank, class)) = heads.first_key_value() else { continue };
+            let preempts = config.pools.get(&class.pool).is_some_and(|pool| pool.preempt);
             let urgency = if preempts { rank.priority } else { Reverse(0) };
-            let claim = ((urgency, tally.share(holder), rank), holder);
-            let best = winners.entry(&holder.0).or_insert(claim);
+            let claim = ((urgency, tally.share(arena, project), rank), holder);
+            let best = winners.entry(arena).or_insert(claim);
             *best = claim.min(*best);
         }
-        // Pools can share nodes and a project's quota, so their winners have an order too.
-        let (_, (_, project)) = winners.values().min()?;
-        let its_own = winners.values().filter(|(_, holder)| holder.1 == *project);
-        let holder = its_own.min_by_key(|((.., rank), _)| rank)?.1.clone();
-        self.heads.get_mut(&holder)?.pop_first()
+        // A project's quota spans pools, so their winners go by priority and age.
+        let (_, holder) = winners.into_values().min_by_key(|((.., rank), _)| *rank)?;
+        self.heads.get_mut(&holder.clone())?.pop_first()
     }
 
     /// Puts the class back, with the job that follows `rank`.
@@ -51,7 +62,8 @@ impl Turns {
     }
 
     fn push(&mut self, rank: Rank, class: Class) {
-        let holder = (class.pool.clone(), class.project.clone());
+        let arena = self.arenas.get(&class.pool).cloned().unwrap_or(vec![class.pool.clone()]);
+        let holder = (arena, class.project.clone());
         self.heads.entry(holder).or_default().insert(rank, class);
     }
 }

@@ -1,6 +1,8 @@
-//! Unpacks a tar that someone else has made, and writes nothing outside the folder that it is given.
+//! Adds files to a tar, and unpacks one that someone else has made without writing outside the
+//! folder that it is given.
 
-use std::io::{self, BufRead, Read};
+use std::fs::File;
+use std::io::{self, BufRead, Read, Seek, Write};
 use std::path::{Component, Path, PathBuf};
 
 use stoker_common::printable;
@@ -13,6 +15,21 @@ pub enum Links {
     Allowed,
     /// An archive with any is refused.
     Refused,
+}
+
+/// Adds a file as `name`. One that grows meanwhile, as a log does, is cut at the size that it had.
+pub fn append(
+    tar: &mut tar::Builder<impl Write>,
+    source: &Path,
+    name: &Path,
+    mode: tar::HeaderMode,
+) -> io::Result<()> {
+    let (mut file, mut header) = (File::open(source)?, tar::Header::new_gnu());
+    let metadata = file.metadata()?;
+    header.set_metadata_in_mode(&metadata, mode);
+    tar.append_data(&mut header, name, (&file).take(metadata.len()))?;
+    let is_whole = file.stream_position()? == metadata.len();
+    if is_whole { Ok(()) } else { Err(io::Error::other("it shrank while it was read")) }
 }
 
 /// Unpacks a tar, plain or gzipped, as it is read. `unpacked` is told each file's path and size.
@@ -31,7 +48,8 @@ pub fn unpack(
     archive.set_preserve_mtime(false);
     archive.set_mask(0o022);
     for entry in archive.entries()? {
-        let mut entry = entry?;
+        // The reader's own words would quote the archive, and end up in the job's record.
+        let mut entry = entry.map_err(|_| io::Error::other("it is not a whole tar"))?;
         let (path, size) = (entry.path()?.into_owned(), entry.size());
         let refuse = |why: &dyn std::fmt::Display| {
             io::Error::other(format!("`{}` {why}", printable(&path.to_string_lossy(), 200)))

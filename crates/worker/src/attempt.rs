@@ -21,6 +21,13 @@ use crate::{diagnosis, lease, lock, output, outputs, stall, workdir};
 /// How long output is waited for if something outside the job has got hold of its pipe.
 const OUTPUT_PATIENCE: Duration = Duration::from_secs(5);
 
+pub(crate) struct Ending {
+    pub(crate) report: Report,
+    pub(crate) history: Arc<Courier>,
+    /// The job names outputs, and each of them has been found and stored.
+    pub(crate) has_saved_all: bool,
+}
+
 pub(crate) struct Attempt<'a> {
     supervisor: &'a mut Supervisor,
     settings: &'a Settings,
@@ -55,7 +62,7 @@ impl<'a> Attempt<'a> {
     }
 
     /// Returns when none of the job's processes is left, and its outputs are stored.
-    pub(crate) fn run(mut self) -> (Report, Arc<Courier>) {
+    pub(crate) fn run(mut self) -> Ending {
         let (client, latest) = (self.supervisor.client.clone(), self.latest.clone());
         let lease = self.assignment.terms.lease.to_std();
         self.supervisor.spawn(move |events| lease::keep(&client, lease, &latest, events));
@@ -63,17 +70,13 @@ impl<'a> Attempt<'a> {
         let (client, regular) = (self.supervisor.client.clone(), courier.clone());
         self.supervisor.spawn(move |_| regular.send_regularly(&client));
 
-        let mut report = match self.fetch_workdir() {
-            Ok(()) => {
-                let mut report = self.run_commands();
-                self.save_outputs(&mut report);
-                report
-            }
-            Err(cause) => cause.into(),
-        };
+        let fetched = self.fetch_workdir();
+        let has_begun = fetched.is_ok();
+        let mut report = fetched.map_or_else(Report::from, |()| self.run_commands());
+        let has_saved_all = has_begun && self.save_outputs(&mut report);
         let last = self.latest.renewal();
         (report.progress, report.timing) = (last.progress, last.timing);
-        (report, courier)
+        Ending { report, history: courier, has_saved_all }
     }
 
     fn fetch_workdir(&mut self) -> Result<(), Cause> {
@@ -106,8 +109,7 @@ impl<'a> Attempt<'a> {
 
         let assignment = self.assignment;
         if let Some(setup) = &assignment.setup {
-            // A script of several lines stops at its first failure, as it would in CI.
-            let mut report = self.execute(setup, "-ec", None);
+            let mut report = self.execute(setup, Stage::Setup);
             match report.cause.reason {
                 Reason::Completed => {}
                 Reason::ExitCode | Reason::CommandNotFound => {
@@ -119,17 +121,16 @@ impl<'a> Attempt<'a> {
             }
         }
         self.latest.enter(Stage::Command);
-        self.execute(&assignment.command, "-c", Some(Reader::new(&assignment.judged)))
+        self.execute(&assignment.command, Stage::Command)
     }
 
     /// Runs one command, and returns when none of its processes is left.
-    fn execute(&mut self, command: &Command, shell_flags: &str, reader: Option<Reader>) -> Report {
+    fn execute(&mut self, command: &Command, stage: Stage) -> Report {
         if let Some(cause) = self.interruption() {
             return cause.into();
         }
         let kills_before = processes::memory_kills();
-        let started =
-            processes::spawn(command, shell_flags, self.assignment, self.folder.as_deref());
+        let started = processes::spawn(command, stage, self.assignment, self.folder.as_deref());
         let (first, pipe) = match started {
             Ok(started) => started,
             Err(error) => return self.could_not_start(command, &error),
@@ -139,6 +140,7 @@ impl<'a> Attempt<'a> {
         }
         let (spool, latest) = (self.supervisor.spool.clone(), self.latest.clone());
         let mask = Mask::new(self.assignment.secrets.values());
+        let reader = (stage == Stage::Command).then(|| Reader::new(&self.assignment.judged));
         self.supervisor.heard.output_closed = false;
         spool.set_bounded(true);
         self.supervisor.spawn(move |events| {
@@ -176,6 +178,7 @@ impl<'a> Attempt<'a> {
         if matches!(report.cause.reason, Reason::ExitCode | Reason::Stalled) {
             let evidence = diagnosis::Evidence {
                 tail: &tail,
+                mask: Mask::new(self.assignment.secrets.values()),
                 gpu_fault: self.gpus.as_ref().and_then(|gpus| lock(gpus).confirm_fault()),
                 has_memory_kill: kills_before.is_some() && processes::memory_kills() > kills_before,
             };
@@ -239,10 +242,11 @@ impl<'a> Attempt<'a> {
         Report { exit_code, ..cause.into() }
     }
 
-    fn save_outputs(&mut self, report: &mut Report) {
+    /// Returns whether there are some, and none is missing.
+    fn save_outputs(&mut self, report: &mut Report) -> bool {
         let has_completed = report.cause.reason == Reason::Completed;
         if self.assignment.outputs.is_empty() || report.cause.reason == Reason::LeaseExpired {
-            return;
+            return false;
         }
         self.latest.enter(Stage::Saving);
         // The job that it gives way to is waiting, and it will have another chance.
@@ -251,21 +255,19 @@ impl<'a> Attempt<'a> {
             && self.supervisor.heard.told_to_stop
             && renew().is_ok_and(|it| it.resumes)
         {
-            return;
+            return false;
         }
         let folder = self.folder.as_deref().unwrap_or(Path::new("."));
-        match outputs::save(self.supervisor, self.assignment, folder) {
-            Ok(outputs) => report.outputs = outputs,
-            Err(why) => {
-                let failure = format!("its outputs could not be stored: {why}");
-                report.cause = match has_completed {
-                    true => Reason::OutputsFailed
-                        .because(format!("the command succeeded, but {failure}")),
-                    false => {
-                        report.cause.reason.because(format!("{}; {failure}", report.cause.message))
-                    }
-                };
-            }
-        }
+        let saved = outputs::save(self.supervisor, self.assignment, folder);
+        report.outputs = saved.outputs;
+        let Some(why) = saved.failure else { return !saved.has_gaps };
+        let which = if saved.outputs.is_some() { "some of its outputs" } else { "its outputs" };
+        let Cause { reason, message } = &report.cause;
+        report.cause = match has_completed {
+            true => Reason::OutputsFailed
+                .because(format!("the command succeeded, but {which} could not be stored: {why}")),
+            false => reason.because(format!("{message}; {which} could not be stored: {why}")),
+        };
+        false
     }
 }

@@ -4,6 +4,7 @@ use signal_hook::consts::SIGKILL;
 use stoker_common::protocol::Report;
 use stoker_common::{Cause, Reason, printable};
 
+use crate::mask::Mask;
 use crate::processes::Exit;
 use crate::progress::plain;
 
@@ -30,6 +31,8 @@ const SIGNATURES: [Signature; 6] = [
         "ran out of GPU memory",
         &[
             &["cuda out of memory"],
+            &["torch.outofmemoryerror"],
+            &["torch.cuda.outofmemoryerror"],
             &["cuda error: out of memory"],
             &["cuda_error_out_of_memory"],
             &["cudaerrormemoryallocation"],
@@ -86,13 +89,19 @@ const SIGNATURES: [Signature; 6] = [
 /// Exceptions that only say that another process has failed.
 const WRAPPERS: [&str; 4] =
     ["childfailederror", "calledprocesserror", "processexitedexception", "exited unexpectedly"];
-/// What Python prints between an exception and the one that it led to.
-const LINKS: [&str; 2] =
-    ["the above exception was the direct cause", "during handling of the above"];
+/// What Python prints before an exception that only follows from the one above, or that comes as it
+/// shuts down.
+const LINKS: [&str; 3] = [
+    "the above exception was the direct cause",
+    "during handling of the above",
+    "exception ignored in",
+];
 
 pub(crate) struct Evidence<'a> {
     /// The end of the output, with secrets masked.
     pub(crate) tail: &'a [u8],
+    /// For a secret that colours had hidden from the first masking.
+    pub(crate) mask: Mask,
     pub(crate) gpu_fault: Option<String>,
     /// The kernel has killed something in the job's control group for want of memory.
     pub(crate) has_memory_kill: bool,
@@ -112,7 +121,7 @@ pub(crate) fn plainly(exit: Exit) -> Cause {
 }
 
 /// Gives a bad exit or a stall its proper name, and the lines that show it.
-pub(crate) fn refine(report: &mut Report, evidence: Evidence) {
+pub(crate) fn refine(report: &mut Report, mut evidence: Evidence) {
     let lines = last_lines(evidence.tail);
     let (has_exited, plain) = (report.cause.reason == Reason::ExitCode, &report.cause.message);
     let found = find_cause(&lines).filter(|_| has_exited);
@@ -128,7 +137,10 @@ pub(crate) fn refine(report: &mut Report, evidence: Evidence) {
     }
     let end = found.map_or(lines.len(), |(index, _)| lines.len().min(index + 1 + LINES_AFTER));
     let shown = &lines[end.saturating_sub(Report::MAX_LINES)..end];
-    report.last_lines = shown.iter().map(|line| printable(line, Report::MAX_LINE)).collect();
+    let masked =
+        [evidence.mask.feed(shown.join("\n").as_bytes()).into_owned(), evidence.mask.finish()];
+    let masked = String::from_utf8_lossy(&masked.concat()).into_owned();
+    report.last_lines = masked.lines().map(|line| printable(line, Report::MAX_LINE)).collect();
 }
 
 /// As a terminal would be left showing them, oldest first.
@@ -173,7 +185,11 @@ mod tests {
 
     fn diagnose(output: impl AsRef<[u8]>, code: i32, has_memory_kill: bool) -> Report {
         let mut report = Report { exit_code: Some(code), ..plainly(Exit::Code(code)).into() };
-        refine(&mut report, Evidence { tail: output.as_ref(), gpu_fault: None, has_memory_kill });
+        let mask = Mask::new(["hunter2".to_owned()].iter());
+        refine(
+            &mut report,
+            Evidence { tail: output.as_ref(), mask, gpu_fault: None, has_memory_kill },
+        );
         report
     }
 
@@ -227,14 +243,18 @@ mod tests {
         ] {
             assert_eq!(reason(&output), Reason::ExitCode, "{output}");
         }
+        let noise = "Exception ignored in: <function tqdm.__del__>\nAttributeError: close\n";
+        assert_eq!(reason(format!("{CUDA}{noise}")), Reason::CudaOutOfMemory);
         let launcher = "torch.distributed.elastic.multiprocessing.errors.ChildFailedError:";
         assert_eq!(reason(format!("[rank0]: {CUDA}{launcher}\n")), Reason::CudaOutOfMemory);
     }
 
     #[test]
     fn the_last_lines_are_few_plain_and_as_a_terminal_would_show_them() {
-        let output =
-            format!("{}\r1%\r\x1b[1m2%\x1b[0m\r\n\n::progress {{}}\nend", "early\n".repeat(50));
-        assert_eq!(diagnose(output, 1, false).last_lines[7..], ["early", "2%", "end"]);
+        let output = format!(
+            "{}\r1%\r\x1b[1m2%\x1b[0m\r\n\n::progress {{}}\nhun\x1b[1mter2",
+            "early\n".repeat(50)
+        );
+        assert_eq!(diagnose(output, 1, false).last_lines[7..], ["early", "2%", "[MASKED]"]);
     }
 }

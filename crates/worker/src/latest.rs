@@ -11,6 +11,7 @@ use crate::lock;
 
 /// How much of the end of the output is kept, to name a failure by.
 const TAIL: usize = 64 * 1024;
+const ERASE_LINE: &[u8] = b"\x1b[2K";
 
 pub(crate) struct Latest {
     state: Mutex<State>,
@@ -28,8 +29,11 @@ struct State {
     metrics: Curves,
     gpu: Curves,
     tail: Vec<u8>,
-    /// Counts the times that the job has written, and that its output has been taken in.
+    /// Counts the times that the job has written.
     writes: u64,
+    is_storing: bool,
+    /// Its step or a metric has changed since its last write was counted.
+    has_moved: bool,
 }
 
 impl State {
@@ -56,6 +60,8 @@ impl Latest {
             gpu: Curves::default(),
             tail: Vec::new(),
             writes: 0,
+            is_storing: false,
+            has_moved: false,
         };
         Self { state: Mutex::new(state), changed: Condvar::new() }
     }
@@ -82,6 +88,8 @@ impl Latest {
         self.change(|state| {
             let (step, time, metrics) =
                 (report.step, state.began.elapsed(), report.metrics.clone());
+            let is_known = |(name, value)| state.progress.metrics.get(name) == Some(value);
+            state.has_moved |= step != state.progress.step || !metrics.iter().all(is_known);
             state.progress.total = report.total;
             let is_whole = state.progress.absorb(report);
             for (name, value) in metrics {
@@ -111,7 +119,7 @@ impl Latest {
     }
 
     /// Runs `store`, which takes in what the job has written. A job that is kept waiting meanwhile
-    /// is not silent.
+    /// is not silent. One whose bar rich redraws from a thread, with nothing new in it, is.
     pub(crate) fn writing(&self, bytes: &[u8], store: impl FnOnce()) {
         let mut state = lock(&self.state);
         if state.tail.len() > 2 * TAIL {
@@ -119,16 +127,18 @@ impl Latest {
             state.tail.drain(..excess);
         }
         state.tail.extend_from_slice(bytes);
-        state.writes += 1;
+        let has_moved = std::mem::take(&mut state.has_moved);
+        state.writes += u64::from(has_moved || memchr::memmem::find(bytes, ERASE_LINE).is_none());
+        state.is_storing = true;
         drop(state);
         store();
-        lock(&self.state).writes += 1;
+        lock(&self.state).is_storing = false;
     }
 
     /// Whether the job has written since the call that left `mark`.
     pub(crate) fn has_written(&self, mark: &mut u64) -> bool {
-        let writes = lock(&self.state).writes;
-        std::mem::replace(mark, writes) != writes || writes % 2 == 1
+        let state = lock(&self.state);
+        std::mem::replace(mark, state.writes) != state.writes || state.is_storing
     }
 
     pub(crate) fn take_tail(&self) -> Vec<u8> {

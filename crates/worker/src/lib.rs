@@ -32,7 +32,7 @@ use std::path::Path;
 use std::process::ExitCode;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use archive::{Links, unpack};
+pub use archive::{Links, append, unpack};
 
 const USAGE: &str = "\
 stoker-worker supervises one attempt of a Stoker job. The dispatcher starts it.
@@ -42,28 +42,25 @@ stoker-worker supervises one attempt of a Stoker job. The dispatcher starts it.
   stoker-worker --version";
 
 /// Runs the worker's command line. It exits with 0 once the dispatcher needs nothing more from it,
-/// whatever the job's own result.
+/// whatever the job's own result, unless it is in a pod that is being stopped.
 pub fn main(arguments: impl Iterator<Item = OsString>) -> ExitCode {
     let arguments: Vec<_> = arguments.collect();
     let outcome = match arguments.as_slice() {
         [verb] if verb == "run" => settings::Settings::from_env().and_then(supervisor::run),
-        [verb, path] if verb == "install" => install(Path::new(path)),
+        [verb, path] if verb == "install" => install(Path::new(path)).map(|()| ExitCode::SUCCESS),
         [flag] if flag == "--version" => {
             println!("stoker-worker {}", env!("CARGO_PKG_VERSION"));
-            Ok(())
+            Ok(ExitCode::SUCCESS)
         }
         _ => {
             eprintln!("{USAGE}");
             return ExitCode::from(2);
         }
     };
-    outcome.map_or_else(
-        |error| {
-            warn(error);
-            ExitCode::FAILURE
-        },
-        |()| ExitCode::SUCCESS,
-    )
+    outcome.unwrap_or_else(|error| {
+        warn(error);
+        ExitCode::FAILURE
+    })
 }
 
 /// Makes `ring` the process's TLS provider. rustls panics on first use if it has none.

@@ -1,6 +1,7 @@
 //! Hides secrets in a stream, however it is cut into reads.
 
 use std::borrow::Cow;
+use std::collections::BTreeSet;
 
 use memchr::memmem::Finder;
 
@@ -17,13 +18,10 @@ pub(crate) struct Mask {
 }
 
 impl Mask {
-    /// Each line of a secret is hidden too, because a logger puts its own text between them.
     pub(crate) fn new<'a>(secrets: impl Iterator<Item = &'a String>) -> Self {
-        let forms = secrets.flat_map(|secret| {
-            let lines = secret.lines().map(str::trim).filter(|line| line.len() >= SHORTEST_LINE);
-            lines.filter(move |line| line != secret).chain([secret.as_str()])
-        });
-        let secrets = forms.filter(|it| !it.is_empty()).map(|it| Finder::new(it).into_owned());
+        let forms: BTreeSet<_> = secrets.flat_map(|secret| forms(secret)).collect();
+        let secrets =
+            forms.iter().filter(|it| !it.is_empty()).map(|it| Finder::new(it).into_owned());
         Self { secrets: secrets.collect(), pending: Vec::new(), hidden: 0 }
     }
 
@@ -44,7 +42,7 @@ impl Mask {
     }
 
     /// The rest, at the end of the stream.
-    pub(crate) fn finish(mut self) -> Vec<u8> {
+    pub(crate) fn finish(&mut self) -> Vec<u8> {
         self.release(self.pending.len())
     }
 
@@ -73,6 +71,26 @@ impl Mask {
     }
 }
 
+/// A secret as it is, as JSON, Python and a URL spell it, and line by line, because a logger puts its
+/// own text between lines.
+fn forms(secret: &str) -> Vec<String> {
+    let json = serde_json::Value::from(secret).to_string();
+    let python = secret.replace('\\', "\\\\").replace('\n', "\\n");
+    let in_url = |byte: u8| match byte.is_ascii_alphanumeric() || b"-._~".contains(&byte) {
+        true => char::from(byte).to_string(),
+        false => format!("%{byte:02X}"),
+    };
+    let whole = [
+        secret.to_owned(),
+        json[1..json.len() - 1].to_owned(),
+        python.replace('\'', "\\'"),
+        python,
+        secret.bytes().map(in_url).collect(),
+    ];
+    let lines = secret.lines().map(str::trim).filter(|line| line.len() >= SHORTEST_LINE);
+    lines.map(str::to_owned).chain(whole).collect()
+}
+
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
@@ -96,6 +114,12 @@ mod tests {
             let shown = masked(&secrets, text, read_size);
             assert_eq!(shown, "a [MASKED] b hunt [MASKED] { log: [MASKED] hunter");
         }
+    }
+
+    #[test]
+    fn a_secret_is_hidden_as_json_python_and_a_url_spell_it() {
+        let text = r#"a\"b'c\\d a"b\'c\\d a%22b%27c%5Cd"#;
+        assert_eq!(masked(&[r#"a"b'c\d"#.to_owned()], text, 3), "[MASKED] [MASKED] [MASKED]");
     }
 
     #[test]

@@ -1,18 +1,22 @@
 //! Finds the files that a job's `outputs` name, and streams them to the dispatcher as one tar.
 
 use std::collections::BTreeMap;
+use std::ffi::OsStr;
 use std::fs::File;
-use std::io::{self, BufWriter, PipeWriter, Read, Seek};
+use std::io::{self, BufWriter, PipeReader, PipeWriter, Read};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use glob::{MatchOptions, Pattern};
 use stoker_common::protocol::{Assignment, DOWNLOADS};
 use stoker_common::{Bytes, Outputs};
+use tar::HeaderMode;
 use walkdir::WalkDir;
 
+use crate::archive;
 use crate::client::{Backoff, Client, Failure};
 use crate::supervisor::{DELIVERY_PATIENCE, Event, Supervisor};
 
@@ -27,134 +31,188 @@ const AS_A_SHELL: MatchOptions = MatchOptions {
 /// Each file's size, by its path from the job's folder.
 type Files = BTreeMap<PathBuf, u64>;
 
-/// Gives what was stored, if anything matched, or why it could not be.
-pub(crate) fn save(
-    supervisor: &mut Supervisor,
-    assignment: &Assignment,
-    folder: &Path,
-) -> Result<Option<Outputs>, String> {
-    let mut files = Files::new();
-    for glob in &assignment.outputs {
-        let mut matches = find(folder, glob).take(MAX_FILES + 1).peekable();
-        if matches.peek().is_none() {
-            supervisor.spool.note(format_args!("no file matches the output `{glob}`"));
-        }
-        files.extend(matches);
-    }
-    let outputs = Outputs { files: files.len() as u64, bytes: files.values().sum() };
-    if files.len() > MAX_FILES {
-        return Err(format!("they are more than {MAX_FILES} files; put them in an archive"));
-    } else if Bytes(outputs.bytes) > assignment.max_outputs {
-        let most = assignment.max_outputs;
-        return Err(format!("they are {outputs}, and `storage.max_outputs` is {most}"));
-    } else if files.is_empty() {
-        return Ok(None);
-    }
-    supervisor.spool.note(format_args!("storing outputs: {outputs}"));
-    let limit = assignment.terms.saving;
-    persist(supervisor, Arc::new((folder.to_owned(), files)), limit).map(|()| Some(outputs))
+/// What came of storing a job's outputs.
+#[derive(Default)]
+pub(crate) struct Saved {
+    pub(crate) outputs: Option<Outputs>,
+    /// Why some or all of them could not be stored.
+    pub(crate) failure: Option<String>,
+    /// A glob has matched nothing, or a linked folder has been left out.
+    pub(crate) has_gaps: bool,
 }
 
-/// Tries for `limit`. Time in which the dispatcher is away does not count, unless the worker has
-/// been told to stop: giving up would mean training again.
+/// A glob that cannot be stored does not cost the others.
+pub(crate) fn save(supervisor: &mut Supervisor, assignment: &Assignment, folder: &Path) -> Saved {
+    let (mut files, mut saved) = (Files::new(), Saved::default());
+    let total = |files: &Files| Outputs { files: files.len() as u64, bytes: files.values().sum() };
+    for glob in &assignment.outputs {
+        let mut found = find(folder, glob);
+        let unmatched =
+            found.files.is_empty().then(|| format!("no file matches the output `{glob}`"));
+        let linked = found.linked.map(|it| {
+            format!("{} is a link to a folder; list it in `outputs` to have it", it.display())
+        });
+        for note in unmatched.into_iter().chain(linked) {
+            supervisor.spool.note(note);
+            saved.has_gaps = true;
+        }
+        let (own, most) = (total(&found.files), assignment.max_outputs);
+        found.files.extend(files.clone());
+        let failure = if found.files.len() > MAX_FILES {
+            Some(format!("`{glob}` makes more than {MAX_FILES} files; put them in an archive"))
+        } else if Bytes(total(&found.files).bytes) > most {
+            Some(format!("`{glob}` is {own}, and `storage.max_outputs` is {most}"))
+        } else {
+            files = found.files;
+            found.unreadable
+        };
+        saved.failure = saved.failure.or(failure);
+    }
+    if !files.is_empty() {
+        let outputs = total(&files);
+        supervisor.spool.note(format_args!("storing outputs: {outputs}"));
+        let load = Load { folder: folder.to_owned(), files, furthest: AtomicU64::new(0) };
+        match persist(supervisor, &Arc::new(load), assignment.terms.saving) {
+            Ok(()) => saved.outputs = Some(outputs),
+            Err(failure) => saved.failure = Some(failure),
+        }
+    }
+    saved
+}
+
+struct Load {
+    folder: PathBuf,
+    files: Files,
+    /// The most bytes that any one try has sent.
+    furthest: AtomicU64,
+}
+
+/// Giving up would mean training again. So until the worker is told to stop, `limit` starts anew
+/// whenever it has seen the upload get further, or ends with the dispatcher away.
 fn persist(
     supervisor: &mut Supervisor,
-    load: Arc<(PathBuf, Files)>,
+    load: &Arc<Load>,
     limit: stoker_common::Duration,
 ) -> Result<(), String> {
-    let (began, mut backoff) = (Instant::now(), Backoff::default());
-    let (mut deadline, mut pause) = (began + limit.to_std(), Duration::ZERO);
-    let mut last_failure = String::new();
-    loop {
+    let send = |supervisor: &Supervisor, pause| {
         let (client, load) = (supervisor.client.clone(), load.clone());
         supervisor.spawn(move |events| {
             std::thread::sleep(pause);
-            let _ = events.send(Event::Saved(upload(&client, load, limit.to_std())));
+            let _ = events.send(Event::Saved(upload(&client, load)));
         });
-        let failure = loop {
-            match supervisor.next(deadline) {
-                _ if supervisor.heard.unwanted => return Err(Failure::Gone.to_string()),
-                Some(Event::Saved(Ok(()))) => return Ok(()),
-                Some(Event::Saved(Err(failure))) => break failure,
-                Some(_) => {}
-                None => {
+    };
+    let (began, mut backoff, mut furthest) = (Instant::now(), Backoff::default(), 0);
+    let (mut deadline, mut last_failure) = (began + limit.to_std(), String::new());
+    let may_go_on = |it: &Supervisor| !it.heard.told_to_stop && began.elapsed() < DELIVERY_PATIENCE;
+    send(supervisor, Duration::ZERO);
+    loop {
+        let is_renewed = match supervisor.next(deadline) {
+            _ if supervisor.heard.unwanted => return Err(Failure::Gone.to_string()),
+            Some(Event::Saved(Ok(()))) => return Ok(()),
+            Some(Event::Saved(Err(failure @ (Failure::Unreadable(_) | Failure::Gone)))) => {
+                return Err(failure.to_string());
+            }
+            Some(Event::Saved(Err(failure))) => {
+                last_failure = format!(": {failure}");
+                send(supervisor, backoff.after(&failure));
+                may_go_on(supervisor) && !supervisor.client.is_there()
+            }
+            Some(_) => false,
+            None => {
+                let before = std::mem::replace(&mut furthest, load.furthest.load(Relaxed));
+                if !may_go_on(supervisor) || (furthest == before && supervisor.client.is_there()) {
                     return Err(format!(
-                        "that took more than `attempts.output_timeout` ({limit}){last_failure}"
+                        "`attempts.output_timeout` ({limit}) has passed{last_failure}"
                     ));
                 }
+                true
             }
         };
-        if let Failure::Unreadable(_) | Failure::Gone = failure {
-            return Err(failure.to_string());
-        }
-        (last_failure, pause) = (format!(": {failure}"), backoff.after(&failure));
-        let is_away = !supervisor.client.is_there();
-        if is_away && !supervisor.heard.told_to_stop && began.elapsed() < DELIVERY_PATIENCE {
-            deadline = Instant::now() + pause + limit.to_std();
+        if is_renewed {
+            deadline = Instant::now() + limit.to_std();
         }
     }
 }
 
-/// The files that match, and those in folders that do. A link to a file counts as that file.
-fn find(folder: &Path, glob: &str) -> impl Iterator<Item = (PathBuf, u64)> {
+#[derive(Default)]
+struct Found {
+    files: Files,
+    /// A link to a folder that was not followed.
+    linked: Option<PathBuf>,
+    unreadable: Option<String>,
+}
+
+/// The files that match, and those in folders that do. A link to a file counts as that file. A link
+/// to a folder is followed where the glob has a part for it, as in a shell.
+fn find(folder: &Path, glob: &str) -> Found {
     let parts: Vec<_> = glob.split('/').filter(|part| !matches!(*part, "" | ".")).collect();
     let pattern = Pattern::new(&parts.join("/")).unwrap_or_default();
     // Only the part of the tree that could match is walked.
     let fixed = parts.iter().take_while(|part| !part.contains(['*', '?', '[']));
     let start = folder.join(fixed.collect::<PathBuf>());
     let depth = parts.iter().position(|part| *part == "**").unwrap_or(parts.len());
-    let leading: Vec<_> =
-        parts[..depth].iter().filter_map(|part| Pattern::new(part).ok()).collect();
-    let relative = move |path: &Path| path.strip_prefix(folder).unwrap_or(path).to_owned();
-    let could_match = move |entry: &walkdir::DirEntry| {
-        let path = relative(entry.path());
-        let mut pairs = leading.iter().zip(&path);
-        (entry.depth() == 0 || entry.file_name() != DOWNLOADS)
-            && pairs.all(|(part, name)| part.matches_with(&name.to_string_lossy(), AS_A_SHELL))
-    };
-    let entries = WalkDir::new(start).same_file_system(true).into_iter().filter_entry(could_match);
-    entries.flatten().filter_map(move |entry| {
-        let path = relative(entry.path());
-        let is_wanted =
-            path.ancestors().any(|it| pattern.matches_with(&it.to_string_lossy(), AS_A_SHELL));
-        let metadata = is_wanted.then(|| entry.path().metadata())?.ok()?;
-        metadata.is_file().then_some((path, metadata.len()))
-    })
+    let leading: Vec<_> = parts[..depth].iter().filter_map(|it| Pattern::new(it).ok()).collect();
+    let walk = WalkDir::new(start).follow_links(true).same_file_system(depth < parts.len());
+    let (mut entries, mut found) = (walk.into_iter(), Found::default());
+    while let Some(entry) = entries.next().filter(|_| found.files.len() <= MAX_FILES) {
+        let Ok(entry) = entry else { continue };
+        let path = entry.path().strip_prefix(folder).unwrap_or(entry.path()).to_owned();
+        let matches =
+            |pattern: &Pattern, it: &OsStr| pattern.matches_with(&it.to_string_lossy(), AS_A_SHELL);
+        let is_wanted = path.ancestors().any(|it| matches(&pattern, it.as_os_str()));
+        if entry.file_type().is_dir() {
+            let is_stray_link = entry.path_is_symlink() && path.iter().count() > depth;
+            let is_beside = !leading.iter().zip(&path).all(|(part, name)| matches(part, name));
+            if is_stray_link || is_beside || (entry.depth() > 0 && entry.file_name() == DOWNLOADS) {
+                entries.skip_current_dir();
+            }
+            found.linked = found.linked.or((is_stray_link && is_wanted).then_some(path));
+        } else if is_wanted && entry.file_type().is_file() {
+            match File::open(entry.path()).and_then(|file| file.metadata()) {
+                Ok(metadata) => drop(found.files.insert(path, metadata.len())),
+                Err(error) => {
+                    found.unreadable = Some(format!("cannot read {}: {error}", path.display()))
+                }
+            }
+        }
+    }
+    found
 }
 
-fn upload(client: &Client, load: Arc<(PathBuf, Files)>, patience: Duration) -> Result<(), Failure> {
-    let (reader, writer) = io::pipe().map_err(|error| client.passing("outputs", error))?;
-    let packer = std::thread::spawn(move || pack(&load.0, &load.1, writer));
-    let mut tar = reader.chain(Verdict { packer: Some(packer), failure: None });
-    let sent = client.outputs(&mut tar, patience);
-    tar.into_inner().1.failure.map_or(sent, |failure| Err(Failure::Unreadable(failure)))
+fn upload(client: &Client, load: Arc<Load>) -> Result<(), Failure> {
+    let (pipe, writer) = io::pipe().map_err(|error| client.passing("outputs", error))?;
+    let packed = load.clone();
+    let packer = Some(std::thread::spawn(move || pack(&packed.folder, &packed.files, writer)));
+    let mut tar = Tar { pipe, packer, sent: 0, furthest: &load.furthest, failure: None };
+    let sent = client.outputs(&mut tar, DELIVERY_PATIENCE);
+    tar.failure.map_or(sent, |failure| Err(Failure::Unreadable(failure)))
 }
 
 fn pack(folder: &Path, files: &Files, pipe: PipeWriter) -> io::Result<()> {
     let mut tar = tar::Builder::new(BufWriter::with_capacity(256 * 1024, pipe));
-    for (path, &size) in files {
-        let mut add = || {
-            let (mut file, mut header) = (File::open(folder.join(path))?, tar::Header::new_gnu());
-            header.set_metadata(&file.metadata()?);
-            header.set_size(size);
-            tar.append_data(&mut header, path, (&file).take(size))?;
-            let is_whole = file.stream_position()? == size;
-            if is_whole { Ok(()) } else { Err(io::Error::other("it changed while it was read")) }
-        };
-        add().map_err(crate::context(path.display()))?;
+    for path in files.keys() {
+        archive::append(&mut tar, &folder.join(path), path, HeaderMode::Complete)
+            .map_err(crate::context(path.display()))?;
     }
     tar.into_inner()?.into_inner().map(drop).map_err(Into::into)
 }
 
-/// Ends the stream in an error if packing has failed, so that half a tar is not taken for a whole.
-struct Verdict {
+/// What the packer writes. It ends in an error if packing has failed, so that half a tar is not taken
+/// for a whole.
+struct Tar<'a> {
+    pipe: PipeReader,
     packer: Option<JoinHandle<io::Result<()>>>,
+    sent: u64,
+    furthest: &'a AtomicU64,
     failure: Option<String>,
 }
 
-impl Read for Verdict {
-    fn read(&mut self, _: &mut [u8]) -> io::Result<usize> {
-        let Some(packer) = self.packer.take() else { return Ok(0) };
+impl Read for Tar<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let count = self.pipe.read(buffer)?;
+        self.sent += count as u64;
+        self.furthest.fetch_max(self.sent, Relaxed);
+        let Some(packer) = self.packer.take_if(|_| count == 0) else { return Ok(count) };
         let packed = packer.join().unwrap_or_else(|_| Err(io::Error::other("packing failed")));
         self.failure = packed.as_ref().err().map(ToString::to_string);
         packed.map(|()| 0)
@@ -175,7 +233,11 @@ mod tests {
         }
         std::os::unix::fs::symlink("runs/1/c.pt", folder.path().join("best")).unwrap();
         std::os::unix::fs::symlink("..", folder.path().join("runs/loop")).unwrap();
+        std::os::unix::fs::symlink("runs/1", folder.path().join("last")).unwrap();
+        assert_eq!(find(folder.path(), ".").linked, Some("last".into()));
         for (glob, expected) in [
+            ("*/c.pt", "last/c.pt"),
+            ("last", "last/.d last/c.pt"),
             ("*.pt", "a.pt"),
             ("./**/*.pt", "a.pt runs/1/c.pt"),
             ("runs/", "runs/1/.d runs/1/c.pt"),
@@ -184,7 +246,7 @@ mod tests {
             (".", ".venv/e.pt a.pt b.txt best runs/1/.d runs/1/c.pt"),
             ("missing/*", ""),
         ] {
-            let files: Files = find(folder.path(), glob).collect();
+            let files = find(folder.path(), glob).files;
             let names: Vec<_> = files.keys().map(|path| path.to_str().unwrap()).collect();
             assert_eq!(names.join(" "), expected, "{glob}");
         }

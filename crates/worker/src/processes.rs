@@ -13,7 +13,7 @@ use std::{env, fs};
 
 use rustix::io::Errno;
 use rustix::process::{self, Pid, Signal, WaitOptions};
-use stoker_common::protocol::{Assignment, JOB_VARIABLES, setting};
+use stoker_common::protocol::{Assignment, JOB_VARIABLES, Stage, setting};
 use stoker_common::{AttemptId, Command};
 
 use crate::supervisor::Event;
@@ -35,17 +35,29 @@ impl Exit {
     }
 }
 
-/// Starts a command with both its outputs on one pipe, which keeps them in order. `shell_flags` come
-/// before a script.
+/// What makes Python and its libraries show their progress on a pipe. A job may set them otherwise.
+const DEFAULTS: [(&str, &str); 3] = [
+    // Or it would hold its output back until a buffer fills.
+    ("PYTHONUNBUFFERED", "1"),
+    // Or rich, and so Lightning, would draw nothing until the end,
+    ("TTY_COMPATIBLE", "1"),
+    // and would cut metrics' names short.
+    ("COLUMNS", "200"),
+];
+
+/// Starts a command with both its outputs on one pipe, which keeps them in order.
 pub(crate) fn spawn(
     what: &Command,
-    shell_flags: &str,
+    stage: Stage,
     assignment: &Assignment,
     folder: Option<&Path>,
 ) -> io::Result<(Pid, PipeReader)> {
     #[cfg(target_os = "linux")]
     process::set_child_subreaper(Some(process::getpid()))?;
     let (reader, writer) = io::pipe()?;
+    // A `setup` of several lines stops at its first failure, and its progress is not read.
+    let (shell_flags, defaults) =
+        if stage == Stage::Setup { ("-ec", &DEFAULTS[..1]) } else { ("-c", &DEFAULTS[..]) };
     let mut command = std::process::Command::new(program(what));
     match what {
         Command::Shell(script) => command.arg(shell_flags).arg(script),
@@ -59,8 +71,7 @@ pub(crate) fn spawn(
     {
         command.env_remove(name);
     }
-    // On a pipe, Python would otherwise hold its output back until a buffer fills.
-    command.env("PYTHONUNBUFFERED", "1").envs(&assignment.env).envs(&assignment.secrets);
+    command.envs(defaults.iter().copied()).envs(&assignment.env).envs(&assignment.secrets);
     let child = command
         .stdin(Stdio::null())
         .stdout(writer.try_clone()?)
@@ -105,9 +116,16 @@ pub(crate) fn signal_all(group: Pid, signal: Signal) {
     }
 }
 
-/// The processor time that the job's processes have used, in hundredths of a second.
-pub(crate) fn cpu_ticks() -> u64 {
-    descendants().map(|(_, stat)| stat.ticks).sum()
+/// The processor time that the job's processes have used, in hundredths of a second, and the bytes
+/// that they have written.
+pub(crate) fn work_done() -> [u64; 2] {
+    let written = |pid: Pid| {
+        let counters = fs::read_to_string(format!("/proc/{}/io", pid.as_raw_pid())).ok()?;
+        counters.lines().find_map(|line| line.strip_prefix("wchar: ")?.parse::<u64>().ok())
+    };
+    descendants().fold([0; 2], |[ticks, bytes], (pid, stat)| {
+        [ticks + stat.ticks, bytes + written(pid).unwrap_or(0)]
+    })
 }
 
 fn descendants() -> impl Iterator<Item = (Pid, Stat)> {

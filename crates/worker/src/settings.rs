@@ -63,6 +63,10 @@ impl Settings {
         Ok(Identity { id, inherited: false })
     }
 
+    pub(crate) fn is_in_a_pod(&self) -> bool {
+        self.result_file.is_some()
+    }
+
     /// Lets a later worker find the job if this one dies.
     pub(crate) fn save_first_process(&self, certificate: &str) {
         let _ = fs::write(self.dir.join("first-process"), certificate);

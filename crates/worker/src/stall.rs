@@ -20,6 +20,8 @@ const LEAST_INTERVAL: Duration = Duration::from_millis(50);
 const FIRST_INTERVAL: Duration = Duration::from_secs(1);
 /// A loop that only polls for something uses less of a core than this.
 const BUSY_CORES: f64 = 0.1;
+/// A quiet download writes more bytes a second than this.
+const BUSY_BYTES: f64 = 10_000.0;
 
 pub(crate) struct Watch {
     pub(crate) limits: Option<Stall>,
@@ -54,13 +56,11 @@ impl Stillness {
     ) -> Option<stoker_common::Duration> {
         let utilization = signs.gpu.as_ref().and_then(|gpu| gpu.utilization);
         self.has_used_gpu |= utilization > Some(0);
-        let is_active = match &signs.gpu {
-            // Training can go on after NVML has been cut off from it.
-            None | Some(GpuUse { fault: Some(_), .. }) => signs.is_computing,
-            // A job that trains on the CPU is not hung; one that has left its GPU and spins is.
-            Some(_) if utilization == Some(0) => signs.is_computing && !self.has_used_gpu,
-            Some(_) => true,
-        };
+        let is_unread = |gpu: &GpuUse| gpu.utilization.is_none() && gpu.fault.is_none();
+        // A job that works without its GPU is not hung; one that has left its GPU and spins is.
+        let is_active = utilization > Some(0)
+            || signs.gpu.as_ref().is_some_and(is_unread)
+            || (signs.is_computing && !self.has_used_gpu);
         self.length =
             if is_active || signs.has_written { Duration::ZERO } else { self.length + elapsed };
         let limit =
@@ -76,7 +76,7 @@ impl Watch {
         let interval = shortest.clamp(LEAST_INTERVAL, INTERVAL);
         let (mut stillness, mut looked, mut pause) =
             (Stillness::default(), Instant::now(), interval.min(FIRST_INTERVAL));
-        let (mut writes, mut ticks) = (0, 0);
+        let (mut writes, mut work) = (0, [0; 2]);
         loop {
             std::thread::sleep(std::mem::replace(&mut pause, interval));
             let before = self.latest.renewal().progress;
@@ -89,12 +89,13 @@ impl Watch {
                 self.latest.note_gpus(reading);
             }
             let elapsed = std::mem::replace(&mut looked, Instant::now()).elapsed();
-            let now_used = processes::cpu_ticks();
-            let used = now_used.saturating_sub(std::mem::replace(&mut ticks, now_used));
+            let earlier = std::mem::replace(&mut work, processes::work_done());
+            let [ticks, bytes] = [0, 1]
+                .map(|it| work[it].saturating_sub(earlier[it]) as f64 / elapsed.as_secs_f64());
             let signs = Signs {
                 has_written: self.latest.has_written(&mut writes),
                 has_progress: before.step.is_some() || !before.metrics.is_empty(),
-                is_computing: used as f64 / 100.0 > elapsed.as_secs_f64() * BUSY_CORES,
+                is_computing: ticks / 100.0 > BUSY_CORES || bytes > BUSY_BYTES,
                 gpu,
             };
             if let Some(limit) = self.limits.and_then(|it| stillness.note(&signs, elapsed, it)) {
@@ -141,6 +142,11 @@ mod tests {
     fn the_cpu_counts_unless_the_job_has_left_its_gpu() {
         let spinning = |signs| Signs { is_computing: true, ..signs };
         assert_eq!(minutes(gpu(Some(90)), spinning(gpu(Some(0)))), Some(10));
+        let lost = Signs {
+            gpu: Some(GpuUse { fault: Some(String::new()), ..GpuUse::default() }),
+            ..Signs::default()
+        };
+        assert_eq!(minutes(gpu(Some(90)), spinning(lost)), Some(10));
         assert_eq!(minutes(gpu(Some(0)), spinning(gpu(Some(0)))), None);
         assert_eq!(minutes(Signs::default(), spinning(Signs::default())), None);
         assert_eq!(minutes(Signs::default(), Signs::default()), Some(30));

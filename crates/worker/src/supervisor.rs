@@ -1,17 +1,18 @@
 //! The worker from claim to report. The other threads send events; only this one decides.
 
-use std::io;
+use std::process::ExitCode;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread;
 use std::time::{Duration, Instant};
+use std::{fs, io};
 
 use rustix::process::{Pid, Signal};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use stoker_common::protocol::{CHECKPOINT_VARIABLE, Report};
 use stoker_common::{Cause, Reason};
 
-use crate::attempt::Attempt;
+use crate::attempt::{Attempt, Ending};
 use crate::client::{Backoff, Client, Failure};
 use crate::processes::{self, Exit};
 use crate::settings::Settings;
@@ -77,7 +78,7 @@ pub(crate) struct Heard {
     shipped: Option<bool>,
 }
 
-pub(crate) fn run(settings: Settings) -> io::Result<()> {
+pub(crate) fn run(settings: Settings) -> io::Result<ExitCode> {
     let (sender, events) = mpsc::channel();
     let identity = settings.identity()?;
     let (client, spool) =
@@ -96,21 +97,28 @@ pub(crate) fn run(settings: Settings) -> io::Result<()> {
             Reason::WorkerFailed.because("the worker was killed, or its machine restarted").into()
         });
         settings.save_result(&report, &[]);
-        return supervisor.deliver(report, |_| Ok(())).map(drop);
+        return supervisor.deliver(report, |_| Ok(())).map(|_| ExitCode::SUCCESS);
     }
 
     let claim = |client: &Client| Ok((Instant::now(), client.claim()?));
     let claimed = supervisor.persist(Instant::now() + CLAIM_PATIENCE, Duration::ZERO, claim)?;
-    let Some((asked, assignment)) = claimed else { return Ok(()) };
-    let attempt = Attempt::new(&mut supervisor, &settings, &assignment, asked);
-    let (report, history) = attempt.run();
+    let Some((asked, assignment)) = claimed else { return Ok(ExitCode::SUCCESS) };
+    let Ending { report, history, has_saved_all } =
+        Attempt::new(&mut supervisor, &settings, &assignment, asked).run();
     settings.save_result(&report, &assignment.judged);
+    // A kubelet keeps no record of having evicted a pod that exits with 0.
+    let is_evicted = report.cause.reason == Reason::Evicted && settings.is_in_a_pod();
+    // Until the model is known to be elsewhere, its only copy may be among the checkpoints.
     if supervisor.deliver(report, |client| history.send(client))?
         && let Some(checkpoints) = assignment.env.get(CHECKPOINT_VARIABLE)
     {
-        let _ = std::fs::remove_dir_all(checkpoints);
+        let _ = if has_saved_all {
+            fs::remove_dir_all(checkpoints)
+        } else {
+            fs::remove_dir(checkpoints)
+        };
     }
-    Ok(())
+    Ok(if is_evicted { ExitCode::from(128 + SIGTERM as u8) } else { ExitCode::SUCCESS })
 }
 
 impl Supervisor {

@@ -1,5 +1,7 @@
 //! `run` and `submit`.
 
+use std::fs::Permissions;
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::rc::Rc;
 
@@ -13,12 +15,13 @@ use stoker_dispatcher::{Dispatcher, Options};
 use super::{serve, show};
 use crate::args::{Download, Format, Global, Jobs, variable};
 use crate::client::{self, Client};
+use crate::download::Delivery;
 use crate::follow::{self, Output};
 use crate::inputs::{self, Origin};
 use crate::render::{self, say};
 use crate::signals::Interrupts;
 use crate::workdir::{self, Archive};
-use crate::{download, failure, results};
+use crate::{failure, results};
 
 /// A job that is ready to be submitted. Its `workdir` is its archive's digest.
 struct Parcel {
@@ -67,6 +70,7 @@ pub(super) async fn remotely(
     download: &Download,
 ) -> anyhow::Result<u8> {
     let parcels = parcels(global, given)?;
+    let download = &Delivery::new(download, false);
     attached(&Client::find(global)?, &parcels, global.output, download, Interrupts::catch()?).await
 }
 
@@ -88,10 +92,16 @@ pub(super) async fn locally(
     serve::log_to_stderr("stoker=warn");
     // Dying of a closed terminal would leave the folder behind, with the jobs' `env` in it.
     let interrupts = Interrupts::catch()?.and_hangup()?;
-    let folder = tempfile::Builder::new()
-        .prefix("stoker-")
-        .tempdir()
-        .context("cannot make a temporary folder")?;
+    let temporary = || {
+        let mut folder = tempfile::Builder::new();
+        folder
+            .prefix("stoker-")
+            .permissions(Permissions::from_mode(0o700))
+            .tempdir()
+            .context("cannot make a temporary folder")
+    };
+    let (folder, objects) = (temporary()?, temporary()?);
+    config.storage.path = Some(objects.path().to_owned());
     let (listen, data_dir) = (([127, 0, 0, 1], 0).into(), folder.path().to_owned());
     let dispatcher = Dispatcher::start(Options {
         config,
@@ -102,9 +112,9 @@ pub(super) async fn locally(
     })
     .await;
     let dispatcher = dispatcher.map_err(|error| serve::explain(error, &origin))?;
-    let mut client =
+    let client =
         Client::new(&dispatcher.url, Some(dispatcher.token.clone()), global.project.clone())?;
-    client.is_temporary = true;
+    let download = &Delivery::new(download, true);
 
     say("Running on this machine: routing is as on a cluster, but images are not used.");
     let mut outcome = Ok(exit::INFRASTRUCTURE);
@@ -113,6 +123,10 @@ pub(super) async fn locally(
             outcome = attached(&client, &parcels, global.output, download, interrupts).await
         })
         .await?;
+    if download.is_pending.get() && objects.path().join("outputs").exists() {
+        let kept = objects.keep().join("outputs");
+        say(format_args!("The outputs are kept as tar files under {}.", kept.display()));
+    }
     outcome
 }
 
@@ -144,14 +158,10 @@ async fn attached(
     client: &Client,
     parcels: &[Parcel],
     format: Format,
-    download: &Download,
+    download: &Delivery<'_>,
     mut interrupts: Interrupts,
 ) -> anyhow::Result<u8> {
-    let wants_outputs =
-        !download.no_download && parcels.iter().any(|it| !it.spec.outputs.is_empty());
-    if wants_outputs {
-        download::prepare(download.to.as_deref())?;
-    }
+    let wants_outputs = parcels.iter().any(|it| !it.spec.outputs.is_empty()) && download.begin()?;
     let (mut jobs, mut ids, mut made) = (Vec::new(), Vec::new(), Vec::new());
     let submitting = submit(client, parcels, |accepted, is_new| {
         let id = accepted.first().map(|job| job.sweep.unwrap_or(job.id));
@@ -201,7 +211,7 @@ async fn attached(
     let mut status = follow::exit_status(&jobs);
     if wants_outputs {
         let fetched = tokio::select! {
-            fetched = download::after_run(client, &jobs, download.to.as_deref()) => fetched,
+            fetched = download.fetch_all(client, &jobs) => fetched,
             () = interrupts.next() => return Ok(exit::CANCELLED),
         };
         let failure = fetched.err().map(|error| failure::report(&error));

@@ -49,9 +49,10 @@ pub(super) async fn get(
     let is_clear = query.attempt.is_none() || matches!(found, Found::Job(_));
     ensure(is_clear, "attempt", "a sweep has none of its own; give one job's id")?;
     let jobs = found.into_jobs();
-    for job in &jobs {
-        retention::require_kept(job, "logs", app.engine.config.storage.retention.logs)?;
-    }
+    // Of a sweep, whatever is left is given.
+    let last_to_end = jobs.iter().max_by_key(|job| (job.finished_at.is_none(), job.finished_at));
+    let kept = app.engine.config.storage.retention.logs;
+    last_to_end.map_or(Ok(()), |job| retention::require_kept(job, "logs", kept))?;
     let mut later: Vec<_> = jobs.iter().rev().map(|job| job.id).collect();
     let first = AttemptId { job: later.pop().unwrap_or(id), number: query.attempt.unwrap_or(1) };
     let reader =

@@ -19,7 +19,7 @@ pub(super) const METRICS: &str = "metrics/v1";
 pub(super) const OUTPUTS: &str = "outputs/v1";
 pub(super) const WORKDIRS: &str = "workdirs/v1";
 
-/// An upload holds one part more than this in memory, and this many uploads run at once.
+/// An upload holds one part more than this in memory, and this many of each kind run at once.
 const PARTS_IN_FLIGHT: usize = 2;
 const UPLOADS: usize = 8;
 const LEAST_PART: u64 = 8 << 20;
@@ -35,7 +35,8 @@ const PROMISE: Duration = Duration::from_secs(15 * 60);
 pub(crate) struct Files {
     pub(super) objects: Objects,
     pub(super) settings: config::Storage,
-    uploads: Semaphore,
+    /// For outputs, and for workdirs, so that a sweep that is ending holds up no submission.
+    uploads: [Semaphore; 2],
     /// The workdirs that have lately been said to exist.
     promised: Mutex<HashMap<Path, Instant>>,
 }
@@ -57,7 +58,12 @@ fn attempt_path(table: &str, attempt: AttemptId) -> Path {
 
 impl Files {
     pub(crate) fn new(objects: Objects, settings: config::Storage) -> Self {
-        Self { objects, settings, uploads: Semaphore::new(UPLOADS), promised: Mutex::default() }
+        Self {
+            objects,
+            settings,
+            uploads: [UPLOADS; 2].map(Semaphore::new),
+            promised: Mutex::default(),
+        }
     }
 
     pub(crate) async fn has_workdir(
@@ -165,7 +171,7 @@ impl Files {
         (limit, too_large): (u64, Refusal),
         expected: Option<&Digest>,
     ) -> Result<(), Refusal> {
-        let _turn = self.uploads.acquire().await;
+        let _turn = self.uploads[usize::from(expected.is_some())].acquire().await;
         let upload = self.objects.put_multipart(path).await.map_err(refusal)?;
         let part = LEAST_PART.max(limit / MOST_PARTS) as usize;
         let mut writer = WriteMultipart::new_with_chunk_size(upload, part);

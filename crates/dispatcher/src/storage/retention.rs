@@ -11,7 +11,7 @@ use object_store::ObjectStoreExt;
 use object_store::path::Path;
 use stoker_common::api::{Refusal, RefusalCode};
 use stoker_common::config::Retention;
-use stoker_common::{Duration, Job, JobId, State, Timestamp};
+use stoker_common::{Duration, Job, JobId, Timestamp};
 
 use super::files::{METRICS, OUTPUTS, WORKDIRS, workdir_path};
 use super::logs::LOGS;
@@ -120,7 +120,7 @@ impl Janitor {
         for folder in std::fs::read_dir(&self.checkpoints).into_iter().flatten().flatten() {
             let job = self.job(folder.file_name().to_str()).await?;
             let Some(job) = job.filter(|job| job.state.is_final()) else { continue };
-            let is_unwanted = job.state == State::Succeeded || has_expired(&job, retention);
+            let is_unwanted = has_expired(&job, retention);
             let remove = move || match is_unwanted {
                 true => std::fs::remove_dir_all(folder.path()),
                 false => std::fs::remove_dir(folder.path()),

@@ -64,3 +64,13 @@ fn a_shared_node_is_split_by_gpus_and_at_midnight_and_running_jobs_count() {
         world.report(id, stoker_common::Reason::Completed, 0);
     }
 }
+
+#[test]
+fn a_job_pays_only_for_the_part_of_a_boot_that_it_waited_for() {
+    let mut cloud = Cloud::new(&cloud::config("price: {hourly: 3600}, min: 1"));
+    cloud.pass("290s");
+    cloud.submit("kind: rl");
+    cloud.pass("1m");
+    let boots = [true, false].map(|is_own| costs(&cloud, |it| it.project.is_some() == is_own)[2]);
+    assert_eq!(boots, [10.0, 290.0]);
+}

@@ -91,3 +91,17 @@ fn no_start_is_promised_while_there_is_no_stock() {
     let preview = cloud.preview("default", "kind: rl");
     assert_eq!((preview.reason, preview.estimate.starts_at), (Some(Reason::OutOfStock), None));
 }
+
+#[test]
+fn a_dry_run_shows_the_pool_that_a_job_would_fall_back_to() {
+    let mut cloud =
+        Cloud::new(&cloud::config("").replace("image: slim", "image: slim, fallback: true"));
+    cloud.stock("l4", Stock::Quota(0));
+    cloud.submit("kind: rl");
+    cloud.pass("10s");
+    let preview = cloud.preview("default", "kind: rl");
+    assert_eq!(
+        (preview.resolved.pool.as_str(), preview.reason),
+        ("l40s", Some(Reason::NodeBooting))
+    );
+}

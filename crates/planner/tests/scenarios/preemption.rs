@@ -128,3 +128,51 @@ fn a_pool_grows_to_its_max_before_it_preempts() {
     cloud.submit("kind: rl");
     assert_eq!(stopped(&cloud, &[low]), [true]);
 }
+
+#[test]
+fn a_sweep_with_a_limit_preempts_up_to_that() {
+    let mut world = preempting(&[("a", "big")]);
+    let low = world.submit_as("a", &sweep(8, "kind: big, priority: low"));
+    low.iter().for_each(|&id| world.claim(id));
+    world.submit_as("b", &sweep(5, "kind: big, parallel: 2"));
+    assert_eq!(stopped(&world, &low).iter().filter(|&&it| it).count(), 2);
+}
+
+#[test]
+fn a_job_that_has_a_node_coming_keeps_nobody_off_the_room_that_it_could_have_taken() {
+    let mut cloud = Cloud::new(&cloud::config("preempt: true").replace("gpus: 1,", "gpus: 4,"));
+    cloud.offer.gpus = 4;
+    let low = cloud.submit("kind: rl, priority: low");
+    cloud.pass("8m");
+    let [large, small] =
+        ["gpus: 4", "priority: low"].map(|it| cloud.submit(&format!("kind: rl, {it}")));
+    cloud.pass("1m");
+    assert_eq!(cloud.job(large).reason, Some(Reason::NodeBooting));
+    assert_eq!((cloud.size("l4"), cloud.node_of(small)), (2, cloud.node_of(low)));
+}
+
+#[test]
+fn no_node_is_bought_while_the_last_job_s_pod_is_leaving() {
+    let mut cloud = Cloud::new(&cloud::config("preempt: true"));
+    let first = cloud.submit("kind: rl");
+    cloud.pass("1000s");
+    let (name, held) = (cloud.node_of(first), cloud.job(first).attempts[0].resources);
+    let node = cloud.node(&name);
+    (node.other, node.leaving) = (held, held);
+    cloud.pass("1s");
+    cloud.submit("kind: rl");
+    cloud.pass("10s");
+    assert_eq!((cloud.job(first).state, cloud.size("l4")), (State::Succeeded, 1));
+}
+
+#[test]
+fn a_job_that_is_slow_to_store_its_outputs_is_not_waited_for() {
+    let mut world = preempting(&[("a", "small"), ("b", "small")]);
+    let [cancelled, low] =
+        ["outputs: m", "priority: low"].map(|it| world.run(&format!("kind: small, {it}")));
+    world.send(Input::Cancel(cancelled));
+    world.submit("kind: small");
+    assert_eq!(stopped(&world, &[low]), [false]);
+    world.pass("151s");
+    assert_eq!(stopped(&world, &[low]), [true]);
+}

@@ -89,16 +89,18 @@ proptest! {
 
     #[test]
     fn whatever_happens_every_job_ends_and_every_machine_is_given_back(
-        moves in prop::collection::vec((0..16u8, 0..64usize), 0..60),
+        moves in prop::collection::vec((0..17u8, 0..64usize), 0..60),
+        is_limited: bool,
     ) {
-        scale_through(moves);
+        scale_through(moves, is_limited);
     }
 }
 
 /// The cloud itself objects if a pool passes its `max` or loses a node that is in use.
-fn scale_through(moves: Vec<(u8, usize)>) {
-    let config = cloud::config("check: {image: check}, boot_timeout: 6m")
-        .replace("image: slim", "image: slim, fallback: true");
+fn scale_through(moves: Vec<(u8, usize)>, is_limited: bool) {
+    let settings = format!("check: {{image: check}}, boot_timeout: 6m, preempt: {is_limited}");
+    let config = cloud::config(&settings).replace("image: slim", "image: slim, fallback: true")
+        + if is_limited { "\nprojects: {default: , a: {max_gpus: 2}}" } else { "" };
     let mut cloud = Cloud::new(&config);
     let mut jobs = vec![cloud.submit("kind: rl")];
     for (choice, n) in moves {
@@ -121,6 +123,8 @@ fn scale_through(moves: Vec<(u8, usize)>) {
             (9, _) => cloud.failing_releases = n as u32 % 3,
             (10, _) => cloud.failing = ["", "check", "driver"][n % 3],
             (11, _) => drop(cloud.announce(&format!("pool: {pool}, in: {n}m, for: 5m"))),
+            (12, _) => jobs
+                .extend(cloud.submit_as("a", &sweep(3, &format!("kind: rl, priority: {}", n % 3)))),
             _ => cloud.pass(&format!("{}s", n * n / 8)),
         }
     }

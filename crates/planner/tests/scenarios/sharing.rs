@@ -174,3 +174,41 @@ fn no_node_is_bought_for_a_job_that_gets_the_gpu_of_one_that_is_stopping() {
     cloud.pass("2m");
     assert_eq!((cloud.size("l4"), cloud.node_of(new)), (1, cloud.node_of(old)));
 }
+
+#[test]
+fn projects_take_turns_on_a_gpu_that_two_pools_share() {
+    let mut world = World::new(CONFIG, &[]);
+    let mut shared = crate::world::node("a", "small");
+    shared.pools.insert("big".parse().unwrap(), None);
+    world.see(shared);
+    let many = world.submit_as("vision", &sweep(9, "kind: small"));
+    world.submit_as("vision", "kind: big");
+    let single = world.submit_as("speech", "kind: big")[0];
+    world.exit(many[0], 0);
+    assert_eq!(world.job(single).state, State::Starting);
+}
+
+#[test]
+fn small_jobs_do_not_keep_a_large_one_from_its_project_s_quota_for_ever() {
+    let config = format!("{CONFIG}projects: {{a: {{max_gpus: 2}}}}");
+    let mut world = World::new(&config, &[("a", "big")]);
+    let many = world.submit_as("a", &sweep(9, "kind: big"));
+    let large = world.submit_as("a", "kind: big, gpus: 2, priority: high")[0];
+    world.pass("5m");
+    many[..2].iter().for_each(|&id| world.exit(id, 0));
+    assert_eq!(world.job(large).state, State::Starting);
+}
+
+#[test]
+fn a_job_whose_node_is_booting_keeps_its_part_of_the_quota() {
+    let mut cloud =
+        Cloud::new(&format!("{}\nprojects: {{a: {{max_gpus: 1}}, default: }}", cloud::config("")));
+    cloud.submit("kind: supervised");
+    cloud.pass("1030s");
+    let [first, second] = ["kind: rl", "kind: supervised"].map(|it| cloud.submit_as("a", it)[0]);
+    cloud.pass("10s");
+    assert_eq!(
+        [first, second].map(|id| cloud.job(id).reason),
+        [Reason::NodeBooting, Reason::GpuQuota].map(Some)
+    );
+}

@@ -10,9 +10,9 @@ pub(super) enum Style {
     Keras,
 }
 
-pub(super) struct Bar<'a> {
+pub(super) struct Bar {
     pub(super) style: Style,
-    pub(super) label: &'a str,
+    pub(super) label: String,
     pub(super) done: u64,
     pub(super) total: Option<u64>,
     /// It is drawn below another.
@@ -36,30 +36,35 @@ fn fraction(text: &str) -> Option<(u64, Option<u64>)> {
     Some((count(done)?, if is_open { None } else { Some(count(total)?) }))
 }
 
-/// The `name=value` and `name: value` in free text, and where the first begins.
-fn pairs(text: &str) -> (usize, Metrics) {
-    let (mut first, mut metrics, mut from) = (text.len(), Metrics::new(), 0);
+/// The `name=value` and `name: value` in free text, and the text without them. An epoch's number is
+/// in both.
+fn pairs(text: &str) -> (String, Metrics) {
+    let (mut others, mut metrics, mut from) = (String::new(), Metrics::new(), 0);
     for (at, _) in text.match_indices(['=', ':']) {
-        let Some(before) = text.get(from..at) else { continue };
+        let Some(before) = text.get(from..at).map(str::trim_end) else { continue };
         let rest = text[at + 1..].trim_start();
         let value = rest.split([' ', ',', '|', ']']).next().unwrap_or_default();
         // After a comma, all of it is the name, as in `train loss=0.5`.
         let name = match before.rsplit_once([',', '|', ':']) {
             Some((_, name)) if is_a_name(name.trim()) => name.trim(),
-            _ => before.trim_end().rsplit(' ').next().unwrap_or_default(),
+            _ => before.rsplit(' ').next().unwrap_or_default(),
         };
         if let Some(metric) = number(value.trim_end_matches(':')).filter(|_| is_a_name(name)) {
-            first = first.min(from + before.trim_end().len() - name.len());
-            metrics.push((name.replace(' ', "_"), metric));
-            from = text.len() - rest.len() + value.len();
+            let (end, is_epoch) =
+                (text.len() - rest.len() + value.len(), name.eq_ignore_ascii_case("epoch"));
+            others +=
+                if is_epoch { &text[from..end] } else { &before[..before.len() - name.len()] };
+            metrics
+                .push((if is_epoch { "epoch".to_owned() } else { name.replace(' ', "_") }, metric));
+            from = end;
         }
     }
-    (first, metrics)
+    (others + &text[from..], metrics)
 }
 
 /// `Epoch 1:  40%|████  | 4/10 [00:01<00:02, 3.1it/s, loss=0.5]`, or with no total `4it [00:01, …]`.
 /// A bar that counts bytes is a download, and is left out.
-pub(super) fn tqdm(line: &str, is_nested: bool) -> Option<Bar<'_>> {
+pub(super) fn tqdm(line: &str, is_nested: bool) -> Option<Bar> {
     line.match_indices(" [").find_map(|(at, _)| {
         let (before, (inside, _)) = (line[..at].trim_end(), line[at + 2..].rsplit_once(']')?);
         let (time, rest) = inside.split_once(',')?;
@@ -78,24 +83,24 @@ pub(super) fn tqdm(line: &str, is_nested: bool) -> Option<Bar<'_>> {
             head.strip_suffix('|').and_then(|it| it.rsplit_once('|')).map_or(head, |it| it.0);
         let percent = head.strip_suffix('%').map(|it| it.trim_end_matches(char::is_numeric));
         let label = percent.unwrap_or(head).trim_end_matches([' ', ':']);
-        let (end, mut metrics) = pairs(label);
+        let (label, mut metrics) = pairs(label);
         metrics.extend(pairs(postfix).1);
-        Some(Bar { style: Style::Tqdm, label: &label[..end], done, total, is_nested, metrics })
+        Some(Bar { style: Style::Tqdm, label, done, total, is_nested, metrics })
     })
 }
 
 /// `Epoch 0/2 ━━━╺━━ 4/10 0:00:01 • 0:00:02 3.1it/s`, and the text after that, which has metrics.
-pub(super) fn rich(line: &str) -> Option<(Bar<'_>, &str)> {
+pub(super) fn rich(line: &str) -> Option<(Bar, &str)> {
     let (before, after) = line.split_once(" • ")?;
     let (head, counts) = before.trim_end().rsplit_once(' ')?.0.trim_end().rsplit_once(' ')?;
     let ((done, total), (_, rest)) = (fraction(counts)?, after.split_once("it/s")?);
-    let (label, metrics) = (head.trim_end_matches([' ', '━', '╸', '╺']), Metrics::new());
+    let (label, metrics) = (head.trim_end_matches([' ', '━', '╸', '╺']).to_owned(), Metrics::new());
     Some((Bar { style: Style::Rich, label, done, total, is_nested: false, metrics }, rest))
 }
 
 /// `4/16 ━━━━ 1s 7ms/step - loss: 0.78`, `16/16 - 0s - 4ms/step - loss: 0.78`, or Keras 2's
 /// `4/16 [==>...] - ETA: 1s - loss: 0.78`.
-pub(super) fn keras(line: &str) -> Option<Bar<'_>> {
+pub(super) fn keras(line: &str) -> Option<Bar> {
     let (counts, rest) = line.trim_start().split_once(' ')?;
     let (done, total) = fraction(counts)?;
     let metric = |part: &str| {
@@ -104,6 +109,6 @@ pub(super) fn keras(line: &str) -> Option<Bar<'_>> {
     };
     (rest.contains("s/step") || rest.contains("] - ETA: ")).then(|| {
         let metrics = rest.split(" - ").filter_map(metric).collect();
-        Bar { style: Style::Keras, label: "", done, total, is_nested: false, metrics }
+        Bar { style: Style::Keras, label: String::new(), done, total, is_nested: false, metrics }
     })
 }

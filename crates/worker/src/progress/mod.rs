@@ -79,8 +79,11 @@ impl Interpreter {
                 metrics
             }
             None => {
+                let is_partial = self.tables.is_open();
                 let Reading { position, metrics } = self.infer(line, edge)?;
-                self.inferred = position.or(self.inferred);
+                // Stable-Baselines3's table has the step, and its bar the total.
+                let total = self.inferred.filter(|_| is_partial).and_then(|(_, total)| total);
+                self.inferred = position.map(|(step, own)| (step, own.or(total))).or(self.inferred);
                 metrics.into_iter().filter(|(name, _)| self.admit(name)).collect()
             }
         };
@@ -95,7 +98,7 @@ impl Interpreter {
     fn infer(&mut self, line: &[u8], edge: Edge) -> Option<Reading> {
         // Most lines are none of these, and a job may print gigabytes. 0xE2 starts a drawn rule.
         let is_candidate = memchr::memchr3(b'/', b'{', 0xE2, line).is_some()
-            || line.starts_with(b"---")
+            || line.ends_with(b"---")
             || self.tables.is_open()
             || self.steps.expects_more();
         let text = is_candidate.then(|| plain(line))?;

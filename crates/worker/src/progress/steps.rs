@@ -29,7 +29,7 @@ const ASIDES: [(&[&str], Option<&str>); 4] = [
             "filter",
             "cast",
             "token",
-            "generat",
+            "generating",
             "preprocess",
             "writ",
             "sav",
@@ -93,12 +93,17 @@ impl Steps {
         // Lightning's name for the folder that it logs to.
         self.counts_from_zero |= bar.metrics.iter().any(|(name, _)| name == "v_num");
         bar.metrics.retain(|(name, _)| name != "v_num");
-        // Keras draws the same bar for `evaluate` as for `fit`.
-        let is_evaluation =
-            bar.style == Style::Keras && self.furthest.is_some() && self.announced.is_none();
-        if let Some(prefix) = aside(bar.label).or(is_evaluation.then_some(Some("eval_"))) {
+        // Between epochs, a bar with no label is an evaluation, as Keras' `evaluate` draws one. Keras
+        // also draws an epoch's last frame again if a callback has printed.
+        let is_between =
+            bar.label.is_empty() && self.furthest.is_some() && self.announced.is_none();
+        if is_between && bar.metrics.iter().any(|(name, _)| name.starts_with("val_")) {
+            return Reading { position: None, metrics: bar.metrics };
+        }
+        let is_evaluation = is_between && !bar.is_nested && self.unfinished.is_none();
+        if let Some(prefix) = aside(&bar.label).or(is_evaluation.then_some(Some("eval_"))) {
             let rename = |(name, value): (String, Metric)| {
-                let prefix = prefix?;
+                let prefix = prefix.filter(|_| name != "epoch")?;
                 let is_marked = name.starts_with(prefix.trim_end_matches('_'));
                 Some((if is_marked { name } else { format!("{prefix}{name}") }, value))
             };
@@ -118,7 +123,7 @@ impl Steps {
     fn position(&mut self, bar: &mut Bar, edge: Edge) -> (u64, Option<u64>) {
         let is_done = Some(bar.done) >= bar.total && bar.total.is_some();
         self.unfinished = (!is_done).then_some(bar.total);
-        let epoch = epoch_in(bar.label).or(self.announced);
+        let epoch = epoch_in(&bar.label).or(self.announced);
         if is_done && edge.is_final {
             self.announced = None;
         }
@@ -150,7 +155,7 @@ fn aside(label: &str) -> Option<Option<&'static str>> {
 /// `Epoch 3`, `epoch 3/10` or `Epoch [3/10]`.
 fn epoch_in(label: &str) -> Option<Epoch> {
     let (_, rest) = label.split_once("Epoch").or_else(|| label.split_once("epoch"))?;
-    let rest = rest.trim_start_matches([' ', '[', ':']);
+    let rest = rest.trim_start_matches([' ', '[', ':', '=']);
     let counts = rest.split(|c: char| !c.is_ascii_digit() && c != '/').next()?;
     let (number, last) = counts.split_once('/').unwrap_or((counts, ""));
     Some(Epoch { number: number.parse().ok()?, last: last.parse().ok() })

@@ -26,11 +26,14 @@ fn last(output: &str) -> String {
     spell(read(output.as_bytes(), 4096).last().unwrap())
 }
 
+fn recording(name: &str) -> Vec<u8> {
+    std::fs::read(format!("{}/tests/fixtures/{name}.log", env!("CARGO_MANIFEST_DIR"))).unwrap()
+}
+
 /// Also checks that the count never goes back, and that the size of reads makes no difference.
 #[track_caller]
 fn assert_recording(name: &str, least_steps: usize, expected: &str) {
-    let path = format!("{}/tests/fixtures/{name}.log", env!("CARGO_MANIFEST_DIR"));
-    let output = std::fs::read(path).unwrap();
+    let output = recording(name);
     for read_size in [1, 7, 1 << 16] {
         let states = read(&output, read_size);
         assert_eq!(spell(states.last().unwrap()), expected, "{name}");
@@ -55,6 +58,13 @@ fn stable_baselines3() {
                    train/learning_rate=3.000e-4 train/loss=65.8 train/n_updates=20 \
                    train/policy_gradient_loss=-0.00961 train/value_loss=132";
     assert_recording("sb3", 3, &format!("768/? {metrics}"));
+    let live = read(&recording("sb3_live"), 4096);
+    assert!(
+        live.iter().any(|it| it.step < Some(768)
+            && it.total == Some(768)
+            && it.metric("reward").is_some())
+    );
+    assert!(spell(live.last().unwrap()).starts_with("768/768 reward=29.5 "));
     assert_recording("sb3_bar", 3, &format!("768/768 {}", metrics.replace("866", "1095")));
 }
 
@@ -102,6 +112,18 @@ fn other_ways_of_writing_them_are_read() {
             "3000/8000 acc=91 epoch=2 loss=0.25",
         ),
         ("\rValidation: 100%|#| 5/5 [00:01<00:00, 5it/s, loss=2]\n", "?/? val_loss=2"),
+        (
+            "\rEpoch: 1 Train: 100%|#| 9/9 [00:01<00:00, 5it/s, loss=1]\n\rEpoch: 1 Val: 100%|#| 4/4 [00:01<00:00, 5it/s, loss=2]\n",
+            "9/? epoch=1 loss=1 val_loss=2",
+        ),
+        (
+            "\rEpoch 1/2: 100%|#| 9/9 [00:01<00:00, 5it/s, loss=1]\n\r100%|#| 4/4 [00:01<00:00, 5it/s, loss=2]\n",
+            "9/18 epoch=1 eval_loss=2 loss=1",
+        ),
+        (
+            "Epoch 1/1\n3/3 ━━ 0s 8ms/step - loss: 2\nEpoch 1: saving model\n3/3 ━━ 0s 9ms/step - loss: 1 - val_loss: 3\n",
+            "3/3 epoch=1 loss=1 val_loss=3",
+        ),
         ("Epoch 2/2\n 4/10 [===>....] - ETA: 1s - loss: nan\n", "14/20 epoch=2 loss=NaN"),
         (
             "{'loss': 0.69, 'grad_norm': inf, 'epoch': 0.5}\n",

@@ -122,10 +122,14 @@ fn what_is_too_large_is_refused_with_its_setting_and_a_lost_model_is_not_a_succe
         .stoker(&["submit", "--model", "ppo", "-w", "code", "--", "true"])
         .exited(123)
         .saying("`storage.max_workdir` is 1KB: sets is 15.6Ki");
+    let words = ["run", "--model", "ppo", "--outputs", "code", "--outputs", "m", "--", "touch m"];
     server
-        .stoker(&["run", "--model", "ppo", "--outputs", "code", "--", "true"])
+        .stoker(&words)
         .exited(125)
-        .saying("the command succeeded, but its outputs could not be stored: they are 1 file");
+        .saying(
+            "the command succeeded, but some of its outputs could not be stored: `code` is 1 file",
+        )
+        .saying("outputs: 1 file, 0B");
     server
         .stoker(&["submit", "--model", "ppo", "-w", "cod", "--", "true"])
         .exited(123)
@@ -203,16 +207,38 @@ fn a_failed_setup_is_named_and_the_command_does_not_run() {
 }
 
 #[test]
-fn the_checkpoint_folder_is_the_job_s_own_on_each_attempt_and_goes_when_it_succeeds() {
+fn the_checkpoint_folder_is_the_job_s_own_on_each_attempt_and_goes_once_the_model_is_safe() {
     let server = Server::local("", &[]);
-    let command = r#"cd "$STOKER_CHECKPOINT_DIR"; echo x >>tries; [ "$(wc -l <tries)" = 2 ]"#;
-    let [resumed, failed] =
-        [1, 0].map(|retries| server.submit(json!({"command": command, "retries": retries})));
-    assert_eq!(reasons(&server.finished(&resumed)), ["exit_code", "completed"]);
-    server.finished(&failed);
-    until("only the failed job's is left", || {
-        files_in(&server, "data/checkpoints") == [format!("{failed}/tries")]
+    let command =
+        r#"touch m; cd "$STOKER_CHECKPOINT_DIR"; echo x >>tries; [ "$(wc -l <tries)" = 2 ]"#;
+    let [failed, unsaved, saved] = [(0, "m"), (1, "*.pt"), (1, "m")].map(|(retries, outputs)| {
+        let id = server.submit(json!({"command": command, "retries": retries, "outputs": outputs}));
+        assert_eq!(reasons(&server.finished(&id)), ["exit_code", "completed"][..=retries]);
+        format!("{id}/tries")
     });
+    until("the last job's has gone", || !files_in(&server, "data/checkpoints").contains(&saved));
+    assert!([failed, unsaved].iter().all(|it| files_in(&server, "data/checkpoints").contains(it)));
+}
+
+#[test]
+fn with_no_server_outputs_that_cannot_be_downloaded_are_kept() {
+    let desk = Desk::new();
+    desk.write("back/m/in-the-way", "");
+    let words = [
+        "run",
+        "--local",
+        "--model",
+        "ppo",
+        "--outputs",
+        "m",
+        "--download",
+        "back",
+        "--",
+        "echo weights >m",
+    ];
+    let told = desk.stoker(&words).exited(125).stderr;
+    let kept = told.rsplit_once("tar files under ").unwrap().1.trim_end_matches(".\n");
+    assert_has(&desk.read(&format!("{kept}/{}", files_in(&desk, kept)[0])), "weights");
 }
 
 #[test]

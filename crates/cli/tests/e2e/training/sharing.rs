@@ -127,6 +127,11 @@ fn a_newer_job_supersedes_its_group() {
     let new = server.submit(json!({"command": "true", "group": "main"}));
     assert_has(&server.stoker(&["wait", &old]).exited(130).stdout, &format!("superseded by {new}"));
     assert_eq!(reasons(&server.finished(&new)), ["completed"]);
+
+    let newest = server.submit(json!({"command": gate("go"), "group": "main"}));
+    server.stoker(&["retry", &old]).succeeded();
+    server.write("go", "");
+    assert_eq!(reasons(&server.finished(&newest)), ["completed"]);
 }
 
 #[test]
