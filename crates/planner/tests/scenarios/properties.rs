@@ -123,8 +123,12 @@ fn scale_through(moves: Vec<(u8, usize)>, is_limited: bool) {
             (9, _) => cloud.failing_releases = n as u32 % 3,
             (10, _) => cloud.failing = ["", "check", "driver"][n % 3],
             (11, _) => drop(cloud.announce(&format!("pool: {pool}, in: {n}m, for: 5m"))),
-            (12, _) => jobs
-                .extend(cloud.submit_as("a", &sweep(3, &format!("kind: rl, priority: {}", n % 3)))),
+            (12, _) => {
+                jobs.extend(
+                    cloud.submit_as("a", &sweep(3, &format!("kind: rl, priority: {}", n % 3))),
+                );
+                cloud.pass("1s");
+            }
             _ => cloud.pass(&format!("{}s", n * n / 8)),
         }
     }
