@@ -206,7 +206,8 @@ impl Client {
                         return Err(self.failure(&error).into());
                     }
                     Err(_) => {
-                        // A quiet log's connection times out in due course. One cut off at once is a fault.
+                        // A quiet log's connection times out in due course. One cut off at once is
+                        // a fault.
                         fruitless = if opened.elapsed() < RETRY { fruitless + 1 } else { 0 };
                         break tokio::time::sleep(RETRY).await;
                     }

@@ -102,7 +102,8 @@ pub struct Job {
     /// Where its time has gone.
     #[serde(default)]
     pub times: Times,
-    /// What its ended attempts cost, with the boots that they waited for, where its pool has a price.
+    /// What its ended attempts cost, with the boots that they waited for, where its pool has a
+    /// price.
     pub cost: Option<Cost>,
 }
 

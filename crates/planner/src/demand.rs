@@ -7,7 +7,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
 use stoker_common::config::Pool;
-use stoker_common::{Cause, JobId, Needs, PoolName, Reason, Resources, Timestamp};
+use stoker_common::{Cause, Job, JobId, Needs, PoolName, Reason, Resources, Timestamp};
 
 use crate::blockage::cannot_get_nodes;
 use crate::queue::Class;
@@ -40,24 +40,43 @@ impl Planner {
         self.bound.clear();
         let (mut outlook, mut may_place) = (Outlook::new(), false);
         let (mut tally, mut turns) = (self.tally.clone(), Turns::of(self, &self.queue));
-        while let Some((rank, class)) = turns.next(&self.config, &tally) {
-            // A job that has fallen back comes up again in its new pool.
-            if !self.bound.contains_key(&rank.id) {
-                let Some(entry) = self.jobs.get(&rank.id) else { continue };
+        let mut deferred = Vec::new();
+        for is_last_pass in [false, true] {
+            deferred.drain(..).for_each(|(rank, class)| turns.push(rank, class));
+            while let Some((rank, class)) = turns.next(&self.config, &tally) {
+                // A job that has fallen back comes up again in its new pool.
+                let Some(entry) =
+                    self.jobs.get(&rank.id).filter(|_| !self.bound.contains_key(&rank.id))
+                else {
+                    turns.go_on(&self.queue, rank, class);
+                    continue;
+                };
                 if let Some(cause) = self.hold_back(entry, &class, &mut tally, now) {
                     self.queue.set_wait(&class, cause);
-                    continue;
+                } else if !is_last_pass && self.would_displace(&entry.job, now) {
+                    deferred.push((rank, class));
+                } else if let Some(has_changed_things) =
+                    self.find_room(rank.id, &class, &mut outlook, now)
+                {
+                    may_place |= has_changed_things;
+                    tally.serve(&class);
+                    turns.go_on(&self.queue, rank, class);
                 }
-                match self.find_room(rank.id, &class, &mut outlook, now) {
-                    Some(has_changed_things) => may_place |= has_changed_things,
-                    None => continue,
-                }
-                tally.serve(&class);
             }
-            turns.go_on(&self.queue, rank, class);
         }
         self.keep_floors(now);
         may_place || before != self.bindings_that_matter()
+    }
+
+    /// Whether a job that may fall back could take the node of one that has done so before it. They
+    /// would then all move, one after another, however little room there was.
+    fn would_displace(&self, job: &Job, now: Timestamp) -> bool {
+        let pools = routing::fallbacks(&self.config, job);
+        let is_there =
+            |class: &Class| pools.contains(&&class.pool) && class.kind.as_ref() == Some(&job.kind);
+        !pools.is_empty()
+            && self.blockage(&job.pool, now).is_some()
+            && self.queue.heads().any(|(_, class)| is_there(class))
     }
 
     fn bindings_that_matter(&self) -> Vec<JobId> {

@@ -164,8 +164,8 @@ impl Change<'_> {
         }
     }
 
-    /// Ends an attempt whose worker has taken its leave, with `cause` if that says who sent it away.
-    /// Returns whether it was such an attempt.
+    /// Ends an attempt whose worker has taken its leave, with `cause` if that says who sent it
+    /// away. Returns whether it was such an attempt.
     fn close_inquest(&mut self, cause: Option<&Cause>) -> bool {
         let Phase::Running(running) = &mut self.entry.phase else { return false };
         let Some((_, mut report)) = running.farewell.take() else { return false };

@@ -20,8 +20,8 @@ pub(crate) struct Meter {
 }
 
 impl Meter {
-    /// A node that Stoker did not ask for, or that was up before it was known to be paid for, counts
-    /// from now.
+    /// A node that Stoker did not ask for, or that was up before it was known to be paid for,
+    /// counts from now.
     fn open(record: &NodeRecord, now: Timestamp) -> Option<Self> {
         let is_booting = record.ready_at.is_none();
         let purchase = record.purchase.as_ref().filter(|it| is_booting && it.is_timed);

@@ -85,7 +85,8 @@ impl Planner {
         choices.min_by_key(|&(loss, ..)| loss).map(|(_, hold, victims)| (hold, victims))
     }
 
-    /// Stops jobs of lower priority for one that has no other hope. Returns whether it has room now.
+    /// Stops jobs of lower priority for one that has no other hope. Returns whether it has room
+    /// now.
     pub(crate) fn preempt_for(&mut self, id: JobId, now: Timestamp) -> bool {
         let Some(job) = self.jobs.get(&id).map(|entry| &entry.job) else { return false };
         let Some((hold, victims)) = self.victims(job, now) else { return false };

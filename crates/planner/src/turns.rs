@@ -2,7 +2,8 @@
 //!
 //! In each pool, the project that holds least goes first, and of equals the one that has gone
 //! longest without a start. Within a project it is priority, then age. In a pool that preempts,
-//! priority comes before all that, or a job could be stopped for one that then did not get its room.
+//! priority comes before all that, or a job could be stopped for one that then did not get its
+//! room.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -61,7 +62,7 @@ impl Turns {
         }
     }
 
-    fn push(&mut self, rank: Rank, class: Class) {
+    pub(crate) fn push(&mut self, rank: Rank, class: Class) {
         let arena = self.arenas.get(&class.pool).cloned().unwrap_or(vec![class.pool.clone()]);
         let holder = (arena, class.project.clone());
         self.heads.entry(holder).or_default().insert(rank, class);

@@ -64,7 +64,8 @@ pub fn unpack(
             EntryType::XGlobalHeader => continue,
             _ => return Err(refuse(&"is not a plain file or folder")),
         }
-        // It refuses a path that leads out through a link, and replaces a link rather than follow it.
+        // It refuses a path that leads out through a link, and replaces a link rather than follow
+        // it.
         entry.unpack_in(folder).map_err(|error| {
             let causes =
                 std::iter::successors(Some(&error as &dyn std::error::Error), |it| it.source());

@@ -71,8 +71,8 @@ impl Mask {
     }
 }
 
-/// A secret as it is, as JSON, Python and a URL spell it, and line by line, because a logger puts its
-/// own text between lines.
+/// A secret as it is, as JSON, Python and a URL spell it, and line by line, because a logger puts
+/// its own text between lines.
 fn forms(secret: &str) -> Vec<String> {
     let json = serde_json::Value::from(secret).to_string();
     let python = secret.replace('\\', "\\\\").replace('\n', "\\n");
@@ -139,7 +139,8 @@ mod tests {
             let is_secret = |at: usize| secrets.iter().any(|secret| {
                 (0..=at).any(|start| at < start + secret.len() && text[start..].starts_with(secret))
             });
-            let public: String = text.char_indices().filter(|&(at, _)| !is_secret(at)).map(|it| it.1).collect();
+            let public = text.char_indices().filter(|&(at, _)| !is_secret(at));
+            let public: String = public.map(|(_, c)| c).collect();
             let shown = masked(&secrets, &text, read_size);
             prop_assert_eq!(&shown, &masked(&secrets, &text, 100));
             prop_assert_eq!(shown.replace("[MASKED]", ""), public);

@@ -197,8 +197,8 @@ fn pack(folder: &Path, files: &Files, pipe: PipeWriter) -> io::Result<()> {
     tar.into_inner()?.into_inner().map(drop).map_err(Into::into)
 }
 
-/// What the packer writes. It ends in an error if packing has failed, so that half a tar is not taken
-/// for a whole.
+/// What the packer writes. It ends in an error if packing has failed, so that half a tar is not
+/// taken for a whole.
 struct Tar<'a> {
     pipe: PipeReader,
     packer: Option<JoinHandle<io::Result<()>>>,

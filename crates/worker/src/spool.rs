@@ -120,7 +120,8 @@ impl Spool {
         Ok(())
     }
 
-    /// Writers are let through whatever the backlog once a command is over and only its pipe is left.
+    /// Writers are let through whatever the backlog once a command is over and only its pipe is
+    /// left.
     pub(crate) fn set_bounded(&self, is_bounded: bool) {
         lock(&self.state).unbounded = !is_bounded;
         self.changed.notify_all();

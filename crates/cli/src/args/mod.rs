@@ -6,6 +6,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
+use stoker_common::api::DIMENSIONS;
 use stoker_common::{Day, Duration, GpuMemory, JobId, KindName, PoolName, Project, Ranking, State};
 
 pub(crate) use jobs::{Fields, Jobs};
@@ -163,7 +164,7 @@ pub(crate) struct Download {
 #[derive(Args)]
 pub(crate) struct Billing {
     /// What gets lines of its own, separated by commas
-    #[arg(long, value_delimiter = ',', default_value = "day,project,pool", value_parser = ["day", "project", "pool"])]
+    #[arg(long, value_delimiter = ',', default_values = DIMENSIONS, value_parser = DIMENSIONS)]
     pub(crate) by: Vec<String>,
     /// The first day, such as 2027-01-01 [default: the first of the month]
     #[arg(long, value_name = "DAY")]

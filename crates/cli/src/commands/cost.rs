@@ -1,13 +1,12 @@
 //! `cost`.
 
 use reqwest::Method;
-use stoker_common::api::{Costs, Spend, Spending};
+use stoker_common::api::{Costs, DIMENSIONS, Spend, Spending};
 
 use crate::args::{Billing, Format};
 use crate::client::Client;
 use crate::render::{self, or_dash, say};
 
-const DIMENSIONS: [&str; 3] = ["day", "project", "pool"];
 const COLUMNS: [&str; 13] = [
     "day",
     "project",

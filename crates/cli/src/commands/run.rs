@@ -133,7 +133,8 @@ pub(super) async fn locally(
 fn require_variables(parcels: &[Parcel]) -> Result<(), Invalid> {
     for Parcel { spec, origin, .. } in parcels {
         if spec.secrets.iter().any(|name| variable(name.as_str()).is_none()) {
-            let fix = "with --local and no config, each is this shell's variable of that name, and one is not set; export it";
+            let fix = "with --local and no config, each is this shell's variable of that name, \
+                       and one is not set; export it";
             return Err(origin.place(Invalid::new("secrets", fix)));
         }
     }

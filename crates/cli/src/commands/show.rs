@@ -145,7 +145,8 @@ pub(super) fn limits(priority: i32, limits: Limits) -> String {
         limits.queue_timeout.map(|limit| format!(", queue_timeout {limit}")).unwrap_or_default();
     let Limits { timeout, stall_timeout, retries, .. } = limits;
     format!(
-        "priority {priority}, timeout {timeout}{queue}, stall_timeout {stall_timeout}, retries {retries}"
+        "priority {priority}, timeout {timeout}{queue}, stall_timeout {stall_timeout}, \
+         retries {retries}"
     )
 }
 

@@ -7,6 +7,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Day, PoolName, Project};
 
+/// What a bill can be split by.
+pub const DIMENSIONS: [&str; 3] = ["day", "project", "pool"];
+
 /// Nodes' time and its price, by what it went on. A job that has half a node for an hour counts
 /// half an hour. This is a stored format.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

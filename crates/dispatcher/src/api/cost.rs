@@ -7,7 +7,7 @@ use axum::Json;
 use axum::extract::State;
 use schemars::JsonSchema;
 use serde::Deserialize;
-use stoker_common::api::{Costs, Spend, Spending};
+use stoker_common::api::{Costs, DIMENSIONS, Spend, Spending};
 use stoker_common::document::ensure;
 use stoker_common::{Day, Project};
 use stoker_planner::Account;
@@ -17,8 +17,6 @@ use super::{Answer, App};
 use crate::engine::View;
 use crate::store;
 
-const DIMENSIONS: [&str; 3] = ["day", "project", "pool"];
-
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Billing {
@@ -26,7 +24,8 @@ pub(super) struct Billing {
     since: Option<Day>,
     /// The last day. By default, today in UTC.
     until: Option<Day>,
-    /// What gets lines of its own: any of `day`, `project` and `pool`, with commas. By default, all.
+    /// What gets lines of its own: any of `day`, `project` and `pool`, with commas. By default,
+    /// all.
     by: Option<String>,
     /// Only what this project's jobs caused.
     project: Option<Project>,

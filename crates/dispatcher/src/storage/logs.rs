@@ -87,7 +87,8 @@ impl Logs {
         if let Some(tail) = shared.lock().await.as_mut()
             && let Err(error) = self.seal(attempt, tail).await
         {
-            tracing::error!(%attempt, "cannot store the end of the log: {}", super::describe(&error));
+            let error = super::describe(&error);
+            tracing::error!(%attempt, "cannot store the end of the log: {error}");
         }
     }
 

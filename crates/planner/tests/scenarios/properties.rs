@@ -45,7 +45,10 @@ proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 48, ..Default::default() })]
 
     #[test]
-    fn no_node_is_overfilled_and_every_job_ends_once(moves in prop::collection::vec((0..14u8, 0..64usize), 0..80), preempt: bool) {
+    fn no_node_is_overfilled_and_every_job_ends_once(
+        moves in prop::collection::vec((0..14u8, 0..64usize), 0..80),
+        preempt: bool,
+    ) {
         let config = CONFIG.replace("price:", &format!("preempt: {preempt}\n    price:"))
             + "projects: {default: , a: {max_gpus: 9}, b: }";
         let mut world = World::new(&config, &NODES);
@@ -53,6 +56,7 @@ proptest! {
         for (choice, n) in moves {
             let id = jobs[n % jobs.len()];
             let placed = world.job(id).last_attempt().is_some();
+            let shape = format!("kind: big, gpus: {}, priority: {}", n % 5, n % 4);
             match choice {
                 0..=2 => jobs.push(world.submit(&format!("kind: big, gpus: {}, memory: {}Gi, priority: {}, retries: 1", n % 9, 1 + n * 5, n % 3))),
                 3 => world.send(Input::Cancel(id)),
@@ -64,8 +68,8 @@ proptest! {
                 9 if placed => world.exit(id, n as i32 % 2),
                 10 if placed => world.observe(id, Status::Vanished(Reason::Lost.because(""))),
                 11 if placed => world.observe(id, Status::Disrupted(Reason::Evicted.because(""))),
-                12 => jobs.extend(world.submit_as("a", &sweep(3, &format!("kind: big, gpus: {}, priority: {}, parallel: 2", n % 5, n % 4)))),
-                13 => jobs.extend(world.submit_as("b", &format!("kind: big, gpus: {}, priority: {}, group: g{}", n % 9, n % 4, n % 2))),
+                12 => jobs.extend(world.submit_as("a", &sweep(3, &(shape + ", parallel: 2")))),
+                13 => jobs.extend(world.submit_as("b", &format!("{shape}, group: g{}", n % 3))),
                 _ => {}
             }
         }

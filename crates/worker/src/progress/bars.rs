@@ -62,7 +62,7 @@ fn pairs(text: &str) -> (String, Metrics) {
     (others + &text[from..], metrics)
 }
 
-/// `Epoch 1:  40%|████  | 4/10 [00:01<00:02, 3.1it/s, loss=0.5]`, or with no total `4it [00:01, …]`.
+/// `Epoch 1: 40%|██ | 4/10 [00:01<00:02, 3it/s, loss=0.5]`, or with no total `4it [00:01, …]`.
 /// A bar that counts bytes is a download, and is left out.
 pub(super) fn tqdm(line: &str, is_nested: bool) -> Option<Bar> {
     line.match_indices(" [").find_map(|(at, _)| {

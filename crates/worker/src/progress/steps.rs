@@ -93,8 +93,8 @@ impl Steps {
         // Lightning's name for the folder that it logs to.
         self.counts_from_zero |= bar.metrics.iter().any(|(name, _)| name == "v_num");
         bar.metrics.retain(|(name, _)| name != "v_num");
-        // Between epochs, a bar with no label is an evaluation, as Keras' `evaluate` draws one. Keras
-        // also draws an epoch's last frame again if a callback has printed.
+        // Between epochs, a bar with no label is an evaluation, as Keras' `evaluate` draws one.
+        // Keras also draws an epoch's last frame again if a callback has printed.
         let is_between =
             bar.label.is_empty() && self.furthest.is_some() && self.announced.is_none();
         if is_between && bar.metrics.iter().any(|(name, _)| name.starts_with("val_")) {

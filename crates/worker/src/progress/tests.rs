@@ -113,15 +113,18 @@ fn other_ways_of_writing_them_are_read() {
         ),
         ("\rValidation: 100%|#| 5/5 [00:01<00:00, 5it/s, loss=2]\n", "?/? val_loss=2"),
         (
-            "\rEpoch: 1 Train: 100%|#| 9/9 [00:01<00:00, 5it/s, loss=1]\n\rEpoch: 1 Val: 100%|#| 4/4 [00:01<00:00, 5it/s, loss=2]\n",
+            "\rEpoch: 1 Train: 100%|#| 9/9 [00:01<00:00, 5it/s, loss=1]\n\
+             \rEpoch: 1 Val: 100%|#| 4/4 [00:01<00:00, 5it/s, loss=2]\n",
             "9/? epoch=1 loss=1 val_loss=2",
         ),
         (
-            "\rEpoch 1/2: 100%|#| 9/9 [00:01<00:00, 5it/s, loss=1]\n\r100%|#| 4/4 [00:01<00:00, 5it/s, loss=2]\n",
+            "\rEpoch 1/2: 100%|#| 9/9 [00:01<00:00, 5it/s, loss=1]\n\
+             \r100%|#| 4/4 [00:01<00:00, 5it/s, loss=2]\n",
             "9/18 epoch=1 eval_loss=2 loss=1",
         ),
         (
-            "Epoch 1/1\n3/3 ━━ 0s 8ms/step - loss: 2\nEpoch 1: saving model\n3/3 ━━ 0s 9ms/step - loss: 1 - val_loss: 3\n",
+            "Epoch 1/1\n3/3 ━━ 0s 8ms/step - loss: 2\nEpoch 1: saving model\n\
+             3/3 ━━ 0s 9ms/step - loss: 1 - val_loss: 3\n",
             "3/3 epoch=1 loss=1 val_loss=3",
         ),
         ("Epoch 2/2\n 4/10 [===>....] - ETA: 1s - loss: nan\n", "14/20 epoch=2 loss=NaN"),
@@ -130,7 +133,8 @@ fn other_ways_of_writing_them_are_read() {
             "?/? epoch=0.5 grad_norm=Infinity loss=0.69",
         ),
         (
-            "────\n   Test metric    DataLoader 0\n────\n   test_acc    0.75\n────\nstep 5\ntook 6\n",
+            "────\n   Test metric    DataLoader 0\n────\n   test_acc    0.75\n────\n\
+             step 5\ntook 6\n",
             "?/? test_acc=0.75",
         ),
     ] {
@@ -197,7 +201,8 @@ proptest::proptest! {
 
     #[test]
     fn no_output_upsets_the_reader_or_goes_past_its_limits(
-        output in "(\r|\n| \\[|\\]|\\||%|/|=|:|,| |é|━| • |it/s|s/step| - |Epoch |loss|00:01|[0-9]{1,25}|\\{'|': |\\}|\n----------\n\\| ){0,60}",
+        output in "(\r|\n| \\[|\\]|\\||%|/|=|:|,| |é|━| • |it/s|s/step| - |Epoch |loss|\
+                   00:01|[0-9]{1,25}|\\{'|': |\\}|\n----------\n\\| ){0,60}",
     ) {
         let progress = read(output.as_bytes(), 5).pop().unwrap();
         proptest::prop_assert_eq!(progress.clone().tamed(), progress);

@@ -56,7 +56,8 @@ impl Weed {
 
     fn config(&self, bucket: &str, retention: &str) -> String {
         format!(
-            "storage:\n  retention: {{{retention}}}\n  s3: {{bucket: {bucket}, endpoint: 'http://{}:8333', \
+            "storage:\n  retention: {{{retention}}}\n  s3: {{bucket: {bucket}, \
+             endpoint: 'http://{}:8333', \
              region: local, prefix: team/a, access_key: {{file: id}}, secret_key: {{file: key}}}}",
             self.host
         )
@@ -88,9 +89,11 @@ fn everything_goes_through_a_bucket_outlasts_a_restart_and_expires_there() {
     let mut server =
         Server::start(desk, private_address(), &weed.config("models", ""), &["--local"]);
     // Three parts of an upload, and three segments of a log.
-    let script = r#"head -c 20000000 /dev/urandom | tee "$1" >big; seq 400000; echo '::progress {"metrics": {"a": 1}}'"#;
+    let script = r#"head -c 20000000 /dev/urandom | tee "$1" >big; seq 400000
+        echo '::progress {"metrics": {"a": 1}}'"#;
     server.write("code/main.sh", script);
-    let id = server.submit(json!({"command": ["sh", "main.sh", server.path("made")], "workdir": "code", "outputs": "big"}));
+    let command = json!(["sh", "main.sh", server.path("made")]);
+    let id = server.submit(json!({"command": command, "workdir": "code", "outputs": "big"}));
     assert_eq!(text(&server.finished(&id), "reason"), "completed");
     server.restart();
     server.stoker(&["outputs", &id, "--to", "back"]).succeeded();

@@ -37,7 +37,8 @@ fn a_workdir_goes_in_without_what_is_ignored_and_outputs_come_back() {
     assert_eq!(files_in(&desk, &folder), ["out/a.pt", "seen"]);
     assert_eq!(
         desk.read(&format!("{folder}/seen")),
-        "./.gitignore\n./.stokerignore\n./job.yaml\n./lib/.gitignore\n./lib/ü ber.py\n./link\n./train\n./wanted.log\n"
+        "./.gitignore\n./.stokerignore\n./job.yaml\n./lib/.gitignore\n./lib/ü ber.py\n\
+         ./link\n./train\n./wanted.log\n"
     );
     assert!(!desk.path("code/out/a.pt").exists(), "the job ran in a copy");
 }

@@ -51,7 +51,8 @@ fn nan_is_a_value_and_a_metric_s_name_is_only_text_in_a_csv() {
 fn a_job_that_counts_its_steps_has_a_finish_estimate() {
     let server = Server::local("", &[]);
     let frame = r"printf '\r  0%%|  | %d/9999 [00:01<09:00, 9it/s]' $n";
-    let id = server.submit(json!({"command": format!("n=0; until [ -e go ] || [ $n = 9999 ]; do n=$((n + 1)); {frame}; sleep 0.05; done")}));
+    let command = format!("for n in $(seq 9999); do [ -e go ] && break; {frame}; sleep 0.05; done");
+    let id = server.submit(json!({"command": command}));
     let job = server.job_when(&id, "its end is in sight", |job| {
         job["progress"]["estimated_finish"].is_string()
     });
@@ -65,7 +66,7 @@ fn a_gate_decides_the_exit_code_and_the_outputs_come_back_either_way() {
     let run = |gate: &str| {
         run_locally(
             &desk,
-            json!({"command": format!("{} | tee m", replay("keras_fit")), "gates": gate, "outputs": "m"}),
+            json!({"command": replay("keras_fit") + " | tee m", "gates": gate, "outputs": "m"}),
         )
     };
     run("val_accuracy > 0.4").succeeded();

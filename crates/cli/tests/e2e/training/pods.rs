@@ -36,7 +36,11 @@ fn a_job_whose_node_is_killed_resumes_from_its_checkpoint_on_another() {
         config["attempts"]["lease"] = "25s".into();
     });
     server.write("code/train.py", TRAIN);
-    server.write("code/job.yaml", "{model: ppo, workdir: ., command: python3 train.py, gates: reward >= 195, outputs: model.txt}");
+    server.write(
+        "code/job.yaml",
+        "{model: ppo, workdir: ., command: python3 train.py, \
+         gates: reward >= 195, outputs: model.txt}",
+    );
     let mut run =
         server.start("run", &mut server.command(&["run", "code/job.yaml", "--download", "back"]));
     until("it is part of the way", || {
@@ -67,18 +71,27 @@ fn a_pod_gets_its_secret_mount_and_cache_and_a_cancelled_one_still_returns_its_o
         for field in ["checkpoints", "cache"] {
             config["pools"]["ci-rl"][field] = host_path(&volume, "shared");
         }
-        config["mounts"] = json!({"coco": {"path": "/data/coco", "volume": host_path(&volume, "sets")}});
-        config["projects"] = json!({"default": {"mounts": ["coco"], "secrets": {"KEY": {"file": volume.path("key")}}}});
+        let (sets, key) = (host_path(&volume, "sets"), json!({"file": volume.path("key")}));
+        config["mounts"] = json!({"coco": {"path": "/data/coco", "volume": sets}});
+        config["projects"] = json!({"default": {"mounts": ["coco"], "secrets": {"KEY": key}}});
     });
     let command = format!(
-        r#"echo $KEY ${{#KEY}}; cat /data/coco/labels; touch /data/coco/x 2>/dev/null || echo read-only
-        ls -A "$STOKER_CHECKPOINT_DIR"; touch "$STOKER_CHECKPOINT_DIR/mine"; wc -l <"$STOKER_CACHE_DIR/uses"
+        r#"echo $KEY ${{#KEY}}; cat /data/coco/labels
+        touch /data/coco/x 2>/dev/null || echo read-only
+        ls -A "$STOKER_CHECKPOINT_DIR"; touch "$STOKER_CHECKPOINT_DIR/mine"
+        wc -l <"$STOKER_CACHE_DIR/uses"
         trap 'head -c 30000000 /dev/zero >/desk/m; exit' TERM; echo ready; {}"#,
         gate("never")
     );
     for uses in 1..=2 {
         let setup = r#"echo x >>"$STOKER_CACHE_DIR/uses""#;
-        let id = server.submit(json!({"setup": setup, "command": command, "secrets": "KEY", "mounts": "coco", "outputs": "m"}));
+        let id = server.submit(json!({
+            "setup": setup,
+            "command": command,
+            "secrets": "KEY",
+            "mounts": "coco",
+            "outputs": "m",
+        }));
         until("it is ready", || server.log(&id).contains("ready"));
         assert_eq!(server.log(&id), format!("[MASKED] 21\ncat dog\nread-only\n{uses}\nready\n"));
         let objects = corner.get("pods,secrets").to_string();

@@ -23,7 +23,8 @@ command: |
 fn priced(settings: &str, rest: &str) -> Server {
     let node = "node: {gpus: 1, gpu_memory: 24GB, cpus: 8, memory: 48Gi}";
     let config = format!(
-        "pools: {{ci-rl: {{executor: local, slots: 1, {node}, price: {{hourly: 3600}}, {settings}}}}}\n{rest}"
+        "pools: {{ci-rl: {{executor: local, slots: 1, {node}, price: {{hourly: 3600}}, \
+         {settings}}}}}\n{rest}"
     );
     Server::start(Desk::new(), private_address(), &config, &[])
 }
