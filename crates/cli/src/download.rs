@@ -110,9 +110,12 @@ impl<'a> Delivery<'a> {
     pub(crate) async fn fetch_all(&self, client: &Client, jobs: &[Job]) -> anyhow::Result<()> {
         let mut wanted = Vec::new();
         for submitted in results::by_submission(jobs) {
-            let is_ranked =
-                submitted.len() > 1 && submitted[0].rank.is_some() && !self.is_last_chance;
-            match Sweep::of(submitted.to_vec()).filter(|_| is_ranked) {
+            let is_ranked = submitted.len() > 1 && !self.is_last_chance;
+            let has_a_score =
+                |job: &Job| job.rank.as_ref().is_some_and(|it| it.score(&job.progress).is_some());
+            match Sweep::of(submitted.to_vec())
+                .filter(|_| is_ranked && submitted.iter().any(has_a_score))
+            {
                 Some(sweep) => {
                     wanted.extend(sweep.ranked(None).first().map(|&best| best.clone()));
                     say(format_args!(

@@ -17,6 +17,7 @@ mod workdir;
 use std::process::ExitCode;
 
 use clap::Parser;
+use clap::error::ContextKind;
 use stoker_common::exit;
 
 fn main() -> ExitCode {
@@ -30,6 +31,12 @@ fn main() -> ExitCode {
         Ok(cli) => cli,
         Err(error) => {
             let _ = error.print();
+            if error
+                .get(ContextKind::InvalidArg)
+                .is_some_and(|it| it.to_string().starts_with("--output "))
+            {
+                render::say("Files to bring back are given with --outputs.");
+            }
             return ExitCode::from(if error.use_stderr() { exit::INVALID } else { 0 });
         }
     };

@@ -245,7 +245,7 @@ pub(crate) fn outcome(job: &Job) -> String {
     if let Some(last) = job.attempts.last().filter(|last| last.started_at.is_some()) {
         ending += &format!(" after {}", last.ran(SystemTime::now().into()).approximate());
         if job.has_setup {
-            ending += &format!(" and {} of setup", last.setup.approximate());
+            ending += &format!(" (setup {})", last.setup.approximate());
         }
     }
     if let Some(message) = explanation(job) {

@@ -69,7 +69,10 @@ pub(crate) fn sweep(sweep: &Sweep, ranking: Option<&Ranking>) -> String {
         row
     };
     let states: Vec<_> = jobs.iter().map(|job| job.state).collect();
-    let order = ranking.map(|ranking| format!("ranked by {ranking}"));
+    let order = ranking.map(|ranking| match ranking.score(&best.progress) {
+        Some(_) => format!("ranked by {ranking}"),
+        None => format!("not ranked, because no job has a number for {}", ranking.metric),
+    });
     let facts = [Some(census(&states)), total.as_ref().map(Cost::to_string), order];
     format!(
         "Sweep {} ({}): {}\n{}",

@@ -62,7 +62,10 @@ fn unreadable(path: &Path, error: impl fmt::Display) -> Invalid {
 /// `data_dir` has the dispatcher's token and key in it, and is never sent.
 fn walk(given: &Path, data_dir: Option<PathBuf>) -> Result<Listing, Invalid> {
     let folder = given.canonicalize().map_err(|error| {
-        unreadable(given, format_args!("{error}; in a job's file, it is relative to that file"))
+        unreadable(
+            given,
+            format_args!("{error}; in a job's file, it is relative to that file, and has no `~`"),
+        )
     })?;
     ensure(folder.is_dir(), "workdir", "is a file; give the folder that it is in")?;
     // Outside a repository, the ignore files of the folders above have nothing to do with it.

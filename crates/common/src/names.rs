@@ -46,6 +46,9 @@ fn check_slug(text: &str, noun: &str) -> Result<(), String> {
         return Ok(());
     }
     let shown: String = text.chars().take(MAX_NAME + 1).flat_map(char::escape_debug).collect();
+    if noun == "mount" && text.contains('/') {
+        return Err(format!("`{shown}` is not a mount name; the config names each under `mounts`"));
+    }
     Err(format!("`{shown}` is not a {noun} name; use 1 to {MAX_NAME} of a-z, 0-9, `-` and `_`"))
 }
 

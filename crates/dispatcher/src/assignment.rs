@@ -83,7 +83,8 @@ pub(crate) fn make(
     for name in &job.mounts {
         let mount = config.granted_mount(&job.project, name)?;
         let path = mount.local.clone().filter(|_| is_local).unwrap_or(mount.path.clone().into());
-        let missing = format!("{} is not on this machine; set `local`", path.display());
+        let missing =
+            format!("{} is not on this machine; `local` says where it is", path.display());
         ensure(!is_local || path.exists(), &format!("mounts.{name}"), missing)?;
         let variable = name.as_str().to_uppercase().replace('-', "_");
         let path = std::path::absolute(&path).unwrap_or(path);

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 
-use stoker_common::api::Spend;
+use stoker_common::api::{Allowance, Spend};
 use stoker_common::{Attempt, Day, PoolName, Project, Timestamp};
 
 use crate::{Planner, share};
@@ -128,14 +128,20 @@ impl Planner {
         book
     }
 
-    /// Why a project may start nothing more this month, if that is so.
-    pub fn over_budget(&self, project: &Project, now: Timestamp) -> Option<String> {
-        let budget = self.config.project(project)?.monthly_budget?;
-        let month = Day::of(now).month();
-        let live = self.live_attempts_book(Some(project), now);
+    /// A project's budget, if it has one, and what it has spent of that this month.
+    pub fn allowance(&self, project: &Project, now: Timestamp) -> Option<Allowance> {
+        let monthly_budget = self.config.project(project)?.monthly_budget?;
+        let (month, live) = (Day::of(now).month(), self.live_attempts_book(Some(project), now));
         let live = live.iter().filter(|(it, _)| it.project.is_some() && month.contains(&it.day));
         let spent = self.spent.get(&(month.start, project.clone())).copied().unwrap_or(0.0)
             + live.map(|(_, spend)| spend.total_cost()).sum::<f64>();
+        Some(Allowance { monthly_budget, spent })
+    }
+
+    /// Why a project may start nothing more this month, if that is so.
+    pub fn over_budget(&self, project: &Project, now: Timestamp) -> Option<String> {
+        let Allowance { monthly_budget: budget, spent } = self.allowance(project, now)?;
+        let month = Day::of(now).month();
         (spent >= budget).then(|| {
             format!(
                 "project {project} has spent its `monthly_budget` of {} {budget}; it starts \

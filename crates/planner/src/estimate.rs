@@ -75,7 +75,7 @@ impl Planner {
                 Reason::NodeBooting.because(format!("{pool} has no room, and would boot a node"))
             }
             Reason::PoolFull if self.victims(&entry.job, self.now).is_some() => Reason::MakingRoom
-                .because(format!("{pool} is full, and would stop jobs of lower priority")),
+                .because(format!("{pool} is full; jobs of lower priority would give way")),
             Reason::NoNodes | Reason::PoolFull => self.blockage(pool, self.now).unwrap_or(wait),
             _ => wait,
         })
@@ -126,6 +126,9 @@ impl Planner {
     fn sum_up(&self, job: &Job, outings: &[Outing], count: usize, past: &Past) -> Estimate {
         let run = past.run(job);
         let mut estimate = Estimate { run_s: run.map(Duration::as_seconds), ..Estimate::default() };
+        let like =
+            run.map(|_| format!("it runs as long as the project's last jobs named {}", job.name));
+        estimate.assumptions.extend(like);
         let Some(pool) = self.config.pools.get(&job.pool) else { return estimate };
         let takes = outings.first().map_or(share::of(job.needs, pool.usable()), |it| it.takes);
         let (price, fraction) = (pool.price.map(|it| it.hourly), share::fraction(pool, takes));

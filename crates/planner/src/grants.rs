@@ -3,7 +3,7 @@
 use stoker_common::api::Resolved;
 use stoker_common::config::{Config, ProjectSettings};
 use stoker_common::document::{Invalid, ensure};
-use stoker_common::{JobSpec, Project};
+use stoker_common::{EnvName, JobSpec, Project};
 
 use crate::route;
 
@@ -12,8 +12,8 @@ pub fn admit(config: &Config, project: &Project, spec: &JobSpec) -> Result<Resol
     config.admit_project(project)?;
     let (resolved, nothing) = (route(config, spec)?, ProjectSettings::default());
     let settings = config.project(project).unwrap_or(&nothing);
-    granted("secrets", project, &spec.secrets, settings.secrets.keys())?;
-    granted("mounts", project, &spec.mounts, settings.mounts.iter())?;
+    granted("secrets", project, &spec.secrets, settings.secrets.keys(), EnvName::as_a_secret_s)?;
+    granted("mounts", project, &spec.mounts, settings.mounts.iter(), |name| format!("`{name}`"))?;
     if config.pools.get(&resolved.pool).is_some_and(|pool| pool.executor.uses_images()) {
         for name in &spec.mounts {
             ensure(
@@ -45,15 +45,13 @@ fn granted<'a, T: PartialEq + ToString + 'a>(
     project: &Project,
     wanted: &[T],
     given: impl Iterator<Item = &'a T> + Clone,
+    spell: fn(&T) -> String,
 ) -> Result<(), Invalid> {
     let is_refused = |name: &T| !given.clone().any(|it| it == name);
     let Some(index) = wanted.iter().position(is_refused) else { return Ok(()) };
     let names: Vec<_> = given.map(T::to_string).collect();
     let has = if names.is_empty() { "none".to_owned() } else { names.join(", ") };
-    // A secret's value is sometimes pasted in place of its name, and seldom looks like a name.
-    let name = wanted[index].to_string();
-    let is_plain = field != "secrets" || (name.len() <= 40 && name == name.to_uppercase());
-    let name = if is_plain { format!("`{name}`") } else { "one of these".to_owned() };
+    let name = spell(&wanted[index]);
     Err(Invalid::new(
         field,
         format!(

@@ -15,10 +15,27 @@ pub(crate) fn for_failure(config: &Config, job: &Job, cause: &Cause) -> Option<S
         true => format!("it had {}; ask for more with `memory`", memory.approximate()),
         false => "free some of this machine's memory".to_owned(),
     };
+    let ends_with = |words| attempt.last_lines.last().is_some_and(|line| line.contains(words));
     Some(match cause.reason {
         Reason::OutOfMemory => format!("{more_memory}, or use fewer loader workers"),
         Reason::ExitCode if attempt.exit_code == Some(137) => {
             format!("nothing says who killed it. If it was for memory: {more_memory}")
+        }
+        Reason::ExitCode | Reason::SetupFailed if ends_with("No module named") => {
+            "install it in `setup`, or use an `image` that has it".to_owned()
+        }
+        Reason::SetupFailed if ends_with("source: not found") => {
+            "`setup` runs in sh, and what it activates does not last; call `.venv/bin/python`"
+                .to_owned()
+        }
+        Reason::ExitCode | Reason::SetupFailed if ends_with("No such file or directory") => {
+            match job.workdir {
+                Some(_) => {
+                    "what git ignores is not sent; see `.stokerignore`, or `mounts` for data"
+                }
+                None => "if that file is yours, send its folder with `workdir: .`",
+            }
+            .to_owned()
         }
         Reason::CudaOutOfMemory => {
             let larger = larger_pool(config, job).and_then(|(name, pool)| {

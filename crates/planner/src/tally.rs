@@ -98,13 +98,13 @@ impl Planner {
         let (held, needs) = (tally.gpus.get(project).copied().unwrap_or(0), class.needs.gpus);
         if let Some(quota) = quota.filter(|&quota| needs > 0 && held + needs > quota) {
             return Some(Reason::GpuQuota.because(format!(
-                "project {project} is at its `max_gpus` of {quota}, with what it runs and what is \
-                 ahead; the job needs {needs}"
+                "the job's {needs} GPU would take project {project} past its `max_gpus` of {quota}"
             )));
         }
         let (sweep, most) = class.sweep?;
         (tally.sweeps.get(&sweep) >= Some(&most)).then(|| {
-            Reason::ParallelLimit.because(format!("its sweep is at its `parallel` of {most}"))
+            Reason::ParallelLimit
+                .because(format!("the sweep runs {most} at once, which is its `parallel`"))
         })
     }
 }

@@ -67,6 +67,9 @@ pub(crate) enum Command {
         slots: Option<u32>,
         #[command(flatten)]
         download: Download,
+        /// As `submit --dry-run`
+        #[arg(long, conflicts_with = "local")]
+        dry_run: bool,
     },
     /// Submit jobs and print their ids
     Submit {

@@ -1,7 +1,7 @@
 //! `cost`.
 
 use reqwest::Method;
-use stoker_common::api::{Costs, DIMENSIONS, Spend, Spending};
+use stoker_common::api::{Allowance, Costs, DIMENSIONS, Spend, Spending};
 
 use crate::args::{Billing, Format};
 use crate::client::Client;
@@ -38,8 +38,11 @@ pub(super) async fn run(client: &Client, billing: &Billing, format: Format) -> a
             };
             say(format_args!("From {since} to {until}, in {currency} and hours of a node."));
             render::print(table(lines, &billing.by))?;
-            for (project, budget) in budgets {
-                say(format_args!("{project} has a monthly_budget of {currency} {budget}."));
+            for (project, Allowance { monthly_budget, spent }) in budgets {
+                let state = if spent >= monthly_budget { ", and starts no more jobs" } else { "" };
+                say(format_args!(
+                    "{project} has spent {spent:.2} of its {monthly_budget} for this month{state}."
+                ));
             }
         }
     }

@@ -3,7 +3,7 @@
 use reqwest::Method;
 use serde::Serialize;
 use stoker_common::api::Found;
-use stoker_common::{History, JobId, Metric, Series};
+use stoker_common::{History, Job, JobId, Metric, Series};
 
 use crate::args::Format;
 use crate::client::Client;
@@ -28,7 +28,13 @@ pub(super) async fn run(
 ) -> anyhow::Result<()> {
     let found = client.look_up(id).await?;
     let (is_sweep, mut curves) = (matches!(found, Found::Sweep(_)), Vec::new());
-    for job in found.into_jobs().iter().map(|job| job.id) {
+    for Job { id: job, attempts, .. } in found.into_jobs() {
+        if attempt.is_none() && attempts.len() > 1 {
+            say(format_args!(
+                "Job {job} has had {} attempts; --attempt picks an earlier one.",
+                attempts.len()
+            ));
+        }
         let request = client.request(Method::GET, &format!("jobs/{job}/metrics"));
         let History { metrics, gpu } = client.json(request.query(&[("attempt", attempt)])).await?;
         let all = metrics

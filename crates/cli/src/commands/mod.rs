@@ -30,6 +30,9 @@ pub(crate) async fn run(Cli { command, global }: Cli) -> anyhow::Result<u8> {
     let has_rows = matches!(command, Command::Cost(_) | Command::Metrics { .. });
     ensure(format != Format::Csv || has_rows, "--output", "csv is only for `cost` and `metrics`")?;
     match command {
+        Command::Run { jobs, dry_run: true, .. } | Command::Submit { jobs, dry_run: true } => {
+            run::dry_run(&global, &jobs).await?
+        }
         Command::Run { jobs, local: false, download, .. } => {
             return run::remotely(&global, &jobs, &download).await;
         }
@@ -40,7 +43,6 @@ pub(crate) async fn run(Cli { command, global }: Cli) -> anyhow::Result<u8> {
         Command::Cancel(Ids { ids }) => return for_each(&global, &ids, cancel).await,
         Command::Retry(Ids { ids }) => return for_each(&global, &ids, retry).await,
         Command::Submit { jobs, dry_run: false } => run::detached(&global, &jobs).await?,
-        Command::Submit { jobs, dry_run: true } => run::dry_run(&global, &jobs).await?,
         Command::Ps(filter) => ps::run(&global, &filter).await?,
         Command::Show { id, rank } => {
             render::result(format, &client()?.look_up(id).await?, |found| match found {

@@ -88,6 +88,10 @@ pub(super) async fn locally(
         require_variables(&parcels)?;
         serve::grant_own_variables(&mut config, global, parcels.iter().map(|parcel| &parcel.spec));
     }
+    for Parcel { spec, origin, .. } in &parcels {
+        let project = global.project.clone().unwrap_or_default();
+        stoker_planner::admit(&config, &project, spec).map_err(|invalid| origin.place(invalid))?;
+    }
     set_apart(&mut config, global, &parcels);
     serve::log_to_stderr("stoker=warn");
     // Dying of a closed terminal would leave the folder behind, with the jobs' `env` in it.
@@ -132,9 +136,12 @@ pub(super) async fn locally(
 
 fn require_variables(parcels: &[Parcel]) -> Result<(), Invalid> {
     for Parcel { spec, origin, .. } in parcels {
-        if spec.secrets.iter().any(|name| variable(name.as_str()).is_none()) {
-            let fix = "with --local and no config, each is this shell's variable of that name, \
-                       and one is not set; export it";
+        if let Some(name) = spec.secrets.iter().find(|name| variable(name.as_str()).is_none()) {
+            let fix = format!(
+                "with --local and no config, each is this shell's variable of that name, and {} is \
+                 not set; export it",
+                name.as_a_secret_s()
+            );
             return Err(origin.place(Invalid::new("secrets", fix)));
         }
     }

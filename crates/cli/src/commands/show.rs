@@ -88,8 +88,9 @@ pub(super) fn preview(
 
 fn outlook(estimate: &Estimate, is_waiting: bool) -> [(&'static str, Option<String>); 4] {
     let parts = [("queue", estimate.queue_s), ("boot", estimate.boot_s), ("pull", estimate.pull_s)];
-    let parts = parts.into_iter().filter(|&(_, time)| time > 0.0);
+    let parts = parts.into_iter().filter(|&(_, time)| time >= 1.0);
     let parts = list(parts.map(|(name, time)| format!("{name} {}", render::seconds(time))));
+    let is_only_queueing = estimate.boot_s + estimate.pull_s == 0.0;
     let starts = match estimate.starts_at.map(render::when) {
         None => "cannot be told yet".to_owned(),
         Some(when) if parts.is_empty() => when,
@@ -98,15 +99,15 @@ fn outlook(estimate: &Estimate, is_waiting: bool) -> [(&'static str, Option<Stri
                 "{when} at the latest, if jobs ahead that were never timed use their whole timeout"
             )
         }
+        Some(when) if is_only_queueing => when,
         Some(when) => format!("{when} ({parts})"),
     };
     let cost = estimate.cost.as_ref().zip(estimate.hourly.as_ref()).map(|(cost, hourly)| {
         match (estimate.run_s, is_waiting) {
-            (Some(_), true) => format!("about {cost}, with boot and pull"),
-            (Some(_), false) => format!("about {cost} in all"),
-            (None, true) => {
-                format!("{cost} for boot and pull, and then {hourly} an hour for each job")
-            }
+            (Some(_), _) if is_only_queueing => format!("about {cost} in all"),
+            (Some(_), _) => format!("about {cost}, with boot and pull"),
+            (None, true) if is_only_queueing => format!("{hourly} an hour"),
+            (None, true) => format!("{cost} for boot and pull, and then {hourly} an hour"),
             (None, false) => format!("{cost} so far, and {hourly} an hour"),
         }
     });

@@ -21,15 +21,27 @@ pub(super) struct Bar {
 }
 
 impl Bar {
-    /// `None` without a terminal.
-    pub(super) fn new(label: &str) -> Option<Self> {
-        if BARS.is_hidden() {
-            return None;
-        }
-        let bar = ProgressBar::no_length().with_style(style(SPINNER)).with_prefix(label.to_owned());
-        let bar = BARS.add(bar.with_finish(ProgressFinish::AndClear));
+    pub(super) fn new(label: &str) -> Self {
+        Self::placed(label, |bar| BARS.add(bar))
+    }
+
+    /// Above all the others.
+    pub(super) fn heading(label: &str) -> Self {
+        Self::placed(label, |bar| BARS.insert(0, bar))
+    }
+
+    fn placed(label: &str, place: impl FnOnce(ProgressBar) -> ProgressBar) -> Self {
+        // A long label keeps its end, which is where a sweep's jobs differ most.
+        let (length, most) =
+            (label.chars().count(), usize::from(console::Term::stderr().size().1) / 3);
+        let label = match length.checked_sub(most.max(24)) {
+            Some(excess @ 1..) => "[…".chars().chain(label.chars().skip(excess + 2)).collect(),
+            _ => label.to_owned(),
+        };
+        let bar = ProgressBar::no_length().with_style(style(SPINNER)).with_prefix(label);
+        let bar = place(bar.with_finish(ProgressFinish::AndClear));
         bar.enable_steady_tick(Duration::from_millis(120));
-        Some(Self { bar, texts: RefCell::default() })
+        Self { bar, texts: RefCell::default() }
     }
 
     pub(super) fn update(&self, job: &Job, state: String) {

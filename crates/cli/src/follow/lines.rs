@@ -1,12 +1,15 @@
 //! Cuts a job's output into whole lines, leaving out the `::progress` ones, which are shown as
 //! progress.
 
+use super::live::Live;
+
 /// A line that grows past this is let through in parts.
 const MAX_PENDING: usize = 64 * 1024;
 
 #[derive(Default)]
 pub(super) struct Lines {
     pending: Vec<u8>,
+    live: Live,
 }
 
 impl Lines {
@@ -19,16 +22,9 @@ impl Lines {
             searched.iter().rposition(|&byte| byte == b'\n' || byte == b'\r').map(|last| last + 1);
         let end =
             whole.unwrap_or(if self.pending.len() > MAX_PENDING { self.pending.len() } else { 0 });
-        let is_output = |line: &&[u8]| {
-            !(line.starts_with(b"::progress {") && line.trim_ascii_end().ends_with(b"}"))
-        };
-        let lines = self.pending[..end]
-            .split_inclusive(|&byte| byte == b'\n')
-            .filter(is_output)
-            .collect::<Vec<_>>()
-            .concat();
+        let lines = self.live.feed(&self.pending[..end]);
         self.pending.drain(..end);
-        lines
+        without_reports(&lines)
     }
 
     /// The line being written, which is a bar's latest frame if the job draws one.
@@ -37,13 +33,32 @@ impl Lines {
     }
 
     pub(super) fn finish(mut self) -> Vec<u8> {
-        if self.pending.is_empty() { Vec::new() } else { self.feed(b"\n") }
+        let rest = if self.pending.is_empty() { Vec::new() } else { self.feed(b"\n") };
+        [rest, without_reports(&self.live.finish())].concat()
     }
+}
+
+fn without_reports(lines: &[u8]) -> Vec<u8> {
+    let is_output = |line: &&[u8]| {
+        !(line.starts_with(b"::progress {") && line.trim_ascii_end().ends_with(b"}"))
+    };
+    lines.split_inclusive(|&byte| byte == b'\n').filter(is_output).collect::<Vec<_>>().concat()
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn of_a_display_that_rich_redraws_only_the_last_frame_is_shown() {
+        let output = b"a\n\x1b[?25lbar 1\nmore 1\r\x1b[2K\x1b[1A\x1b[2Ksaid\r\nbar 2\nmore 2\
+                       \r\x1b[2K\x1b[1A\x1b[2Kbar 3\n\x1b[?25hb\n";
+        for size in 1..output.len() {
+            let mut lines = Lines::default();
+            let shown: Vec<u8> = output.chunks(size).flat_map(|part| lines.feed(part)).collect();
+            assert_eq!(String::from_utf8_lossy(&shown), "a\nsaid\r\nbar 3\nb\n");
+        }
+    }
 
     #[test]
     fn output_passes_unchanged_but_for_progress_lines() {

@@ -2,6 +2,7 @@
 
 mod bar;
 mod lines;
+mod live;
 mod screen;
 mod sweeps;
 mod tracker;

@@ -24,11 +24,13 @@ pub(super) struct Screen {
     output: Output,
     /// The names of all the jobs being followed.
     names: Vec<String>,
+    /// How many of them have a bar now.
+    bars: Cell<usize>,
 }
 
 impl Screen {
     pub(super) fn new(jobs: &[Job], output: Output) -> Self {
-        Self { output, names: jobs.iter().map(render::title).collect() }
+        Self { output, names: jobs.iter().map(render::title).collect(), bars: Cell::new(0) }
     }
 
     pub(super) fn panel(&self, job: &Job) -> Panel<'_> {
@@ -52,8 +54,8 @@ impl Screen {
 pub(super) struct Panel<'a> {
     screen: &'a Screen,
     label: String,
-    /// Made when there is first something to show, and only on a terminal.
-    bar: OnceCell<Option<Bar>>,
+    /// Made when there is something to show, and room for it on a terminal.
+    bar: OnceCell<Bar>,
     /// The state and progress last put in a line.
     said: RefCell<(String, String)>,
     opened: Instant,
@@ -66,10 +68,6 @@ impl Panel<'_> {
         self.screen.output != Output::Nowhere
     }
 
-    fn bar(&self) -> Option<&Bar> {
-        self.bar.get()?.as_ref()
-    }
-
     pub(super) fn update(&self, job: &Job) {
         // The sweep's own line speaks for these.
         if job.sweep.is_some() && job.attempts.is_empty() {
@@ -80,9 +78,9 @@ impl Panel<'_> {
             (State::Running, Some(node)) if job.message.is_none() => format!("running on {node}"),
             _ => render::state(job),
         };
-        let Some(bar) = self.bar.get_or_init(|| Bar::new(&self.label)) else {
+        if BARS.is_hidden() {
             return self.update_lines(job, state);
-        };
+        }
         // A bar is overwritten, and a failed attempt is worth keeping on the screen.
         for attempt in job
             .attempts
@@ -97,11 +95,19 @@ impl Panel<'_> {
             ));
             self.failures_told.set(attempt.number as usize);
         }
-        bar.update(job, state);
+        // Each job that is not part of a sweep has one, because nothing else speaks for it.
+        let has_room = self.screen.bars.get() < usize::from(console::Term::stderr().size().0) / 3;
+        if self.bar.get().is_some() || has_room || job.sweep.is_none() {
+            let new = || {
+                self.screen.bars.update(|count| count + 1);
+                Bar::new(&self.label)
+            };
+            self.bar.get_or_init(new).update(job, state);
+        }
     }
 
     pub(super) fn preview(&self, unfinished_line: &[u8]) {
-        self.bar().into_iter().for_each(|bar| bar.preview(unfinished_line));
+        self.bar.get().into_iter().for_each(|bar| bar.preview(unfinished_line));
     }
 
     fn update_lines(&self, job: &Job, state: String) {
@@ -136,7 +142,11 @@ impl Panel<'_> {
             if self.screen.names.len() > 1 && !line.is_empty() {
                 text.extend([self.label.as_bytes(), b" "].concat());
             }
-            text.extend(line);
+            match line.strip_suffix(b"\n").filter(|_| shares_the_bars_terminal) {
+                // A line that is padded to the job's idea of the width would wrap.
+                Some(padded) => text.extend([padded.trim_ascii_end(), b"\n"].concat()),
+                None => text.extend(line),
+            }
         }
         if !text.is_empty() {
             // A reader that has gone must not end the jobs.
@@ -150,7 +160,10 @@ impl Panel<'_> {
     }
 
     pub(super) fn finish(&self, job: &Job) {
-        self.bar().into_iter().for_each(Bar::clear);
+        if let Some(bar) = self.bar.get() {
+            bar.clear();
+            self.screen.bars.update(|count| count - 1);
+        }
         if self.wants_output() && (job.sweep.is_none() || !job.attempts.is_empty()) {
             self.say(render::outcome(job));
             job.hint.iter().for_each(|hint| self.say(format_args!("hint: {hint}")));

@@ -8,7 +8,7 @@ use stoker_common::{Job, JobId, State};
 use tokio::sync::watch;
 
 use super::bar::Bar;
-use crate::render::say;
+use crate::render::{BARS, say};
 use crate::results;
 
 const TICK: Duration = Duration::from_millis(500);
@@ -39,8 +39,10 @@ pub(super) async fn summarise(records: &[watch::Sender<Job>]) -> Infallible {
             let label = format!("[sweep {id}]");
             let text =
                 results::census(&states) + &wait.map(|it| format!("; {it}")).unwrap_or_default();
-            let line =
-                lines.entry(id).or_insert_with(|| Line { bar: Bar::new(&label), said: None });
+            let line = lines.entry(id).or_insert_with(|| Line {
+                bar: (!BARS.is_hidden()).then(|| Bar::heading(&label)),
+                said: None,
+            });
             let is_due =
                 |(said, at): &(String, Instant)| *said != text && at.elapsed() >= LINE_PACE;
             match &line.bar {

@@ -1,5 +1,6 @@
 //! What has been spent, and on what.
 
+use std::collections::BTreeMap;
 use std::ops::AddAssign;
 
 use schemars::JsonSchema;
@@ -80,6 +81,15 @@ pub struct Costs {
     pub until: Day,
     /// In order of day, project and pool.
     pub lines: Vec<Spending>,
-    /// Each project's `monthly_budget`, where it has one.
-    pub budgets: std::collections::BTreeMap<Project, f64>,
+    /// Of each project that has one.
+    pub budgets: BTreeMap<Project, Allowance>,
+}
+
+/// A project's budget, in this calendar month.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Allowance {
+    /// As the config has it.
+    pub monthly_budget: f64,
+    /// So far, running jobs included.
+    pub spent: f64,
 }

@@ -30,7 +30,7 @@ pub struct Estimate {
     pub cost: Option<Cost>,
     /// What each hour that it runs costs.
     pub hourly: Option<Cost>,
-    /// What was assumed for want of a measurement, in words.
+    /// What was assumed, in words.
     pub assumptions: Vec<String>,
 }
 

@@ -9,7 +9,7 @@ mod warm;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-pub use cost::{Costs, DIMENSIONS, Spend, Spending};
+pub use cost::{Allowance, Costs, DIMENSIONS, Spend, Spending};
 pub use estimate::{Estimate, Preview};
 pub use pools::{Control, NodeFailure, NodeState, NodeStatus, PausedBy, PoolStatus, Pools};
 pub use sweep::{Found, Sweep};

@@ -96,6 +96,7 @@ impl Document for Config {
         ("on_node_start", "a pool has `on_node_start: {image: IMAGE, command: [PROGRAM, ARG]}`"),
         ("on_node_ready", "a pool has `on_node_ready: {image: IMAGE, command: [PROGRAM, ARG]}`"),
         ("secrets", "a project has `secrets: {WANDB_API_KEY: {file: PATH}}`, under `projects`"),
+        ("mounts", "write it like `mounts: {coco: {path: /data/coco}}`"),
         ("retention", "`storage` has `retention: {logs: 90d, outputs: 30d, workdirs: 7d}`"),
         ("fallback", "a kind has `fallback: true`"),
     ];

@@ -8,7 +8,7 @@ use serde::Deserialize;
 
 use super::{Config, SecretSource};
 use crate::document::{Invalid, ensure};
-use crate::text::{one_or_many, or_empty};
+use crate::text::{count, one_or_many, or_empty};
 use crate::{EnvName, MountName, Priority};
 
 /// A Kubernetes volume without its name, such as `{persistentVolumeClaim: {claimName: data}}`.
@@ -25,6 +25,7 @@ pub struct ProjectSettings {
     #[serde(deserialize_with = "one_or_many")]
     pub mounts: Vec<MountName>,
     /// The most GPUs that its jobs hold at once, over all pools.
+    #[serde(deserialize_with = "count")]
     pub max_gpus: Option<u32>,
     /// What it may spend in a calendar month, in UTC.
     pub monthly_budget: Option<f64>,

@@ -51,7 +51,8 @@ pub(super) fn explain<T: Document>(error: &Error, path: &Path, text: &str) -> In
             format!("a second document starts here; give each {} its own file", T::NOUN)
         }
         Error::Unexpected { expected, .. } if expected.contains("mapping") => {
-            let fix = hint::<T>(field.rsplit('.').next().unwrap_or_default());
+            // An entry that the user has named takes its block's hint.
+            let fix = field.rsplit('.').take(2).find_map(hint::<T>);
             format!("expected a mapping; {}", fix.unwrap_or("write it like `{field: value}`"))
         }
         Error::Unexpected { expected, .. } if expected.contains("sequence") => {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{JobSpec, check_text};
+use super::{Command, JobSpec, check_text};
 use crate::document::{Invalid, ensure};
 
 const MAX_JOBS: usize = 1000;
@@ -41,6 +41,13 @@ impl JobSpec {
             ensure(!values.is_empty(), &field, "has no values, so nothing would run; list some")?;
             ensure(!self.env.contains_key(name), &field, "is also in `env`; keep one")?;
             ensure(!self.secrets.contains(name), &field, "is also in `secrets`; keep one")?;
+            let uses = |word: &String| {
+                [format!("${name}"), format!("${{{name}}}")].iter().any(|it| word.ends_with(it))
+            };
+            let is_lost = matches!(&self.command, Command::Direct(words)
+                if words.iter().any(uses) && !words.iter().any(|word| word.starts_with('-') && word.ends_with('c')));
+            let fix = format!("a list runs with no shell to expand ${name}; give it as one text");
+            ensure(!is_lost, "command", fix)?;
             values.iter().try_for_each(|value| check_text(&field, value))?;
         }
         let jobs = self.matrix.values().map(Vec::len).fold(1, usize::saturating_mul);

@@ -16,7 +16,7 @@ pub use values::{Digest, EnvName, Priority};
 
 use crate::document::{Document, Invalid, ensure};
 use crate::text::{count, one_or_many, or_empty};
-use crate::{Bytes, Cpus, Duration, Gate, GpuMemory, MountName, Ranking};
+use crate::{Bytes, Cpus, Duration, Gate, GpuMemory, MountName, Ranking, protocol};
 use values::Scalar;
 
 /// Linux refuses to start a program with a longer argument or variable.
@@ -155,6 +155,8 @@ impl Document for JobSpec {
         ("labels", "write it like `labels: {team: vision}`"),
         ("resources", "give `gpus`, `gpu_memory`, `cpus` and `memory` at the top level"),
         ("matrix", "write it like `matrix: {LR: [0.01, 0.001], SEED: [1, 2]}`"),
+        ("sweep", "use `matrix`"),
+        ("checkpoints", "save them in the folder that STOKER_CHECKPOINT_DIR names"),
         ("artifacts", "use `outputs`"),
         ("before_script", "use `setup`"),
         ("args", "put the arguments in `command`"),
@@ -246,6 +248,12 @@ impl JobSpec {
             let field = format!("outputs[{index}]");
             check_text(&field, glob)?;
             ensure(!glob.trim().is_empty(), &field, "is empty; name a file, a folder or a glob")?;
+            ensure(!glob.contains(", "), &field, "looks like several; write them like `[a, b]`")?;
+            ensure(
+                !glob.contains(protocol::CHECKPOINT_VARIABLE),
+                &field,
+                "takes no variables; run `ln -s \"$STOKER_CHECKPOINT_DIR\" ckpt`, and list `ckpt`",
+            )?;
             ensure(
                 !glob.starts_with(['/', '~']) && glob.split('/').all(|part| part != ".."),
                 &field,
@@ -266,11 +274,15 @@ impl JobSpec {
             ("cpus", self.cpus == Some(Cpus(0))),
             ("timeout", self.timeout == Some(Duration::ZERO)),
             ("queue_timeout", self.queue_timeout == Some(Duration::ZERO)),
-            ("stall_timeout", self.stall_timeout == Some(Duration::ZERO)),
             ("parallel", self.parallel == Some(0)),
         ] {
             ensure(!is_zero, field, "must be more than zero; remove it to get the default")?;
         }
+        ensure(
+            self.stall_timeout != Some(Duration::ZERO),
+            "stall_timeout",
+            "must be more than zero; to turn it off, make it as long as `timeout`",
+        )?;
         ensure(
             self.memory.is_none_or(|memory| memory >= MIN_MEMORY),
             "memory",

@@ -28,6 +28,12 @@ impl JsonSchema for Scalar {
 pub struct EnvName(String);
 
 impl EnvName {
+    /// The name in quotes, unless it may be a secret's value that was pasted in its place.
+    pub fn as_a_secret_s(&self) -> String {
+        let is_plain = self.0.len() <= 40 && self.0 == self.0.to_uppercase();
+        if is_plain { format!("`{self}`") } else { "one of these".to_owned() }
+    }
+
     /// The name as text.
     pub fn as_str(&self) -> &str {
         &self.0

@@ -151,12 +151,21 @@ fn a_single_item_needs_no_brackets_and_a_sweep_s_values_stay_as_written() {
 }
 
 #[test]
+fn a_sweep_s_variable_that_nothing_would_expand_is_refused() {
+    let source = |command: &str| format!("model: ppo\ncommand: {command}\nmatrix: {{LR: [1]}}");
+    assert!(error(source("[python, t.py, --lr=$LR]")).contains("no shell to expand $LR"));
+    assert!(read::<JobSpec>(source("[bash, -ec, t.py --lr=$LR]").as_bytes()).is_ok());
+}
+
+#[test]
 fn a_mistake_in_what_goes_in_or_out_names_its_field_and_the_fix() {
     let large = format!("matrix: {{A: &n {:?}, B: *n}}", (0..40).collect::<Vec<_>>());
     for (field, expected) in [
         ("outputs: [a, ../b]", "outputs[1]: must be inside the folder"),
         ("outputs: /tmp/model.pt", "outputs[0]: must be inside the folder"),
         ("outputs: '*.{pt,onnx}'", "outputs[0]: takes only `*`"),
+        ("outputs: a.pt, b.pt", "outputs[0]: looks like several"),
+        ("mounts: [/data/coco]", "mounts[0]: `/data/coco` is not a mount name"),
         ("outputs: a**b", "outputs[0]: is not a glob"),
         ("setup: [pip install a, pip install b]", "setup: a list is one program"),
         ("gates: [reward = 195]", "gates[0]: `reward = 195` is not a gate"),

@@ -35,7 +35,9 @@ pub(super) async fn get(
     State(app): App,
     Parameters(query): Parameters<Billing>,
 ) -> Answer<Json<Costs>> {
-    let until = query.until.unwrap_or(Day::of(SystemTime::now().into()));
+    query.project.iter().try_for_each(|project| app.engine.config.admit_project(project))?;
+    let now = SystemTime::now().into();
+    let until = query.until.unwrap_or(Day::of(now));
     let since = query.since.unwrap_or(until.month().start);
     ensure(since <= until, "since", format!("is after the last day, {until}"))?;
     let by: Vec<_> = query.by.as_ref().map_or(DIMENSIONS.into(), |by| by.split(',').collect());
@@ -68,7 +70,15 @@ pub(super) async fn get(
     };
     let lines =
         sums.into_iter().filter(|(_, spend)| *spend != Spend::default()).map(line).collect();
-    let budget = |name: &Project| Some((name.clone(), config.project(name)?.monthly_budget?));
-    let budgets = config.projects.iter().flat_map(BTreeMap::keys).filter_map(budget).collect();
+    let projects = config.projects.iter().flat_map(BTreeMap::keys);
+    let projects: Vec<_> = projects
+        .filter(|it| query.project.as_ref().is_none_or(|only| only == *it))
+        .cloned()
+        .collect();
+    let budgets = move |view: &View| {
+        let allowance = |name| view.planner.allowance(&name, now).map(|it| (name, it));
+        projects.into_iter().filter_map(allowance).collect()
+    };
+    let budgets = app.engine.ask(None, budgets).await?;
     Ok(Json(Costs { since, until, lines, budgets }))
 }

@@ -1,10 +1,10 @@
 //! Why a job waits, and what is to be expected of one, before or after it is submitted.
 
-use std::time::Instant;
+use std::time::{Instant, SystemTime};
 
 use axum::Json;
 use axum::extract::State;
-use stoker_common::api::{Explanation, Preview, Refusal, Resolved};
+use stoker_common::api::{Explanation, Preview, Refusal, RefusalCode, Resolved};
 use stoker_common::{Job, JobId, JobSpec, Project, document};
 use stoker_planner::Past;
 
@@ -46,8 +46,12 @@ pub(super) async fn preview(
     let project = query.project.unwrap_or_default();
     let ((spec, resolved, digest), past) =
         (check(&app, &project, &source).await?, past(&app).await?);
-    let preview = move |view: &View| view.planner.preview(project, &spec, resolved, digest, &past);
-    Ok(Json(app.engine.ask(None, preview).await?))
+    let preview =
+        move |view: &View| match view.planner.over_budget(&project, SystemTime::now().into()) {
+            Some(why) => Err(RefusalCode::OverBudget.because(why)),
+            None => Ok(view.planner.preview(project, &spec, resolved, digest, &past)),
+        };
+    Ok(Json(app.engine.ask(None, preview).await??))
 }
 
 /// Of a sweep, it explains the first job that waits, or else that has not succeeded.

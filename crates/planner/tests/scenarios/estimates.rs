@@ -44,7 +44,7 @@ fn a_cold_start_and_its_cost_come_out_as_estimated() {
     let job = cloud.job(id);
     assert_near(estimate.boot_s, job.times.boot_s + job.times.pull_s);
     assert_near(estimate.cost.unwrap().amount, job.cost.unwrap().amount);
-    assert_eq!(estimate.assumptions, [""; 0]);
+    assert_eq!(estimate.assumptions, ["it runs as long as the project's last jobs named rl"]);
 }
 
 #[test]

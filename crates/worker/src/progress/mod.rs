@@ -81,6 +81,7 @@ impl Interpreter {
             None => {
                 let is_partial = self.tables.is_open();
                 let Reading { position, metrics } = self.infer(line, edge)?;
+                self.steps.has_metrics |= !metrics.is_empty();
                 // Stable-Baselines3's table has the step, and its bar the total.
                 let total = self.inferred.filter(|_| is_partial).and_then(|(_, total)| total);
                 self.inferred = position.map(|(step, own)| (step, own.or(total))).or(self.inferred);

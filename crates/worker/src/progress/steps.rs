@@ -52,6 +52,10 @@ pub(super) struct Steps {
     announced: Option<Epoch>,
     /// The latest epoch's number, and how far it has got.
     furthest: Option<(u64, (u64, Option<u64>))>,
+    /// The length of the bar that last counted.
+    length: Option<u64>,
+    /// The job has reported some, so it has been training.
+    pub(super) has_metrics: bool,
     counts_from_zero: bool,
     /// Inside the metrics of a rich bar, which wrap over lines: a name that has no value yet.
     wrapped: Option<Option<String>>,
@@ -115,13 +119,20 @@ impl Steps {
         // What marks an inner bar is not on its last frame, and may yet come on an open one.
         let is_another = self.unfinished != Some(bar.total)
             && (edge.is_open || (self.unfinished.is_some() && bar.done > 0));
-        let is_inner = bar.style == Style::Tqdm && (bar.is_nested || is_another);
+        // Such as that of Hugging Face's `evaluate`, after its `train`.
+        let is_an_afterthought = self.has_metrics
+            && bar.label.is_empty()
+            && bar.metrics.is_empty()
+            && bar.total < self.length;
+        let is_inner =
+            bar.style == Style::Tqdm && (bar.is_nested || is_another || is_an_afterthought);
         let position = (!is_inner).then(|| self.position(&mut bar, edge));
         Reading { position, metrics: bar.metrics }
     }
 
     fn position(&mut self, bar: &mut Bar, edge: Edge) -> (u64, Option<u64>) {
         let is_done = Some(bar.done) >= bar.total && bar.total.is_some();
+        self.length = bar.total;
         self.unfinished = (!is_done).then_some(bar.total);
         let epoch = epoch_in(&bar.label).or(self.announced);
         if is_done && edge.is_final {

@@ -81,14 +81,16 @@ fn stable_baselines(mut rows: Metrics) -> Option<Reading> {
 
 /// Hugging Face's `{'loss': '0.70', 'epoch': '0.5'}`, whose values older versions do not quote.
 fn trainer(line: &str) -> Option<Reading> {
-    let (_, rest) = line.trim_end().strip_suffix('}')?.split_once("{'")?;
+    let (before, rest) = line.trim_end().strip_suffix('}')?.split_once("{'")?;
     let entry = |entry: &str| {
         let (name, value) = entry.split_once("': ").filter(|(name, _)| is_a_name(name))?;
         Some((name.to_owned(), number(value)?))
     };
     let mut metrics: Metrics = rest.split(", '").filter_map(entry).collect();
-    let is_a_log =
-        metrics.iter().any(|(name, _)| name.ends_with("loss") || name.ends_with("_runtime"));
+    let has = |end: &str| metrics.iter().any(|(name, _)| name.ends_with(end));
+    // Any other dict that a script prints, such as a baseline, is not this run's.
+    let is_a_log = (before.trim().is_empty() || before.trim_end().ends_with(']'))
+        && (has("_runtime") || (has("loss") && has("epoch")));
     metrics.retain(|(name, _)| !name.ends_with("_runtime") && !name.ends_with("_per_second"));
     is_a_log.then_some(Reading { position: None, metrics })
 }

@@ -127,6 +127,11 @@ fn other_ways_of_writing_them_are_read() {
              3/3 ━━ 0s 9ms/step - loss: 1 - val_loss: 3\n",
             "3/3 epoch=1 loss=1 val_loss=3",
         ),
+        (
+            "\r100%|#| 60/60 [00:01<00:00, 5it/s]\n{'train_runtime': 1, 'epoch': 3}\n\
+             \r 0%| | 0/5 [00:00<?, ?it/s]\r100%|#| 5/5 [00:01<00:00, 5it/s]\n",
+            "60/60 epoch=3",
+        ),
         ("Epoch 2/2\n 4/10 [===>....] - ETA: 1s - loss: nan\n", "14/20 epoch=2 loss=NaN"),
         (
             "{'loss': 0.69, 'grad_norm': inf, 'epoch': 0.5}\n",
@@ -144,7 +149,8 @@ fn other_ways_of_writing_them_are_read() {
 
 #[test]
 fn what_only_looks_like_progress_is_not() {
-    let output = "{'lr': 0.1, 'epochs': 10}\nGET /a/b [12:00:01, ok] 3/4\n1/2 done - cost: 5\n\
+    let output = "{'lr': 0.1, 'epochs': 10}\n{'val_loss': 0.1}\npaper: {'loss': 1, 'epoch': 9}\n\
+                  GET /a/b [12:00:01, ok] 3/4\n1/2 done - cost: 5\n\
                   ------------\n| total | 12 |\n------------\n\
                   \rmodel.bin: 50%|# | 1.00G/2.00G [00:01<00:01, 900MB/s]\n\
                   \rMap: 100%|##| 10/10 [00:00<00:00, 9 examples/s]\n\
@@ -164,7 +170,7 @@ fn what_the_job_says_is_not_overwritten_by_a_library() {
 fn a_library_s_many_metrics_leave_room_for_those_that_count() {
     let entries: String = (0..100).map(|n| format!("'m{n}_loss': 1, ")).collect();
     let (mut reader, mut progress) = (Reader::new(&["score".to_owned()]), Progress::default());
-    let output = format!("{{{entries}'score': 2}}\n::progress {{\"metrics\": {{\"own\": 3}}}}\n");
+    let output = format!("{{{entries}'score': 2, 'epoch': 1}}\n::progress {{\"metrics\": {{\"own\": 3}}}}\n");
     reader.feed(output.as_bytes(), |report| assert!(progress.absorb(report.unwrap())));
     assert_eq!(
         ["score", "own"].map(|it| progress.metric(it)),

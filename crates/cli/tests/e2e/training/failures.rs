@@ -105,6 +105,12 @@ fn a_failure_has_a_name_a_hint_and_its_lines_and_keeps_its_exit_code() {
     for (command, reason, line, hint) in [
         (recorded("torch_shm"), "out_of_shared_memory", "Bus error", "the pool's `shm`"),
         (recorded("torch_no_driver"), "driver_mismatch", "Found no NVIDIA driver", "`nvidia-smi`"),
+        (
+            "cat train.py".to_owned(),
+            "exit_code",
+            "No such file",
+            "send its folder with `workdir: .`",
+        ),
         (no_cudnn.to_owned(), "cudnn_missing", "libcudnn.so.9", "install it in `setup`"),
         (
             CUDA_OOM.to_owned(),

@@ -164,10 +164,7 @@ fn a_dry_run_submits_nothing_and_goes_by_the_queue_and_by_past_runs() {
             .stoker(&["submit", "--dry-run", "-o", format, "--model", "ppo", "--", "true"])
             .succeeded()
     };
-    assert_has(
-        &dry_run("text").stdout,
-        "starts  now\ncost    EUR 0.0000 for boot and pull, and then EUR 3600.00 an hour",
-    );
+    assert_has(&dry_run("text").stdout, "starts  now\ncost    EUR 3600.00 an hour");
     let past = server.finished(&server.submit(json!({"command": "true"})));
     let blocker = server.submit(json!({"name": "blocker", "command": gate("go"), "timeout": "2h"}));
     server.running(&blocker, 1);
