@@ -1,5 +1,7 @@
 //! The HTTP API, from the client's side.
 
+use std::collections::BTreeMap;
+use std::convert::Infallible;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
@@ -28,6 +30,7 @@ const PATIENCE: Duration = Duration::from_secs(15 * 60);
 pub(crate) const RETRY: Duration = Duration::from_millis(250);
 /// How often in a row a log may be cut off before its first byte.
 const MAX_FRUITLESS: u32 = 20;
+const RENEWALS_PER_LEASE: u32 = 6;
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Error {
@@ -145,10 +148,34 @@ impl Client {
     }
 
     /// Gives the jobs, and whether they are new.
-    pub(crate) async fn submit(&self, spec: &JobSpec) -> Result<(Vec<Job>, bool), Error> {
-        let (Submitted { jobs }, is_new) =
-            self.create(|| self.in_project(Method::POST, "jobs").json(spec)).await?;
+    pub(crate) async fn submit(
+        &self,
+        spec: &JobSpec,
+        lease: Option<stoker_common::Duration>,
+    ) -> Result<(Vec<Job>, bool), Error> {
+        let request =
+            || self.in_project(Method::POST, "jobs").query(&[("lease", lease)]).json(spec);
+        let (Submitted { jobs }, is_new) = self.create(request).await?;
         Ok((jobs, is_new))
+    }
+
+    /// Renews the leases of those jobs that have one, for ever. A renewal that fails is not
+    /// mentioned, because whatever follows the jobs will have noticed.
+    pub(crate) async fn keep_leases(&self, jobs: &[Job]) -> Infallible {
+        let leases: BTreeMap<_, _> =
+            jobs.iter().filter_map(|job| Some((job.sweep.unwrap_or(job.id), job.lease?))).collect();
+        let keep = async |(id, lease): (JobId, stoker_common::Duration)| {
+            let interval = lease.to_std() / RENEWALS_PER_LEASE;
+            loop {
+                let request = self.request(Method::POST, &format!("jobs/{id}/lease"));
+                let _ = tokio::join!(
+                    self.send(request.timeout(interval)),
+                    tokio::time::sleep(interval)
+                );
+            }
+        };
+        futures::future::join_all(leases.into_iter().map(keep)).await;
+        std::future::pending().await
     }
 
     pub(crate) async fn retry(&self, id: JobId) -> Result<Vec<Job>, Error> {

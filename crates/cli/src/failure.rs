@@ -21,6 +21,7 @@ pub(crate) fn report(error: &anyhow::Error) -> u8 {
             code,
             RefusalCode::Invalid
                 | RefusalCode::TooLarge
+                | RefusalCode::Forbidden
                 | RefusalCode::NotFound
                 | RefusalCode::Conflict
                 | RefusalCode::OverBudget

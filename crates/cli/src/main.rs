@@ -10,6 +10,7 @@ mod failure;
 mod follow;
 mod inputs;
 mod render;
+mod reports;
 mod results;
 mod signals;
 mod workdir;

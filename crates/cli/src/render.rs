@@ -8,7 +8,7 @@ use std::time::SystemTime;
 use comfy_table::{Table, presets};
 use indicatif::MultiProgress;
 use serde::Serialize;
-use stoker_common::{Bytes, Duration, GpuUse, Job, Progress, Reason, Times, Timestamp};
+use stoker_common::{Bytes, Duration, GpuUse, Job, Progress, Reason, Timestamp};
 
 use crate::args::Format;
 
@@ -135,22 +135,6 @@ pub(crate) fn when(time: Timestamp) -> String {
 /// A length of time that is given in seconds.
 pub(crate) fn seconds(seconds: f64) -> Duration {
     Duration::from_seconds(seconds).approximate()
-}
-
-/// Where a job's time has gone.
-pub(crate) fn times(times: Times) -> String {
-    let parts = [
-        ("queue", times.queue_s),
-        ("boot", times.boot_s),
-        ("pull", times.pull_s),
-        ("start", times.start_s),
-        ("setup", times.setup_s),
-        ("run", times.run_s),
-        ("save", times.save_s),
-    ];
-    let parts =
-        parts.into_iter().filter(|&(name, time)| time > 0.0 || !["setup", "save"].contains(&name));
-    parts.map(|(name, time)| format!("{name} {}", seconds(time))).collect::<Vec<_>>().join(", ")
 }
 
 /// The name, with the job's own values if it is part of a sweep.

@@ -86,6 +86,18 @@ pub struct GateResult {
     pub passed: Option<bool>,
 }
 
+impl fmt::Display for GateResult {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let gate = &self.gate;
+        match (self.passed, self.value) {
+            (None, _) => gate.fmt(f),
+            (Some(true), _) => write!(f, "{gate}: passed"),
+            (Some(false), Some(value)) => write!(f, "{gate}: missed, at {value}"),
+            (Some(false), None) => write!(f, "{gate}: never reported"),
+        }
+    }
+}
+
 /// The order of a sweep's results: `max reward` or `min val_loss`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Ranking {

@@ -9,6 +9,7 @@ pub mod api;
 pub mod config;
 pub mod document;
 mod gate;
+pub mod gitlab;
 mod history;
 mod names;
 mod progress;
@@ -31,6 +32,6 @@ pub use record::{
 };
 pub use resources::Resources;
 pub use spec::{Combination, Command, Digest, EnvName, JobSpec, Priority};
-pub use text::printable;
+pub use text::{or_empty, printable};
 pub use time::{Day, Duration, Timestamp};
 pub use units::{Bytes, Cpus, GpuMemory};

@@ -3,12 +3,13 @@
 //! Workers live on in images, so version 1 only ever gains optional fields. Every call is a `POST`
 //! to `/worker/v1/attempts/{attempt}/{call}` with the attempt's token, and is safe to repeat.
 //! `410 Gone` means that the attempt is over or is another worker's; `507 Insufficient Storage`
-//! that the dispatcher is up but its storage fails; `404` to `workdir` that the archive is gone.
+//! that the dispatcher is up but its storage fails; `404` that there is no such archive.
 
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use crate::gitlab::{Build, Parting};
 use crate::{Bytes, Cause, Command, Duration, Outputs, Progress, Reason, printable};
 
 /// The start of every call's path.
@@ -33,7 +34,8 @@ pub const MOUNT_VARIABLE: &str = "STOKER_MOUNT_";
 /// The folder that the CLI downloads outputs to. It is never sent or brought back itself.
 pub const DOWNLOADS: &str = "stoker-outputs";
 
-pub(crate) fn is_set_by_stoker(name: &str) -> bool {
+/// Whether a job may not set this variable itself.
+pub fn is_set_by_stoker(name: &str) -> bool {
     JOB_VARIABLES.contains(&name)
         || [SWEEP_VARIABLE, CHECKPOINT_VARIABLE, CACHE_VARIABLE].contains(&name)
         || name.starts_with(MOUNT_VARIABLE)
@@ -91,6 +93,9 @@ pub struct Assignment {
     pub judged: Vec<String>,
     /// How long the job may be silent and idle.
     pub stall: Option<Stall>,
+    /// The GitLab job to run instead of `command`.
+    #[serde(default)]
+    pub build: Option<Box<Build>>,
 }
 
 /// How long a job may be silent and idle.
@@ -157,6 +162,9 @@ pub struct Renewed {
     /// It is being stopped only to run again later, so its outputs are not wanted.
     #[serde(default)]
     pub resumes: bool,
+    /// What is still wanted of it, if it is a GitLab job.
+    #[serde(default)]
+    pub parting: Option<Parting>,
 }
 
 /// The reply to `finish`.

@@ -81,7 +81,7 @@ pub enum Reason {
     Stalled,
     /// The job's `setup` failed.
     SetupFailed,
-    /// The workdir is gone from storage, or cannot be unpacked.
+    /// The workdir, or a GitLab job's checkout or dependencies, cannot be had or unpacked.
     WorkdirFailed,
     /// The command succeeded, and its outputs could not be stored.
     OutputsFailed,
@@ -91,6 +91,8 @@ pub enum Reason {
     Preempted,
     /// A newer job was submitted in the same group.
     Superseded,
+    /// Whoever was following the job let its lease lapse.
+    Abandoned,
     /// The command could not be started.
     CommandNotFound,
     /// The job ran for longer than its `timeout`.
@@ -170,6 +172,11 @@ impl Reason {
                 | Self::SetupFailed
                 | Self::CommandNotFound
         )
+    }
+
+    /// Whether a job that ends this way is `cancelled`.
+    pub fn is_a_cancel(self) -> bool {
+        matches!(self, Self::Cancelled | Self::Superseded | Self::Abandoned)
     }
 
     /// Attaches the sentence that a person reads.

@@ -10,6 +10,7 @@ use schemars::JsonSchema;
 use serde::de::IntoDeserializer;
 use serde::{Deserialize, Serialize};
 
+use crate::gitlab::{GitlabJob, Via};
 use crate::{
     AttemptId, Bytes, Cause, Combination, Cpus, Digest, Duration, GateResult, GpuMemory, JobId,
     KindName, MountName, PoolName, Progress, Project, Ranking, Reason, Resources, Timestamp, exit,
@@ -39,12 +40,21 @@ pub struct Job {
     pub key: Option<String>,
     /// The job that `stoker retry` made this one from.
     pub retry_of: Option<JobId>,
+    /// The GitLab job that it comes from.
+    #[serde(default)]
+    pub gitlab: Option<Box<GitlabJob>>,
+    /// It is cancelled if whoever follows it does not renew this in time.
+    #[serde(default)]
+    pub lease: Option<Duration>,
     /// Its model, in lower case.
     pub model: Option<String>,
     /// The kind it was routed as.
     pub kind: KindName,
     /// The pool it runs in.
     pub pool: PoolName,
+    /// The only pools that it may move to. Null if there is no such limit.
+    #[serde(default)]
+    pub allowed_pools: Option<Vec<PoolName>>,
     /// The image it runs in, where its pool uses images.
     pub image: Option<String>,
     /// What `image` pointed to when the job was accepted. Every attempt runs exactly this.
@@ -113,6 +123,17 @@ impl Job {
         self.attempts.last().map(|attempt| AttemptId { job: self.id, number: attempt.number })
     }
 
+    /// Its id in GitLab, if Stoker runs it as a runner.
+    pub fn build(&self) -> Option<u64> {
+        self.gitlab.as_ref().filter(|it| it.via == Via::Runner).map(|it| it.job)
+    }
+
+    /// The folder of its package cache. What an unprotected ref leaves there reaches no other job.
+    pub fn cache_name(&self) -> String {
+        let is_untrusted = self.gitlab.as_ref().is_some_and(|it| !it.protected);
+        format!("{}{}", self.project, if is_untrusted { ".unprotected" } else { "" })
+    }
+
     /// The image as nodes are to pull it.
     pub fn exact_image(&self) -> Option<String> {
         Some(exact_image(self.image.as_deref()?, self.image_digest.as_deref()))
@@ -132,7 +153,7 @@ impl Job {
     pub fn exit_status(&self) -> u8 {
         match self.reason {
             Some(Reason::Completed) => 0,
-            Some(Reason::Cancelled | Reason::Superseded) => exit::CANCELLED,
+            Some(reason) if reason.is_a_cancel() => exit::CANCELLED,
             Some(Reason::Timeout | Reason::QueueTimeout | Reason::Stalled) => exit::TIMEOUT,
             Some(Reason::GateMissed) => exit::GATE,
             Some(reason) if reason.is_a_bad_exit() => self
@@ -172,6 +193,23 @@ pub struct Times {
     /// Storing its outputs.
     #[serde(default)]
     pub save_s: f64,
+}
+
+impl fmt::Display for Times {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let parts = [
+            ("queue", self.queue_s),
+            ("boot", self.boot_s),
+            ("pull", self.pull_s),
+            ("start", self.start_s),
+            ("setup", self.setup_s),
+            ("run", self.run_s),
+            ("save", self.save_s),
+        ];
+        let is_shown = |&(name, time): &(_, f64)| time > 0.0 || !["setup", "save"].contains(&name);
+        let word = |(name, time)| format!("{name} {}", Duration::from_seconds(time).approximate());
+        f.write_str(&parts.into_iter().filter(is_shown).map(word).collect::<Vec<_>>().join(", "))
+    }
 }
 
 /// Where a job is in its life.

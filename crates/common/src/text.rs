@@ -42,8 +42,8 @@ pub(crate) fn count<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option
     }
 }
 
-/// Reads a block whose entries have all been commented out as an empty one.
-pub(crate) fn or_empty<'de, T: Default + Deserialize<'de>, D: Deserializer<'de>>(
+/// Reads null, which is what a block is once its entries are commented out, as an empty value.
+pub fn or_empty<'de, T: Default + Deserialize<'de>, D: Deserializer<'de>>(
     deserializer: D,
 ) -> Result<T, D::Error> {
     Option::deserialize(deserializer).map(Option::unwrap_or_default)

@@ -4,7 +4,8 @@ use std::time::Instant;
 
 use ring::digest;
 use stoker_common::api::{Firing, Refusal, RefusalCode, Source, WarmRequest};
-use stoker_common::document::{self, Invalid};
+use stoker_common::config::Rule;
+use stoker_common::document::{self, Invalid, ensure};
 use stoker_common::{Duration, JobId, Project, Timestamp};
 use stoker_planner::{Announcement, Input};
 
@@ -24,25 +25,56 @@ pub(crate) async fn admit(
     let hash = digest::digest(&digest::SHA256, &seed);
     let bits = u64::from_be_bytes(hash.as_ref().first_chunk().copied().unwrap_or_default());
     let routing = async {
-        let (request, id): (WarmRequest, _) = (document::read(source)?, JobId::from_bits(bits));
-        // A later stage of the pipeline may be what pushes it.
-        let is_yet_to_come = request.image.is_some() && request.r#in > Some(Duration::ZERO);
-        let routed = stoker_planner::route_announcement(
-            &engine.config,
-            project,
-            request,
-            id.to_string(),
-            sent_at,
-        )?;
-        if let Some(image) = routed.image.as_ref().filter(|_| !is_yet_to_come) {
-            engine.registries.pin(image, Instant::now()).await?;
-        }
-        Ok::<Announcement, Invalid>(routed)
+        route(engine, project, document::read(source)?, JobId::from_bits(bits).to_string(), sent_at)
+            .await
     };
-    let announcement = match routing.await {
-        Ok(announcement) => announcement,
-        Err(invalid) => return Ok(Err(invalid.located_in(source).into())),
-    };
+    match routing.await {
+        Ok(announcement) => enter(engine, announcement).await,
+        Err(invalid) => Ok(Err(invalid.located_in(source).into())),
+    }
+}
+
+/// Admits a pipeline's announcement, which has a `key`.
+pub(crate) async fn under_rule(
+    engine: &Handle,
+    rule: &Rule,
+    request: WarmRequest,
+    now: Timestamp,
+) -> Result<Firing, Refusal> {
+    let project = rule.project.clone();
+    let mut announcement = route(engine, project.clone(), request, String::new(), now).await?;
+    if let Some(pools) = &rule.pools {
+        let pool = &announcement.pool;
+        let fix = format!("this GitLab project and ref may not use {pool}; name one that it may");
+        ensure(pools.contains(pool), "pool", fix)?;
+        announcement.confine(pools);
+    }
+    match engine.ask(None, move |view| view.planner.over_budget(&project, now)).await? {
+        Some(why) => Err(RefusalCode::OverBudget.because(why)),
+        None => enter(engine, announcement).await?,
+    }
+}
+
+async fn route(
+    engine: &Handle,
+    project: Project,
+    request: WarmRequest,
+    id: String,
+    sent_at: Timestamp,
+) -> Result<Announcement, Invalid> {
+    // A later stage of the pipeline may be what pushes it.
+    let is_yet_to_come = request.image.is_some() && request.r#in > Some(Duration::ZERO);
+    let routed = stoker_planner::route_announcement(&engine.config, project, request, id, sent_at)?;
+    if let Some(image) = routed.image.as_ref().filter(|_| !is_yet_to_come) {
+        engine.registries.pin(image, Instant::now()).await?;
+    }
+    Ok(routed)
+}
+
+async fn enter(
+    engine: &Handle,
+    announcement: Announcement,
+) -> Result<Result<Firing, Refusal>, Stopped> {
     let (project, id) = (announcement.project.clone(), announcement.id.clone());
     let firings = engine.ask(Some(Input::Announce(announcement)), |view| view.planner.firings());
     Ok(find(firings.await?, &project, &id).ok_or_else(|| {

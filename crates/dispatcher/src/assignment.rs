@@ -63,7 +63,7 @@ pub(crate) fn make(
     let (checkpoints, cache) = match is_local {
         true => (
             text(local.checkpoints.join(job.id.to_string())),
-            text(local.caches.join(job.project.as_str())),
+            text(local.caches.join(job.cache_name())),
         ),
         false => (CHECKPOINT_DIR.to_owned(), CACHE_DIR.to_owned()),
     };
@@ -108,5 +108,6 @@ pub(crate) fn make(
         max_outputs: config.storage.max_outputs,
         judged: judged.chain(job.rank.map(|ranking| ranking.metric)).collect(),
         stall: Some(Stall { at_first, later }),
+        build: None,
     })
 }

@@ -75,6 +75,10 @@ impl DataDir {
         self.root.join("caches")
     }
 
+    pub(crate) fn checkouts(&self) -> PathBuf {
+        self.root.join("checkouts")
+    }
+
     pub(crate) fn provider_lock(&self, pool: &PoolName) -> PathBuf {
         self.root.join(format!("provider-{pool}.lock"))
     }

@@ -11,6 +11,7 @@ mod assignment;
 mod data_dir;
 mod engine;
 mod executor;
+mod gitlab;
 mod metrics;
 mod nats;
 mod provider;
@@ -38,6 +39,7 @@ pub use executor::{check, run_locally};
 
 use data_dir::DataDir;
 use engine::{Engine, Handle};
+use gitlab::Gitlab;
 use storage::logs::Logs;
 use storage::retention::Janitor;
 use store::Store;
@@ -91,6 +93,7 @@ pub struct Dispatcher {
     pub token: SecretString,
     engine: Handle,
     logs: Arc<Logs>,
+    gitlab: Option<Arc<Gitlab>>,
     engine_thread: tokio::task::JoinHandle<Result<(), store::Error>>,
     adapters: JoinSet<()>,
     _data_dir: DataDir,
@@ -138,12 +141,16 @@ impl Dispatcher {
             meta,
         )?;
 
+        let gitlab =
+            Gitlab::open(&handle, (&store, &vault, &logs), &instance, data_dir.checkouts()).await?;
+
         let (mut adapters, mut providers) = (JoinSet::new(), Vec::new());
         for kind in kinds {
             let link = executor::Link {
                 config: config.clone(),
                 engine: handle.clone(),
                 vault: vault.clone(),
+                gitlab: gitlab.clone(),
             };
             let orders = engine.attach(kind);
             match kind {
@@ -185,7 +192,8 @@ impl Dispatcher {
             store: store.clone(),
             logs: logs.clone(),
             vault,
-            admin: api::AdminToken::new(&token),
+            gitlab: gitlab.clone(),
+            admin: vault::Password::new(&token),
             local: assignment::LocalFolders {
                 checkpoints: data_dir.checkpoints(),
                 caches: data_dir.caches(),
@@ -196,6 +204,7 @@ impl Dispatcher {
         adapters.spawn(Janitor { files, store: store.clone(), checkpoints }.run());
         adapters.spawn(logs.clone().store_tails_regularly());
         adapters.spawn(api::serve(listener, state));
+        gitlab.iter().for_each(|gitlab| drop(adapters.spawn(gitlab.clone().run())));
         if let Some(settings) = nats {
             nats::start(settings, handle.clone(), store, instance, &mut adapters).await;
         }
@@ -206,6 +215,7 @@ impl Dispatcher {
             token,
             engine: handle,
             logs,
+            gitlab,
             engine_thread,
             adapters,
             _data_dir: data_dir,
@@ -219,6 +229,9 @@ impl Dispatcher {
             () = self.engine.stopped() => None,
             Some(ended) = self.adapters.join_next() => Some(ended),
         };
+        if let Some(gitlab) = &self.gitlab {
+            gitlab.stop_polling().await;
+        }
         self.engine.shut_down().await;
         self.logs.store_tails().await;
         self.adapters.shutdown().await;

@@ -8,7 +8,7 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::{Registry, Unit};
 use stoker_common::api::{NodeState, PoolStatus};
-use stoker_common::{Job, PoolName, Reason};
+use stoker_common::{Job, KindName, PoolName, Reason};
 use stoker_planner::Notice;
 
 type Labels<const N: usize> = [(&'static str, String); N];
@@ -22,6 +22,9 @@ pub(crate) struct Metrics {
     paused: Family<Labels<1>, Gauge>,
     node_failures: Family<Labels<1>, Counter>,
     provider_failures: Family<Labels<2>, Counter>,
+    gitlab_waiting: Family<Labels<1>, Gauge>,
+    gitlab_paused: Family<Labels<1>, Gauge>,
+    gitlab_requests: Family<Labels<2>, Counter>,
     commits: Histogram,
     store_size: Gauge,
 }
@@ -37,6 +40,9 @@ impl Metrics {
             paused: Family::default(),
             node_failures: Family::default(),
             provider_failures: Family::default(),
+            gitlab_waiting: Family::default(),
+            gitlab_paused: Family::default(),
+            gitlab_requests: Family::default(),
             commits: Histogram::new(exponential_buckets(0.0005, 2.0, 12)),
             store_size: Gauge::default(),
         };
@@ -56,6 +62,17 @@ impl Metrics {
             "Orders that a provider did not carry out",
             metrics.provider_failures.clone(),
         );
+        registry.register(
+            "gitlab_jobs_waiting",
+            "Jobs taken from GitLab that have no node, and none on its way",
+            metrics.gitlab_waiting.clone(),
+        );
+        registry.register(
+            "gitlab_polling_paused",
+            "Whether so many wait that no more are taken",
+            metrics.gitlab_paused.clone(),
+        );
+        registry.register("gitlab_requests", "Calls to GitLab", metrics.gitlab_requests.clone());
         registry.register_with_unit(
             "commit_duration",
             "Time to write and sync one commit",
@@ -73,6 +90,19 @@ impl Metrics {
 
     pub(crate) fn committed(&self, took: Duration) {
         self.commits.observe(took.as_secs_f64());
+    }
+
+    pub(crate) fn polling(&self, kind: &KindName, waiting: usize, is_paused: bool) {
+        let labels = [("kind", kind.to_string())];
+        self.gitlab_waiting.get_or_create_owned(&labels).set(waiting as i64);
+        self.gitlab_paused.get_or_create_owned(&labels).set(is_paused.into());
+    }
+
+    pub(crate) fn asked_gitlab(&self, call: &'static str, status: Option<u16>) {
+        let status = status.map_or("none".to_owned(), |status| status.to_string());
+        self.gitlab_requests
+            .get_or_create_owned(&[("call", call.to_owned()), ("status", status)])
+            .inc();
     }
 
     pub(crate) fn changed(&self, job: &Job) {

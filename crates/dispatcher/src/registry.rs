@@ -22,6 +22,7 @@ use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
 use crate::engine::Handle;
+use crate::gitlab::Login;
 use crate::store::Store;
 use crate::vault::reveal;
 use crate::words::root_cause;
@@ -39,6 +40,8 @@ pub(crate) struct Pinned {
     pub(crate) digest: Option<String>,
     /// Why that may be out of date, or is not known.
     pub(crate) warning: Option<String>,
+    /// It was looked up with one job's login, so it is not to be kept for others.
+    pub(crate) is_private: bool,
 }
 
 /// The last lookup of an image, with when it began.
@@ -75,12 +78,23 @@ impl Registries {
         Ok(Self { config, store, client, logins, slots, resting })
     }
 
-    /// The image of a job that arrived at `arrived`. A job that cannot be routed has none.
-    pub(crate) async fn pin_job(&self, spec: &JobSpec, arrived: Instant) -> Pin {
+    /// A job that cannot be routed has none.
+    pub(crate) fn image_of(&self, spec: &JobSpec) -> Option<String> {
         let routed = stoker_planner::route(&self.config, spec).ok().filter(|resolved| {
             self.config.pools.get(&resolved.pool).is_some_and(|pool| pool.executor.uses_images())
         });
-        match routed.and_then(|resolved| resolved.image) {
+        routed?.image
+    }
+
+    /// Looks an image up with a job's own login, and shares nothing with other lookups.
+    pub(crate) async fn pin_as(&self, image: &str, Login { user, password, .. }: Login) -> Pin {
+        let pinned = self.look_up(image, Some(&RegistryAuth::Basic(user, password))).await?;
+        Ok(Pinned { is_private: true, ..pinned })
+    }
+
+    /// The image of a job that arrived at `arrived`.
+    pub(crate) async fn pin_job(&self, spec: &JobSpec, arrived: Instant) -> Pin {
+        match self.image_of(spec) {
             Some(image) => self.pin(&image, arrived).await,
             None => Ok(Pinned::default()),
         }
@@ -102,11 +116,11 @@ impl Registries {
         let mut last = slot.lock().await;
         match &*last {
             Some((began, pin)) if *began >= asked => pin.clone(),
-            _ => last.insert((Instant::now(), self.look_up(image).await)).1.clone(),
+            _ => last.insert((Instant::now(), self.look_up(image, None).await)).1.clone(),
         }
     }
 
-    async fn look_up(&self, image: &str) -> Pin {
+    async fn look_up(&self, image: &str, own: Option<&RegistryAuth>) -> Pin {
         let refuse = |message: String| Err(Invalid::new("image", message));
         let Ok(reference) = image.parse::<Reference>() else {
             let example = "write it in lower case, like `registry.example.com/train:1`";
@@ -114,10 +128,12 @@ impl Registries {
         };
         let (host, given) = (reference.registry(), reference.digest().map(str::to_owned));
         if self.config.registries.get(host).is_some_and(|registry| !registry.resolve) {
-            return Ok(Pinned { digest: given, warning: None });
+            return Ok(Pinned { digest: given, ..Pinned::default() });
         }
-        let miss = match self.ask(&reference).await {
-            Ok(digest) => return Ok(Pinned { digest: given.or(Some(digest)), warning: None }),
+        let miss = match self.ask(&reference, own).await {
+            Ok(digest) => {
+                return Ok(Pinned { digest: given.or(Some(digest)), ..Pinned::default() });
+            }
             Err(miss) => miss,
         };
         let (key, is_exact) = (image.to_owned(), given.is_some());
@@ -126,6 +142,11 @@ impl Registries {
             Miss::Absent => {
                 return refuse(format!(
                     "{image} is not in its registry; check the name, or push it"
+                ));
+            }
+            Miss::Denied if own.is_some() => {
+                return refuse(format!(
+                    "{host} denies this job access to {image}; check the name, and the job's login"
                 ));
             }
             // Some registries hide a repository that does not exist behind a denial.
@@ -141,19 +162,23 @@ impl Registries {
         let warning =
             (!is_exact).then(|| format!("cannot look {image} up ({why}); going by {instead}"));
         warning.iter().for_each(|warning| tracing::warn!("{warning}"));
-        Ok(Pinned { digest: known, warning })
+        Ok(Pinned { digest: known, warning, is_private: false })
     }
 
-    async fn ask(&self, reference: &Reference) -> Result<String, Miss> {
+    async fn ask(&self, reference: &Reference, own: Option<&RegistryAuth>) -> Result<String, Miss> {
         let host = reference.registry();
         let resting = || self.resting.lock().unwrap_or_else(PoisonError::into_inner);
         resting().retain(|_, failed| failed.elapsed() < REST);
         if resting().contains_key(host) {
             return Err(Miss::Unreachable("the registry has just failed to answer".to_owned()));
         }
-        let login = self.logins.get(host).unwrap_or(&RegistryAuth::Anonymous);
+        let login = own.or(self.logins.get(host)).unwrap_or(&RegistryAuth::Anonymous);
         let asking = async {
-            let client = self.client.get_or_try_init(async || self.connect()).await?;
+            // A client remembers logins and tokens.
+            let client = match own {
+                Some(_) => &self.connect()?,
+                None => self.client.get_or_try_init(async || self.connect()).await?,
+            };
             match client.fetch_manifest_digest(reference, login).await {
                 // The client hides a failure to sign in, and may hold a token from before a push.
                 Err(error) if matches!(miss(&error), Miss::Denied) => {

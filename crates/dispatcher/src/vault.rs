@@ -4,9 +4,11 @@
 use ring::rand::{SecureRandom, SystemRandom};
 use ring::{aead, hmac};
 use secrecy::{ExposeSecret, SecretString};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 use stoker_common::config::SecretSource;
 use stoker_common::document::Invalid;
-use stoker_common::{AttemptId, JobId, JobSpec};
+use stoker_common::{AttemptId, JobSpec};
 
 use crate::Error;
 use crate::store::Meta;
@@ -27,6 +29,21 @@ pub(crate) fn reveal(field: &str, source: &SecretSource) -> Result<SecretString,
         }
     };
     text.map(|text| text.trim().into()).map_err(|message| Invalid::new(field, message))
+}
+
+/// Kept as a keyed hash, which is compared in constant time.
+pub(crate) struct Password(hmac::Key, hmac::Tag);
+
+impl Password {
+    pub(crate) fn new(secret: &SecretString) -> Self {
+        let key = hmac::Key::new(hmac::HMAC_SHA256, &random::<32>());
+        let tag = hmac::sign(&key, secret.expose_secret().as_bytes());
+        Self(key, tag)
+    }
+
+    pub(crate) fn is(&self, guess: &str) -> bool {
+        hmac::verify(&self.0, guess.as_bytes(), self.1.as_ref()).is_ok()
+    }
 }
 
 /// One key for each use, all derived from the operator's. The labels are part of the stored format.
@@ -78,20 +95,24 @@ impl Vault {
         }
     }
 
-    /// Encrypts a spec, bound to its job so that it cannot be moved to another.
-    pub(crate) fn seal(&self, id: JobId, spec: &JobSpec) -> Vec<u8> {
-        let (nonce, mut sealed) = (random::<{ aead::NONCE_LEN }>(), json(spec));
+    /// Encrypts a record, bound to its `id` so that it cannot be moved to another's.
+    pub(crate) fn seal(&self, id: impl ToString, record: &impl Serialize) -> Vec<u8> {
+        let (nonce, mut sealed) = (random::<{ aead::NONCE_LEN }>(), json(record));
         self.payloads
             .seal_in_place_append_tag(
                 aead::Nonce::assume_unique_for_key(nonce),
                 aead::Aad::from(id.to_string()),
                 &mut sealed,
             )
-            .expect("a spec is far below the cipher's limit");
+            .expect("a record is far below the cipher's limit");
         [&nonce[..], &sealed].concat()
     }
 
-    pub(crate) fn open(&self, id: JobId, mut sealed: Vec<u8>) -> Option<JobSpec> {
+    pub(crate) fn open<T: DeserializeOwned>(
+        &self,
+        id: impl ToString,
+        mut sealed: Vec<u8>,
+    ) -> Option<T> {
         let (nonce, rest) = sealed.split_first_chunk_mut()?;
         let json = self
             .payloads
@@ -122,13 +143,15 @@ impl Vault {
     }
 }
 
-fn json(spec: &JobSpec) -> Vec<u8> {
-    serde_json::to_vec(spec).expect("a spec has only text keys")
+fn json(record: &impl Serialize) -> Vec<u8> {
+    serde_json::to_vec(record).expect("a record has only text keys")
 }
 
 #[cfg(test)]
 mod tests {
     use stoker_common::document::read;
+
+    use stoker_common::JobId;
 
     use super::*;
 
@@ -146,7 +169,10 @@ mod tests {
         let sealed = vault("a").seal(id, &spec());
         assert_eq!(vault("a").open(id, sealed.clone()), Some(spec()));
         assert_eq!(
-            (vault("a").open(other, sealed.clone()), vault("b").open(id, sealed)),
+            (
+                vault("a").open::<JobSpec>(other, sealed.clone()),
+                vault("b").open::<JobSpec>(id, sealed)
+            ),
             (None, None)
         );
     }

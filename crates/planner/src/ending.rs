@@ -132,7 +132,7 @@ impl Change<'_> {
     pub(crate) fn end_job(&mut self, cause: Cause, exit_code: Option<i32>) {
         let state = match cause.reason {
             Reason::Completed => State::Succeeded,
-            Reason::Cancelled | Reason::Superseded => State::Cancelled,
+            reason if reason.is_a_cancel() => State::Cancelled,
             _ => State::Failed,
         };
         self.entry.job.hint = hints::for_failure(self.config, &self.entry.job, &cause);

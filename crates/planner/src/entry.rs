@@ -28,6 +28,9 @@ pub struct Entry {
     /// It has had its one try on larger cards.
     #[serde(default)]
     pub(crate) has_moved_up: bool,
+    /// When its follower's lease lapses, until it has.
+    #[serde(default)]
+    pub(crate) abandoned_at: Option<Timestamp>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -106,15 +109,18 @@ impl Running {
 pub struct Standing {
     /// Its lease and grace period.
     pub terms: Terms,
-    /// Whether it is to stop the job.
-    pub stop: bool,
-    /// Whether the job is then to run again.
-    pub resumes: bool,
+    /// Why it is to stop the job, if it is.
+    pub stop: Option<Reason>,
 }
 
 impl Entry {
     pub(crate) fn new(number: u64, job: Job, now: Timestamp) -> Self {
-        Self { number, job, phase: Phase::Queued { since: now }, has_moved_up: false }
+        let abandoned_at = job.lease.map(|lease| now + lease);
+        Self { number, job, phase: Phase::Queued { since: now }, has_moved_up: false, abandoned_at }
+    }
+
+    pub(crate) fn attend(&mut self, now: Timestamp) {
+        self.abandoned_at = self.abandoned_at.and(self.job.lease).map(|lease| now + lease);
     }
 
     /// The standing of `worker`, if `attempt` is running and is that worker's.
@@ -123,9 +129,8 @@ impl Entry {
             Phase::Running(running)
                 if self.job.last_attempt() == Some(attempt) && running.worker == worker =>
             {
-                let reason = running.stop.as_ref().map(|stop| stop.cause.reason);
-                let resumes = reason == Some(Reason::Preempted);
-                Some(Standing { terms: running.terms, stop: reason.is_some(), resumes })
+                let stop = running.stop.as_ref().map(|stop| stop.cause.reason);
+                Some(Standing { terms: running.terms, stop })
             }
             _ => None,
         }
@@ -187,9 +192,10 @@ impl Entry {
         actions.into_iter().filter_map(|action| self.effect(action))
     }
 
-    /// Gives a worker its full time again. Renewals are not stored, and a worker is not to blame
-    /// for the time that nobody was listening.
+    /// Gives a worker and a follower their full time again. Renewals are not stored, and neither is
+    /// to blame for the time that nobody was listening.
     pub(crate) fn restart_clocks(&mut self, now: Timestamp) {
+        self.attend(now);
         match &mut self.phase {
             Phase::Launching(launching) => (launching.since, launching.stage_since) = (now, now),
             Phase::Running(running) => {
@@ -203,10 +209,11 @@ impl Entry {
     }
 
     pub(crate) fn deadline(&self, config: &Config) -> Option<Timestamp> {
-        self.next_expiry(config).map(|(deadline, _)| deadline)
+        let expiry = self.next_expiry(config).map(|(deadline, _)| deadline);
+        expiry.into_iter().chain(self.abandoned_at).min()
     }
 
-    /// The job's next deadline, and what it will mean to miss it.
+    /// The next deadline of the job's phase, and what it will mean to miss it.
     pub(crate) fn next_expiry(&self, config: &Config) -> Option<(Timestamp, Reason)> {
         let queue_limit =
             |since: Timestamp| Some((since + self.job.limits.queue_timeout?, Reason::QueueTimeout));

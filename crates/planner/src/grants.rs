@@ -1,9 +1,9 @@
 //! Holds a job to what the operator has allowed its project.
 
 use stoker_common::api::Resolved;
-use stoker_common::config::{Config, ProjectSettings};
+use stoker_common::config::{Config, ProjectSettings, Rule};
 use stoker_common::document::{Invalid, ensure};
-use stoker_common::{EnvName, JobSpec, Project};
+use stoker_common::{EnvName, JobSpec, PoolName, Project};
 
 use crate::route;
 
@@ -38,6 +38,41 @@ pub fn admit(config: &Config, project: &Project, spec: &JobSpec) -> Result<Resol
         return Err(Invalid::new("priority", message + "; lower it"));
     }
     Ok(resolved)
+}
+
+/// Holds a job from GitLab to its rule, and fills in the priority and pool that the rule decides.
+pub fn confine(config: &Config, rule: &Rule, mut spec: JobSpec) -> Result<JobSpec, Invalid> {
+    let refuse = |field: &str, what: String, setting: &str| {
+        let fix = format!("the operator sets `{setting}` in its rule under `gitlab.rules`");
+        Err(Invalid::new(field, format!("this GitLab project and ref {what}; {fix}")))
+    };
+    if let Some(name) = spec.secrets.iter().find(|name| !rule.secrets.contains(name)) {
+        return refuse("secrets", format!("may not use {}", name.as_a_secret_s()), "secrets");
+    }
+    let is_withheld = |name: &&_| rule.mounts.as_ref().is_some_and(|it| !it.contains(name));
+    if let Some(name) = spec.mounts.iter().find(is_withheld) {
+        return refuse("mounts", format!("may not use `{name}`"), "mounts");
+    }
+    spec.priority = spec.priority.or(rule.priority);
+    let most = rule.max_priority.or(rule.priority).unwrap_or_default();
+    if spec.priority.unwrap_or_default().0 > most.0 {
+        return refuse("priority", format!("may have at most {most}"), "max_priority");
+    }
+    let (Some(allowed), routed) = (&rule.pools, route(config, &spec)?) else { return Ok(spec) };
+    if allowed.contains(&routed.pool) {
+        return Ok(spec);
+    }
+    let others = config.kinds.get(&routed.kind).filter(|_| spec.pool.is_none());
+    let others = others.into_iter().flat_map(|it| &it.pools).filter(|it| allowed.contains(it));
+    let mut moved = others.map(|pool| JobSpec { pool: Some(pool.to_string()), ..spec.clone() });
+    moved.find(|spec| route(config, spec).is_ok()).map_or_else(
+        || {
+            let names: Vec<_> = allowed.iter().map(PoolName::as_str).collect();
+            let what = format!("may use only {}, not {}", names.join(", "), routed.pool);
+            refuse("pool", what, "pools")
+        },
+        Ok,
+    )
 }
 
 fn granted<'a, T: PartialEq + ToString + 'a>(

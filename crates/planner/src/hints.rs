@@ -21,6 +21,8 @@ pub(crate) fn for_failure(config: &Config, job: &Job, cause: &Cause) -> Option<S
         Reason::ExitCode if attempt.exit_code == Some(137) => {
             format!("nothing says who killed it. If it was for memory: {more_memory}")
         }
+        // The next few are in terms of a job's file, which a GitLab job does not have.
+        Reason::ExitCode | Reason::WorkdirFailed if job.build().is_some() => return None,
         Reason::ExitCode | Reason::SetupFailed if ends_with("No module named") => {
             "install it in `setup`, or use an `image` that has it".to_owned()
         }

@@ -1,5 +1,6 @@
 //! Changes one job, and keeps the planner's indexes of jobs in step.
 
+use stoker_common::gitlab::GitlabJob;
 use stoker_common::{Job, JobId, Reason, Timestamp};
 
 use crate::queue::Class;
@@ -12,7 +13,15 @@ impl Planner {
         let Some(group) = new.group.as_ref().filter(|_| new.retry_of.is_none()) else { return };
         let is_older = |id: &&JobId| {
             let entry = self.jobs.get(id);
-            entry.is_some_and(|entry| new.sweep.is_none() || entry.job.sweep != new.sweep)
+            entry.is_some_and(|Entry { job: old, .. }| {
+                // An earlier pipeline's job may be the later to arrive.
+                let follows = |it: &GitlabJob| {
+                    let other = old.gitlab.as_deref();
+                    it.commands(other) && it.pipeline >= other.and_then(|other| other.pipeline)
+                };
+                (new.sweep.is_none() || old.sweep != new.sweep)
+                    && new.gitlab.as_deref().is_none_or(follows)
+            })
         };
         let members = self.groups.get(&(new.project.clone(), group.clone())).into_iter().flatten();
         let message = format!("superseded by {} in group {group}", new.sweep.unwrap_or(new.id));

@@ -59,7 +59,7 @@ pub use accounts::{Account, Book};
 pub use chores::{Chore, Task, Work};
 pub use entry::{Entry, Standing};
 pub use fleet::Node;
-pub use grants::admit;
+pub use grants::{admit, confine};
 pub use ledger::PoolRecord;
 pub use messages::{Action, Effect, Input, Notice, Plan, Stage, Status};
 pub use past::Past;
@@ -229,8 +229,10 @@ impl Planner {
 
     fn apply(&mut self, input: Input, now: Timestamp) {
         // What a worker or its executor says unsettles things only if it changes the job's phase.
-        let is_routine =
-            matches!(input, Input::Claim { .. } | Input::Renew { .. } | Input::Observed { .. });
+        let is_routine = matches!(
+            input,
+            Input::Claim { .. } | Input::Renew { .. } | Input::Observed { .. } | Input::Attend(_)
+        );
         self.unsettled |= !is_routine;
         match input {
             Input::Submit { number, job } => {
@@ -240,6 +242,7 @@ impl Planner {
                     self.resolved(image.clone(), Some(digest.clone()));
                 }
                 self.supersede(&job, now);
+                self.fulfil_announcement(&job);
                 let entry = Entry::new(number, *job, now);
                 self.plan.events.push(entry.job.clone());
                 self.plan.changed.insert(entry.job.id, entry.clone());
@@ -249,6 +252,8 @@ impl Planner {
                 let cause = Reason::Cancelled.because("cancelled on request");
                 self.change(id, now, |job| job.halt(cause));
             }
+            Input::Halt(id, cause) => self.change(id, now, |job| job.halt(cause)),
+            Input::Attend(id) => self.change(id, now, |job| job.entry.attend(now)),
             Input::Claim { attempt, worker } => {
                 self.note_running(attempt, now);
                 self.change(attempt.job, now, |job| job.claim(attempt, worker))

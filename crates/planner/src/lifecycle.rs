@@ -45,10 +45,11 @@ impl Change<'_> {
         self.booting_since = None;
         let (job, attempts) = (&mut self.entry.job, self.config.attempts);
         let grace = self.config.pools.get(&job.pool).and_then(|pool| pool.grace);
+        let has_files = !job.outputs.is_empty() || job.build().is_some();
         let terms = Terms {
             lease: attempts.lease,
             grace: grace.unwrap_or(attempts.grace),
-            saving: if job.outputs.is_empty() { Duration::ZERO } else { attempts.output_timeout },
+            saving: if has_files { attempts.output_timeout } else { Duration::ZERO },
         };
         let cause = Reason::Launching.because(format!("placed on {node}"));
         job.progress = Progress::default();
@@ -237,6 +238,11 @@ impl Change<'_> {
 
     /// `wait` is why the job is still in the queue, if it is.
     pub(crate) fn deadline_passed(&mut self, wait: Option<Cause>) {
+        if self.entry.abandoned_at.take_if(|&mut lapses| lapses <= self.now).is_some() {
+            let lease = self.entry.job.lease.unwrap_or_default();
+            let message = format!("whoever was following it has not been heard from for {lease}");
+            return self.halt(Reason::Abandoned.because(message));
+        }
         let Some((_, reason)) = self.entry.next_expiry(self.config) else { return };
         if self.close_inquest(None) {
             return;

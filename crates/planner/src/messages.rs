@@ -23,6 +23,10 @@ pub enum Input {
     },
     /// Someone cancelled a job.
     Cancel(JobId),
+    /// A job is to end for a reason that only an adapter can know of.
+    Halt(JobId, Cause),
+    /// Someone is still following a job that has a lease.
+    Attend(JobId),
     /// A worker asks to run an attempt.
     Claim {
         /// Which attempt.

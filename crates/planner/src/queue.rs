@@ -18,6 +18,7 @@ pub(crate) struct Class {
     pub(crate) needs: Needs,
     /// The kind whose other pools they may fall back to. `None` if they name their pool.
     pub(crate) kind: Option<KindName>,
+    pub(crate) allowed_pools: Option<Vec<PoolName>>,
     pub(crate) project: Project,
     /// Their sweep, if it limits how many run at once, with that limit.
     pub(crate) sweep: Option<(JobId, u32)>,
@@ -27,21 +28,26 @@ impl Class {
     pub(crate) fn of(job: &Job) -> Self {
         let kind = (job.route.reason != RouteReason::Pool).then(|| job.kind.clone());
         let (project, sweep) = (job.project.clone(), job.sweep.zip(job.parallel));
-        Self { pool: job.pool.clone(), needs: job.needs, kind, project, sweep }
+        let allowed_pools = job.allowed_pools.clone();
+        Self { pool: job.pool.clone(), needs: job.needs, kind, allowed_pools, project, sweep }
     }
 }
 
-/// Sorts by priority, then age. A retried job keeps its age.
+/// Sorts by priority, then by whether GitLab's clock is running, then by age. A retried job keeps
+/// its age.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Rank {
     pub(crate) priority: Reverse<i32>,
+    can_wait: bool,
     number: u64,
     pub(crate) id: JobId,
 }
 
 impl Rank {
     pub(crate) fn of(entry: &Entry) -> Self {
-        Self { priority: Reverse(entry.job.priority), number: entry.number, id: entry.job.id }
+        let Entry { job, number, .. } = entry;
+        let can_wait = job.gitlab.is_none() || job.sweep.is_some();
+        Self { priority: Reverse(job.priority), can_wait, number: *number, id: job.id }
     }
 }
 

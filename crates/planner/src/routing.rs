@@ -170,9 +170,12 @@ pub fn record(
         group: spec.group.clone(),
         key: spec.key.clone(),
         retry_of: None,
+        gitlab: None,
+        lease: None,
         model,
         kind,
         pool,
+        allowed_pools: None,
         image,
         image_digest: None,
         image_warning: None,
@@ -253,6 +256,7 @@ pub(crate) fn fallbacks<'a>(config: &'a Config, job: &Job) -> Vec<&'a PoolName> 
 pub(crate) fn suits(config: &Config, job: &Job, name: &PoolName) -> bool {
     config.pools.get(name).is_some_and(|pool| {
         misfit(job.needs, name, pool).is_none()
+            && job.allowed_pools.as_ref().is_none_or(|allowed| allowed.contains(name))
             && (job.image.is_some() || !pool.executor.uses_images())
     })
 }

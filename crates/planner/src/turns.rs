@@ -1,9 +1,8 @@
 //! The order in which queued jobs are considered.
 //!
 //! In each pool, the project that holds least goes first, and of equals the one that has gone
-//! longest without a start. Within a project it is priority, then age. In a pool that preempts,
-//! priority comes before all that, or a job could be stopped for one that then did not get its
-//! room.
+//! longest without a start. Within a project it is [`Rank`]. In a pool that preempts, priority
+//! comes before all that, or a job could be stopped for one that then did not get its room.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;

@@ -5,7 +5,8 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize};
 use stoker_common::api::{Firing, Source};
 use stoker_common::config::{Config, Pool};
-use stoker_common::{Duration, JobId, PoolName, Project, Timestamp};
+use stoker_common::gitlab::GitlabJob;
+use stoker_common::{Duration, Job, JobId, PoolName, Project, Timestamp};
 
 use crate::schedule::Schedule;
 use crate::{NodeRecord, Planner};
@@ -33,6 +34,13 @@ pub struct Announcement {
     pub(crate) booted_at: Option<Timestamp>,
     pub(crate) opens_at: Timestamp,
     pub(crate) closes_at: Timestamp,
+}
+
+impl Announcement {
+    /// Keeps it from moving to any pool but these.
+    pub fn confine(&mut self, pools: &[PoolName]) {
+        self.fallbacks.retain(|pool| pools.contains(pool));
+    }
 }
 
 /// A window, or with no length and no nodes a refresh.
@@ -196,6 +204,23 @@ impl Planner {
         let list = &mut self.ledger_mut(&announcement.pool).announcements;
         if list.len() < MOST_ANNOUNCEMENTS {
             list.push(announcement);
+        }
+    }
+
+    /// A pipeline's job takes over a node that was announced for it, which then goes when the job
+    /// has no more use for it.
+    pub(crate) fn fulfil_announcement(&mut self, job: &Job) {
+        let Some(pipeline) = job.gitlab.as_ref().and_then(|it| it.pipeline) else { return };
+        let prefix = GitlabJob::announcement_prefix(pipeline);
+        let is_for_it = |it: &Announcement| {
+            let is_there = it.pool == job.pool || it.fallbacks.contains(&job.pool);
+            it.project == job.project && it.id.starts_with(&prefix) && is_there
+        };
+        for list in self.ledgers.values_mut().map(|ledger| &mut ledger.announcements) {
+            if let Some(announcement) = list.iter_mut().find(|it| is_for_it(it)) {
+                announcement.nodes = announcement.nodes.saturating_sub(1);
+                return list.retain(|it| it.nodes > 0);
+            }
         }
     }
 

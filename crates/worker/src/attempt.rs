@@ -1,13 +1,16 @@
 //! A claimed attempt, stage by stage: workdir, `setup`, the command, and outputs.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use stoker_common::gitlab::Parting;
 use stoker_common::protocol::{Assignment, CACHE_VARIABLE, CHECKPOINT_VARIABLE, Report, Stage};
 use stoker_common::{Cause, Command, Reason};
 
+use crate::client::Client;
 use crate::gpus::Gpus;
 use crate::history::Courier;
 use crate::latest::Latest;
@@ -16,7 +19,7 @@ use crate::processes::{self, Exit};
 use crate::progress::Reader;
 use crate::settings::Settings;
 use crate::supervisor::{Event, Supervisor};
-use crate::{diagnosis, lease, lock, output, outputs, stall, workdir};
+use crate::{build, diagnosis, download, lease, lock, output, outputs, stall};
 
 /// How long output is waited for if something outside the job has got hold of its pipe.
 const OUTPUT_PATIENCE: Duration = Duration::from_secs(5);
@@ -29,14 +32,20 @@ pub(crate) struct Ending {
 }
 
 pub(crate) struct Attempt<'a> {
-    supervisor: &'a mut Supervisor,
-    settings: &'a Settings,
-    assignment: &'a Assignment,
-    latest: Arc<Latest>,
+    pub(crate) supervisor: &'a mut Supervisor,
+    pub(crate) settings: &'a Settings,
+    pub(crate) assignment: &'a Assignment,
+    pub(crate) latest: Arc<Latest>,
     gpus: Option<Arc<Mutex<Gpus>>>,
     /// Where the workdir is, if the job has one.
-    folder: Option<PathBuf>,
-    times_out: Instant,
+    pub(crate) folder: Option<PathBuf>,
+    /// What commands get on top of the worker's own.
+    pub(crate) variables: BTreeMap<String, String>,
+    pub(crate) mask: Mask,
+    /// When the time is up, and how long it was.
+    pub(crate) times_out: (Instant, stoker_common::Duration),
+    /// The job's work is over, and what runs now may outlast an order to stop.
+    pub(crate) is_tidying_up: bool,
 }
 
 impl<'a> Attempt<'a> {
@@ -48,7 +57,8 @@ impl<'a> Attempt<'a> {
         claimed: Instant,
     ) -> Self {
         supervisor.heard.lease_ends = Some(claimed + assignment.terms.lease.to_std());
-        let has_setup = assignment.has_workdir || assignment.setup.is_some();
+        let has_setup =
+            assignment.has_workdir || assignment.setup.is_some() || assignment.build.is_some();
         let stage = if has_setup { Stage::Setup } else { Stage::Command };
         Self {
             supervisor,
@@ -57,7 +67,15 @@ impl<'a> Attempt<'a> {
             latest: Arc::new(Latest::new(stage)),
             gpus: settings.gpus.as_deref().map(|which| Arc::new(Mutex::new(Gpus::new(which)))),
             folder: assignment.has_workdir.then(|| settings.dir.join("work")),
-            times_out: Instant::now() + assignment.timeout.to_std(),
+            variables: assignment
+                .env
+                .clone()
+                .into_iter()
+                .chain(assignment.secrets.clone())
+                .collect(),
+            mask: Mask::new(assignment.secrets.values()),
+            times_out: (Instant::now() + assignment.timeout.to_std(), assignment.timeout),
+            is_tidying_up: false,
         }
     }
 
@@ -70,10 +88,17 @@ impl<'a> Attempt<'a> {
         let (client, regular) = (self.supervisor.client.clone(), courier.clone());
         self.supervisor.spawn(move |_| regular.send_regularly(&client));
 
-        let fetched = self.fetch_workdir();
-        let has_begun = fetched.is_ok();
-        let mut report = fetched.map_or_else(Report::from, |()| self.run_commands());
-        let has_saved_all = has_begun && self.save_outputs(&mut report);
+        let (mut report, has_saved_all) = match &self.assignment.build {
+            Some(build) => build::run(&mut self, build),
+            None => match self.fetch_workdir() {
+                Ok(()) => {
+                    let mut report = self.run_commands();
+                    let has_saved_all = self.save_outputs(&mut report);
+                    (report, has_saved_all)
+                }
+                Err(cause) => (cause.into(), false),
+            },
+        };
         let last = self.latest.renewal();
         (report.progress, report.timing) = (last.progress, last.timing);
         Ending { report, history: courier, has_saved_all }
@@ -81,10 +106,18 @@ impl<'a> Attempt<'a> {
 
     fn fetch_workdir(&mut self) -> Result<(), Cause> {
         let Some(folder) = self.folder.clone() else { return Ok(()) };
+        self.fetch(move |client| {
+            download::tar(client, ("workdir", "the workdir"), &folder, |_, _| {})
+        })
+    }
+
+    /// Runs `fetch` on a thread of its own, so that the job can be stopped meanwhile.
+    pub(crate) fn fetch(
+        &mut self,
+        fetch: impl FnOnce(&Client) -> Result<(), Cause> + Send + 'static,
+    ) -> Result<(), Cause> {
         let client = self.supervisor.client.clone();
-        self.supervisor.spawn(move |events| {
-            drop(events.send(Event::Fetched(workdir::fetch(&client, &folder))))
-        });
+        self.supervisor.spawn(move |events| drop(events.send(Event::Fetched(fetch(&client)))));
         loop {
             if let Event::Fetched(outcome) = self.next()? {
                 return outcome;
@@ -92,7 +125,8 @@ impl<'a> Attempt<'a> {
         }
     }
 
-    fn run_commands(&mut self) -> Report {
+    /// Makes the folders that commands are promised, and begins to watch for a stall.
+    pub(crate) fn get_ready(&mut self) {
         let Self { assignment, supervisor, .. } = self;
         for name in [CHECKPOINT_VARIABLE, CACHE_VARIABLE] {
             if let Some(Err(error)) = assignment.env.get(name).map(std::fs::create_dir_all) {
@@ -106,7 +140,10 @@ impl<'a> Attempt<'a> {
             spool: supervisor.spool.clone(),
         };
         supervisor.spawn(|events| watch.keep(events));
+    }
 
+    fn run_commands(&mut self) -> Report {
+        self.get_ready();
         let assignment = self.assignment;
         if let Some(setup) = &assignment.setup {
             let mut report = self.execute(setup, Stage::Setup);
@@ -125,12 +162,12 @@ impl<'a> Attempt<'a> {
     }
 
     /// Runs one command, and returns when none of its processes is left.
-    fn execute(&mut self, command: &Command, stage: Stage) -> Report {
+    pub(crate) fn execute(&mut self, command: &Command, stage: Stage) -> Report {
         if let Some(cause) = self.interruption() {
             return cause.into();
         }
         let kills_before = processes::memory_kills();
-        let started = processes::spawn(command, stage, self.assignment, self.folder.as_deref());
+        let started = processes::spawn(command, stage, &self.variables, self.folder.as_deref());
         let (first, pipe) = match started {
             Ok(started) => started,
             Err(error) => return self.could_not_start(command, &error),
@@ -139,7 +176,7 @@ impl<'a> Attempt<'a> {
             self.settings.save_first_process(&certificate);
         }
         let (spool, latest) = (self.supervisor.spool.clone(), self.latest.clone());
-        let mask = Mask::new(self.assignment.secrets.values());
+        let mask = self.mask.clone();
         let reader = (stage == Stage::Command).then(|| Reader::new(&self.assignment.judged));
         self.supervisor.heard.output_closed = false;
         spool.set_bounded(true);
@@ -163,8 +200,11 @@ impl<'a> Attempt<'a> {
                 }
                 Ok(_) => {}
                 Err(cause) => {
+                    if self.assignment.build.is_some() {
+                        self.ask_why();
+                    }
                     let grace =
-                        if self.supervisor.heard.dismissed { Duration::ZERO } else { grace };
+                        if self.supervisor.heard.is_cut_off() { Duration::ZERO } else { grace };
                     break (cause, self.supervisor.stop(first, grace, None));
                 }
             }
@@ -178,7 +218,7 @@ impl<'a> Attempt<'a> {
         if matches!(report.cause.reason, Reason::ExitCode | Reason::Stalled) {
             let evidence = diagnosis::Evidence {
                 tail: &tail,
-                mask: Mask::new(self.assignment.secrets.values()),
+                mask: self.mask.clone(),
                 gpu_fault: self.gpus.as_ref().and_then(|gpus| lock(gpus).confirm_fault()),
                 has_memory_kill: kills_before.is_some() && processes::memory_kills() > kills_before,
             };
@@ -193,8 +233,8 @@ impl<'a> Attempt<'a> {
             if let Some(cause) = self.interruption() {
                 return Err(cause);
             }
-            let lease_ends = self.supervisor.heard.lease_ends.unwrap_or(self.times_out);
-            if let Some(event) = self.supervisor.next(self.times_out.min(lease_ends)) {
+            let lease_ends = self.supervisor.heard.lease_ends.unwrap_or(self.times_out.0);
+            if let Some(event) = self.supervisor.next(self.times_out.0.min(lease_ends)) {
                 return Ok(event);
             }
         }
@@ -202,12 +242,16 @@ impl<'a> Attempt<'a> {
 
     fn interruption(&self) -> Option<Cause> {
         let (heard, now) = (&self.supervisor.heard, Instant::now());
-        let Assignment { timeout, terms, .. } = self.assignment;
-        Some(if heard.told_to_stop || heard.unwanted {
+        let ((times_out, timeout), terms) = (self.times_out, self.assignment.terms);
+        let must_stop = match self.is_tidying_up {
+            true => matches!(heard.parting, Some(Parting::TimedOut | Parting::Abandoned)),
+            false => heard.told_to_stop,
+        };
+        Some(if must_stop || heard.unwanted {
             Reason::Evicted.because("the worker was told to stop")
-        } else if let Some(silence) = heard.stalled {
+        } else if let Some(silence) = heard.stalled.filter(|_| !self.is_tidying_up) {
             Reason::Stalled.because(format!("was silent and idle for {silence}"))
-        } else if now >= self.times_out {
+        } else if now >= times_out {
             Reason::Timeout.because(format!("ran for longer than its timeout of {timeout}"))
         } else if heard.lease_ends.is_some_and(|end| now >= end) {
             let lease = terms.lease;
@@ -216,6 +260,16 @@ impl<'a> Attempt<'a> {
         } else {
             return None;
         })
+    }
+
+    /// A signal does not say why the job is being stopped.
+    pub(crate) fn ask_why(&mut self) {
+        let Supervisor { client, heard, .. } = self.supervisor;
+        if heard.told_to_stop
+            && let Ok(reply) = client.renew(&self.latest.renewal(), OUTPUT_PATIENCE)
+        {
+            heard.note(reply);
+        }
     }
 
     fn could_not_start(&self, command: &Command, error: &io::Error) -> Report {
@@ -249,12 +303,9 @@ impl<'a> Attempt<'a> {
             return false;
         }
         self.latest.enter(Stage::Saving);
+        self.ask_why();
         // The job that it gives way to is waiting, and it will have another chance.
-        let renew = || self.supervisor.client.renew(&self.latest.renewal(), OUTPUT_PATIENCE);
-        if !has_completed
-            && self.supervisor.heard.told_to_stop
-            && renew().is_ok_and(|it| it.resumes)
-        {
+        if !has_completed && self.supervisor.heard.resumes {
             return false;
         }
         let folder = self.folder.as_deref().unwrap_or(Path::new("."));
@@ -262,12 +313,17 @@ impl<'a> Attempt<'a> {
         report.outputs = saved.outputs;
         let Some(why) = saved.failure else { return !saved.has_gaps };
         let which = if saved.outputs.is_some() { "some of its outputs" } else { "its outputs" };
-        let Cause { reason, message } = &report.cause;
-        report.cause = match has_completed {
-            true => Reason::OutputsFailed
-                .because(format!("the command succeeded, but {which} could not be stored: {why}")),
-            false => reason.because(format!("{message}; {which} could not be stored: {why}")),
-        };
+        note_loss(report, which, &why);
         false
     }
+}
+
+/// Files that cannot be stored fail a job that has not failed already.
+pub(crate) fn note_loss(report: &mut Report, which: &str, why: &str) {
+    let Cause { reason, message } = &report.cause;
+    report.cause = match reason {
+        Reason::Completed => Reason::OutputsFailed
+            .because(format!("the command succeeded, but {which} could not be stored: {why}")),
+        _ => reason.because(format!("{message}; {which} could not be stored: {why}")),
+    };
 }

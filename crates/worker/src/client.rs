@@ -39,7 +39,8 @@ pub(crate) struct Client {
     base: String,
     authorization: String,
     worker: String,
-    dir: PathBuf,
+    /// The worker's own folder.
+    pub(crate) dir: PathBuf,
 }
 
 impl Client {
@@ -88,12 +89,23 @@ impl Client {
         self.post::<IgnoredAny>("history", &json(history), CALL_TIMEOUT).map(drop)
     }
 
-    pub(crate) fn workdir(&self) -> Result<impl Read + use<>, Failure> {
-        Ok(self.send("workdir", (), DOWNLOAD_TIMEOUT)?.into_body().into_reader())
+    pub(crate) fn download(&self, call: &str) -> Result<impl Read + use<>, Failure> {
+        let response = self.request(call, (), DOWNLOAD_TIMEOUT)?;
+        // A proxy that has lost its way says 404 too.
+        let is_the_dispatcher_s = response.body().mime_type() == Some("application/problem+json");
+        match response.status().as_u16() {
+            404 if is_the_dispatcher_s => Err(Failure::Missing),
+            _ => Ok(self.accept(call, response)?.into_body().into_reader()),
+        }
     }
 
-    pub(crate) fn outputs(&self, tar: &mut dyn Read, patience: Duration) -> Result<(), Failure> {
-        self.post::<IgnoredAny>("outputs", SendBody::from_reader(tar), patience).map(drop)
+    pub(crate) fn upload(
+        &self,
+        call: &str,
+        archive: &mut dyn Read,
+        patience: Duration,
+    ) -> Result<(), Failure> {
+        self.post::<IgnoredAny>(call, SendBody::from_reader(archive), patience).map(drop)
     }
 
     pub(crate) fn finish(&self, report: &Report) -> Result<Finished, Failure> {
@@ -106,13 +118,14 @@ impl Client {
         body: impl AsSendBody,
         patience: Duration,
     ) -> Result<T, Failure> {
-        let reply = self.send(call, body, patience)?.body_mut().read_to_vec();
+        let reply =
+            self.accept(call, self.request(call, body, patience)?)?.body_mut().read_to_vec();
         // The parser's own message could quote the assignment, which is private.
         serde_json::from_slice(&reply.map_err(|error| self.passing(call, error))?)
             .map_err(|_| self.passing(call, "the reply is not one that this worker knows"))
     }
 
-    fn send(
+    fn request(
         &self,
         call: &str,
         body: impl AsSendBody,
@@ -127,12 +140,12 @@ impl Client {
         let request = request
             .header("authorization", &self.authorization)
             .header(protocol::WORKER_HEADER, &self.worker);
-        let response = request.send(body).map_err(|error| self.passing(call, error))?;
-        // A proxy that has lost its way says 404 too.
-        let is_the_dispatcher_s = response.body().mime_type() == Some("application/problem+json");
+        request.send(body).map_err(|error| self.passing(call, error))
+    }
+
+    fn accept(&self, call: &str, response: Response<Body>) -> Result<Response<Body>, Failure> {
         match response.status().as_u16() {
             200 => Ok(response),
-            404 if is_the_dispatcher_s && call == "workdir" => Err(Failure::Missing),
             410 => Err(Failure::Gone),
             507 => Err(Failure::Storage),
             _ => Err(self.passing(call, response.status())),

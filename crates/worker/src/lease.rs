@@ -23,7 +23,7 @@ pub(crate) fn keep(client: &Client, lease: Duration, latest: &Latest, events: &S
         let asked = Instant::now();
         match client.renew(&latest.renewal(), lease / 3) {
             Ok(reply) => {
-                let _ = events.send(Event::Renewed { until: asked + lease, stop: reply.stop });
+                let _ = events.send(Event::Renewed { until: asked + lease, reply });
                 (sent, patience, backoff) =
                     (version, interval.saturating_sub(PACE), Backoff::default());
                 sleep(PACE);

@@ -8,8 +8,10 @@
 
 mod archive;
 mod attempt;
+mod build;
 mod client;
 mod diagnosis;
+mod download;
 mod gpus;
 mod history;
 mod latest;
@@ -24,7 +26,8 @@ mod shipper;
 mod spool;
 mod stall;
 mod supervisor;
-mod workdir;
+mod tokens;
+mod upload;
 
 use std::ffi::OsString;
 use std::io;

@@ -5,16 +5,20 @@ use std::collections::BTreeSet;
 
 use memchr::memmem::Finder;
 
-const MASKED: &[u8] = b"[MASKED]";
+use crate::tokens::Tokens;
+
+pub(crate) const MASKED: &[u8] = b"[MASKED]";
 /// A line of a secret that is shorter than this, such as `{`, is too common to hide by itself.
 const SHORTEST_LINE: usize = 8;
 
+#[derive(Clone)]
 pub(crate) struct Mask {
     secrets: Vec<Finder<'static>>,
     /// The end of the stream so far, which could be the start of a secret.
     pending: Vec<u8>,
     /// How much of `pending` is part of a secret that has been masked.
     hidden: usize,
+    tokens: Option<Tokens>,
 }
 
 impl Mask {
@@ -22,12 +26,24 @@ impl Mask {
         let forms: BTreeSet<_> = secrets.flat_map(|secret| forms(secret)).collect();
         let secrets =
             forms.iter().filter(|it| !it.is_empty()).map(|it| Finder::new(it).into_owned());
-        Self { secrets: secrets.collect(), pending: Vec::new(), hidden: 0 }
+        Self { secrets: secrets.collect(), pending: Vec::new(), hidden: 0, tokens: None }
+    }
+
+    /// Hides what looks like a token, too.
+    pub(crate) fn with_tokens(self, prefixes: &[String]) -> Self {
+        Self { tokens: Some(Tokens::new(prefixes)), ..self }
+    }
+
+    /// Masks a text that is whole.
+    pub(crate) fn hide(&self, text: impl std::fmt::Display) -> String {
+        let mut mask = self.clone();
+        let shown = [mask.feed(text.to_string().as_bytes()).into_owned(), mask.finish()].concat();
+        String::from_utf8_lossy(&shown).into_owned()
     }
 
     /// What can be shown, now that `bytes` have come.
     pub(crate) fn feed<'a>(&mut self, bytes: &'a [u8]) -> Cow<'a, [u8]> {
-        if self.secrets.is_empty() {
+        if self.secrets.is_empty() && self.tokens.is_none() {
             return bytes.into();
         }
         self.pending.extend_from_slice(bytes);
@@ -67,7 +83,10 @@ impl Mask {
         shown.extend_from_slice(text.get(cursor..settled).unwrap_or_default());
         self.hidden = cursor.saturating_sub(settled);
         self.pending.drain(..settled);
-        shown
+        match &mut self.tokens {
+            Some(tokens) => tokens.feed(&shown),
+            None => shown,
+        }
     }
 }
 

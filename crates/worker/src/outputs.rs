@@ -3,12 +3,8 @@
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::fs::File;
-use std::io::{self, BufWriter, PipeReader, PipeWriter, Read};
+use std::io::{self, BufWriter, PipeWriter};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::thread::JoinHandle;
-use std::time::{Duration, Instant};
 
 use glob::{MatchOptions, Pattern};
 use stoker_common::protocol::{Assignment, DOWNLOADS};
@@ -16,9 +12,8 @@ use stoker_common::{Bytes, Outputs};
 use tar::HeaderMode;
 use walkdir::WalkDir;
 
-use crate::archive;
-use crate::client::{Backoff, Client, Failure};
-use crate::supervisor::{DELIVERY_PATIENCE, Event, Supervisor};
+use crate::supervisor::Supervisor;
+use crate::{archive, upload};
 
 const MAX_FILES: usize = 100_000;
 /// As in a shell: `*` stops at a `/`, and does not match a name that starts with a dot.
@@ -71,67 +66,14 @@ pub(crate) fn save(supervisor: &mut Supervisor, assignment: &Assignment, folder:
     if !files.is_empty() {
         let outputs = total(&files);
         supervisor.spool.note(format_args!("storing outputs: {outputs}"));
-        let load = Load { folder: folder.to_owned(), files, furthest: AtomicU64::new(0) };
-        match persist(supervisor, &Arc::new(load), assignment.terms.saving) {
+        let folder = folder.to_owned();
+        let pack = move |pipe| pack(&folder, &files, pipe);
+        match upload::send(supervisor, "outputs", pack, assignment.terms.saving) {
             Ok(()) => saved.outputs = Some(outputs),
             Err(failure) => saved.failure = Some(failure),
         }
     }
     saved
-}
-
-struct Load {
-    folder: PathBuf,
-    files: Files,
-    /// The most bytes that any one try has sent.
-    furthest: AtomicU64,
-}
-
-/// Giving up would mean training again. So until the worker is told to stop, `limit` starts anew
-/// whenever it has seen the upload get further, or ends with the dispatcher away.
-fn persist(
-    supervisor: &mut Supervisor,
-    load: &Arc<Load>,
-    limit: stoker_common::Duration,
-) -> Result<(), String> {
-    let send = |supervisor: &Supervisor, pause| {
-        let (client, load) = (supervisor.client.clone(), load.clone());
-        supervisor.spawn(move |events| {
-            std::thread::sleep(pause);
-            let _ = events.send(Event::Saved(upload(&client, load)));
-        });
-    };
-    let (began, mut backoff, mut furthest) = (Instant::now(), Backoff::default(), 0);
-    let (mut deadline, mut last_failure) = (began + limit.to_std(), String::new());
-    let may_go_on = |it: &Supervisor| !it.heard.told_to_stop && began.elapsed() < DELIVERY_PATIENCE;
-    send(supervisor, Duration::ZERO);
-    loop {
-        let is_renewed = match supervisor.next(deadline) {
-            _ if supervisor.heard.unwanted => return Err(Failure::Gone.to_string()),
-            Some(Event::Saved(Ok(()))) => return Ok(()),
-            Some(Event::Saved(Err(failure @ (Failure::Unreadable(_) | Failure::Gone)))) => {
-                return Err(failure.to_string());
-            }
-            Some(Event::Saved(Err(failure))) => {
-                last_failure = format!(": {failure}");
-                send(supervisor, backoff.after(&failure));
-                may_go_on(supervisor) && !supervisor.client.is_there()
-            }
-            Some(_) => false,
-            None => {
-                let before = std::mem::replace(&mut furthest, load.furthest.load(Relaxed));
-                if !may_go_on(supervisor) || (furthest == before && supervisor.client.is_there()) {
-                    return Err(format!(
-                        "`attempts.output_timeout` ({limit}) has passed{last_failure}"
-                    ));
-                }
-                true
-            }
-        };
-        if is_renewed {
-            deadline = Instant::now() + limit.to_std();
-        }
-    }
 }
 
 #[derive(Default)]
@@ -179,15 +121,6 @@ fn find(folder: &Path, glob: &str) -> Found {
     found
 }
 
-fn upload(client: &Client, load: Arc<Load>) -> Result<(), Failure> {
-    let (pipe, writer) = io::pipe().map_err(|error| client.passing("outputs", error))?;
-    let packed = load.clone();
-    let packer = Some(std::thread::spawn(move || pack(&packed.folder, &packed.files, writer)));
-    let mut tar = Tar { pipe, packer, sent: 0, furthest: &load.furthest, failure: None };
-    let sent = client.outputs(&mut tar, DELIVERY_PATIENCE);
-    tar.failure.map_or(sent, |failure| Err(Failure::Unreadable(failure)))
-}
-
 fn pack(folder: &Path, files: &Files, pipe: PipeWriter) -> io::Result<()> {
     let mut tar = tar::Builder::new(BufWriter::with_capacity(256 * 1024, pipe));
     for path in files.keys() {
@@ -195,28 +128,6 @@ fn pack(folder: &Path, files: &Files, pipe: PipeWriter) -> io::Result<()> {
             .map_err(crate::context(path.display()))?;
     }
     tar.into_inner()?.into_inner().map(drop).map_err(Into::into)
-}
-
-/// What the packer writes. It ends in an error if packing has failed, so that half a tar is not
-/// taken for a whole.
-struct Tar<'a> {
-    pipe: PipeReader,
-    packer: Option<JoinHandle<io::Result<()>>>,
-    sent: u64,
-    furthest: &'a AtomicU64,
-    failure: Option<String>,
-}
-
-impl Read for Tar<'_> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let count = self.pipe.read(buffer)?;
-        self.sent += count as u64;
-        self.furthest.fetch_max(self.sent, Relaxed);
-        let Some(packer) = self.packer.take_if(|_| count == 0) else { return Ok(count) };
-        let packed = packer.join().unwrap_or_else(|_| Err(io::Error::other("packing failed")));
-        self.failure = packed.as_ref().err().map(ToString::to_string);
-        packed.map(|()| 0)
-    }
 }
 
 #[cfg(test)]

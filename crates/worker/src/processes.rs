@@ -13,7 +13,7 @@ use std::{env, fs};
 
 use rustix::io::Errno;
 use rustix::process::{self, Pid, Signal, WaitOptions};
-use stoker_common::protocol::{Assignment, JOB_VARIABLES, Stage, setting};
+use stoker_common::protocol::{JOB_VARIABLES, Stage, setting};
 use stoker_common::{AttemptId, Command};
 
 use crate::supervisor::Event;
@@ -49,7 +49,7 @@ const DEFAULTS: [(&str, &str); 3] = [
 pub(crate) fn spawn(
     what: &Command,
     stage: Stage,
-    assignment: &Assignment,
+    variables: &BTreeMap<String, String>,
     folder: Option<&Path>,
 ) -> io::Result<(Pid, PipeReader)> {
     #[cfg(target_os = "linux")]
@@ -71,7 +71,7 @@ pub(crate) fn spawn(
     {
         command.env_remove(name);
     }
-    command.envs(defaults.iter().copied()).envs(&assignment.env).envs(&assignment.secrets);
+    command.envs(defaults.iter().copied()).envs(variables);
     let child = command
         .stdin(Stdio::null())
         .stdout(writer.try_clone()?)

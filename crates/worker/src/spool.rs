@@ -96,8 +96,12 @@ impl Spool {
 
     /// Adds a line of the worker's own.
     pub(crate) fn note(&self, note: impl std::fmt::Display) {
+        self.on_a_new_line(&format!("stoker: {note}\n"));
+    }
+
+    pub(crate) fn on_a_new_line(&self, text: &str) {
         let gap = if lock(&self.state).is_mid_line { "\n" } else { "" };
-        self.append(format!("{gap}stoker: {note}\n").as_bytes());
+        self.append(format!("{gap}{text}").as_bytes());
     }
 
     fn write(&self, state: &mut State, mut bytes: &[u8]) -> io::Result<()> {

@@ -9,7 +9,8 @@ use std::{fs, io};
 
 use rustix::process::{Pid, Signal};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
-use stoker_common::protocol::{CHECKPOINT_VARIABLE, Report};
+use stoker_common::gitlab::Parting;
+use stoker_common::protocol::{CHECKPOINT_VARIABLE, Renewed, Report};
 use stoker_common::{Cause, Reason};
 
 use crate::attempt::{Attempt, Ending};
@@ -38,15 +39,15 @@ pub(crate) enum Event {
     OutputClosed,
     /// The workdir is unpacked, or never will be.
     Fetched(Result<(), Cause>),
-    /// One try at sending the outputs has ended.
-    Saved(Result<(), Failure>),
+    /// One try at sending the archive for this call has ended.
+    Saved(String, Result<(), Failure>),
     /// The job has been silent and idle for this long.
     Stalled(stoker_common::Duration),
     /// Whether the whole log is in storage.
     Shipped(bool),
     Renewed {
         until: Instant,
-        stop: bool,
+        reply: Renewed,
     },
     /// The dispatcher has ended the attempt, and another may be running.
     Dismissed,
@@ -68,6 +69,9 @@ pub(crate) struct Supervisor {
 pub(crate) struct Heard {
     /// By a signal, or in the reply to a renewal.
     pub(crate) told_to_stop: bool,
+    /// It is being stopped only to run again.
+    pub(crate) resumes: bool,
+    pub(crate) parting: Option<Parting>,
     pub(crate) dismissed: bool,
     /// Nobody is left to take a result.
     pub(crate) unwanted: bool,
@@ -76,6 +80,19 @@ pub(crate) struct Heard {
     pub(crate) output_closed: bool,
     signalled: bool,
     shipped: Option<bool>,
+}
+
+impl Heard {
+    pub(crate) fn note(&mut self, reply: Renewed) {
+        if reply.stop {
+            (self.told_to_stop, self.resumes, self.parting) = (true, reply.resumes, reply.parting);
+        }
+    }
+
+    /// Whether nothing would come of a grace period.
+    pub(crate) fn is_cut_off(&self) -> bool {
+        self.dismissed || self.parting == Some(Parting::Abandoned)
+    }
 }
 
 pub(crate) fn run(settings: Settings) -> io::Result<ExitCode> {
@@ -155,9 +172,9 @@ impl Supervisor {
             Event::Signalled => (heard.signalled, heard.told_to_stop) = (true, true),
             Event::Dismissed => (heard.dismissed, heard.unwanted) = (true, true),
             Event::Untethered => heard.unwanted = true,
-            Event::Renewed { until, stop } => {
+            Event::Renewed { until, reply } => {
                 heard.lease_ends = Some(until);
-                heard.told_to_stop |= stop;
+                heard.note(reply);
             }
             Event::Stalled(silence) => heard.stalled = Some(silence),
             Event::OutputClosed => heard.output_closed = true,
@@ -206,7 +223,7 @@ impl Supervisor {
             match self.next(kill_at) {
                 Some(Event::AllGone(last)) => return exit.or(last),
                 Some(Event::Exited(ended)) => exit = Some(ended),
-                Some(Event::Dismissed) => kill_at = Instant::now(),
+                Some(_) if self.heard.is_cut_off() => kill_at = Instant::now(),
                 Some(_) => {}
                 None => {
                     processes::signal_all(first, Signal::KILL);

@@ -66,7 +66,7 @@ pub(crate) enum Command {
         #[arg(long, value_name = "N", requires = "local", value_parser = clap::value_parser!(u32).range(1..))]
         slots: Option<u32>,
         #[command(flatten)]
-        download: Download,
+        attendance: Attendance,
         /// As `submit --dry-run`
         #[arg(long, conflicts_with = "local")]
         dry_run: bool,
@@ -152,6 +152,20 @@ pub(crate) enum Command {
     Serve(Serve),
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
+}
+
+/// What `run` does that `submit` does not.
+#[derive(Args)]
+pub(crate) struct Attendance {
+    #[command(flatten)]
+    pub(crate) download: Download,
+    /// Write result.env, junit.xml and metrics.txt here, for a CI system
+    #[arg(long, value_name = "DIR")]
+    pub(crate) reports: Option<PathBuf>,
+    /// Cancel the jobs if this command is not heard from for so long; 0s never does [default: 2m
+    /// where CI is set, else 0s]
+    #[arg(long, value_name = "TIME", conflicts_with = "local")]
+    pub(crate) lease: Option<Duration>,
 }
 
 #[derive(Args)]

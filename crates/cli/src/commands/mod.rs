@@ -33,11 +33,11 @@ pub(crate) async fn run(Cli { command, global }: Cli) -> anyhow::Result<u8> {
         Command::Run { jobs, dry_run: true, .. } | Command::Submit { jobs, dry_run: true } => {
             run::dry_run(&global, &jobs).await?
         }
-        Command::Run { jobs, local: false, download, .. } => {
-            return run::remotely(&global, &jobs, &download).await;
+        Command::Run { jobs, local: false, attendance, .. } => {
+            return run::remotely(&global, &jobs, &attendance).await;
         }
-        Command::Run { jobs, config, slots, download, .. } => {
-            return run::locally(&global, &jobs, config.as_deref(), slots, &download).await;
+        Command::Run { jobs, config, slots, attendance, .. } => {
+            return run::locally(&global, &jobs, config.as_deref(), slots, &attendance).await;
         }
         Command::Wait(Ids { ids }) => return wait(&client()?, &ids, format).await,
         Command::Cancel(Ids { ids }) => return for_each(&global, &ids, cancel).await,

@@ -9,11 +9,11 @@ use anyhow::Context;
 use reqwest::Method;
 use stoker_common::config::{Config, Storage};
 use stoker_common::document::Invalid;
-use stoker_common::{Job, JobId, JobSpec, exit};
+use stoker_common::{Duration, Job, JobId, JobSpec, exit};
 use stoker_dispatcher::{Dispatcher, Options};
 
 use super::{serve, show};
-use crate::args::{Download, Format, Global, Jobs, variable};
+use crate::args::{Attendance, Format, Global, Jobs, variable};
 use crate::client::{self, Client};
 use crate::download::Delivery;
 use crate::follow::{self, Output};
@@ -21,7 +21,31 @@ use crate::inputs::{self, Origin};
 use crate::render::{self, say};
 use crate::signals::Interrupts;
 use crate::workdir::{self, Archive};
-use crate::{failure, results};
+use crate::{failure, reports, results};
+
+/// A CI runner can be killed with no signal to anything that it has started.
+const LEASE_IN_CI: Duration = Duration::minutes(2);
+
+/// What is done for jobs that are followed to their end.
+struct Escort<'a> {
+    download: Delivery<'a>,
+    reports: Option<&'a Path>,
+    lease: Option<Duration>,
+}
+
+impl<'a> Escort<'a> {
+    fn new(options: &'a Attendance, is_local: bool) -> Self {
+        let is_in_ci = !is_local && variable("CI").is_some_and(|it| it != "false");
+        Self {
+            download: Delivery::new(&options.download, is_local),
+            reports: options.reports.as_deref(),
+            lease: options
+                .lease
+                .or(is_in_ci.then_some(LEASE_IN_CI))
+                .filter(|&it| it > Duration::ZERO),
+        }
+    }
+}
 
 /// A job that is ready to be submitted. Its `workdir` is its archive's digest.
 struct Parcel {
@@ -47,8 +71,10 @@ fn parcels(global: &Global, given: &Jobs) -> anyhow::Result<Vec<Parcel>> {
 
 pub(super) async fn detached(global: &Global, given: &Jobs) -> anyhow::Result<()> {
     let parcels = parcels(global, given)?;
-    submit(&Client::find(global)?, &parcels, |jobs, _| drop(results::ids(global.output, &jobs)))
-        .await
+    submit(&Client::find(global)?, &parcels, None, |jobs, _| {
+        drop(results::ids(global.output, &jobs))
+    })
+    .await
 }
 
 pub(super) async fn dry_run(global: &Global, given: &Jobs) -> anyhow::Result<()> {
@@ -67,11 +93,11 @@ pub(super) async fn dry_run(global: &Global, given: &Jobs) -> anyhow::Result<()>
 pub(super) async fn remotely(
     global: &Global,
     given: &Jobs,
-    download: &Download,
+    attendance: &Attendance,
 ) -> anyhow::Result<u8> {
     let parcels = parcels(global, given)?;
-    let download = &Delivery::new(download, false);
-    attached(&Client::find(global)?, &parcels, global.output, download, Interrupts::catch()?).await
+    let escort = &Escort::new(attendance, false);
+    attached(&Client::find(global)?, &parcels, global.output, escort, Interrupts::catch()?).await
 }
 
 /// Runs a dispatcher of its own for as long as the jobs take, and leaves nothing behind.
@@ -80,7 +106,7 @@ pub(super) async fn locally(
     given: &Jobs,
     config_file: Option<&Path>,
     slots: Option<u32>,
-    download: &Download,
+    attendance: &Attendance,
 ) -> anyhow::Result<u8> {
     let parcels = parcels(global, given)?;
     let (mut config, origin) = serve::config(config_file, true, slots)?;
@@ -118,16 +144,16 @@ pub(super) async fn locally(
     let dispatcher = dispatcher.map_err(|error| serve::explain(error, &origin))?;
     let client =
         Client::new(&dispatcher.url, Some(dispatcher.token.clone()), global.project.clone())?;
-    let download = &Delivery::new(download, true);
+    let escort = &Escort::new(attendance, true);
 
     say("Running on this machine: routing is as on a cluster, but images are not used.");
     let mut outcome = Ok(exit::INFRASTRUCTURE);
     dispatcher
         .run_until(async {
-            outcome = attached(&client, &parcels, global.output, download, interrupts).await
+            outcome = attached(&client, &parcels, global.output, escort, interrupts).await
         })
         .await?;
-    if download.is_pending.get() && objects.path().join("outputs").exists() {
+    if escort.download.is_pending.get() && objects.path().join("outputs").exists() {
         let kept = objects.keep().join("outputs");
         say(format_args!("The outputs are kept as tar files under {}.", kept.display()));
     }
@@ -148,10 +174,10 @@ fn require_variables(parcels: &[Parcel]) -> Result<(), Invalid> {
     Ok(())
 }
 
-/// Leaves out what belongs to the real dispatcher: its queue, its key, its storage, and the secrets
+/// Leaves out what belongs to the real dispatcher: its queues, its key, its storage, and the secrets
 /// that these jobs do not name.
 fn set_apart(config: &mut Config, global: &Global, parcels: &[Parcel]) {
-    (config.nats, config.encryption_key) = (None, None);
+    (config.nats, config.gitlab, config.encryption_key) = (None, None, None);
     let Storage { max_workdir, max_outputs, .. } = config.storage;
     config.storage = Storage { max_workdir, max_outputs, ..Storage::default() };
     let own = global.project.clone().unwrap_or_default();
@@ -166,12 +192,13 @@ async fn attached(
     client: &Client,
     parcels: &[Parcel],
     format: Format,
-    download: &Delivery<'_>,
+    Escort { download, reports, lease }: &Escort<'_>,
     mut interrupts: Interrupts,
 ) -> anyhow::Result<u8> {
     let wants_outputs = parcels.iter().any(|it| !it.spec.outputs.is_empty()) && download.begin()?;
+    reports.map(reports::prepare).transpose()?;
     let (mut jobs, mut ids, mut made) = (Vec::new(), Vec::new(), Vec::new());
-    let submitting = submit(client, parcels, |accepted, is_new| {
+    let submitting = submit(client, parcels, *lease, |accepted, is_new| {
         let id = accepted.first().map(|job| job.sweep.unwrap_or(job.id));
         ids.extend(id);
         made.extend(id.filter(|_| is_new));
@@ -210,13 +237,18 @@ async fn attached(
     };
     let output = if format == Format::Json { Output::Stderr } else { Output::Stdout };
     let jobs = tokio::select! {
-        jobs = follow::follow(client, jobs, output) => jobs?,
+        jobs = follow::follow(client, jobs.clone(), output) => jobs?,
+        never = client.keep_leases(&jobs) => match never {},
         () = cancel_on_interrupt => {
             say("left without waiting; jobs may take their grace period to stop");
             return Ok(exit::CANCELLED);
         }
     };
     let mut status = follow::exit_status(&jobs);
+    if let Some(Err(error)) = reports.map(|folder| reports::write(folder, &jobs)) {
+        say(format_args!("error: {error}"));
+        status = if status == 0 { exit::INFRASTRUCTURE } else { status };
+    }
     if wants_outputs {
         let fetched = tokio::select! {
             fetched = download.fetch_all(client, &jobs) => fetched,
@@ -239,6 +271,7 @@ async fn attached(
 async fn submit(
     client: &Client,
     parcels: &[Parcel],
+    lease: Option<Duration>,
     mut accepted: impl FnMut(Vec<Job>, bool),
 ) -> anyhow::Result<()> {
     for Parcel { spec, origin, .. } in parcels {
@@ -255,7 +288,8 @@ async fn submit(
         }
     }
     for Parcel { spec, origin, .. } in parcels {
-        let (jobs, is_new) = client.submit(spec).await.map_err(|error| origin.blame(error))?;
+        let (jobs, is_new) =
+            client.submit(spec, lease).await.map_err(|error| origin.blame(error))?;
         let Some(job) = jobs.first() else { continue };
         let what = match job.sweep {
             Some(sweep) => format!("sweep {sweep} of {} jobs", jobs.len()),

@@ -19,7 +19,7 @@ pub(super) fn job(job: &Job) -> String {
         ("progress", render::steps(&job.progress)),
         ("done", job.progress.estimated_finish.map(render::when)),
         ("metrics", text(render::pairs(&job.progress.metrics, "\n"))),
-        ("gates", text(job.gates.iter().map(gate).collect::<Vec<_>>().join("\n"))),
+        ("gates", text(job.gates.iter().map(GateResult::to_string).collect::<Vec<_>>().join("\n"))),
         ("gpu", job.progress.gpu.as_ref().map(render::gpu)),
         ("outputs", job.attempt_with_outputs().and_then(|it| text(it.outputs?))),
         ("sweep", job.sweep.map(|id| format!("{id} ({})", render::pairs(&job.matrix, " ")))),
@@ -34,11 +34,13 @@ pub(super) fn job(job: &Job) -> String {
         ("route", text(&job.route.message)),
         ("resources", job.attempts.last().and_then(|last| text(last.resources))),
         ("limits", text(limits(job.priority, job.limits))),
+        ("lease", job.lease.and_then(text)),
+        ("gitlab", job.gitlab.as_ref().map(|origin| origin.url.clone())),
         ("key", job.key.clone()),
         ("retry of", job.retry_of.and_then(text)),
         ("labels", text(render::pairs(&job.labels, " "))),
         ("submitted", text(job.submitted_at)),
-        ("time", text(render::times(job.times))),
+        ("time", text(job.times)),
         ("finished", job.finished_at.and_then(text)),
         ("cost", job.cost.as_ref().and_then(text)),
     ]);
@@ -124,15 +126,6 @@ fn outlook(estimate: &Estimate, is_waiting: bool) -> [(&'static str, Option<Stri
 
 pub(super) fn list(items: impl IntoIterator<Item = impl ToString>) -> String {
     items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
-}
-
-fn gate(GateResult { gate, value, passed }: &GateResult) -> String {
-    match (passed, value) {
-        (None, _) => gate.to_string(),
-        (Some(true), _) => format!("{gate}: passed"),
-        (Some(false), Some(value)) => format!("{gate}: missed, at {value}"),
-        (Some(false), None) => format!("{gate}: never reported"),
-    }
 }
 
 /// The output that shows why the latest attempt failed.

@@ -1,10 +1,11 @@
 //! Runs the real `stoker` binary. The tests in `nats`, `cluster` and `scaling`, and some in
-//! `training`, need services, so they are marked as ignored, and `scripts/test` runs them.
+//! `training` and `gitlab`, need services, so they are marked as ignored. `scripts/test` runs them.
 
 #![cfg(test)]
 
 mod cluster;
 mod commands;
+mod gitlab;
 mod http;
 mod local;
 mod nats;

@@ -146,6 +146,8 @@ pub enum RefusalCode {
     TooLarge,
     /// The token is missing or wrong.
     Unauthorized,
+    /// The token is good, and does not allow this.
+    Forbidden,
     /// There is no such job, pool, node or route.
     NotFound,
     /// The route does not take that method.

@@ -67,7 +67,8 @@ pub(super) fn check(config: &Config) -> Result<(), Invalid> {
             return Err(Invalid::new(format!("pools.{name}.provider.pool"), message));
         }
     }
-    check_kinds(config)
+    check_kinds(config)?;
+    config.gitlab.iter().try_for_each(|gitlab| gitlab.check(config))
 }
 
 pub(super) fn check_url(field: &str, url: &str) -> Result<(), Invalid> {

@@ -2,6 +2,7 @@
 
 mod check;
 mod check_scaling;
+mod gitlab;
 mod pool;
 mod project;
 mod provider;
@@ -14,6 +15,7 @@ use std::path::PathBuf;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
+pub use gitlab::{Expected, Gitlab, Rule, Runner, Webhook};
 pub use pool::{ExecutorKind, NodeShape, Pool, Price, Reserved};
 pub use project::{Mount, ProjectSettings, Volume};
 pub use provider::{Provider, ProviderKind};
@@ -66,6 +68,8 @@ pub struct Config {
     pub local: Local,
     /// The NATS server to take jobs from and send events to.
     pub nats: Option<Nats>,
+    /// The GitLab to take jobs from.
+    pub gitlab: Option<Gitlab>,
     /// 64 hex digits that encrypt commands and `env` at rest. By default, a file in the data
     /// folder.
     pub encryption_key: Option<SecretSource>,
@@ -83,7 +87,7 @@ impl Default for Config {
 
 impl Document for Config {
     const NOUN: &'static str = "config";
-    const NOT_BUILT: &'static [&'static str] = &["gitlab", "slurm"];
+    const NOT_BUILT: &'static [&'static str] = &["slurm"];
     const HINTS: &'static [(&'static str, &'static str)] = &[
         ("nats", "write it like `nats: {url: nats://nats.example.com:4222}`"),
         ("projects", "write it like `projects: {vision: {}, speech: {}}`"),
@@ -98,6 +102,9 @@ impl Document for Config {
         ("secrets", "a project has `secrets: {WANDB_API_KEY: {file: PATH}}`, under `projects`"),
         ("mounts", "write it like `mounts: {coco: {path: /data/coco}}`"),
         ("retention", "`storage` has `retention: {logs: 90d, outputs: 30d, workdirs: 7d}`"),
+        ("gitlab", "write it like `gitlab: {url: URL, runners: {rl: {token: {file: PATH}}}}`"),
+        ("runners", "`gitlab` has `runners: {rl: {token: {file: PATH}}}`, by kind"),
+        ("rules", "`gitlab` has `rules: [{path: group/project, project: vision}]`"),
         ("fallback", "a kind has `fallback: true`"),
     ];
 

@@ -67,11 +67,14 @@ pub struct Retention {
     pub outputs: Option<Duration>,
     /// Workdirs, which `stoker retry` needs. By default 30 days; null is for good.
     pub workdirs: Option<Duration>,
+    /// GitLab jobs' caches, from when they were last stored. By default 30 days.
+    pub caches: Option<Duration>,
 }
 
 impl Default for Retention {
     fn default() -> Self {
-        Self { logs: None, outputs: None, workdirs: Some(Duration::minutes(30 * 24 * 60)) }
+        let month = Some(Duration::minutes(30 * 24 * 60));
+        Self { logs: None, outputs: None, workdirs: month, caches: month }
     }
 }
 
@@ -82,8 +85,10 @@ impl Storage {
             "storage",
             "give `path` or `s3`, not both",
         )?;
-        let Retention { logs, outputs, workdirs } = self.retention;
-        for (field, time) in [("logs", logs), ("outputs", outputs), ("workdirs", workdirs)] {
+        let Retention { logs, outputs, workdirs, caches } = self.retention;
+        for (field, time) in
+            [("logs", logs), ("outputs", outputs), ("workdirs", workdirs), ("caches", caches)]
+        {
             ensure(
                 time.is_none_or(|time| time >= Duration::seconds(1)),
                 &format!("storage.retention.{field}"),

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use axum::Extension;
 use axum::extract::State;
 use axum::http::HeaderMap;
 use axum::response::IntoResponse;
@@ -14,6 +15,7 @@ use stoker_common::document::Invalid;
 use stoker_common::{JobId, Project};
 use tokio::sync::{broadcast, watch};
 
+use super::access::{Caller, Who};
 use super::extract::Parameters;
 use super::{Answer, App, Shared};
 use crate::engine::Stopped;
@@ -41,6 +43,7 @@ impl Following {
 
 pub(super) async fn get(
     State(app): App,
+    Extension(caller): Who,
     Parameters(query): Parameters<Following>,
     headers: HeaderMap,
 ) -> Answer<impl IntoResponse> {
@@ -55,6 +58,7 @@ pub(super) async fn get(
     // The comment sends the headers on their way, and tells the client that it is subscribed.
     let feed = Feed {
         app,
+        caller,
         query,
         after,
         progress,
@@ -70,6 +74,7 @@ pub(super) async fn get(
 /// Reads events from the store at the client's pace, so a slow client misses none and slows nobody.
 struct Feed {
     app: Arc<Shared>,
+    caller: Caller,
     query: Following,
     after: u64,
     progress: broadcast::Receiver<ProgressUpdate>,
@@ -94,12 +99,17 @@ impl Feed {
                 update = self.progress.recv() => {
                     if let Ok(update) = update
                         && self.query.wants(update.id, update.sweep, &update.project)
+                        && self.may_see(update.id).await?
                     {
                         self.ready.extend(Event::default().event("progress").json_data(update));
                     }
                 }
             }
         }
+    }
+
+    async fn may_see(&self, id: JobId) -> Result<bool, Refusal> {
+        Ok(self.caller.pipeline().is_none() || self.caller.may_see(&self.app.engine.job(id).await?))
     }
 
     async fn read_stored(&mut self) -> Result<(), Refusal> {
@@ -113,7 +123,7 @@ impl Feed {
                 );
             }
             self.after = number;
-            if self.query.wants(job.id, job.sweep, &job.project) {
+            if self.query.wants(job.id, job.sweep, &job.project) && self.caller.may_see(&job) {
                 self.ready.extend(
                     Event::default().event("job").id(number.to_string()).json_data(job).ok(),
                 );

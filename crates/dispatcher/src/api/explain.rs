@@ -2,12 +2,13 @@
 
 use std::time::{Instant, SystemTime};
 
-use axum::Json;
 use axum::extract::State;
+use axum::{Extension, Json};
 use stoker_common::api::{Explanation, Preview, Refusal, RefusalCode, Resolved};
 use stoker_common::{Job, JobId, JobSpec, Project, document};
 use stoker_planner::Past;
 
+use super::access::{Caller, Who};
 use super::extract::{Body, Id, Parameters};
 use super::jobs::{self, InProject};
 use super::{Answer, App, Shared};
@@ -20,11 +21,12 @@ const LOOK_BACK: usize = 8 * SCAN_BATCH;
 /// The job, its route and its image's digest.
 async fn check(
     app: &Shared,
+    caller: &Caller,
     project: &Project,
     source: &[u8],
 ) -> Result<(JobSpec, Resolved, Option<String>), Refusal> {
-    let spec = document::read(source)?;
     let locate = |invalid: document::Invalid| invalid.located_in(source);
+    let spec = caller.confine(&app.engine.config, document::read(source)?).map_err(locate)?;
     let resolved = stoker_planner::admit(&app.engine.config, project, &spec).map_err(locate)?;
     let pinned = app.engine.registries.pin_job(&spec, Instant::now()).await.map_err(locate)?;
     Ok((spec, resolved, pinned.digest))
@@ -32,20 +34,22 @@ async fn check(
 
 pub(super) async fn validate(
     State(app): App,
+    Extension(caller): Who,
     Parameters(query): Parameters<InProject>,
     Body(source): Body,
 ) -> Answer<Json<Resolved>> {
-    Ok(Json(check(&app, &query.project.unwrap_or_default(), &source).await?.1))
+    Ok(Json(check(&app, &caller, &caller.project(query.project)?, &source).await?.1))
 }
 
 pub(super) async fn preview(
     State(app): App,
+    Extension(caller): Who,
     Parameters(query): Parameters<InProject>,
     Body(source): Body,
 ) -> Answer<Json<Preview>> {
-    let project = query.project.unwrap_or_default();
+    let project = caller.project(query.project)?;
     let ((spec, resolved, digest), past) =
-        (check(&app, &project, &source).await?, past(&app).await?);
+        (check(&app, &caller, &project, &source).await?, past(&app).await?);
     let preview =
         move |view: &View| match view.planner.over_budget(&project, SystemTime::now().into()) {
             Some(why) => Err(RefusalCode::OverBudget.because(why)),

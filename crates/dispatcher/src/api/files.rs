@@ -1,15 +1,16 @@
 //! Workdirs going in, and outputs and metric histories coming out.
 
-use axum::Json;
 use axum::body::Body;
 use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use stoker_common::api::{MAX_WORKDIR_HEADER, Refusal, RefusalCode};
 use stoker_common::{AttemptId, Digest, History, Job, JobId};
 
+use super::access::Who;
 use super::extract::{Id, Parameters};
 use super::jobs::{self, InProject};
 use super::{Answer, App, Shared};
@@ -20,10 +21,10 @@ use crate::storage::{Download, retention};
 pub(super) async fn has_workdir(
     State(app): App,
     Id(digest): Id<Digest>,
+    Extension(caller): Who,
     Parameters(query): Parameters<InProject>,
 ) -> Answer<impl IntoResponse> {
-    let is_there =
-        app.engine.files.has_workdir(&query.project.unwrap_or_default(), &digest).await?;
+    let is_there = app.engine.files.has_workdir(&caller.project(query.project)?, &digest).await?;
     let limit = [(MAX_WORKDIR_HEADER, app.engine.config.storage.max_workdir.0.to_string())];
     Ok((if is_there { StatusCode::OK } else { StatusCode::NOT_FOUND }, limit))
 }
@@ -31,11 +32,12 @@ pub(super) async fn has_workdir(
 pub(super) async fn put_workdir(
     State(app): App,
     Id(digest): Id<Digest>,
+    Extension(caller): Who,
     Parameters(query): Parameters<InProject>,
     headers: HeaderMap,
     body: Body,
 ) -> Answer<(StatusCode, Json<serde_json::Value>)> {
-    let (project, files) = (query.project.unwrap_or_default(), app.engine.files.clone());
+    let (project, files) = (caller.project(query.project)?, app.engine.files.clone());
     app.engine.config.admit_project(&project)?;
     let length = headers.get(header::CONTENT_LENGTH).and_then(|it| it.to_str().ok()?.parse().ok());
     if length > Some(app.engine.config.storage.max_workdir.0) {
@@ -74,6 +76,7 @@ pub(super) async fn outputs(
     let job = subject(&app, id, &query).await?;
     retention::require_kept(&job, "outputs", app.engine.config.storage.retention.outputs)?;
     let why = match (job.outputs.is_empty(), job.state.is_final()) {
+        _ if job.build().is_some() => "its artifacts are in GitLab",
         (true, _) => "it names none in `outputs`",
         (false, false) => "they are stored when an attempt ends",
         (false, true) => "its log says why",

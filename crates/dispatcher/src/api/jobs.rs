@@ -2,18 +2,20 @@
 
 use std::time::Instant;
 
-use axum::Json;
 use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode};
+use axum::{Extension, Json};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use stoker_common::api::{Found, IDEMPOTENCY_HEADER, Refusal, RefusalCode, Submitted, Sweep};
 use stoker_common::document::{self, Invalid, ensure};
-use stoker_common::{Job, JobId, JobSpec, Project};
+use stoker_common::{Duration, Job, JobId, JobSpec, Project};
+use stoker_planner::Input;
 
+use super::access::Who;
 use super::extract::{Body, Id, Parameters};
 use super::{Answer, App, Shared};
-use crate::engine::{Submission, Target, check_workdir};
+use crate::engine::{Provenance, Submission, Target, check_workdir};
 use crate::store;
 
 #[derive(Deserialize, JsonSchema)]
@@ -23,15 +25,40 @@ pub(super) struct InProject {
     pub(super) project: Option<Project>,
 }
 
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Submitting {
+    /// The job's project. By default, `default`.
+    project: Option<Project>,
+    /// Cancel the job if `POST /v1/jobs/{id}/lease` is not called this often, such as `2m`.
+    lease: Option<Duration>,
+}
+
 pub(super) async fn submit(
     State(app): App,
-    Parameters(query): Parameters<InProject>,
+    Extension(caller): Who,
+    Parameters(Submitting { project, lease }): Parameters<Submitting>,
     headers: HeaderMap,
     Body(source): Body,
 ) -> Answer<(StatusCode, Json<Submitted>)> {
-    let (project, spec) = (query.project.unwrap_or_default(), document::read(&source)?);
+    ensure(lease.is_none_or(|it| it >= Duration::seconds(1)), "lease", "must be at least `1s`")?;
+    let (project, spec) = (caller.project(project)?, document::read(&source)?);
+    let spec = caller.confine(&app.engine.config, spec).map_err(|it| it.located_in(&source))?;
     let submission = Submission::new(&app.engine, project, spec, Instant::now()).await;
-    admit(&app, Submission { delivery: delivery(&headers)?, ..submission }, &source).await
+    let provenance = Provenance { lease, ..caller.provenance() };
+    let mut delivery = delivery(&headers)?;
+    if let Some(pipeline) = caller.pipeline() {
+        delivery = delivery.map(|id| format!("gitlab/{}/{id}", pipeline.job.job));
+    }
+    admit(&app, Submission { delivery, provenance, ..submission }, &source).await
+}
+
+/// Of a sweep, it renews every job's.
+pub(super) async fn renew(State(app): App, Id(id): Id<JobId>) -> Answer<StatusCode> {
+    for job in find(&app, id).await?.into_jobs().iter().filter(|job| !job.state.is_final()) {
+        app.engine.tell(Input::Attend(job.id)).await;
+    }
+    Ok(StatusCode::NO_CONTENT)
 }
 
 /// A job reaches one final state and stays there, so trying again makes a new job. Of a sweep, it
@@ -52,6 +79,10 @@ pub(super) async fn retry(
         jobs.retain(has_failed);
     }
     let job = jobs.first().cloned().ok_or_else(|| Target::Id(id, None).not_found())?;
+    if let Some(origin) = job.gitlab.as_ref().filter(|_| job.build().is_some()) {
+        let fix = format!("only GitLab can run job {id} again; retry it at {}", origin.url);
+        return Err(RefusalCode::Conflict.because(fix).into());
+    }
     let spec = JobSpec { key: None, ..spec_of(&app, &job).await? };
     // It runs the very image that the first job did, unless its kind has been given another.
     let image =
@@ -63,7 +94,10 @@ pub(super) async fn retry(
     let pin = check_workdir(&app.engine, &job.project, &spec).await.and(pin);
     let jobs = jobs.into_iter().map(|job| (job.matrix, Some(job.id))).collect();
     let delivery = delivery(&headers)?;
-    admit(&app, Submission { project: job.project, spec, delivery, jobs, pin }, &[]).await
+    let provenance =
+        Provenance { gitlab: job.gitlab, allowed_pools: job.allowed_pools, lease: None };
+    admit(&app, Submission { project: job.project, spec, delivery, jobs, pin, provenance }, &[])
+        .await
 }
 
 async fn admit(

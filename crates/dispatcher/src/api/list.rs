@@ -2,14 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use axum::Json;
 use axum::extract::State;
+use axum::{Extension, Json};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use stoker_common::api::JobPage;
 use stoker_common::document::{Invalid, ensure};
 use stoker_common::{Job, JobId, KindName, PoolName, Project};
 
+use super::access::Who;
 use super::extract::Parameters;
 use super::{Answer, App};
 use crate::store::SCAN_BATCH;
@@ -67,6 +68,7 @@ impl Listing {
 
 pub(super) async fn list(
     State(app): App,
+    Extension(caller): Who,
     Parameters(query): Parameters<Listing>,
 ) -> Answer<Json<JobPage>> {
     let (states, labels, limit) =
@@ -78,7 +80,8 @@ pub(super) async fn list(
     let unfinished_only =
         states.as_ref().is_some_and(|states| !states.iter().any(|state| state.is_final()));
     let matches = |job: &Job| {
-        query.project.as_ref().is_none_or(|project| *project == job.project)
+        caller.may_see(job)
+            && query.project.as_ref().is_none_or(|project| *project == job.project)
             && query.pool.as_ref().is_none_or(|pool| *pool == job.pool)
             && query.kind.as_ref().is_none_or(|kind| *kind == job.kind)
             && (query.key.is_none() || query.key == job.key)

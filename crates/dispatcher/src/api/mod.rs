@@ -1,10 +1,12 @@
 //! The HTTP API, for clients under `/v1` and for workers under `/worker/v1`.
 
+mod access;
 mod cost;
 mod events;
 mod explain;
 mod extract;
 mod files;
+mod gitlab;
 mod jobs;
 mod list;
 mod logs;
@@ -15,24 +17,23 @@ mod worker;
 
 use std::sync::Arc;
 
-use axum::extract::{Request, State};
+use axum::extract::State;
 use axum::http::{HeaderValue, StatusCode, header};
-use axum::middleware::{self, Next};
+use axum::middleware;
 use axum::response::{IntoResponse, Response};
 use axum::routing::{delete, get, post, put};
 use axum::serve::ListenerExt;
 use axum::{Json, Router};
-use ring::hmac;
-use secrecy::{ExposeSecret, SecretString};
 use stoker_common::api::{Control, Problem, Refusal, RefusalCode};
 use stoker_common::protocol;
 use tokio::net::TcpListener;
 
 use crate::assignment::LocalFolders;
 use crate::engine::Handle;
+use crate::gitlab::Gitlab;
 use crate::storage::logs::Logs;
 use crate::store::Store;
-use crate::vault::{Vault, random};
+use crate::vault::{Password, Vault};
 
 /// What every handler may use.
 pub(crate) struct Shared {
@@ -40,7 +41,8 @@ pub(crate) struct Shared {
     pub(crate) store: Arc<Store>,
     pub(crate) logs: Arc<Logs>,
     pub(crate) vault: Arc<Vault>,
-    pub(crate) admin: AdminToken,
+    pub(crate) gitlab: Option<Arc<Gitlab>>,
+    pub(crate) admin: Password,
     pub(crate) local: LocalFolders,
 }
 
@@ -65,29 +67,38 @@ pub(crate) async fn serve(listener: TcpListener, shared: Shared) {
             controls = controls.route(&format!("/{table}/{{name}}/{control}"), post(handler));
         }
     }
-    let clients = controls
-        .route("/jobs", post(jobs::submit).get(list::list))
+    let for_the_admin = controls
+        .route("/jobs/{id}/retry", post(jobs::retry))
+        .route("/cost", get(cost::get))
+        .route("/pools", get(pools::list))
+        .route_layer(middleware::from_fn(access::require_admin));
+    let of_a_job = Router::new()
         .route("/jobs/{id}", get(jobs::get))
         .route("/jobs/{id}/cancel", post(jobs::cancel))
-        .route("/jobs/{id}/retry", post(jobs::retry))
+        .route("/jobs/{id}/lease", post(jobs::renew))
         .route("/jobs/{id}/explain", get(explain::explain))
         .route("/jobs/{id}/logs", get(logs::get))
         .route("/jobs/{id}/metrics", get(files::metrics))
         .route("/jobs/{id}/outputs", get(files::outputs))
+        .route_layer(middleware::from_fn_with_state(shared.clone(), access::require_own_job));
+    // Each of these handlers asks who is calling.
+    let clients = Router::new()
+        .route("/jobs", post(jobs::submit).get(list::list))
         .route("/workdirs/{digest}", put(files::put_workdir).head(files::has_workdir))
         .route("/validate", post(explain::validate))
         .route("/preview", post(explain::preview))
-        .route("/cost", get(cost::get))
-        .route("/pools", get(pools::list))
         .route("/warm", post(warm::announce).get(warm::list))
         .route("/warm/{id}", delete(warm::retract))
         .route("/events", get(events::get))
+        .merge(for_the_admin)
+        .merge(of_a_job)
         .fallback(no_route)
         .method_not_allowed_fallback(wrong_method)
-        .layer(middleware::from_fn_with_state(shared.clone(), require_admin));
+        .layer(middleware::from_fn_with_state(shared.clone(), access::sign_in));
     let router = Router::new()
         .nest("/v1", clients)
-        .nest(protocol::PREFIX, worker::routes())
+        .nest(protocol::PREFIX, worker::routes().merge(gitlab::worker_routes()))
+        .route("/gitlab/webhook", post(gitlab::webhook))
         .route("/healthz", get(async || "ok\n"))
         .route("/readyz", get(ready))
         .route("/metrics", get(metrics))
@@ -99,32 +110,6 @@ pub(crate) async fn serve(listener: TcpListener, shared: Shared) {
     let listener = listener.tap_io(|connection| drop(connection.set_nodelay(true)));
     if let Err(error) = axum::serve(listener, router).await {
         tracing::error!("the HTTP server failed: {error}");
-    }
-}
-
-/// Kept as a keyed hash, which is compared in constant time.
-pub(crate) struct AdminToken(hmac::Key, hmac::Tag);
-
-impl AdminToken {
-    pub(crate) fn new(token: &SecretString) -> Self {
-        let key = hmac::Key::new(hmac::HMAC_SHA256, &random::<32>());
-        let tag = hmac::sign(&key, token.expose_secret().as_bytes());
-        Self(key, tag)
-    }
-}
-
-async fn require_admin(State(app): App, request: Request, next: Next) -> Answer<Response> {
-    let AdminToken(key, tag) = &app.admin;
-    match extract::bearer(request.headers()) {
-        Some(token) if hmac::verify(key, token.as_bytes(), tag.as_ref()).is_ok() => {
-            Ok(next.run(request).await)
-        }
-        Some(_) => Err(RefusalCode::Unauthorized
-            .because("the token is not this dispatcher's; check STOKER_TOKEN")
-            .into()),
-        None => Err(RefusalCode::Unauthorized
-            .because("a token is required; set STOKER_TOKEN, or send `Authorization: Bearer TOKEN`")
-            .into()),
     }
 }
 
@@ -157,6 +142,7 @@ impl IntoResponse for Refused {
             RefusalCode::Invalid => StatusCode::BAD_REQUEST,
             RefusalCode::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
             RefusalCode::Unauthorized => StatusCode::UNAUTHORIZED,
+            RefusalCode::Forbidden => StatusCode::FORBIDDEN,
             RefusalCode::NotFound => StatusCode::NOT_FOUND,
             RefusalCode::MethodNotAllowed => StatusCode::METHOD_NOT_ALLOWED,
             RefusalCode::Conflict => StatusCode::CONFLICT,

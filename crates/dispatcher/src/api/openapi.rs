@@ -129,8 +129,12 @@ pub(super) fn document() -> Value {
     };
     api.schemas.subschema_for::<ProgressUpdate>();
 
-    api.add::<jobs::InProject>("post", "/v1/jobs", ["submit", "Submit a job"], submitted.clone())
-        ["requestBody"] = spec.clone();
+    api.add::<jobs::Submitting>(
+        "post",
+        "/v1/jobs",
+        ["submit", "Submit a job"],
+        submitted.clone(),
+    )["requestBody"] = spec.clone();
     api.add::<()>(
         "post",
         "/v1/jobs/{id}/retry",
@@ -169,6 +173,8 @@ pub(super) fn document() -> Value {
         "`job` events with a Job, `progress` events with a ProgressUpdate, and `gap` events",
     );
     api.add::<events::Following>("get", "/v1/events", ["events", "Follow jobs"], responses);
+    let renewed = json!({"204": {"description": "Renewed, if it has one"}});
+    api.add::<()>("post", "/v1/jobs/{id}/lease", ["renew", "Renew a job's lease"], renewed);
     api.add_scaling();
     api.add_training();
 

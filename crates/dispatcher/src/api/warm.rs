@@ -2,39 +2,73 @@
 
 use std::time::SystemTime;
 
-use axum::Json;
 use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode};
-use stoker_common::api::{Firing, Firings, RefusalCode};
+use axum::{Extension, Json};
+use stoker_common::Duration;
+use stoker_common::api::{Firing, Firings, RefusalCode, Source, WarmRequest};
+use stoker_common::document::{self, Document, ensure};
+use stoker_common::gitlab::GitlabJob;
 use stoker_planner::Input;
 
+use super::access::Who;
 use super::extract::{Body, Id, Parameters};
 use super::jobs::{InProject, delivery};
 use super::pools::Name;
 use super::{Answer, App};
 use crate::announce;
+use crate::gitlab::identity::Pipeline;
+
+/// Anyone who can push a branch can announce, and an announcement costs money with no job.
+const LONGEST_FOR_A_PIPELINE: Duration = Duration::minutes(60);
+
+/// A pipeline's announcements have ids of their own, so that it can touch no other's.
+fn own_id(pipeline: &Pipeline, key: &str) -> String {
+    let prefix = GitlabJob::announcement_prefix(pipeline.job.pipeline.unwrap_or_default());
+    format!("{prefix}{}", key.strip_prefix(&prefix).unwrap_or(key))
+}
 
 pub(super) async fn announce(
     State(app): App,
+    Extension(caller): Who,
     Parameters(query): Parameters<InProject>,
     headers: HeaderMap,
     Body(source): Body,
 ) -> Answer<(StatusCode, Json<Firing>)> {
-    let (project, now) = (query.project.unwrap_or_default(), SystemTime::now().into());
-    let firing = announce::admit(&app.engine, project, &source, delivery(&headers)?, now).await??;
+    let (project, now) = (caller.project(query.project)?, SystemTime::now().into());
+    let firing = match caller.pipeline() {
+        None => announce::admit(&app.engine, project, &source, delivery(&headers)?, now).await??,
+        Some(pipeline) => {
+            let request: WarmRequest = document::read(&source)?;
+            let is_short = request.r#for <= Some(LONGEST_FOR_A_PIPELINE);
+            ensure(is_short, "for", "is too long; from a pipeline, the most is 1h")?;
+            let WarmRequest { key, kind, model, pool, .. } = &request;
+            let name =
+                [key, kind, model, pool].into_iter().flatten().find(|it| WarmRequest::is_id(it));
+            let key = Some(own_id(pipeline, name.map_or("job", String::as_str)));
+            let request = WarmRequest { key, ..request }.finish()?;
+            announce::under_rule(&app.engine, &pipeline.rule, request, now).await?
+        }
+    };
     Ok((StatusCode::CREATED, Json(firing)))
 }
 
-pub(super) async fn list(State(app): App) -> Answer<Json<Firings>> {
-    Ok(Json(Firings { firings: app.engine.ask(None, |view| view.planner.firings()).await? }))
+pub(super) async fn list(State(app): App, Extension(caller): Who) -> Answer<Json<Firings>> {
+    let mut firings = app.engine.ask(None, |view| view.planner.firings()).await?;
+    if let Some(pipeline) = caller.pipeline() {
+        firings.retain(|it| matches!(&it.source, Source::Announcement { id, .. } if *id == own_id(pipeline, id)));
+    }
+    Ok(Json(Firings { firings }))
 }
 
 pub(super) async fn retract(
     State(app): App,
+    Extension(caller): Who,
     Parameters(query): Parameters<InProject>,
     Id(Name(id)): Id<Name>,
 ) -> Answer<Json<Firing>> {
-    let project = query.project.unwrap_or_default();
+    let project = caller.project(query.project)?;
+    let id = caller.pipeline().map(|pipeline| own_id(pipeline, &id)).unwrap_or(id);
     let firings = app.engine.ask(None, |view| view.planner.firings()).await?;
     let firing = announce::find(firings, &project, &id).ok_or_else(|| {
         let advice = "`stoker warm --list` shows those that are still open";

@@ -9,8 +9,10 @@ use axum::routing::post;
 use axum::{Json, Router};
 use serde::de::DeserializeOwned;
 use stoker_common::api::{Refusal, RefusalCode};
+use stoker_common::document::Invalid;
+use stoker_common::gitlab::{Build, Parting};
 use stoker_common::protocol::{self, Assignment, Finished, LogChunk, LogReceipt, Renewed, Report};
-use stoker_common::{AttemptId, History, Reason};
+use stoker_common::{AttemptId, History, Job, Reason};
 use stoker_planner::{Input, Standing};
 
 use super::extract::{Body, Id, Parameters, bearer};
@@ -30,8 +32,8 @@ pub(super) fn routes() -> Router<Arc<Shared>> {
 }
 
 /// A worker that has shown the token of the attempt in the path.
-struct Caller {
-    attempt: AttemptId,
+pub(super) struct Caller {
+    pub(super) attempt: AttemptId,
     worker: String,
 }
 
@@ -60,7 +62,11 @@ impl FromRequestParts<Arc<Shared>> for Caller {
 
 impl Caller {
     /// Applies `input`, and refuses the caller unless the attempt is then running and its own.
-    async fn standing(&self, app: &Shared, input: Option<Input>) -> Result<Standing, Refusal> {
+    pub(super) async fn standing(
+        &self,
+        app: &Shared,
+        input: Option<Input>,
+    ) -> Result<Standing, Refusal> {
         let (attempt, worker) = (self.attempt, self.worker.clone());
         app.engine
             .ask(input, move |view| view.planner.entry(attempt.job)?.standing(attempt, &worker))
@@ -69,7 +75,7 @@ impl Caller {
     }
 }
 
-fn gone() -> Refusal {
+pub(super) fn gone() -> Refusal {
     RefusalCode::Gone.because("this attempt is over, or is another worker's")
 }
 
@@ -84,7 +90,12 @@ async fn claim(State(app): App, caller: Caller) -> Answer<Json<Assignment>> {
         .await?;
     let job = app.engine.job(attempt.job).await?;
     let spec = jobs::spec_of(&app, &job).await?;
-    match assignment::make(&app.engine.config, &app.local, attempt, (job, spec), standing.terms) {
+    let assignment = build_of(&app, &job).and_then(|build| {
+        let Shared { engine, local, .. } = &*app;
+        let rest = assignment::make(&engine.config, local, attempt, (job, spec), standing.terms)?;
+        Ok(Assignment { build, ..rest })
+    });
+    match assignment {
         Ok(assignment) => Ok(Json(assignment)),
         Err(invalid) => {
             let report = Reason::Configuration.because(invalid.to_string()).into();
@@ -94,11 +105,30 @@ async fn claim(State(app): App, caller: Caller) -> Answer<Json<Assignment>> {
     }
 }
 
+fn build_of(app: &Shared, job: &Job) -> Result<Option<Box<Build>>, Invalid> {
+    let Some(origin) = job.gitlab.as_ref().filter(|_| job.build().is_some()) else {
+        return Ok(None);
+    };
+    let taken = app.gitlab.as_ref().and_then(|gitlab| gitlab.taken(job));
+    let build = taken.and_then(|taken| taken.build(origin).ok());
+    build.map(|it| Some(Box::new(it))).ok_or_else(|| Invalid::whole("GitLab has ended the job"))
+}
+
 async fn renew(State(app): App, caller: Caller, Body(body): Body) -> Answer<Json<Renewed>> {
     let (attempt, worker, renewal) = (caller.attempt, caller.worker.clone(), parse(&body)?);
-    let Standing { stop, resumes, .. } =
+    let Standing { stop, .. } =
         caller.standing(&app, Some(Input::Renew { attempt, worker, renewal })).await?;
-    Ok(Json(Renewed { stop, resumes }))
+    let mut reply =
+        Renewed { stop: stop.is_some(), resumes: stop == Some(Reason::Preempted), parting: None };
+    if let Some(gitlab) = app.gitlab.as_ref().filter(|_| reply.stop && !reply.resumes) {
+        let job = app.engine.job(attempt.job).await?;
+        reply.parting = job.build().map(|_| match (gitlab.taken(&job), stop) {
+            (None, _) => Parting::Abandoned,
+            (_, Some(Reason::Timeout)) => Parting::TimedOut,
+            _ => Parting::Cancelled,
+        });
+    }
+    Ok(Json(reply))
 }
 
 async fn history(State(app): App, caller: Caller, Body(body): Body) -> Answer<Json<()>> {

@@ -9,7 +9,7 @@ use stoker_common::{Job, JobId, Project, Timestamp};
 use stoker_planner::Input;
 
 use super::handle::{Message, Reply};
-use super::{Admitted, NotAdmitted, Submission, Target, View};
+use super::{Admitted, NotAdmitted, Provenance, Submission, Target, View};
 use crate::registry::Pinned;
 use crate::store::{self, Commit, Meta, Receipt, ReceiptKey};
 use crate::vault::{Vault, random};
@@ -88,6 +88,10 @@ impl<'a> Admission<'a> {
                 self.inputs.extend(input);
                 Some(reply)
             }
+            Message::Write(commit, sender) => {
+                self.commit.include(commit);
+                Some(Box::new(move |_| sender.send(()).unwrap_or(())))
+            }
             // It rides along with the next commit. The stream itself says how far it has got.
             Message::Published(number) => {
                 self.meta.published = number;
@@ -102,8 +106,14 @@ impl<'a> Admission<'a> {
         &mut self,
         submission: Submission,
     ) -> Result<Result<(JobId, bool), NotAdmitted>, store::Error> {
-        let Submission { project, spec, delivery, jobs, pin } = submission;
+        let Submission { project, spec, delivery, jobs, pin, provenance } = submission;
+        let Provenance { gitlab, allowed_pools, lease } = provenance;
         let (key, field) = match (&spec.key, &delivery) {
+            // A pipeline must not be handed, or take the key of, a job that it may not see.
+            (Some(key), _) if let Some(it) = &gitlab => {
+                let key = format!("gitlab-key/{}/{}/{key}", it.project_id, it.protected);
+                (Some(ReceiptKey::delivery(&project, &key)), "key")
+            }
             (Some(key), _) => (Some(ReceiptKey::key(&project, key)), "key"),
             (None, id) => {
                 (id.as_ref().map(|id| ReceiptKey::delivery(&project, id)), "Idempotency-Key")
@@ -127,15 +137,18 @@ impl<'a> Admission<'a> {
         }
         let routed =
             stoker_planner::admit(self.config, &project, &spec).and_then(|it| Ok((it, pin?)));
-        let (resolved, Pinned { digest: image_digest, warning: image_warning }) = match routed {
-            Ok(routed) => routed,
-            Err(invalid) => return Ok(Err(NotAdmitted::Invalid(invalid))),
-        };
+        let (resolved, Pinned { digest: image_digest, warning: image_warning, is_private }) =
+            match routed {
+                Ok(routed) => routed,
+                Err(invalid) => return Ok(Err(NotAdmitted::Invalid(invalid))),
+            };
         if let Some(why) = self.view.planner.over_budget(&project, self.now) {
             return Ok(Err(NotAdmitted::OverBudget(why)));
         }
         let is_retry = jobs.iter().any(|(_, retry_of)| retry_of.is_some());
-        if let (Some(image), Some(digest), false) = (&resolved.image, &image_digest, is_retry) {
+        if let (Some(image), Some(digest)) = (&resolved.image, &image_digest)
+            && !(is_retry || is_private)
+        {
             self.commit.put_digest(image, digest);
         }
 
@@ -148,7 +161,11 @@ impl<'a> Admission<'a> {
             self.receipts.insert(key, receipt);
         }
         let model = stoker_planner::record(id, project.clone(), &spec, resolved, self.now);
-        let (model, mut ids) = (Job { sweep, image_digest, image_warning, ..model }, Vec::new());
+        let mut model =
+            Job { sweep, image_digest, image_warning, gitlab, allowed_pools, lease, ..model };
+        model.labels.extend(model.gitlab.iter().flat_map(|it| it.labels()));
+        model.has_setup |= model.build().is_some();
+        let mut ids = Vec::new();
         for (matrix, retry_of) in jobs {
             let id = if sweep.is_some() { self.reserve_id(&project)? } else { id };
             self.meta.job += 1;

@@ -12,7 +12,7 @@ use super::{Admitted, NotAdmitted, Submission, Target, View};
 use crate::metrics::Metrics;
 use crate::registry::Registries;
 use crate::storage::Files;
-use crate::store;
+use crate::store::{self, Commit};
 
 /// Runs on the engine's thread once the turn's commit is durable.
 pub(super) type Reply = Box<dyn FnOnce(&View) + Send>;
@@ -22,6 +22,8 @@ pub(super) enum Message {
     Cancel(Target, oneshot::Sender<Option<Found>>),
     Tell(Input),
     Ask(Option<Input>, Reply),
+    /// Records that are an adapter's own.
+    Write(Commit, oneshot::Sender<()>),
     Published(u64),
     ShutDown,
 }
@@ -100,6 +102,11 @@ impl Handle {
         self.ask(None, move |view| view.job(id))
             .await??
             .ok_or_else(|| Target::Id(id, None).not_found())
+    }
+
+    /// Returns once `commit` is durable.
+    pub(crate) async fn write(&self, commit: Commit) -> Result<(), Stopped> {
+        self.request(|sender| Message::Write(commit, sender)).await.answer().await
     }
 
     /// Lets events up to `number` be trimmed.

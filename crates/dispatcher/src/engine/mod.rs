@@ -21,7 +21,7 @@ use stoker_planner::{Action, Entry, Input, Notice, Order, Plan, Planner};
 use tokio::sync::{broadcast, mpsc, watch};
 
 pub(crate) use handle::{Handle, Stopped};
-pub(crate) use submission::{Admitted, NotAdmitted, Submission, Target, check_workdir};
+pub(crate) use submission::{Admitted, NotAdmitted, Provenance, Submission, Target, check_workdir};
 
 use crate::executor::{Batch, Orders};
 use crate::metrics::Metrics;

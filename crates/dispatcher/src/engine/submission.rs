@@ -4,7 +4,8 @@ use std::time::Instant;
 
 use stoker_common::api::{Refusal, RefusalCode};
 use stoker_common::document::{Invalid, ensure};
-use stoker_common::{Combination, Job, JobId, JobSpec, Project};
+use stoker_common::gitlab::GitlabJob;
+use stoker_common::{Combination, Duration, Job, JobId, JobSpec, PoolName, Project};
 
 use super::Handle;
 use crate::registry::Pin;
@@ -18,6 +19,15 @@ pub(crate) struct Submission {
     pub(crate) jobs: Vec<(Combination, Option<JobId>)>,
     /// What the registry said of its image, or why its workdir cannot be used.
     pub(crate) pin: Pin,
+    pub(crate) provenance: Provenance,
+}
+
+/// What a job's record has from the way that it came, rather than from its spec.
+#[derive(Default)]
+pub(crate) struct Provenance {
+    pub(crate) gitlab: Option<Box<GitlabJob>>,
+    pub(crate) allowed_pools: Option<Vec<PoolName>>,
+    pub(crate) lease: Option<Duration>,
 }
 
 impl Submission {
@@ -31,7 +41,7 @@ impl Submission {
         let pin = engine.registries.pin_job(&spec, arrived).await;
         let pin = check_workdir(engine, &project, &spec).await.and(pin);
         let jobs = spec.combinations().into_iter().map(|values| (values, None)).collect();
-        Self { project, spec, delivery: None, jobs, pin }
+        Self { project, spec, delivery: None, jobs, pin, provenance: Provenance::default() }
     }
 }
 

@@ -16,6 +16,7 @@ use stoker_planner::{Chore, Effect, Input, Status};
 use tokio::sync::mpsc;
 
 use crate::engine::Handle;
+use crate::gitlab::Gitlab;
 use crate::vault::Vault;
 
 /// One batch for each commit. The first, which may be empty, names every attempt and task that is
@@ -35,6 +36,7 @@ pub(crate) struct Link {
     pub(crate) config: Arc<Config>,
     pub(crate) engine: Handle,
     pub(crate) vault: Arc<Vault>,
+    pub(crate) gitlab: Option<Arc<Gitlab>>,
 }
 
 impl Link {

@@ -52,7 +52,7 @@ pub(super) fn workdir_path(project: &Project, digest: &Digest) -> Path {
     format!("{WORKDIRS}/{project}/{}", digest.hex()).into()
 }
 
-fn attempt_path(table: &str, attempt: AttemptId) -> Path {
+pub(super) fn attempt_path(table: &str, attempt: AttemptId) -> Path {
     format!("{table}/{}/{}", attempt.job, attempt.number).into()
 }
 
@@ -131,9 +131,17 @@ impl Files {
         attempt: AttemptId,
         body: impl Stream<Item = Result<Bytes, E>> + Unpin,
     ) -> Result<(), Refusal> {
+        self.put_from_worker(&attempt_path(OUTPUTS, attempt), body).await
+    }
+
+    pub(super) async fn put_from_worker<E>(
+        &self,
+        path: &Path,
+        body: impl Stream<Item = Result<Bytes, E>> + Unpin,
+    ) -> Result<(), Refusal> {
         let too_large = RefusalCode::TooLarge.because("the outputs are over `storage.max_outputs`");
         let limit = (self.settings.max_outputs.0 + TAR_OVERHEAD, too_large);
-        self.receive(&attempt_path(OUTPUTS, attempt), body, limit, None).await
+        self.receive(path, body, limit, None).await
     }
 
     pub(crate) async fn outputs(&self, attempt: AttemptId) -> Result<Option<Download>, Refusal> {
@@ -158,7 +166,15 @@ impl Files {
         )
     }
 
-    async fn download(&self, path: &Path) -> Result<Option<Download>, Refusal> {
+    pub(super) async fn remove_all(&self, folder: &Path) -> Result<(), Refusal> {
+        let mut doomed = self.objects.list(Some(folder));
+        while let Some(object) = doomed.next().await.transpose().map_err(refusal)? {
+            self.objects.delete(&object.location).await.map_err(refusal)?;
+        }
+        Ok(())
+    }
+
+    pub(super) async fn download(&self, path: &Path) -> Result<Option<Download>, Refusal> {
         let object = found(self.objects.get(path).await)?;
         Ok(object.map(|object| Download { size: object.meta.size, parts: object.into_stream() }))
     }

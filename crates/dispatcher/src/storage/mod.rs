@@ -3,6 +3,8 @@
 //!
 //! | Path | Holds |
 //! |---|---|
+//! | `artifacts/v1/<job>/<attempt>/<index>` | A GitLab job's artifact, until GitLab has it |
+//! | `caches/v1/<project>/<GitLab project>/<protected or unprotected>/<key's SHA-256>` | A zip |
 //! | `logs/v1/<job>/<attempt>/<offset>` | A segment of a log |
 //! | `metrics/v1/<job>/<attempt>` | A [`History`](stoker_common::History), as JSON |
 //! | `outputs/v1/<job>/<attempt>` | A tar |
@@ -10,6 +12,7 @@
 //!
 //! `v1` is the version of each layout.
 
+mod builds;
 mod files;
 pub(crate) mod logs;
 pub(crate) mod retention;

@@ -6,19 +6,22 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Instant, SystemTime};
 
-use futures::{StreamExt, TryStreamExt};
+use futures::TryStreamExt;
 use object_store::ObjectStoreExt;
 use object_store::path::Path;
 use stoker_common::api::{Refusal, RefusalCode};
 use stoker_common::config::Retention;
 use stoker_common::{Duration, Job, JobId, Timestamp};
 
+use super::builds::{ARTIFACTS, CACHES};
 use super::files::{METRICS, OUTPUTS, WORKDIRS, workdir_path};
 use super::logs::LOGS;
 use super::{Files, refusal};
 use crate::store::{SCAN_BATCH, Store};
 
 const INTERVAL: Duration = Duration::minutes(60);
+/// No GitLab job is still open after this long.
+const STRAY_ARTIFACTS: Duration = Duration::minutes(31 * 24 * 60);
 const FIRST_PAUSE: Duration = Duration::minutes(1);
 
 fn has_expired(job: &Job, retention: Option<Duration>) -> bool {
@@ -50,19 +53,27 @@ pub(crate) struct Janitor {
 
 impl Janitor {
     pub(crate) async fn run(self) {
-        let Retention { logs, outputs, workdirs } = self.files.settings.retention;
+        let Retention { logs, outputs, workdirs, caches } = self.files.settings.retention;
         let interval =
-            [logs, outputs, workdirs].into_iter().flatten().fold(INTERVAL, Duration::min);
+            [logs, outputs, workdirs, caches].into_iter().flatten().fold(INTERVAL, Duration::min);
         tokio::time::sleep(interval.min(FIRST_PAUSE).to_std()).await;
         loop {
             // A failure has been logged, and the next round tries again.
-            for (table, retention) in [(LOGS, logs), (METRICS, logs), (OUTPUTS, outputs)] {
+            for (table, retention) in [
+                (LOGS, logs),
+                (METRICS, logs),
+                (OUTPUTS, outputs),
+                (ARTIFACTS, Some(STRAY_ARTIFACTS)),
+            ] {
                 if retention.is_some() {
                     let _ = self.sweep_jobs(table, retention).await;
                 }
             }
             if let Some(retention) = workdirs {
                 let _ = self.sweep_workdirs(retention).await;
+            }
+            if let Some(retention) = caches {
+                let _ = self.sweep_caches(retention).await;
             }
             let _ = self.sweep_checkpoints(outputs).await;
             tokio::time::sleep(interval.to_std()).await;
@@ -79,25 +90,35 @@ impl Janitor {
         let listing = objects.list_with_delimiter(Some(&table.into())).await.map_err(refusal)?;
         for folder in listing.common_prefixes {
             if self.job(folder.filename()).await?.is_some_and(|job| has_expired(&job, retention)) {
-                let mut doomed = objects.list(Some(&folder));
-                while let Some(object) = doomed.try_next().await.map_err(refusal)? {
-                    objects.delete(&object.location).await.map_err(refusal)?;
-                }
+                self.files.remove_all(&folder).await?;
             }
+        }
+        Ok(())
+    }
+
+    /// The objects in `table` that were stored longer than `retention` ago.
+    async fn older(&self, table: &str, retention: Duration) -> Result<BTreeSet<Path>, Refusal> {
+        let cutoff = SystemTime::now() - retention.to_std();
+        let (mut objects, mut old) =
+            (self.files.objects.list(Some(&table.into())), BTreeSet::new());
+        while let Some(object) = objects.try_next().await.map_err(refusal)? {
+            old.extend(
+                (SystemTime::from(object.last_modified) < cutoff).then_some(object.location),
+            );
+        }
+        Ok(old)
+    }
+
+    async fn sweep_caches(&self, retention: Duration) -> Result<(), Refusal> {
+        for path in self.older(CACHES, retention).await? {
+            self.files.objects.delete(&path).await.map_err(refusal)?;
         }
         Ok(())
     }
 
     /// A workdir is shared, and is kept for as long as any job that used it says.
     async fn sweep_workdirs(&self, retention: Duration) -> Result<(), Refusal> {
-        let (checked, cutoff) = (Instant::now(), SystemTime::now() - retention.to_std());
-        let mut objects = self.files.objects.list(Some(&WORKDIRS.into()));
-        let mut unused = BTreeSet::<Path>::new();
-        while let Some(object) = objects.next().await.transpose().map_err(refusal)? {
-            unused.extend(
-                (SystemTime::from(object.last_modified) < cutoff).then_some(object.location),
-            );
-        }
+        let (checked, mut unused) = (Instant::now(), self.older(WORKDIRS, retention).await?);
         let mut before = u64::MAX;
         while !unused.is_empty() {
             let batch = self.store.read(move |store| store.jobs(before, SCAN_BATCH, false)).await?;

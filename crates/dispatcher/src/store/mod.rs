@@ -13,6 +13,8 @@
 //! | `node/<name>`, `pool/<name>` | The planner's [`NodeRecord`] and [`PoolRecord`] |
 //! | `spent/<day>/<pool>/<project, or nothing>` | A [`Spend`] |
 //! | `image/<reference>` | The digest that a tag last had |
+//! | `gitlab/<id>` | The sealed payload of a job taken from GitLab, until GitLab has its result |
+//! | `journal/<id>` | What GitLab has been told of that job |
 //!
 //! Each value is one byte of format version, then JSON (or, for a payload, ciphertext). Reads
 //! block, and never see a commit that has not been synced.
@@ -103,6 +105,22 @@ pub(crate) struct Commit {
 impl Commit {
     pub(crate) fn is_empty(&self) -> bool {
         self.changes.is_empty()
+    }
+
+    pub(crate) fn include(&mut self, other: Self) {
+        self.changes.extend(other.changes);
+    }
+
+    pub(crate) fn put_pickup(&mut self, id: u64, sealed: &[u8]) {
+        self.changes.push((format!("gitlab/{id}"), Some([&[FORMAT], sealed].concat())));
+    }
+
+    pub(crate) fn put_journal(&mut self, id: u64, journal: &impl Serialize) {
+        self.put(format!("journal/{id}"), journal);
+    }
+
+    pub(crate) fn remove_pickup(&mut self, id: u64) {
+        self.changes.extend(["gitlab", "journal"].map(|table| (format!("{table}/{id}"), None)));
     }
 
     pub(crate) fn admit(&mut self, id: JobId, number: u64) {
@@ -273,6 +291,21 @@ impl Store {
         let key = format!("payload/{id}");
         let stored = self.disk().get(&key)?.unwrap_or_default();
         body(&key, &stored).map(<[u8]>::to_vec)
+    }
+
+    pub(crate) fn pickups(&self) -> Result<Vec<(u64, Vec<u8>)>, Error> {
+        let read = |(key, value): (String, Vec<u8>)| {
+            let id = key.rsplit('/').next().and_then(|id| id.parse().ok());
+            Ok((id.ok_or_else(|| Error::Damaged(key.clone()))?, body(&key, &value)?.to_vec()))
+        };
+        self.disk()
+            .range("gitlab/".to_owned().."gitlab0".to_owned())
+            .map(|pair| read(pair?))
+            .collect()
+    }
+
+    pub(crate) fn journal<T: DeserializeOwned>(&self, id: u64) -> Result<Option<T>, Error> {
+        get(&self.disk(), &format!("journal/{id}"))
     }
 
     pub(crate) fn receipt(&self, key: &ReceiptKey) -> Result<Option<Receipt>, Error> {

@@ -170,7 +170,9 @@ fn what_the_job_says_is_not_overwritten_by_a_library() {
 fn a_library_s_many_metrics_leave_room_for_those_that_count() {
     let entries: String = (0..100).map(|n| format!("'m{n}_loss': 1, ")).collect();
     let (mut reader, mut progress) = (Reader::new(&["score".to_owned()]), Progress::default());
-    let output = format!("{{{entries}'score': 2, 'epoch': 1}}\n::progress {{\"metrics\": {{\"own\": 3}}}}\n");
+    let output = format!(
+        "{{{entries}'score': 2, 'epoch': 1}}\n::progress {{\"metrics\": {{\"own\": 3}}}}\n"
+    );
     reader.feed(output.as_bytes(), |report| assert!(progress.absorb(report.unwrap())));
     assert_eq!(
         ["score", "own"].map(|it| progress.metric(it)),

@@ -21,7 +21,7 @@ fn scaled(config: &mut Value, provider: impl Fn(&str) -> Value) {
 }
 
 /// Nodes from `scripts/lab-provider`, which get their GPU from a driver pod.
-fn on_command(corner: &Corner, config: &mut Value) {
+pub(crate) fn on_command(corner: &Corner, config: &mut Value) {
     config["kubernetes"]["driver_pods"] = json!({"app": "lab-driver"});
     scaled(config, |pool| {
         let labels = format!("test={},pool={pool}", corner.namespace);
@@ -53,14 +53,14 @@ fn pool(server: &Server, name: &str) -> Value {
 
 /// Waits for a node of `ci-rl` of which `holds` is true.
 #[track_caller]
-fn node_when(server: &Server, what: &str, holds: impl Fn(&Value) -> bool) -> Value {
+pub(crate) fn node_when(server: &Server, what: &str, holds: impl Fn(&Value) -> bool) -> Value {
     eventually(what, || {
         pool(server, "ci-rl")["nodes"].as_array()?.iter().find(|it| holds(it)).cloned()
     })
 }
 
 #[track_caller]
-fn until_no_nodes(server: &Server) {
+pub(crate) fn until_no_nodes(server: &Server) {
     crate::support::until("both pools are back at zero", || {
         ["ci-rl", "ci-training"].iter().all(|name| pool(server, name)["nodes"] == json!([]))
     });

@@ -1,5 +1,6 @@
 //! What the tests stand on. They wait for conditions, never for a length of time.
 
+pub(crate) mod gitlab;
 pub(crate) mod kapsule;
 pub(crate) mod lab;
 pub(crate) mod nats;

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use futures::StreamExt;
 use futures::stream::BoxStream;
-use k8s_openapi::api::core::v1::{Node, Pod, Secret};
+use k8s_openapi::api::core::v1::{LocalObjectReference, Node, Pod, Secret};
 use kube::api::{
     DeleteParams, ListParams, ObjectMeta, Patch, PatchParams, PostParams, Preconditions,
 };
@@ -24,6 +24,7 @@ use stoker_planner::{Stage, Status};
 use super::calls::{CALL_TIMEOUT, Failure, RETRY, persist, unless, within_deadline};
 use super::nodes::{self, CORDON_ANNOTATION};
 use super::pod::{INSTANCE_LABEL, TOKEN_KEY};
+use crate::gitlab::Login;
 
 /// The server ends a watch after this long, so a longer silence means a dead connection.
 const WATCH_SECONDS: u32 = 60;
@@ -41,6 +42,13 @@ pub(super) enum Removal {
     Graceful,
     /// The pod is forgotten without waiting for its kubelet.
     Forced,
+}
+
+/// What goes in an attempt's Secret.
+pub(super) struct Credentials {
+    pub(super) token: SecretString,
+    /// For the kubelet to pull the job's image with.
+    pub(super) login: Option<Login>,
 }
 
 pub(crate) struct Cluster {
@@ -123,20 +131,27 @@ impl Cluster {
     pub(super) async fn launch(
         &self,
         pod: Result<Value, String>,
-        token: &SecretString,
+        credentials: &Credentials,
         news: impl Fn(Status),
     ) {
         let misconfigured =
             |message: String| news(Status::ended(Reason::Configuration.because(message)));
-        let pod = match pod
+        let mut pod = match pod
             .and_then(|pod| serde_json::from_value::<Pod>(pod).map_err(|error| error.to_string()))
         {
             Ok(pod) => pod,
             Err(message) => return misconfigured(message),
         };
+        if let Some(spec) = pod.spec.as_mut().filter(|_| credentials.login.is_some()) {
+            let name = pod.metadata.name.clone().unwrap_or_default();
+            spec.image_pull_secrets
+                .get_or_insert_default()
+                .insert(0, LocalObjectReference { name });
+        }
         let mut created = None;
         loop {
-            let Err(failure) = within_deadline(self.create(&pod, token, &mut created)).await else {
+            let Err(failure) = within_deadline(self.create(&pod, credentials, &mut created)).await
+            else {
                 return;
             };
             let message = &failure.message;
@@ -163,7 +178,7 @@ impl Cluster {
     async fn create(
         &self,
         pod: &Pod,
-        token: &SecretString,
+        credentials: &Credentials,
         created: &mut Option<Pod>,
     ) -> kube::Result<()> {
         let owner = match created {
@@ -185,14 +200,18 @@ impl Cluster {
                 })
             }
         };
+        let Credentials { token, login } = credentials;
+        let token = (TOKEN_KEY.to_owned(), token.expose_secret().to_owned());
+        let login = login.as_ref().map(|it| (".dockerconfigjson".to_owned(), it.docker_config()));
         let secret = Secret {
+            type_: login.as_ref().map(|_| "kubernetes.io/dockerconfigjson".to_owned()),
             metadata: ObjectMeta {
                 name: pod.metadata.name.clone(),
                 labels: pod.metadata.labels.clone(),
                 owner_references: Some(owner.owner_ref(&()).into_iter().collect()),
                 ..Default::default()
             },
-            string_data: Some([(TOKEN_KEY.to_owned(), token.expose_secret().to_owned())].into()),
+            string_data: Some([token].into_iter().chain(login).collect()),
             immutable: Some(true),
             ..Default::default()
         };

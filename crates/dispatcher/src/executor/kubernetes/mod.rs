@@ -41,7 +41,7 @@ pub(crate) use volumes::{CACHE_DIR, CHECKPOINT_DIR};
 
 use super::{Batch, Link, Orders};
 use chores::Chores;
-use cluster::Removal;
+use cluster::{Credentials, Removal};
 use inventory::{Inventory, PodView};
 
 /// An attempt that the planner holds to be live.
@@ -130,9 +130,17 @@ impl Executor {
             Action::Start(job, terms) => {
                 let (cluster, news) = (self.cluster.clone(), self.launched.clone());
                 let pod = pod::render(&self.link.config, &cluster.site, &pool, &job, terms);
-                let token = self.link.vault.token(attempt);
+                let taken = self.link.gitlab.as_ref().and_then(|gitlab| gitlab.taken(&job));
+                let image =
+                    job.image.as_ref().filter(|_| pod::has_own_image(&self.link.config, &job));
+                let credentials = Credentials {
+                    token: self.link.vault.token(attempt),
+                    login: taken.zip(image).and_then(|(taken, image)| taken.login(image)),
+                };
                 let launch = self.calls.spawn(async move {
-                    cluster.launch(pod, &token, |status| drop(news.send((attempt, status)))).await;
+                    cluster
+                        .launch(pod, &credentials, |status| drop(news.send((attempt, status))))
+                        .await;
                     attempt
                 });
                 let node = job.attempts.last().and_then(|last| last.node.clone());

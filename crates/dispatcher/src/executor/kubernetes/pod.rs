@@ -62,7 +62,9 @@ pub(super) fn render(
     add(&mut container, job_container(&exact, &worker, attempt.resources, site, id));
     // For `latest` Kubernetes would ask the registry each time, and cached work would depend on it.
     if container["imagePullPolicy"].is_null() {
-        container["imagePullPolicy"] = json!("IfNotPresent");
+        // A private image that another project's job has left on the node is not for this one.
+        let must_ask = job.build().is_some() && has_own_image(config, job);
+        container["imagePullPolicy"] = json!(if must_ask { "Always" } else { "IfNotPresent" });
     }
     if !has_own_shm {
         let memory = attempt.resources.memory;
@@ -113,6 +115,11 @@ pub(super) fn render(
         }),
     );
     Ok(pod)
+}
+
+/// Whether its image is its author's choice, rather than the operator's.
+pub(super) fn has_own_image(config: &Config, job: &Job) -> bool {
+    !config.kinds.values().any(|kind| kind.image == job.image)
 }
 
 /// What every pod of this dispatcher's has: its labels, and no credentials.

@@ -21,7 +21,7 @@ pub(super) fn of(
     let (id, project) = (job.id, &job.project);
     let checkpoints =
         json!({"mountPath": CHECKPOINT_DIR, "subPath": format!("checkpoints/{project}/{id}")});
-    let cache = json!({"mountPath": CACHE_DIR, "subPath": format!("cache/{project}")});
+    let cache = json!({"mountPath": CACHE_DIR, "subPath": format!("cache/{}", job.cache_name())});
     let mut wanted = vec![(pool.checkpoints.as_ref(), checkpoints), (pool.cache.as_ref(), cache)];
     for name in &job.mounts {
         let mount = config.granted_mount(project, name)?;

@@ -1,0 +1,175 @@
+//! GitLab: Stoker as its runner, its ID tokens, and its pipeline webhook.
+//!
+//! A poller for each kind takes jobs. Each is stored before anything else is done with it, and then
+//! has a relay of its own, which submits it as an ordinary job and reports on it to GitLab. Only
+//! the dispatcher talks to GitLab. All that a relay has told it is in a journal first, so that
+//! another dispatcher can carry on from the same byte.
+
+mod checkout;
+mod client;
+mod git;
+pub(crate) mod identity;
+mod logins;
+mod payload;
+mod poller;
+mod relay;
+mod story;
+mod submodules;
+mod taken;
+mod trace;
+mod translate;
+mod verdict;
+pub(crate) mod webhook;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use secrecy::ExposeSecret;
+use stoker_common::Job;
+use stoker_common::config;
+use stoker_common::document::{Invalid, ensure};
+use tokio::sync::{RwLock, Semaphore, mpsc, oneshot};
+use tokio::task::JoinSet;
+
+pub(crate) use logins::Login;
+pub(crate) use taken::Taken;
+
+use crate::Error;
+use crate::engine::Handle;
+use crate::storage::logs::Logs;
+use crate::store::{self, Store};
+use crate::vault::{Vault, reveal};
+use client::Client;
+use identity::Keys;
+
+/// How many repositories are fetched at once.
+const CHECKOUTS: usize = 4;
+/// How long a request for a job that is under way at a shutdown is waited for.
+const LAST_POLL: Duration = Duration::from_secs(5);
+
+/// What every part that deals with GitLab shares.
+pub(crate) struct Gitlab {
+    settings: config::Gitlab,
+    client: Client,
+    engine: Handle,
+    store: Arc<Store>,
+    vault: Arc<Vault>,
+    logs: Arc<Logs>,
+    keys: Keys,
+    /// The jobs that GitLab is waiting to hear of, by its ids.
+    taken: Mutex<BTreeMap<u64, Arc<Taken>>>,
+    /// Where checkouts are made and kept until their jobs end.
+    folder: PathBuf,
+    checkouts: Semaphore,
+    /// Read for as long as a job may be on its way here. It is true once no more are wanted.
+    is_closed: RwLock<bool>,
+}
+
+/// A job for a relay, and whom to tell once it has been submitted or refused.
+type Handover = (Arc<Taken>, Option<oneshot::Sender<()>>);
+
+impl Gitlab {
+    /// Reads back the jobs that were taken, so that workers can be answered from the first call on.
+    /// It contacts nothing.
+    pub(crate) async fn open(
+        engine: &Handle,
+        (store, vault, logs): (&Arc<Store>, &Arc<Vault>, &Arc<Logs>),
+        instance: &str,
+        folder: PathBuf,
+    ) -> Result<Option<Arc<Self>>, Error> {
+        let stored = store.pickups()?;
+        let Some(settings) = engine.config.gitlab.clone() else {
+            let keep = "is missing, but GitLab waits to hear of jobs that were taken from it; \
+                        remove only `gitlab.runners` until they have ended";
+            return Ok(ensure(stored.is_empty(), "gitlab", keep).map(|()| None)?);
+        };
+        check_secrets(&settings)?;
+        if !settings.runners.is_empty() {
+            git::check().await?;
+        }
+        let _ = std::fs::remove_dir_all(&folder);
+        crate::data_dir::create_private(&folder)
+            .map_err(Error::when(format!("cannot make {}", folder.display())))?;
+        let open = |(id, sealed)| {
+            let taken = vault.open(Taken::label(id), sealed).and_then(Taken::new);
+            Ok((id, Arc::new(taken.ok_or_else(|| store::Error::Damaged(Taken::label(id)))?)))
+        };
+        Ok(Some(Arc::new(Self {
+            taken: Mutex::new(stored.into_iter().map(open).collect::<Result<_, Error>>()?),
+            client: Client::new(&settings, instance, engine.metrics.clone())?,
+            settings,
+            engine: engine.clone(),
+            store: store.clone(),
+            vault: vault.clone(),
+            logs: logs.clone(),
+            keys: Keys::default(),
+            folder,
+            checkouts: Semaphore::new(CHECKOUTS),
+            is_closed: RwLock::new(false),
+        })))
+    }
+
+    /// Runs the pollers and the relays.
+    pub(crate) async fn run(self: Arc<Self>) {
+        let (handover, mut handed) = mpsc::unbounded_channel::<Handover>();
+        let mut tasks = JoinSet::new();
+        for taken in self.all_taken().values() {
+            tasks.spawn(relay::run(self.clone(), taken.clone(), None));
+        }
+        for (kind, runner) in self.settings.runners.clone() {
+            tasks.spawn(poller::run(self.clone(), kind, runner, handover.clone()));
+        }
+        loop {
+            tokio::select! {
+                Some((taken, admitted)) = handed.recv() => {
+                    tasks.spawn(relay::run(self.clone(), taken, admitted));
+                }
+                Some(ended) = tasks.join_next() => {
+                    if let Err(panic) = ended {
+                        return tracing::error!("{panic}");
+                    }
+                }
+            }
+        }
+    }
+
+    /// GitLab takes a job to be running once it has sent it, so a reply that is on its way must not
+    /// be dropped.
+    pub(crate) async fn stop_polling(&self) {
+        if let Ok(mut is_closed) = tokio::time::timeout(LAST_POLL, self.is_closed.write()).await {
+            *is_closed = true;
+        }
+    }
+
+    /// `None` if it is not a runner's job, or GitLab will hear no more of it.
+    pub(crate) fn taken(&self, job: &Job) -> Option<Arc<Taken>> {
+        self.all_taken().get(&job.build()?).cloned()
+    }
+
+    fn all_taken(&self) -> MutexGuard<'_, BTreeMap<u64, Arc<Taken>>> {
+        self.taken.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// They are read anew at each use, so a rotated file needs no restart.
+fn check_secrets(settings: &config::Gitlab) -> Result<(), Invalid> {
+    let runners =
+        settings.runners.iter().map(|(kind, it)| (format!("runners.{kind}.token"), &it.token));
+    let webhook = settings.webhook.iter().flat_map(|it| {
+        let api_token = it.api_token.iter().map(|token| ("webhook.api_token".to_owned(), token));
+        api_token.chain([("webhook.secret".to_owned(), &it.secret)])
+    });
+    let mut seen = Vec::new();
+    for (name, source) in runners.chain(webhook) {
+        let field = format!("gitlab.{name}");
+        let secret = reveal(&field, source)?.expose_secret().to_owned();
+        let is_plain = !secret.is_empty() && secret.chars().all(|c| c.is_ascii_graphic());
+        ensure(is_plain, &field, "is empty, or has spaces or other odd characters; give it alone")?;
+        let twice = "is used for something else too; each kind needs a runner of its own in GitLab";
+        ensure(!seen.contains(&secret), &field, twice)?;
+        seen.push(secret);
+    }
+    Ok(())
+}

@@ -1,0 +1,149 @@
+//! Asks GitLab for one kind's jobs, while few enough of them are waiting.
+//!
+//! A job's timeout runs from when it is taken, and it cannot be given back. But a job that has not
+//! been taken is not seen by fair share, or by scaling. So a few more are taken than can start.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
+
+use reqwest::StatusCode;
+use secrecy::{ExposeSecret, SecretString};
+use serde_json::Value;
+use stoker_common::config::Runner;
+use stoker_common::{KindName, Reason, State};
+use tokio::sync::{mpsc, oneshot};
+
+use super::client::Trouble;
+use super::taken::Pickup;
+use super::{Gitlab, Handover, Taken};
+use crate::engine::{Stopped, View};
+use crate::store::Commit;
+use crate::vault::reveal;
+
+/// Jobs that their own project's limits hold back do not count towards `lookahead`, or they would
+/// keep other projects' jobs out. This many times `lookahead` may wait in all.
+const MOST_WAITING: usize = 4;
+/// The longest time before a paused poller looks again.
+const RECHECK: Duration = Duration::from_secs(1);
+
+struct Poller {
+    gitlab: Arc<Gitlab>,
+    kind: KindName,
+    runner: Runner,
+    last_update: Option<String>,
+    /// The token that GitLab has been told the features of.
+    verified: Option<SecretString>,
+}
+
+pub(super) async fn run(
+    gitlab: Arc<Gitlab>,
+    kind: KindName,
+    runner: Runner,
+    relays: mpsc::UnboundedSender<Handover>,
+) {
+    let interval = gitlab.settings.poll_interval.to_std();
+    let mut poller = Poller {
+        gitlab: gitlab.clone(),
+        kind: kind.clone(),
+        runner,
+        last_update: None,
+        verified: None,
+    };
+    let (mut failures, mut complaint) = (0, None);
+    while let Ok(has_room) = poller.has_room().await {
+        if !has_room {
+            tokio::time::sleep(interval.min(RECHECK)).await;
+            continue;
+        }
+        let asked = Instant::now();
+        let polled = poller.poll().await;
+        let news = polled.as_ref().err().map(|trouble| explain(&kind, trouble));
+        match (complaint.replace(news.clone()), &news) {
+            (before, _) if before.as_ref() == Some(&news) => {}
+            (_, Some(news)) => tracing::warn!(%kind, "{news}"),
+            (_, None) => tracing::info!(%kind, "taking jobs from {}", gitlab.settings.base()),
+        }
+        failures = if news.is_some() { failures + 1 } else { 0 };
+        match polled {
+            Ok(Some(taken)) => {
+                let (admitted, is_admitted) = oneshot::channel();
+                let _ = relays.send((taken, Some(admitted)));
+                let _ = is_admitted.await;
+            }
+            // A poll that GitLab has held open is followed by the next at once.
+            Ok(None) => tokio::time::sleep(interval.saturating_sub(asked.elapsed())).await,
+            Err(trouble) => tokio::time::sleep(trouble.pause(failures).max(interval)).await,
+        }
+    }
+}
+
+fn explain(kind: &KindName, trouble: &Trouble) -> String {
+    let advice = match trouble {
+        Trouble::Refused(StatusCode::FORBIDDEN | StatusCode::UNPROCESSABLE_ENTITY, _) => {
+            format!("; check `gitlab.runners.{kind}.token`, and that its runner still exists")
+        }
+        Trouble::Refused(..) => "; check `gitlab.url`".to_owned(),
+        _ => String::new(),
+    };
+    format!("cannot ask for jobs: {trouble}{advice}")
+}
+
+impl Poller {
+    async fn has_room(&self) -> Result<bool, Stopped> {
+        let jobs: Vec<_> = (self.gitlab.all_taken().values())
+            .filter(|taken| taken.kind == self.kind)
+            .filter_map(|taken| taken.job.get().copied())
+            .collect();
+        let reasons = move |view: &View| {
+            let jobs = jobs.into_iter().filter_map(|id| view.planner.job(id));
+            jobs.filter(|job| job.state == State::Queued).map(|job| job.reason).collect::<Vec<_>>()
+        };
+        let mut waiting = self.gitlab.engine.ask(None, reasons).await?;
+        waiting.retain(|it| !matches!(it, Some(Reason::NodeBooting | Reason::MakingRoom)));
+        let is_held_back = |it: &&_| matches!(it, Some(Reason::GpuQuota | Reason::OverBudget));
+        let (held_back, lookahead) =
+            (waiting.iter().filter(is_held_back).count(), self.runner.lookahead as usize);
+        let has_room =
+            waiting.len() - held_back < lookahead && waiting.len() < MOST_WAITING * lookahead;
+        self.gitlab.engine.metrics.polling(&self.kind, waiting.len(), !has_room);
+        Ok(has_room)
+    }
+
+    async fn poll(&mut self) -> Result<Option<Arc<Taken>>, Trouble> {
+        let (gitlab, field) = (self.gitlab.clone(), format!("gitlab.runners.{}.token", self.kind));
+        let secret = reveal(&field, &self.runner.token).map_err(Trouble::passing)?;
+        let token = secret.expose_secret();
+        if self.verified.as_ref().is_none_or(|it| it.expose_secret() != token) {
+            match gitlab.client.verify(token).await {
+                Ok(()) | Err(Trouble::Refused(StatusCode::NOT_FOUND, _)) => {}
+                Err(trouble) => return Err(trouble),
+            }
+            self.verified = Some(secret.clone());
+        }
+        let is_closed = gitlab.is_closed.read().await;
+        if *is_closed {
+            return Ok(None);
+        }
+        let polled = gitlab.client.poll(token, self.last_update.as_deref()).await?;
+        self.last_update = polled.last_update.or(self.last_update.take());
+        match polled.job {
+            Some(payload) => self.keep(payload).await,
+            None => Ok(None),
+        }
+    }
+
+    async fn keep(&self, payload: Value) -> Result<Option<Arc<Taken>>, Trouble> {
+        let nameless = || Trouble::passing("GitLab has sent a job with no id or no token");
+        let id = payload["id"].as_u64().ok_or_else(nameless)?;
+        if self.gitlab.all_taken().contains_key(&id) {
+            return Ok(None);
+        }
+        let pickup = Pickup { kind: self.kind.clone(), at: SystemTime::now().into(), payload };
+        let mut commit = Commit::default();
+        commit.put_pickup(id, &self.gitlab.vault.seal(Taken::label(id), &pickup));
+        let taken = Arc::new(Taken::new(pickup).ok_or_else(nameless)?);
+        self.gitlab.engine.write(commit).await.map_err(Trouble::passing)?;
+        self.gitlab.all_taken().insert(id, taken.clone());
+        Ok(Some(taken))
+    }
+}

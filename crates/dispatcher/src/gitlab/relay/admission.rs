@@ -1,0 +1,74 @@
+//! Submits a job that has been taken, or says in its log why it cannot be.
+
+use std::time::Instant;
+
+use ring::digest;
+use stoker_common::Job;
+
+use super::Relay;
+use crate::engine::{NotAdmitted, Provenance, Stopped, Submission};
+use crate::gitlab::translate::{self, Order};
+use crate::gitlab::verdict::Verdict;
+
+/// Why a job was not let in, and whether its image is to blame.
+struct Refused(String, bool);
+
+impl Relay {
+    pub(super) async fn admit(&mut self) -> Result<(), Stopped> {
+        let (version, kind) = (env!("CARGO_PKG_VERSION"), self.taken.kind.clone());
+        self.teller().line(format_args!("Running with Stoker {version}, as kind {kind}"));
+        match self.submit().await? {
+            Ok(job) => {
+                self.journal.job = Some(job.id);
+                let pool = self.gitlab.engine.config.pools.get(&job.pool);
+                let uses_images = pool.is_some_and(|pool| pool.executor.uses_images());
+                self.teller().begin(&job, uses_images);
+            }
+            Err(Refused(why, is_the_image_s)) => {
+                let why = stoker_common::printable(&self.taken.hide(&why), 1000);
+                tracing::info!(gitlab_job = self.taken.ticket.id, "refused: {why}");
+                self.teller().end(Some(&why));
+                self.journal.verdict = Some(Verdict::refusal(&self.taken, is_the_image_s));
+            }
+        }
+        self.save().await
+    }
+
+    async fn submit(&mut self) -> Result<Result<Job, Refused>, Stopped> {
+        let (gitlab, taken) = (self.gitlab.clone(), self.taken.clone());
+        let (engine, origin) = (&gitlab.engine, taken.origin(&gitlab.settings));
+        let Order { rule, spec, warnings } =
+            match translate::order(&engine.config, &gitlab.settings, &taken, &origin) {
+                Ok(order) => order,
+                Err(why) => return Ok(Err(Refused(why, false))),
+            };
+        warnings.iter().for_each(|warning| self.teller().warning(warning));
+        let image = engine.registries.image_of(&spec).filter(|_| spec.image.is_some());
+        let pin = match image.as_ref().and_then(|image| Some((image, taken.login(image)?))) {
+            Some((image, login)) => engine.registries.pin_as(image, login).await,
+            None => engine.registries.pin_job(&spec, Instant::now()).await,
+        };
+        // Another GitLab could give the same id, and never the same token.
+        let token = digest::digest(&digest::SHA256, taken.ticket.token.as_bytes());
+        let submission = Submission {
+            project: rule.project,
+            spec,
+            delivery: Some(format!("gitlab/{}/{}", origin.job, hex::encode(token))),
+            jobs: vec![Default::default()],
+            pin,
+            provenance: Provenance {
+                gitlab: Some(Box::new(origin)),
+                allowed_pools: rule.pools,
+                lease: None,
+            },
+        };
+        Ok(match engine.submit(submission).await.answer().await? {
+            Ok(admitted) => Ok(admitted.jobs.into_iter().next().ok_or(Stopped)?),
+            Err(NotAdmitted::OverBudget(why)) => Err(Refused(why, false)),
+            Err(NotAdmitted::Invalid(invalid) | NotAdmitted::Conflict(invalid)) => {
+                let is_the_image_s = invalid.field.as_deref() == Some("image");
+                Err(Refused(translate::in_gitlab_s_terms(invalid), is_the_image_s))
+            }
+        })
+    }
+}

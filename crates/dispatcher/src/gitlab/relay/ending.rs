@@ -1,0 +1,175 @@
+//! Hands an ended job in: its artifacts, the rest of its log, and then its result. The GPU is free
+//! by now.
+
+use std::time::{Instant, SystemTime};
+
+use reqwest::StatusCode;
+use serde_json::json;
+use stoker_common::gitlab::Format;
+use stoker_common::{AttemptId, Bytes, Duration, Job, State, Timestamp, exit};
+use tokio::time::sleep;
+
+use super::{Break, Relay, TICK};
+use crate::gitlab::client::{Trouble, Upload, patiently};
+use crate::gitlab::payload::Artifact;
+use crate::gitlab::verdict::{DEPENDENCY, Verdict};
+
+/// How long after a job's timeout GitLab is sure to have given up on it.
+const AFTERLIFE: Duration = Duration::minutes(30);
+/// How long a result is held up for a log that cannot be read, or that GitLab does not take.
+pub(super) const STORAGE_PATIENCE: Duration = Duration::minutes(2);
+
+impl Relay {
+    /// `job` is `None` if it was refused.
+    pub(super) async fn conclude(&mut self, job: Option<&Job>) -> Result<(), Break> {
+        if let Some(job) = job.filter(|_| self.journal.verdict.is_none()) {
+            self.upload_all(job).await?;
+            let lost =
+                self.journal.upload_failure.clone().filter(|_| job.state == State::Succeeded);
+            let verdict = match lost {
+                Some(_) => Verdict::failure(&self.taken, DEPENDENCY, exit::INFRASTRUCTURE),
+                None => Verdict::of(&self.taken, job),
+            };
+            let failure = lost.or(job.message.clone().filter(|_| job.state != State::Succeeded));
+            self.teller().summary(job);
+            self.teller().end(failure.as_deref());
+            self.journal.verdict = Some(verdict);
+            self.save().await?;
+        }
+        let mut held_up = None;
+        while let Some(pause) = self.hand_in(job, &mut held_up).await? {
+            if self.patience() == Duration::ZERO {
+                tracing::warn!(gitlab_job = self.taken.ticket.id, "giving up on telling GitLab");
+                break;
+            }
+            sleep(pause).await;
+        }
+        Ok(())
+    }
+
+    /// How long GitLab may still be listening.
+    fn patience(&self) -> Duration {
+        (self.taken.at + self.taken.timeout() + AFTERLIFE).since(SystemTime::now().into())
+    }
+
+    /// One try. Gives the time to wait before the next, unless GitLab has the result.
+    async fn hand_in(
+        &mut self,
+        job: Option<&Job>,
+        held_up: &mut Option<Instant>,
+    ) -> Result<Option<std::time::Duration>, Break> {
+        if self.journal.trace.sent < self.journal.trace.length()
+            && let Err(pause) = self.report(job).await?
+        {
+            return Ok(Some(pause));
+        }
+        let trace = &self.journal.trace;
+        if trace.sent < trace.length()
+            && held_up.get_or_insert_with(Instant::now).elapsed() < STORAGE_PATIENCE.to_std()
+        {
+            return Ok(Some(TICK));
+        }
+        let checksum = trace.checksum(&self.gitlab.logs, job).await.ok();
+        let output = checksum.map(|checksum| (checksum, trace.length()));
+        let Some(body) = self.journal.verdict.as_ref().map(|it| it.body(output)) else {
+            return Ok(None);
+        };
+        let answer = self.gitlab.client.update(&self.taken.ticket, body).await;
+        Ok(match self.weigh(answer)? {
+            Ok((StatusCode::OK, _)) => None,
+            Ok((status, word)) => {
+                if status == StatusCode::PRECONDITION_FAILED {
+                    self.journal.trace.acknowledge(0);
+                }
+                Some(word.interval.unwrap_or_default().max(TICK))
+            }
+            Err(pause) => Some(pause),
+        })
+    }
+
+    async fn upload_all(&mut self, job: &Job) -> Result<(), Break> {
+        let (Some(attempt), taken) = (job.last_attempt(), self.taken.clone()) else {
+            return Ok(());
+        };
+        for (index, artifact) in
+            taken.payload.artifacts.iter().enumerate().skip(self.journal.uploaded)
+        {
+            let began = Timestamp::from(SystemTime::now());
+            // Whoever is watching need not wait for a large upload to see the end of the output.
+            let _ = self.report(Some(job)).await?;
+            let outcome = tokio::select! {
+                outcome = self.upload(attempt, index, artifact) => outcome,
+                gone = self.keep_alive() => return Err(Break::Unwanted(gone)),
+            };
+            let what = match artifact.r#type() {
+                "archive" => "the artifacts".to_owned(),
+                report => format!("the {report} report"),
+            };
+            if !matches!(outcome, Ok(None)) {
+                self.teller().section("upload", "Uploading artifacts", false, began);
+            }
+            match outcome {
+                Ok(None) => {}
+                Ok(Some(size)) => {
+                    self.teller().line(format_args!("Uploaded {what}: {}", size.rounded()))
+                }
+                Err(trouble) => {
+                    let advice = match trouble {
+                        Trouble::Refused(StatusCode::PAYLOAD_TOO_LARGE, _) => {
+                            "; raise GitLab's maximum artifacts size"
+                        }
+                        _ => "",
+                    };
+                    let why = taken.hide(&format!("cannot upload {what}: {trouble}{advice}"));
+                    self.teller().error(&why);
+                    self.journal.upload_failure.get_or_insert(why);
+                }
+            }
+            self.journal.uploaded = index + 1;
+            self.save().await?;
+        }
+        Ok(())
+    }
+
+    /// Gives its size, unless the worker has stored no such artifact.
+    async fn upload(
+        &self,
+        attempt: AttemptId,
+        index: usize,
+        artifact: &Artifact,
+    ) -> Result<Option<Bytes>, Trouble> {
+        let files = &self.gitlab.engine.files;
+        let find = async || files.artifact(attempt, index).await.map_err(Trouble::passing);
+        let Some(size) = patiently(self.patience(), find).await?.map(|it| it.size) else {
+            return Ok(None);
+        };
+        let open =
+            async || find().await?.ok_or_else(|| Trouble::passing("they have gone from storage"));
+
+        let (format, ending) = match artifact.artifact_format {
+            Format::Zip => ("zip", ".zip"),
+            Format::Gzip => ("gzip", ".gz"),
+            Format::Raw => ("raw", ""),
+        };
+        let name = self.taken.variables.expand(&artifact.name);
+        let name = name.rsplit('/').next().filter(|name| !name.is_empty()).unwrap_or("artifacts");
+        let name = name.replace(|c: char| c.is_control() || "\"\\".contains(c), "_") + ending;
+        let expire_in = artifact.expire_in.as_ref().map(|it| self.taken.variables.expand(it));
+        let upload = Upload { name, r#type: artifact.r#type(), format, expire_in };
+        patiently(self.patience(), || self.gitlab.client.upload(&self.taken.ticket, &upload, open))
+            .await?;
+        Ok(Some(Bytes(size)))
+    }
+
+    /// Returns only if GitLab ends the job.
+    async fn keep_alive(&self) -> Trouble {
+        loop {
+            sleep(self.gitlab.settings.heartbeat.to_std()).await;
+            let answer =
+                self.gitlab.client.update(&self.taken.ticket, json!({"state": "running"})).await;
+            if let Err(gone @ Trouble::Gone { .. }) = answer {
+                return gone;
+            }
+        }
+    }
+}

@@ -1,0 +1,267 @@
+//! Sees one job through, from its pick-up to GitLab's taking its result.
+
+mod admission;
+mod ending;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
+
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+use stoker_common::api::Refusal;
+use stoker_common::{Job, JobId, Reason, State, Timestamp};
+use stoker_planner::Input;
+use tokio::sync::oneshot;
+use tokio::time::sleep;
+
+use super::client::{Trouble, Word};
+use super::story::{Story, Teller};
+use super::trace::Trace;
+use super::verdict::Verdict;
+use super::{Gitlab, Taken, checkout};
+use crate::engine::Stopped;
+use crate::store::Commit;
+
+/// The time between two looks at the job.
+const TICK: Duration = Duration::from_millis(500);
+
+/// All that a relay needs to carry on after a restart. This is a stored format.
+#[derive(Default, Serialize, Deserialize)]
+struct Journal {
+    /// None until it is submitted, and for good if it is refused.
+    job: Option<JobId>,
+    story: Story,
+    trace: Trace,
+    /// How many of its artifacts have been dealt with, and why the first that failed did.
+    uploaded: usize,
+    upload_failure: Option<String>,
+    /// Once there is one, the trace is whole.
+    verdict: Option<Verdict>,
+}
+
+struct Relay {
+    gitlab: Arc<Gitlab>,
+    taken: Arc<Taken>,
+    journal: Journal,
+    /// The length of the trace in the stored journal.
+    saved: u64,
+    /// How many calls in a row have failed.
+    failures: u32,
+}
+
+/// Why a relay stops before GitLab has the result.
+enum Break {
+    /// GitLab will not take it.
+    Unwanted(Trouble),
+    /// The next dispatcher carries on.
+    Stopped,
+}
+
+impl From<Stopped> for Break {
+    fn from(_: Stopped) -> Self {
+        Self::Stopped
+    }
+}
+
+impl From<Refusal> for Break {
+    fn from(_: Refusal) -> Self {
+        Self::Stopped
+    }
+}
+
+/// `admitted` is dropped once the job has been submitted or refused.
+pub(super) async fn run(
+    gitlab: Arc<Gitlab>,
+    taken: Arc<Taken>,
+    admitted: Option<oneshot::Sender<()>>,
+) {
+    let id = taken.ticket.id;
+    let journal: Journal = match gitlab.store.read(move |store| store.journal(id)).await {
+        Ok(journal) => journal.unwrap_or_default(),
+        Err(error) => return tracing::error!(gitlab_job = id, "{error}"),
+    };
+    let mut relay = Relay { gitlab, taken, saved: journal.trace.length(), journal, failures: 0 };
+    let _ = match relay.see_through(admitted).await {
+        Ok(()) => relay.forget().await,
+        Err(Break::Unwanted(trouble)) => relay.abandon(trouble).await,
+        Err(Break::Stopped) => return,
+    };
+}
+
+impl Relay {
+    async fn see_through(&mut self, admitted: Option<oneshot::Sender<()>>) -> Result<(), Break> {
+        if self.journal.job.is_none() && self.journal.verdict.is_none() {
+            self.admit().await?;
+        }
+        let Some(id) = self.journal.job else {
+            drop(admitted);
+            return self.conclude(None).await;
+        };
+        let _ = self.taken.job.set(id);
+        drop(admitted);
+        let (gitlab, taken) = (self.gitlab.clone(), self.taken.clone());
+        let job = tokio::select! {
+            job = self.follow(id) => job?,
+            never = attend(&gitlab, &taken, id) => match never {},
+        };
+        self.conclude(Some(&job)).await
+    }
+
+    fn teller(&mut self) -> Teller<'_> {
+        Teller {
+            story: &mut self.journal.story,
+            trace: &mut self.journal.trace,
+            taken: &self.taken,
+        }
+    }
+
+    async fn save(&mut self) -> Result<(), Stopped> {
+        let mut commit = Commit::default();
+        commit.put_journal(self.taken.ticket.id, &self.journal);
+        self.gitlab.engine.write(commit).await?;
+        self.saved = self.journal.trace.length();
+        Ok(())
+    }
+
+    /// Returns once the job has ended and all its output is in the trace.
+    async fn follow(&mut self, id: JobId) -> Result<Job, Break> {
+        let (gitlab, mut due, mut reported) = (self.gitlab.clone(), Instant::now(), None);
+        let heartbeat = gitlab.settings.heartbeat.to_std();
+        loop {
+            let job = gitlab.engine.job(id).await?;
+            // Storage that fails has been logged, and is tried again.
+            let told = self.teller().catch_up(&job, &gitlab.logs, gitlab.settings.max_log).await;
+            if job.state.is_final() && (told.is_ok() || has_waited_out(&job)) {
+                return Ok(job);
+            }
+            let is_news =
+                reported.replace((job.state, job.reason)) != Some((job.state, job.reason));
+            if Instant::now() >= due || (is_news && self.failures == 0) {
+                let pause = match self.report(Some(&job)).await? {
+                    Ok(Word { is_canceling, interval }) => {
+                        if is_canceling {
+                            let cause = Reason::Cancelled.because("cancelled in GitLab");
+                            gitlab.engine.tell(Input::Halt(id, cause)).await;
+                        }
+                        interval.unwrap_or(heartbeat).min(heartbeat)
+                    }
+                    Err(pause) => pause,
+                };
+                due = Instant::now() + pause;
+            }
+            sleep(TICK.min(heartbeat)).await;
+        }
+    }
+
+    /// Sends what GitLab lacks of the trace, or else a heartbeat. If that fails and is worth trying
+    /// again, it gives the time to wait.
+    async fn report(&mut self, job: Option<&Job>) -> Result<Result<Word, Duration>, Break> {
+        if self.saved != self.journal.trace.length() {
+            self.save().await?;
+        }
+        let (Gitlab { client, logs, .. }, ticket) = (&*self.gitlab, &self.taken.ticket);
+        let trace = &mut self.journal.trace;
+        let sending = async {
+            let mut heard = None;
+            while let Ok(bytes) = trace.read(logs, job, trace.sent).await
+                && !bytes.is_empty()
+            {
+                let (length, word) = match client.trace(ticket, trace.sent, bytes).await {
+                    // A log that is not taken must not hide a cancel.
+                    Err(trouble @ Trouble::Refused(..)) => {
+                        tracing::debug!(gitlab_job = ticket.id, "cannot send the log: {trouble}");
+                        break;
+                    }
+                    answer => answer?,
+                };
+                let has_gone_back = length < trace.sent;
+                trace.acknowledge(length);
+                heard = Some(word);
+                if has_gone_back {
+                    break;
+                }
+            }
+            match heard {
+                Some(word) => Ok(word),
+                None => Ok(client.update(ticket, json!({"state": "running"})).await?.1),
+            }
+        };
+        let outcome = sending.await;
+        self.weigh(outcome)
+    }
+
+    fn weigh<T>(&mut self, outcome: Result<T, Trouble>) -> Result<Result<T, Duration>, Break> {
+        match outcome {
+            Ok(answer) => {
+                self.failures = 0;
+                Ok(Ok(answer))
+            }
+            Err(gone @ Trouble::Gone { .. }) => Err(Break::Unwanted(gone)),
+            Err(trouble) => {
+                if self.failures == 0 {
+                    let why = self.taken.hide(&trouble.to_string());
+                    tracing::warn!(gitlab_job = self.taken.ticket.id, "{why}; trying again");
+                }
+                self.failures += 1;
+                Ok(Err(trouble.pause(self.failures)))
+            }
+        }
+    }
+
+    /// Kills the job, with no grace period.
+    async fn abandon(&self, trouble: Trouble) -> Result<(), Break> {
+        self.gitlab.all_taken().remove(&self.taken.ticket.id);
+        if let Some(id) = self.journal.job {
+            let cause = match trouble {
+                Trouble::Gone { is_cancelled: true } => {
+                    Reason::Cancelled.because("cancelled in GitLab")
+                }
+                trouble => Reason::Abandoned.because(trouble.to_string()),
+            };
+            self.gitlab.engine.tell(Input::Halt(id, cause)).await;
+            while !self.gitlab.engine.job(id).await?.state.is_final() {
+                sleep(TICK).await;
+            }
+        }
+        self.forget().await
+    }
+
+    /// Removes the job's token and variables, and the artifacts that were on their way.
+    async fn forget(&self) -> Result<(), Break> {
+        if let Some(id) = self.journal.job {
+            self.gitlab.engine.files.remove_artifacts(id).await;
+        }
+        let mut commit = Commit::default();
+        commit.remove_pickup(self.taken.ticket.id);
+        self.gitlab.engine.write(commit).await?;
+        self.gitlab.all_taken().remove(&self.taken.ticket.id);
+        Ok(())
+    }
+}
+
+/// The result is worth more than the end of a log that storage keeps back.
+fn has_waited_out(job: &Job) -> bool {
+    let now = Timestamp::from(SystemTime::now());
+    job.finished_at.is_some_and(|at| now.since(at) > ending::STORAGE_PATIENCE)
+}
+
+/// What must not wait for GitLab to answer: the checkout, which is made while the node boots, and
+/// the timeout.
+async fn attend(gitlab: &Gitlab, taken: &Taken, id: JobId) -> std::convert::Infallible {
+    let check_out = async {
+        let is_to_start = |job: Job| matches!(job.state, State::Queued | State::Starting);
+        let has_sources = checkout::Wish::of(taken).is_ok_and(|wish| wish.is_some());
+        if has_sources && gitlab.engine.job(id).await.is_ok_and(is_to_start) {
+            gitlab.sources(taken, id).await;
+        }
+    };
+    let time_out = async {
+        let timeout = taken.timeout();
+        sleep((taken.at + timeout).since(SystemTime::now().into()).to_std()).await;
+        let message =
+            format!("its timeout of {timeout} has passed, which counts any wait for a GPU");
+        gitlab.engine.tell(Input::Halt(id, Reason::Timeout.because(message))).await;
+    };
+    tokio::join!(check_out, time_out);
+    std::future::pending().await
+}

@@ -1,0 +1,232 @@
+//! Tells a job's life in its GitLab log: why it waits, boot and pull, each attempt's output, and
+//! what came of it.
+
+use std::fmt::Display;
+use std::time::SystemTime;
+
+use serde::{Deserialize, Serialize};
+use stoker_common::api::Refusal;
+use stoker_common::gitlab::{section_end, section_start};
+use stoker_common::{
+    Attempt, AttemptId, Bytes, Duration, Job, Reason, State, Timestamp, printable,
+};
+
+use super::Taken;
+use super::trace::Trace;
+use crate::storage::logs::Logs;
+use crate::storage::refusal;
+
+/// A reason for waiting that only changes its words is repeated no sooner than this.
+const REPEAT: Duration = Duration::minutes(1);
+const MOST_REASONS: u32 = 100;
+/// How much of the end of a log that is too long is kept. As much again is for Stoker's own text.
+const TAIL: u64 = 256 * 1024;
+
+/// How far the telling has got. This is a stored format.
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct Story {
+    /// How many attempts have been told to their end.
+    told: usize,
+    /// How much of the next one's log has been shown, once it has started.
+    shown: Option<u64>,
+    /// The section that is open, and how many there have been.
+    section: Option<String>,
+    sections: u32,
+    /// The last reason for waiting, when it was given, and how many have been.
+    reason: Option<(Reason, String, Timestamp)>,
+    reasons: u32,
+    /// The log has reached its limit.
+    is_cut: bool,
+}
+
+pub(super) struct Teller<'a> {
+    pub(super) story: &'a mut Story,
+    pub(super) trace: &'a mut Trace,
+    pub(super) taken: &'a Taken,
+}
+
+impl Teller<'_> {
+    pub(super) fn line(&mut self, text: impl Display) {
+        self.coloured("", text);
+    }
+
+    pub(super) fn warning(&mut self, text: impl Display) {
+        self.coloured("\x1b[0;33m", format_args!("WARNING: {text}"));
+    }
+
+    pub(super) fn error(&mut self, text: impl Display) {
+        self.coloured("\x1b[31;1m", format_args!("ERROR: {text}"));
+    }
+
+    fn coloured(&mut self, colour: &str, text: impl Display) {
+        let (text, reset) = (self.tame(text), if colour.is_empty() { "" } else { "\x1b[0m" });
+        self.trace.say(&format!("{colour}{text}{reset}\n"));
+    }
+
+    fn tame(&self, text: impl Display) -> String {
+        printable(&self.taken.hide(&text.to_string()), 2000)
+    }
+
+    /// Opens a section, unless one of that kind is open.
+    pub(super) fn section(
+        &mut self,
+        kind: &str,
+        title: impl Display,
+        is_folded: bool,
+        at: Timestamp,
+    ) {
+        let name = |count| format!("stoker_{kind}_{count}");
+        if self.story.section != Some(name(self.story.sections)) {
+            self.close(at);
+            self.story.sections += 1;
+            let name = name(self.story.sections);
+            self.trace.say(&section_start(&name, self.tame(title), is_folded, at));
+            self.story.section = Some(name);
+        }
+    }
+
+    pub(super) fn close(&mut self, at: Timestamp) {
+        if let Some(name) = self.story.section.take() {
+            self.trace.say(&section_end(&name, at));
+        }
+    }
+
+    pub(super) fn begin(&mut self, job: &Job, uses_images: bool) {
+        let Job { id, project, pool, route, .. } = job;
+        self.line(format_args!(
+            "Job {id} of project {project}, in pool {pool} ({})",
+            route.message
+        ));
+        match &job.image {
+            Some(image) if uses_images => self.line(format_args!("Image {image}")),
+            _ => self.line("It runs on the dispatcher's own machine, and images are not used"),
+        }
+        job.image_warning.iter().for_each(|warning| self.warning(warning));
+    }
+
+    /// Adds all that has happened since the last call.
+    pub(super) async fn catch_up(
+        &mut self,
+        job: &Job,
+        logs: &Logs,
+        limit: Bytes,
+    ) -> Result<(), Refusal> {
+        while let Some(attempt) = job.attempts.get(self.story.told) {
+            if self.story.shown.is_none() {
+                self.placed(job, attempt);
+                let Some(at) = attempt.started_at.or(attempt.finished_at) else {
+                    self.why_it_waits(job);
+                    return Ok(());
+                };
+                self.close(at);
+                self.story.shown = Some(0);
+            }
+            let id = AttemptId { job: job.id, number: attempt.number };
+            let is_last = job.state.is_final() && attempt.number as usize == job.attempts.len();
+            self.output(id, logs.length(id).await.map_err(refusal)?, is_last, limit);
+            if attempt.finished_at.is_none() {
+                return Ok(());
+            }
+            if !is_last {
+                let why = attempt.message.as_deref().unwrap_or_default();
+                self.warning(format_args!(
+                    "attempt {} has ended, and another is to follow: {why}",
+                    attempt.number
+                ));
+            }
+            (self.story.told, self.story.shown) = (self.story.told + 1, None);
+        }
+        match job.finished_at {
+            Some(at) => self.close(at),
+            None => {
+                let now = SystemTime::now().into();
+                match job.reason {
+                    Some(Reason::NodeBooting) => self.section("boot", "Booting a node", true, now),
+                    _ => self.section(
+                        "queue",
+                        format_args!("Waiting for room in {}", job.pool),
+                        false,
+                        now,
+                    ),
+                }
+                self.why_it_waits(job);
+            }
+        }
+        Ok(())
+    }
+
+    fn placed(&mut self, job: &Job, attempt: &Attempt) {
+        let node = attempt.node.as_deref().unwrap_or("a node");
+        let (kind, title) = match &job.image {
+            Some(image) if attempt.pulled_at != Some(attempt.placed_at) => {
+                ("pull", format!("Pulling {image} on {node}"))
+            }
+            _ => ("start", format!("Starting on {node}")),
+        };
+        let before = self.story.sections;
+        self.section(kind, title, true, attempt.placed_at);
+        if self.story.sections != before {
+            self.line(format_args!("It has {} in {}", attempt.resources, attempt.pool));
+        }
+    }
+
+    fn why_it_waits(&mut self, job: &Job) {
+        let Some((reason, message)) = job.reason.zip(job.message.clone()) else { return };
+        let now = Timestamp::from(SystemTime::now());
+        let is_news = self.story.reason.as_ref().is_none_or(|(last, words, at)| {
+            *words != message
+                && (*last != reason || reason == Reason::Launching || now.since(*at) >= REPEAT)
+        });
+        if is_news && self.story.reasons < MOST_REASONS {
+            self.line(format_args!("[{}] {message}", now.since(self.taken.at).approximate()));
+            (self.story.reason, self.story.reasons) =
+                (Some((reason, message, now)), self.story.reasons + 1);
+        }
+    }
+
+    /// GitLab fails a job whose log is over its limit, so the middle of a long one is left out.
+    fn output(&mut self, attempt: AttemptId, length: u64, is_last: bool, limit: Bytes) {
+        let (shown, tail) = (self.story.shown.unwrap_or(0), TAIL.min(limit.0 / 4));
+        let room = if self.story.is_cut {
+            0
+        } else {
+            (limit.0 - 2 * tail).saturating_sub(self.trace.length())
+        };
+        let end = length.min(shown + room).max(shown);
+        self.trace.show(attempt.number, shown, end);
+        self.story.shown = Some(end);
+        if end < length && !std::mem::replace(&mut self.story.is_cut, true) {
+            self.warning(format_args!(
+                "the log is over `gitlab.max_log` ({limit}). The job goes on, and the end of its \
+                 output will follow. `stoker logs {}` has all of it",
+                attempt.job
+            ));
+        }
+        if is_last {
+            self.trace.show(attempt.number, end.max(length.saturating_sub(tail)), length);
+        }
+    }
+
+    pub(super) fn summary(&mut self, job: &Job) {
+        let now = SystemTime::now().into();
+        self.section("summary", "Summary", false, now);
+        self.line(format_args!("time     {}", job.times));
+        job.cost.iter().for_each(|cost| self.line(format_args!("cost     {cost}")));
+        for (name, value) in &job.progress.metrics {
+            self.line(format_args!("metric   {name} = {value}"));
+        }
+        job.gates.iter().for_each(|result| self.line(format_args!("gate     {result}")));
+        self.close(now);
+        if job.state != State::Succeeded {
+            job.hint.iter().for_each(|hint| self.line(format_args!("Hint: {hint}")));
+        }
+    }
+
+    /// The last line.
+    pub(super) fn end(&mut self, failure: Option<&str>) {
+        match failure {
+            Some(why) => self.error(format_args!("Job failed: {why}")),
+            None => self.coloured("\x1b[32;1m", "Job succeeded"),
+        }
+    }
+}

@@ -1,0 +1,152 @@
+//! A job that has been taken from GitLab, and what its worker may ask for.
+
+use std::sync::OnceLock;
+
+use bytes::Bytes;
+use futures::Stream;
+use reqwest::Url;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use stoker_common::gitlab::{GitlabJob, Variables, Via};
+use stoker_common::{Duration, JobId, KindName, Reason, Timestamp, config, printable};
+use stoker_planner::Input;
+use tempfile::TempPath;
+use tokio::sync::OnceCell;
+
+use super::client::{Ticket, Trouble, patiently};
+use super::payload::Payload;
+use super::{Gitlab, checkout, logins};
+
+const USUAL_TIMEOUT: Duration = Duration::minutes(120);
+/// A GPU waits meanwhile.
+const DOWNLOAD_PATIENCE: Duration = Duration::minutes(1);
+
+/// What is stored, sealed, when a job is taken. This is a stored format.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Pickup {
+    pub(super) kind: KindName,
+    pub(super) at: Timestamp,
+    pub(super) payload: Value,
+}
+
+pub(crate) struct Taken {
+    pub(super) ticket: Ticket,
+    pub(super) kind: KindName,
+    /// GitLab's clock runs from then.
+    pub(super) at: Timestamp,
+    pub(super) payload: Payload,
+    /// The field that could not be read, in which case `payload` is empty.
+    pub(super) flaw: Option<String>,
+    pub(super) variables: Variables,
+    /// Once it has been submitted.
+    pub(super) job: OnceLock<JobId>,
+    /// The checkout as a tar, unless that has failed.
+    sources: OnceCell<Option<TempPath>>,
+}
+
+impl Taken {
+    /// `None` if there is not even an id and a token to report on it with.
+    pub(super) fn new(Pickup { kind, at, payload }: Pickup) -> Option<Self> {
+        let ticket =
+            Ticket { id: payload["id"].as_u64()?, token: payload["token"].as_str()?.into() };
+        let (payload, flaw) = match Payload::read(payload) {
+            Ok(payload) => (payload, None),
+            Err(field) => (Payload::default(), Some(field)),
+        };
+        let variables = payload.variables.iter().cloned().collect();
+        let (job, sources) = Default::default();
+        Some(Self { ticket, kind, at, payload, flaw, variables, job, sources })
+    }
+
+    /// What its stored record is sealed to.
+    pub(super) fn label(id: u64) -> String {
+        format!("gitlab/{id}")
+    }
+
+    pub(super) fn timeout(&self) -> Duration {
+        match self.payload.runner_info.timeout {
+            0 => USUAL_TIMEOUT,
+            seconds => Duration::seconds(seconds.into()),
+        }
+    }
+
+    /// It rests on nothing that the job's author can set.
+    pub(super) fn origin(&self, settings: &config::Gitlab) -> GitlabJob {
+        let Payload { job_info, git_info, variables, .. } = &self.payload;
+        let project = job_info.project_full_path.clone().unwrap_or_else(|| {
+            let path =
+                |url: &str| Url::parse(url).map(|it| it.path().to_owned()).unwrap_or_default();
+            let (whole, root) = (path(&git_info.repo_url), path(settings.external()));
+            let own = whole.strip_prefix(&root).unwrap_or(&whole).trim_matches('/');
+            own.strip_suffix(".git").unwrap_or(own).to_owned()
+        });
+        // GitLab's own variables come before any that override them.
+        let pipeline =
+            || variables.iter().find(|it| it.key == "CI_PIPELINE_ID")?.value.parse().ok();
+        GitlabJob {
+            via: Via::Runner,
+            url: format!("{}/{project}/-/jobs/{}", settings.external(), self.ticket.id),
+            project,
+            project_id: job_info.project_id,
+            r#ref: printable(&git_info.r#ref, 255),
+            protected: git_info.protected,
+            commit: printable(&git_info.sha, 64),
+            pipeline: job_info.pipeline_id.or_else(pipeline),
+            job: self.ticket.id,
+        }
+    }
+
+    /// The tokens and passwords in the payload, and the variables that are marked as masked.
+    pub(super) fn secrets(&self) -> Vec<String> {
+        let variables = self.payload.variables.iter().filter(|it| it.masked);
+        let mut secrets: Vec<_> = variables.map(|it| it.value.clone()).collect();
+        secrets.push(self.ticket.token.clone());
+        secrets.extend(self.payload.dependencies.iter().filter_map(|it| it.token.clone()));
+        secrets.extend(logins::all(self).into_iter().flatten().map(|login| login.password));
+        secrets.retain(|secret| !secret.is_empty());
+        secrets.sort_by_key(|secret| std::cmp::Reverse(secret.len()));
+        secrets
+    }
+
+    /// Makes Stoker's own words, which may quote the job's, fit for a log or a record.
+    pub(super) fn hide(&self, text: &str) -> String {
+        self.secrets().iter().fold(text.to_owned(), |text, secret| text.replace(secret, "[MASKED]"))
+    }
+}
+
+impl Gitlab {
+    /// The job's checkout, as a tar. It is made once. If that fails, the job is ended.
+    pub(crate) async fn sources<'a>(&self, taken: &'a Taken, job: JobId) -> Option<&'a TempPath> {
+        let make = async || match checkout::make(self, taken).await {
+            Ok(tar) => Some(tar),
+            Err(why) => self.fail(taken, job, format!("cannot check the commit out: {why}")).await,
+        };
+        taken.sources.get_or_init(make).await.as_ref()
+    }
+
+    /// The artifacts of a job that this one depends on. If GitLab is down, the job is ended.
+    pub(crate) async fn dependency(
+        &self,
+        taken: &Taken,
+        job: JobId,
+        id: u64,
+    ) -> Option<impl Stream<Item = reqwest::Result<Bytes>> + use<>> {
+        let dependency = taken.payload.dependencies.iter().find(|it| it.id == id)?;
+        let token = dependency.token.clone().unwrap_or_else(|| taken.ticket.token.clone());
+        let ticket = Ticket { id, token };
+        match patiently(DOWNLOAD_PATIENCE, || self.client.download(&ticket)).await {
+            Ok(response) => Some(response.bytes_stream()),
+            Err(Trouble::Passing { why, .. }) => {
+                let name = &dependency.name;
+                self.fail(taken, job, format!("cannot fetch the artifacts of {name}: {why}")).await
+            }
+            Err(_) => None,
+        }
+    }
+
+    async fn fail<T>(&self, taken: &Taken, job: JobId, why: String) -> Option<T> {
+        let cause = Reason::WorkdirFailed.because(printable(&taken.hide(&why), 1000));
+        self.engine.tell(Input::Halt(job, cause)).await;
+        None
+    }
+}
