@@ -71,7 +71,24 @@ fn errors_name_the_line_of_a_nested_field() {
         ("mounts: {coco: {path: data}}", "4: mounts.coco.path: must be an absolute path"),
         ("storage: {retention: {logs: 0s}}", "4: storage.retention.logs: would keep nothing"),
         ("storage: {s3: {bucket: b}}", "4: storage.s3.endpoint: is missing"),
-        ("gitlab: {}", "4: gitlab: is not supported by this version of Stoker"),
+        ("slurm: {}", "4: slurm: is not supported by this version of Stoker"),
+        ("gitlab: {}", "4: gitlab.url: is missing"),
+        (
+            "gitlab: {url: 'http://g', runners: {gpu-rl: {token: {env: T}}}}",
+            "4: gitlab.runners.gpu-rl: there is no kind `gpu-rl`; use one of rl",
+        ),
+        (
+            "gitlab: {url: 'http://g', rules: [{path: ml, project: a}]}",
+            "4: gitlab.rules[0].path: write it like `group/project`",
+        ),
+        (
+            "gitlab: {url: 'http://g', rules: [{path: m/*, project: a}, {path: m/x, project: b}]}",
+            "4: gitlab.rules[1]: would never apply",
+        ),
+        (
+            "gitlab: {url: 'http://g', rules: [{path: m/*, project: a, secrets: [KEY]}]}",
+            "4: gitlab.rules[0].secrets: add `KEY` under `projects.a.secrets`",
+        ),
         ("public_url: stoker.example.com", "4: public_url: write it like"),
     ] {
         let error = error(&format!("{POOL}{rest}\n"));
