@@ -7,7 +7,7 @@ spec:
     url: {default: $STOKER_URL, description: "The dispatcher's `public_url`."}
     stoker-image: {default: $STOKER_IMAGE, description: An image that has `stoker` and a shell.}
     file: {default: "", description: A job file. The inputs below override its fields.}
-    command: {default: "", description: "What to run. Its variables are the training job's; see `env`."}
+    command: {default: "", description: "What to run, in `sh -e`. It has only the variables of `env`."}
     model: {default: "", description: "The model, such as `ppo`."}
     kind: {default: "", description: "The kind of job, such as `rl`, instead of `model`."}
     image: {default: "", description: "The image to train in, instead of the kind's."}
@@ -16,10 +16,11 @@ spec:
     priority: {default: "", description: "A number, `low`, `normal` or `high`."}
     workdir: {default: "", description: "The folder to send. With no `file`, the repository."}
     setup: {default: "", description: A command to run first.}
-    env: {default: "", description: "The names of CI variables to pass on, with commas between."}
-    secrets: {default: "", description: "Stoker secrets to ask for, with commas between."}
-    gates: {default: "", description: "Conditions such as `reward >= 195`, with commas between."}
-    outputs: {default: "", description: "Globs of the files to bring back, with commas between."}
+    # The items of these four have commas or new lines between them.
+    env: {default: "", description: "The names of CI variables to pass on."}
+    secrets: {default: "", description: "Stoker secrets to ask for."}
+    gates: {default: "", description: "Conditions such as `reward >= 195`."}
+    outputs: {default: "", description: "Globs of the files to bring back."}
     download: {default: outputs, description: The folder that they become artifacts in.}
     supersede:
       type: boolean
@@ -57,7 +58,7 @@ spec:
     - |
       # stoker run
       export STOKER_URL="${STOKER_INPUT_URL:?give the url input, or set the variable STOKER_URL}"
-      set -f -- --reports=stoker-reports "--download=$STOKER_INPUT_DOWNLOAD"
+      set -- --reports=stoker-reports "--download=$STOKER_INPUT_DOWNLOAD"
       if [ -n "$STOKER_INPUT_FILE" ]; then
         set -- "$@" "$STOKER_INPUT_FILE"
       else
@@ -73,13 +74,16 @@ spec:
       done
       for field in "env=$STOKER_INPUT_ENV" "secret=$STOKER_INPUT_SECRETS" \
         "gate=$STOKER_INPUT_GATES" "outputs=$STOKER_INPUT_OUTPUTS"; do
-        IFS=,
-        for item in ${field#*=}; do set -- "$@" "--${field%%=*}=${item# }"; done
-        unset IFS
+        items=$(printf '%s\n' "${field#*=}" | tr , '\n')
+        while read -r item; do
+          [ -z "$item" ] || set -- "$@" "--${field%%=*}=$item"
+        done <<END
+      $items
+      END
       done
       [ "$STOKER_INPUT_SUPERSEDE" != supersede=true ] ||
         set -- "$@" "--group=$CI_PROJECT_ID:$CI_COMMIT_REF_NAME:$CI_JOB_NAME"
-      [ -z "$STOKER_INPUT_COMMAND" ] || set -- "$@" -- sh -c "$STOKER_INPUT_COMMAND"
+      [ -z "$STOKER_INPUT_COMMAND" ] || set -- "$@" -- sh -ec "$STOKER_INPUT_COMMAND"
       # Some runners signal only the script's own process when a job is cancelled.
       exec stoker run "$@"
   artifacts:

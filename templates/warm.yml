@@ -3,7 +3,7 @@
 spec:
   inputs:
     kind: {regex: "^[a-z0-9_-]+$", description: "The coming job's kind, such as `rl`."}
-    in: {default: 0s, description: "How long until it comes, such as `8m`."}
+    in: {default: 0s, description: "How long until it comes, such as `8m`, up to `2h`."}
     for: {default: 15m, description: "How long from then its node is kept, up to `1h`."}
     nodes: {type: number, default: 1, description: How many nodes.}
     image: {default: "", description: "Its image, if that is not the kind's."}
@@ -49,4 +49,4 @@ spec:
   when: on_failure
   script:
     # It is gone already if the training job has come.
-    - stoker warm --cancel "$STOKER_INPUT_KIND" || [ $? = 123 ]
+    - stoker warm --cancel "$STOKER_INPUT_KIND" 2>/dev/null || [ $? = 123 ]

@@ -128,10 +128,12 @@ impl Job {
         self.gitlab.as_ref().filter(|it| it.via == Via::Runner).map(|it| it.job)
     }
 
-    /// The folder of its package cache. What an unprotected ref leaves there reaches no other job.
+    /// The folder of its package cache. What a GitLab job leaves there reaches no other GitLab
+    /// project, and from an unprotected ref no protected one.
     pub fn cache_name(&self) -> String {
-        let is_untrusted = self.gitlab.as_ref().is_some_and(|it| !it.protected);
-        format!("{}{}", self.project, if is_untrusted { ".unprotected" } else { "" })
+        let Some(origin) = &self.gitlab else { return self.project.to_string() };
+        let refs = if origin.protected { "protected" } else { "unprotected" };
+        format!("{}.gitlab-{}.{refs}", self.project, origin.project_id)
     }
 
     /// The image as nodes are to pull it.

@@ -1,33 +1,34 @@
 //! Changes one job, and keeps the planner's indexes of jobs in step.
 
-use stoker_common::gitlab::GitlabJob;
-use stoker_common::{Job, JobId, Reason, Timestamp};
+use stoker_common::{Cause, Job, JobId, Reason, Timestamp};
 
 use crate::queue::Class;
 use crate::{Book, Entry, Planner, lifecycle};
 
 impl Planner {
-    /// Cancels the older jobs of a new job's group, other than those of its own sweep.
-    pub(crate) fn supersede(&mut self, new: &Job, now: Timestamp) {
+    /// Cancels the older jobs of a new job's group, other than those of its own sweep. An earlier
+    /// pipeline's job may be the later to arrive, and then this gives the cause to cancel it with.
+    pub(crate) fn supersede(&mut self, new: &Job, now: Timestamp) -> Option<Cause> {
         // A retry is of older work, and may be of one job of a sweep that is still running.
-        let Some(group) = new.group.as_ref().filter(|_| new.retry_of.is_none()) else { return };
-        let is_older = |id: &&JobId| {
-            let entry = self.jobs.get(id);
-            entry.is_some_and(|Entry { job: old, .. }| {
-                // An earlier pipeline's job may be the later to arrive.
-                let follows = |it: &GitlabJob| {
-                    let other = old.gitlab.as_deref();
-                    it.commands(other) && it.pipeline >= other.and_then(|other| other.pipeline)
-                };
-                (new.sweep.is_none() || old.sweep != new.sweep)
-                    && new.gitlab.as_deref().is_none_or(follows)
-            })
-        };
+        let group = new.group.as_ref().filter(|_| new.retry_of.is_none())?;
         let members = self.groups.get(&(new.project.clone(), group.clone())).into_iter().flatten();
-        let message = format!("superseded by {} in group {group}", new.sweep.unwrap_or(new.id));
-        for id in members.filter(is_older).copied().collect::<Vec<_>>() {
-            self.change(id, now, |job| job.halt(Reason::Superseded.because(&message)));
+        let others = members.filter_map(|id| Some(&self.jobs.get(id)?.job));
+        let others = others.filter(|old| new.sweep.is_none() || old.sweep != new.sweep);
+        let by = |job: &Job| {
+            let id = job.sweep.unwrap_or(job.id);
+            Reason::Superseded.because(format!("superseded by {id} in group {group}"))
+        };
+        let commands = |one: &Job, other: &Job| {
+            one.gitlab.as_ref().is_none_or(|it| it.commands(other.gitlab.as_deref()))
+        };
+        let pipeline = |job: &Job| job.gitlab.as_ref()?.pipeline;
+        let is_later = |old: &Job| pipeline(new).is_some() && pipeline(old) > pipeline(new);
+        let own_end = others.clone().find(|old| is_later(old) && commands(old, new)).map(by);
+        let older = others.filter(|old| !is_later(old) && commands(new, old));
+        for id in older.map(|old| old.id).collect::<Vec<_>>() {
+            self.change(id, now, |job| job.halt(by(new)));
         }
+        own_end
     }
 
     /// Runs one transition on a job, if it is unfinished, and brings the indexes up to date.

@@ -241,12 +241,15 @@ impl Planner {
                 {
                     self.resolved(image.clone(), Some(digest.clone()));
                 }
-                self.supersede(&job, now);
+                let (id, own_end) = (job.id, self.supersede(&job, now));
                 self.fulfil_announcement(&job);
                 let entry = Entry::new(number, *job, now);
                 self.plan.events.push(entry.job.clone());
                 self.plan.changed.insert(entry.job.id, entry.clone());
                 self.insert(entry);
+                if let Some(cause) = own_end {
+                    self.change(id, now, |job| job.halt(cause));
+                }
             }
             Input::Cancel(id) => {
                 let cause = Reason::Cancelled.because("cancelled on request");

@@ -11,6 +11,8 @@ use crate::client::{Backoff, Client, Failure};
 
 /// The GPU is paid for meanwhile, so storage that stays down is not waited out.
 const STORAGE_TRIES: u32 = 30;
+/// Nor is a transfer that keeps breaking off while the dispatcher answers.
+const TRANSFER_TRIES: u32 = 8;
 
 /// Unpacks the tar that `call` gives in `folder`. `unpacked` is told of each file.
 pub(crate) fn tar(
@@ -32,7 +34,7 @@ pub(crate) fn file(client: &Client, (call, what): (&str, &str)) -> Result<Option
     let unwritable =
         |error: io::Error| Reason::WorkerFailed.because(format!("cannot write {what}: {error}"));
     let path = client.dir.join("download");
-    let (mut backoff, mut refusals) = (Backoff::default(), 0);
+    let (mut backoff, mut refusals, mut breaks) = (Backoff::default(), 0, 0);
     loop {
         let mut options = File::options();
         options.read(true).write(true).create(true).truncate(true);
@@ -43,10 +45,11 @@ pub(crate) fn file(client: &Client, (call, what): (&str, &str)) -> Result<Option
             Err(failure) => failure,
         };
         refusals += u32::from(matches!(failure, Failure::Storage));
+        breaks += u32::from(matches!(failure, Failure::Passing(_)) && client.is_there());
         let reason = match failure {
             Failure::Missing => return Ok(None),
             Failure::Gone => Reason::Evicted,
-            _ if refusals == STORAGE_TRIES => Reason::WorkerFailed,
+            _ if refusals == STORAGE_TRIES || breaks == TRANSFER_TRIES => Reason::WorkerFailed,
             _ => {
                 std::thread::sleep(backoff.after(&failure));
                 continue;

@@ -59,7 +59,11 @@ impl Variables {
 
     /// A variable's text, expanded unless it is raw.
     pub fn text_of(&self, variable: &Variable) -> String {
-        if variable.raw { variable.value.clone() } else { self.expand(&variable.value) }
+        if variable.raw {
+            variable.value.clone()
+        } else {
+            self.replace(&variable.value, |it| it.value.clone())
+        }
     }
 
     /// Where a `file` variable's text is.
@@ -73,8 +77,13 @@ impl Variables {
         Some(text.trim().to_owned()).filter(|text| !text.is_empty())
     }
 
-    /// Replaces `$NAME` and `${NAME}` once, and `$$` with `$`. An unknown name is empty.
+    /// A path, key or name, with each variable in it as the job's script sees that.
     pub fn expand(&self, text: &str) -> String {
+        self.replace(text, |variable| self.text_of(variable))
+    }
+
+    /// Replaces `$NAME` and `${NAME}` once, and `$$` with `$`. An unknown name is empty.
+    fn replace(&self, text: &str, text_of: impl Fn(&Variable) -> String) -> String {
         let (mut expanded, mut rest) = (String::new(), text);
         while let Some((before, after)) = rest.split_once('$')
             && expanded.len() <= MAX_EXPANSION
@@ -84,7 +93,7 @@ impl Variables {
             match (name, name.and_then(|name| self.all.get(name))) {
                 (None | Some("$"), _) => expanded.push('$'),
                 (_, Some(variable)) if variable.file => expanded += &self.path_of(variable),
-                (_, Some(variable)) => expanded += &variable.value,
+                (_, Some(variable)) => expanded += &text_of(variable),
                 (_, None) => {}
             }
         }
@@ -113,6 +122,7 @@ mod tests {
     fn variables() -> Variables {
         let list = r#"[{"key": "A", "value": "first"}, {"key": "A", "value": "a"},
             {"key": "NESTED", "value": "$A"}, {"key": "RAW", "value": "$A$$", "raw": true},
+            {"key": "TWICE", "value": "$NESTED"},
             {"key": "NULL", "value": null, "file": null}, {"key": "KEY", "value": "k", "file": true}]"#;
         let variables = serde_json::from_str::<Vec<Variable>>(list).unwrap().into_iter().collect();
         Variables { files: "/files".into(), ..variables }
@@ -123,7 +133,7 @@ mod tests {
         for (text, expected) in [
             ("$A-${A}b $Ab|$NULL|", "a-ab ||"),
             ("$$A costs 5$ or $ 5, $é$", "$A costs 5$ or $ 5, $é$"),
-            ("$NESTED", "$A"),
+            ("$NESTED $TWICE $RAW", "a $A $A$$"),
             ("--key=$KEY", "--key=/files/KEY"),
             ("$1x $? ${} ${A", "x   A"),
         ] {

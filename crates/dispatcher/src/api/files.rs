@@ -75,6 +75,11 @@ pub(super) async fn outputs(
 ) -> Answer<Response> {
     let job = subject(&app, id, &query).await?;
     retention::require_kept(&job, "outputs", app.engine.config.storage.retention.outputs)?;
+    if job.build().is_some()
+        && let Some(archive) = app.engine.files.spared_artifact(job.id).await?
+    {
+        return Ok(respond(archive));
+    }
     let why = match (job.outputs.is_empty(), job.state.is_final()) {
         _ if job.build().is_some() => "its artifacts are in GitLab",
         (true, _) => "it names none in `outputs`",

@@ -21,6 +21,7 @@ use crate::gitlab::identity::Pipeline;
 
 /// Anyone who can push a branch can announce, and an announcement costs money with no job.
 const LONGEST_FOR_A_PIPELINE: Duration = Duration::minutes(60);
+const FURTHEST_FOR_A_PIPELINE: Duration = Duration::minutes(120);
 
 /// A pipeline's announcements have ids of their own, so that it can touch no other's.
 fn own_id(pipeline: &Pipeline, key: &str) -> String {
@@ -42,9 +43,18 @@ pub(super) async fn announce(
             let request: WarmRequest = document::read(&source)?;
             let is_short = request.r#for <= Some(LONGEST_FOR_A_PIPELINE);
             ensure(is_short, "for", "is too long; from a pipeline, the most is 1h")?;
-            let WarmRequest { key, kind, model, pool, .. } = &request;
-            let name =
-                [key, kind, model, pool].into_iter().flatten().find(|it| WarmRequest::is_id(it));
+            let is_soon = request.r#in <= Some(FURTHEST_FOR_A_PIPELINE);
+            ensure(is_soon, "in", "is too far ahead; from a pipeline, the most is 2h")?;
+            ensure(request.key.is_none(), "key", "a pipeline has one for each kind; remove it")?;
+            let most = app.engine.config.project(&project).and_then(|it| it.max_gpus);
+            let is_within = most.is_none_or(|most| request.nodes.unwrap_or(1) <= most.max(1));
+            ensure(
+                is_within,
+                "nodes",
+                format!("is more than the `max_gpus` of project {project}"),
+            )?;
+            let WarmRequest { kind, model, pool, .. } = &request;
+            let name = [kind, model, pool].into_iter().flatten().find(|it| WarmRequest::is_id(it));
             let key = Some(own_id(pipeline, name.map_or("job", String::as_str)));
             let request = WarmRequest { key, ..request }.finish()?;
             announce::under_rule(&app.engine, &pipeline.rule, request, now).await?

@@ -9,11 +9,25 @@ use stoker_common::Bytes;
 use tempfile::{NamedTempFile, TempDir, TempPath};
 use tokio::task::spawn_blocking;
 
+use super::client::{Trouble, patiently};
 use super::git::Repository;
 use super::translate::one;
 use super::{Gitlab, Taken, submodules};
 
-const TRIES: u32 = 3;
+/// How long a server that is down is waited for, and the words in which git says that it is.
+const PATIENCE: stoker_common::Duration = stoker_common::Duration::minutes(5);
+const OUTAGES: [&str; 8] = [
+    "returned error: 5",
+    "returned error: 429",
+    "connect",
+    "resolve host",
+    "rpc failed",
+    "early eof",
+    "empty reply",
+    "timed out",
+];
+/// Only a few are made at once, and other jobs' GPUs may be waiting.
+const LONGEST: Duration = Duration::from_secs(15 * 60);
 const SIZE_CHECK: Duration = Duration::from_secs(2);
 /// Any other could name a program to run, or a file to write.
 const FETCH_FLAGS: [&str; 8] = [
@@ -97,6 +111,7 @@ pub(super) async fn make(gitlab: &Gitlab, taken: &Taken) -> Result<TempPath, Str
     };
     tokio::select! {
         filled = fill(gitlab, taken, &wish, folder.path()) => filled?,
+        () = tokio::time::sleep(LONGEST) => return Err("it has taken 15 minutes; lower GIT_DEPTH".into()),
         () = outgrown => return Err(too_large()),
     }
     if size_of(folder.path()).await > most {
@@ -145,13 +160,13 @@ pub(super) async fn fetch(
     let mut arguments = vec!["fetch", "--quiet"];
     arguments.extend(flags.iter().chain(&depth).map(String::as_str));
     arguments.extend(["--", "origin"].iter().chain(refspecs));
-    for pause in 1..TRIES {
-        if repository.git(&arguments).await.is_ok() {
-            return Ok(());
+    let once = async || match repository.git(&arguments).await {
+        Err(why) if OUTAGES.iter().any(|it| why.to_lowercase().contains(it)) => {
+            Err(Trouble::passing(why))
         }
-        tokio::time::sleep(Duration::from_secs(pause.into())).await;
-    }
-    repository.git(&arguments).await.map(drop)
+        outcome => Ok(outcome.map(drop)),
+    };
+    patiently(PATIENCE, once).await.map_err(|trouble| trouble.to_string())?
 }
 
 impl Wish {

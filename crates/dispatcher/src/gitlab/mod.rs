@@ -23,6 +23,7 @@ pub(crate) mod webhook;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -63,8 +64,10 @@ pub(crate) struct Gitlab {
     /// Where checkouts are made and kept until their jobs end.
     folder: PathBuf,
     checkouts: Semaphore,
-    /// Read for as long as a job may be on its way here. It is true once no more are wanted.
-    is_closed: RwLock<bool>,
+    /// No more jobs are wanted.
+    is_closed: AtomicBool,
+    /// Read for as long as a job may be on its way here.
+    polling: RwLock<()>,
 }
 
 /// A job for a relay, and whom to tell once it has been submitted or refused.
@@ -107,7 +110,8 @@ impl Gitlab {
             keys: Keys::default(),
             folder,
             checkouts: Semaphore::new(CHECKOUTS),
-            is_closed: RwLock::new(false),
+            is_closed: false.into(),
+            polling: RwLock::default(),
         })))
     }
 
@@ -138,9 +142,8 @@ impl Gitlab {
     /// GitLab takes a job to be running once it has sent it, so a reply that is on its way must not
     /// be dropped.
     pub(crate) async fn stop_polling(&self) {
-        if let Ok(mut is_closed) = tokio::time::timeout(LAST_POLL, self.is_closed.write()).await {
-            *is_closed = true;
-        }
+        self.is_closed.store(true, Ordering::SeqCst);
+        let _ = tokio::time::timeout(LAST_POLL, self.polling.write()).await;
     }
 
     /// `None` if it is not a runner's job, or GitLab will hear no more of it.

@@ -44,7 +44,8 @@ pub(super) struct GitInfo {
     pub(super) sha: String,
     pub(super) refspecs: Vec<String>,
     pub(super) depth: u32,
-    pub(super) protected: bool,
+    /// Only GitLab 18.3 and later says.
+    pub(super) protected: Option<bool>,
 }
 
 #[derive(Default, Deserialize)]

@@ -4,6 +4,7 @@
 //! been taken is not seen by fair share, or by scaling. So a few more are taken than can start.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant, SystemTime};
 
 use reqwest::StatusCode;
@@ -20,8 +21,8 @@ use crate::engine::{Stopped, View};
 use crate::store::Commit;
 use crate::vault::reveal;
 
-/// Jobs that their own project's limits hold back do not count towards `lookahead`, or they would
-/// keep other projects' jobs out. This many times `lookahead` may wait in all.
+/// Jobs that wait for something that the next job would not wait for, such as their project's quota
+/// or another pool, do not count towards `lookahead`. This many times that may wait in all.
 const MOST_WAITING: usize = 4;
 /// The longest time before a paused poller looks again.
 const RECHECK: Duration = Duration::from_secs(1);
@@ -94,13 +95,19 @@ impl Poller {
             .filter(|taken| taken.kind == self.kind)
             .filter_map(|taken| taken.job.get().copied())
             .collect();
-        let reasons = move |view: &View| {
+        let queued = move |view: &View| {
             let jobs = jobs.into_iter().filter_map(|id| view.planner.job(id));
-            jobs.filter(|job| job.state == State::Queued).map(|job| job.reason).collect::<Vec<_>>()
+            jobs.filter(|job| job.state == State::Queued)
+                .map(|job| (job.pool, job.reason))
+                .collect()
         };
-        let mut waiting = self.gitlab.engine.ask(None, reasons).await?;
-        waiting.retain(|it| !matches!(it, Some(Reason::NodeBooting | Reason::MakingRoom)));
-        let is_held_back = |it: &&_| matches!(it, Some(Reason::GpuQuota | Reason::OverBudget));
+        let mut waiting: Vec<_> = self.gitlab.engine.ask(None, queued).await?;
+        waiting.retain(|(_, why)| !matches!(why, Some(Reason::NodeBooting | Reason::MakingRoom)));
+        let usual = self.gitlab.engine.config.kinds.get(&self.kind).and_then(|it| it.pools.first());
+        let is_held_back = |(pool, why): &&(_, _)| {
+            use Reason::{Backoff, Fencing, GpuQuota, OverBudget};
+            Some(pool) != usual || matches!(why, Some(GpuQuota | OverBudget | Backoff | Fencing))
+        };
         let (held_back, lookahead) =
             (waiting.iter().filter(is_held_back).count(), self.runner.lookahead as usize);
         let has_room =
@@ -120,8 +127,8 @@ impl Poller {
             }
             self.verified = Some(secret.clone());
         }
-        let is_closed = gitlab.is_closed.read().await;
-        if *is_closed {
+        let _polling = gitlab.polling.read().await;
+        if gitlab.is_closed.load(Ordering::SeqCst) {
             return Ok(None);
         }
         let polled = gitlab.client.poll(token, self.last_update.as_deref()).await?;

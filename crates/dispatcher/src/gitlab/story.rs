@@ -13,11 +13,13 @@ use stoker_common::{
 
 use super::Taken;
 use super::trace::Trace;
+use super::translate::with_variables;
 use crate::storage::logs::Logs;
 use crate::storage::refusal;
 
 /// A reason for waiting that only changes its words is repeated no sooner than this.
 const REPEAT: Duration = Duration::minutes(1);
+const SIGN_OF_LIFE: Duration = Duration::minutes(15);
 const MOST_REASONS: u32 = 100;
 /// How much of the end of a log that is too long is kept. As much again is for Stoker's own text.
 const TAIL: u64 = 256 * 1024;
@@ -97,6 +99,9 @@ impl Teller<'_> {
             "Job {id} of project {project}, in pool {pool} ({})",
             route.message
         ));
+        if let Some(origin) = &job.gitlab {
+            self.line(format_args!("Commit {} of {}", origin.commit, origin.r#ref));
+        }
         match &job.image {
             Some(image) if uses_images => self.line(format_args!("Image {image}")),
             _ => self.line("It runs on the dispatcher's own machine, and images are not used"),
@@ -125,6 +130,7 @@ impl Teller<'_> {
             let is_last = job.state.is_final() && attempt.number as usize == job.attempts.len();
             self.output(id, logs.length(id).await.map_err(refusal)?, is_last, limit);
             if attempt.finished_at.is_none() {
+                self.sign_of_life(job);
                 return Ok(());
             }
             if !is_last {
@@ -184,6 +190,23 @@ impl Teller<'_> {
         }
     }
 
+    /// Stands in for the output that a full log has no room for.
+    fn sign_of_life(&mut self, job: &Job) {
+        let now = Timestamp::from(SystemTime::now());
+        let is_due =
+            self.story.reason.as_ref().is_none_or(|(.., at)| now.since(*at) >= SIGN_OF_LIFE);
+        if self.story.is_cut && is_due && self.story.reasons < MOST_REASONS {
+            let step =
+                job.progress.step.map(|step| format!(", at step {step}")).unwrap_or_default();
+            self.line(format_args!(
+                "[{}] still running{step}",
+                now.since(self.taken.at).approximate()
+            ));
+            self.story.reason = Some((Reason::Unknown, String::new(), now));
+            self.story.reasons += 1;
+        }
+    }
+
     /// GitLab fails a job whose log is over its limit, so the middle of a long one is left out.
     fn output(&mut self, attempt: AttemptId, length: u64, is_last: bool, limit: Bytes) {
         let (shown, tail) = (self.story.shown.unwrap_or(0), TAIL.min(limit.0 / 4));
@@ -197,7 +220,7 @@ impl Teller<'_> {
         self.story.shown = Some(end);
         if end < length && !std::mem::replace(&mut self.story.is_cut, true) {
             self.warning(format_args!(
-                "the log is over `gitlab.max_log` ({limit}). The job goes on, and the end of its \
+                "the log is near `gitlab.max_log` ({limit}). The job goes on, and the end of its \
                  output will follow. `stoker logs {}` has all of it",
                 attempt.job
             ));
@@ -218,7 +241,9 @@ impl Teller<'_> {
         job.gates.iter().for_each(|result| self.line(format_args!("gate     {result}")));
         self.close(now);
         if job.state != State::Succeeded {
-            job.hint.iter().for_each(|hint| self.line(format_args!("Hint: {hint}")));
+            job.hint
+                .iter()
+                .for_each(|hint| self.line(format_args!("Hint: {}", with_variables(hint))));
         }
     }
 

@@ -81,17 +81,18 @@ impl Taken {
             own.strip_suffix(".git").unwrap_or(own).to_owned()
         });
         // GitLab's own variables come before any that override them.
-        let pipeline =
-            || variables.iter().find(|it| it.key == "CI_PIPELINE_ID")?.value.parse().ok();
+        let first = |key| variables.iter().find(|it| it.key == key).map(|it| it.value.as_str());
         GitlabJob {
             via: Via::Runner,
             url: format!("{}/{project}/-/jobs/{}", settings.external(), self.ticket.id),
             project,
             project_id: job_info.project_id,
             r#ref: printable(&git_info.r#ref, 255),
-            protected: git_info.protected,
+            protected: git_info
+                .protected
+                .unwrap_or(first("CI_COMMIT_REF_PROTECTED") == Some("true")),
             commit: printable(&git_info.sha, 64),
-            pipeline: job_info.pipeline_id.or_else(pipeline),
+            pipeline: job_info.pipeline_id.or_else(|| first("CI_PIPELINE_ID")?.parse().ok()),
             job: self.ticket.id,
         }
     }

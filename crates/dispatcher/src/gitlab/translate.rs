@@ -102,10 +102,21 @@ pub(super) fn unmapped(GitlabJob { project, protected, .. }: &GitlabJob) -> Stri
     )
 }
 
+/// Advice that is in terms of a job's file, in those of a GitLab job.
+pub(super) fn with_variables(advice: &str) -> String {
+    FIELDS.iter().fold(advice.to_owned(), |advice, field| {
+        let variable = format!("`{PREFIX}{}", field.to_uppercase());
+        let [alone, set] =
+            ['`', ':'].map(|end| (format!("`{field}{end}"), format!("{variable}{end}")));
+        advice.replace(&alone.0, &alone.1).replace(&set.0, &set.1)
+    })
+}
+
 /// Names the variable rather than the spec's field.
 pub(super) fn in_gitlab_s_terms(invalid: Invalid) -> String {
     let field = invalid.field.as_deref().and_then(|field| field.split(['[', '.']).next());
-    match field.filter(|field| FIELDS.contains(field)) {
+    // A job can come to a pool without naming it.
+    match field.filter(|&field| FIELDS.contains(&field) && field != "pool") {
         Some(field) => format!("{PREFIX}{}: {}", field.to_uppercase(), invalid.message),
         None => invalid.to_string(),
     }
@@ -133,6 +144,11 @@ fn refuse_unsupported(taken: &Taken) -> Result<(), String> {
             "the operator sets a pod's user in the pool's `template`",
         ),
         (taken.variables.get("GIT_CLONE_PATH").is_some(), "GIT_CLONE_PATH", "use $CI_PROJECT_DIR"),
+        (
+            taken.variables.get("AFTER_SCRIPT_IGNORE_ERRORS").is_some_and(|it| it == "false"),
+            "AFTER_SCRIPT_IGNORE_ERRORS",
+            "move what must not fail to `script`",
+        ),
     ];
     match unsupported.into_iter().find(|&(is_used, ..)| is_used) {
         Some((_, what, fix)) => Err(format!("{what}: is not supported by Stoker's runner; {fix}")),
@@ -152,6 +168,18 @@ fn check_variables(taken: &Taken) -> Result<Vec<String>, String> {
         if GPU_VARIABLES.contains(&key.as_str()) {
             warnings.push(format!("{key} is ignored; the job sees just its STOKER_GPUS"));
         }
+        if !variable.raw
+            && [format!("${key}:"), format!(":${key}"), format!("${{{key}}}")]
+                .iter()
+                .any(|it| variable.value.contains(it))
+        {
+            warnings.push(format!(
+                "{key} refers to itself, and not to the image's; export it in the script"
+            ));
+        }
+        if key == "CI_DEBUG_TRACE" && text == "true" {
+            warnings.push(format!("{key} is ignored; put `set -x` in the script"));
+        }
         let Some(name) = key.strip_prefix(PREFIX).map(str::to_lowercase) else { continue };
         let is_known = FIELDS.contains(&name.as_str())
             || FOR_OTHERS.iter().any(|start| name.starts_with(start))
@@ -163,7 +191,7 @@ fn check_variables(taken: &Taken) -> Result<Vec<String>, String> {
                 let meant = meant.to_uppercase();
                 return Err(format!("{key}: is not a setting; did you mean {PREFIX}{meant}?"));
             }
-            None => warnings.push(format!("{key} is not a setting of Stoker's runner")),
+            None => warnings.push(format!("{key} is not a setting; the tag decides the kind, and `timeout` and `retry` the limits")),
         }
     }
     Ok(warnings)

@@ -43,10 +43,10 @@ impl Verdict {
     pub(super) fn of(taken: &Taken, job: &Job) -> Self {
         let reason = match job.reason.unwrap_or(Reason::Unknown) {
             Reason::Completed => return Self { failure_reason: None, exit_code: None },
-            Reason::GateMissed | Reason::OutputsFailed => SCRIPT,
+            Reason::GateMissed => SCRIPT,
             Reason::Timeout | Reason::QueueTimeout | Reason::Stalled => TIMEOUT,
             Reason::ImagePull => IMAGE,
-            Reason::WorkdirFailed => DEPENDENCY,
+            Reason::WorkdirFailed | Reason::OutputsFailed => DEPENDENCY,
             Reason::Configuration | Reason::OverBudget => CONFIGURATION,
             reason if reason.is_a_bad_exit() => SCRIPT,
             reason if reason.is_a_cancel() => INTERRUPTED,

@@ -50,6 +50,9 @@ struct Build {
     name: String,
     status: String,
     when: Option<String>,
+    /// Only the Jobs API has them.
+    #[serde(default, deserialize_with = "or_empty")]
+    tag_list: Vec<String>,
 }
 
 /// The reply, which GitLab shows among the webhook's recent events.
@@ -77,7 +80,8 @@ impl Gitlab {
     pub(crate) async fn hear(&self, webhook: &Webhook, event: Value) -> Result<Outcome, Refusal> {
         let mut outcome = Outcome::default();
         let is_a_pipeline_s = event["object_kind"] == "pipeline";
-        let Some(event) = serde_json::from_value::<Event>(event).ok().filter(|_| is_a_pipeline_s)
+        let Some(mut event) =
+            serde_json::from_value::<Event>(event).ok().filter(|_| is_a_pipeline_s)
         else {
             outcome
                 .warnings
@@ -103,15 +107,15 @@ impl Gitlab {
         let path = &event.project.path_with_namespace;
         let is_wanted = |it: &&Expected| it.covers(path) && !open.contains_key(&key(&it.kind));
         let wanted: Vec<_> = webhook.warm.iter().filter(is_wanted).collect();
-        let mut tags = BTreeMap::new();
         if wanted.iter().any(|it| !it.tags.is_empty()) {
-            outcome.warnings.extend(self.read_tags(webhook, &event, &mut tags).await.err());
+            outcome.warnings.extend(self.read_jobs(webhook, &mut event).await.err());
         }
         for expected in wanted {
             let is_expected = |build: &&Build| {
                 TO_COME.contains(&build.status.as_str())
                     && !matches!(build.when.as_deref(), Some("manual" | "on_failure" | "delayed"))
-                    && expected.is_job(&build.name, tags.get(&build.id).map_or(&[], Vec::as_slice))
+                    && expected.is_job(&build.name, &build.tag_list)
+                    && !self.all_taken().contains_key(&build.id)
             };
             let (count, key) =
                 (event.builds.iter().filter(is_expected).count(), key(&expected.kind));
@@ -142,13 +146,8 @@ impl Gitlab {
         announce::under_rule(&self.engine, rule, request, SystemTime::now().into()).await.map(drop)
     }
 
-    /// The event has no job's tags.
-    async fn read_tags(
-        &self,
-        webhook: &Webhook,
-        event: &Event,
-        tags: &mut BTreeMap<u64, Vec<String>>,
-    ) -> Result<(), String> {
+    /// The event has no job's tags, and may have been overtaken by a later one.
+    async fn read_jobs(&self, webhook: &Webhook, event: &mut Event) -> Result<(), String> {
         let field = "gitlab.webhook.api_token";
         let token = webhook
             .api_token
@@ -167,9 +166,11 @@ impl Gitlab {
                 format!("cannot read the jobs' tags: {trouble}; check `{field}`")
             })?;
             let jobs = jobs.as_array().map_or(&[][..], Vec::as_slice);
-            let read =
-                |job: &Value| Some((job["id"].as_u64()?, Vec::deserialize(&job["tag_list"]).ok()?));
-            tags.extend(jobs.iter().filter_map(read));
+            for job in jobs.iter().filter_map(|job| Build::deserialize(job).ok()) {
+                if let Some(build) = event.builds.iter_mut().find(|it| it.id == job.id) {
+                    (build.status, build.tag_list) = (job.status, job.tag_list);
+                }
+            }
             if jobs.len() < PAGE_SIZE {
                 break;
             }

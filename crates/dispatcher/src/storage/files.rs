@@ -166,10 +166,16 @@ impl Files {
         )
     }
 
-    pub(super) async fn remove_all(&self, folder: &Path) -> Result<(), Refusal> {
+    pub(super) async fn remove_all(
+        &self,
+        folder: &Path,
+        spared: Option<&Path>,
+    ) -> Result<(), Refusal> {
         let mut doomed = self.objects.list(Some(folder));
         while let Some(object) = doomed.next().await.transpose().map_err(refusal)? {
-            self.objects.delete(&object.location).await.map_err(refusal)?;
+            if spared != Some(&object.location) {
+                self.objects.delete(&object.location).await.map_err(refusal)?;
+            }
         }
         Ok(())
     }

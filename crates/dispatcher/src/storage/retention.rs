@@ -20,8 +20,6 @@ use super::{Files, refusal};
 use crate::store::{SCAN_BATCH, Store};
 
 const INTERVAL: Duration = Duration::minutes(60);
-/// No GitLab job is still open after this long.
-const STRAY_ARTIFACTS: Duration = Duration::minutes(31 * 24 * 60);
 const FIRST_PAUSE: Duration = Duration::minutes(1);
 
 fn has_expired(job: &Job, retention: Option<Duration>) -> bool {
@@ -59,12 +57,9 @@ impl Janitor {
         tokio::time::sleep(interval.min(FIRST_PAUSE).to_std()).await;
         loop {
             // A failure has been logged, and the next round tries again.
-            for (table, retention) in [
-                (LOGS, logs),
-                (METRICS, logs),
-                (OUTPUTS, outputs),
-                (ARTIFACTS, Some(STRAY_ARTIFACTS)),
-            ] {
+            for (table, retention) in
+                [(LOGS, logs), (METRICS, logs), (OUTPUTS, outputs), (ARTIFACTS, outputs)]
+            {
                 if retention.is_some() {
                     let _ = self.sweep_jobs(table, retention).await;
                 }
@@ -90,7 +85,7 @@ impl Janitor {
         let listing = objects.list_with_delimiter(Some(&table.into())).await.map_err(refusal)?;
         for folder in listing.common_prefixes {
             if self.job(folder.filename()).await?.is_some_and(|job| has_expired(&job, retention)) {
-                self.files.remove_all(&folder).await?;
+                self.files.remove_all(&folder, None).await?;
             }
         }
         Ok(())

@@ -22,6 +22,7 @@ use stoker_common::protocol::{Report, Stage};
 use stoker_common::{Cause, Command, Reason};
 
 use crate::attempt::Attempt;
+use crate::lock;
 use crate::mask::Mask;
 use crate::spool::Spool;
 
@@ -33,6 +34,8 @@ struct Site {
     /// The files that came with the checkout.
     tracked: Mutex<BTreeSet<PathBuf>>,
     spool: Arc<Spool>,
+    /// The section that is open. It is an error once the job has been given up on.
+    section: Mutex<Result<Option<String>, ()>>,
     mask: Mask,
 }
 
@@ -47,10 +50,22 @@ impl Site {
     }
 
     fn section<T>(&self, name: &str, title: &str, is_folded: bool, work: impl FnOnce() -> T) -> T {
-        self.spool.on_a_new_line(&section_start(name, title, is_folded, SystemTime::now().into()));
+        self.enter(
+            Ok(Some(name.to_owned())),
+            &section_start(name, title, is_folded, SystemTime::now().into()),
+        );
         let outcome = work();
-        self.spool.on_a_new_line(&section_end(name, SystemTime::now().into()));
+        self.enter(Ok(None), "");
         outcome
+    }
+
+    /// Closes the open section. A download that has been given up on may still try to open more.
+    fn enter(&self, next: Result<Option<String>, ()>, heading: &str) {
+        let mut section = lock(&self.section);
+        let Ok(open) = &*section else { return };
+        let end = open.as_ref().map(|name| section_end(name, SystemTime::now().into()));
+        self.spool.on_a_new_line(&(end.unwrap_or_default() + heading));
+        *section = next;
     }
 
     /// A cache's key as the job means it, and the call for that cache.
@@ -73,6 +88,7 @@ pub(crate) fn run(attempt: &mut Attempt, build: &Build) -> (Report, bool) {
     };
     let restoring = site.clone();
     if let Err(cause) = attempt.fetch(move |client| restore::all(client, &restoring)) {
+        site.enter(Err(()), "");
         return (Cause { message: site.mask.hide(&cause.message), ..cause }.into(), false);
     }
     attempt.get_ready();
@@ -150,7 +166,14 @@ fn prepare(attempt: &mut Attempt, mut build: Build) -> io::Result<Site> {
     attempt.mask = Mask::new(secrets.iter()).with_tokens(&build.token_prefixes);
     (attempt.folder, build.variables) = (Some(folder.clone()), variables);
     let (spool, mask) = (attempt.supervisor.spool.clone(), attempt.mask.clone());
-    Ok(Site { build, folder, tracked: Mutex::default(), spool, mask })
+    Ok(Site {
+        build,
+        folder,
+        tracked: Mutex::default(),
+        spool,
+        section: Mutex::new(Ok(None)),
+        mask,
+    })
 }
 
 fn time_for(step: &Step) -> (Instant, stoker_common::Duration) {

@@ -59,7 +59,9 @@ fn dependency(
     let failed = |why: String| Reason::WorkdirFailed.because(why);
     let file = download::file(client, (&format!("dependency?id={id}"), &what))?;
     let file = file.ok_or_else(|| {
-        failed(format!("GitLab withholds {what}, which may have expired; run that job again"))
+        failed(format!(
+            "GitLab does not hand over {what}, which may have expired; run that job again"
+        ))
     })?;
     let files = unzip::into(file, &site.folder)
         .map_err(|error| failed(format!("cannot unpack {what}: {error}")))?;

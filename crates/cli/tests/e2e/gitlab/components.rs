@@ -59,8 +59,8 @@ fn warm_then_train_and_a_later_job_has_the_model_and_the_metrics() {
         "model": "ppo",
         "command": "python3 train.py \"it's $SEED\" '$(id)'",
         "env": "SEED",
-        "gates": "reward >= 195, val/loss < 1",
-        "outputs": "*.pt",
+        "gates": "reward >= 195\nval/loss < 1\n",
+        "outputs": "*.pt , ",
         "supersede": true,
     });
     let (desk, ran) = run(

@@ -54,17 +54,23 @@ fn a_missed_gate_and_a_cuda_oom_are_named() {
 
     let build = gitlab
         .run(json!({"script": ["echo 'torch.OutOfMemoryError: CUDA out of memory.'; exit 1"]}));
-    assert_has(&build.output(), "Hint: ");
+    assert_has(&build.output(), "`STOKER_GPU_MEMORY: 48GB`");
 }
 
 #[test]
-fn artifacts_that_gitlab_refuses_fail_the_job() {
-    let (gitlab, _server) = start();
+fn artifacts_that_gitlab_refuses_fail_the_job_and_are_kept() {
+    let (gitlab, mut server) = start();
     gitlab.site().broken.insert("upload", 413);
     let build =
         gitlab.run(json!({"script": ["true"], "artifacts": artifacts(&["README.md"], "always")}));
     assert_eq!(build.ending(), "failed runner_system_failure 125");
     assert_has(&build.output(), "Job failed: cannot upload the artifacts: GitLab answered 413");
+    let id = server.jobs()[0]["id"].as_str().unwrap().to_owned();
+    assert_has(&build.output(), &format!("Stoker has kept them: `stoker outputs {id}`"));
+    server.restart();
+    server.stoker(&["outputs", &id, "--to", "back"]).succeeded();
+    let zip = zip::ZipArchive::new(std::fs::File::open(server.path("back/artifacts.zip")).unwrap());
+    assert!(zip.unwrap().by_name("README.md").is_ok());
 }
 
 #[test]

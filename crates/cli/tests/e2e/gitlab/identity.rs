@@ -189,7 +189,7 @@ fn a_pipeline_sees_only_its_own_project_s_jobs_and_controls_nothing() {
 }
 
 #[test]
-fn a_newer_pipeline_supersedes_an_older_one_and_not_the_other_way_round() {
+fn a_newer_pipeline_supersedes_an_older_one_whichever_comes_first() {
     let (_gitlab, key, server) = start();
     let wait = gate(&server, "go");
     let submit = |pipeline: &str| {
@@ -202,7 +202,7 @@ fn a_newer_pipeline_supersedes_an_older_one_and_not_the_other_way_round() {
     };
     let [first, third, second] = ["1", "3", "2"].map(submit);
     assert_eq!(server.finished(&first)["reason"], "superseded");
-    server.running(&second, 1);
+    assert_eq!(server.finished(&second)["reason"], "superseded");
     server.write("go", "");
     assert_eq!(server.finished(&third)["state"], "succeeded");
 }

@@ -67,7 +67,7 @@ fn stoker_variables_set_the_job_s_fields_within_its_rule() {
     );
 
     for (name, words) in [
-        ("STOKER_GPU_MEMORY", "STOKER_POOL: this GitLab project and ref may use only ci-rl"),
+        ("STOKER_GPU_MEMORY", "pool: this GitLab project and ref may use only ci-rl"),
         ("STOKER_PRIORITY", "STOKER_PRIORITY: this GitLab project and ref may have at most -5"),
         ("STOKER_SECRETS", "STOKER_SECRETS: this GitLab project and ref may not use `WANDB`"),
     ] {
@@ -78,6 +78,15 @@ fn stoker_variables_set_the_job_s_fields_within_its_rule() {
     let stranger = json!({"job_info": {"project_full_path": "web/shop"}, "env": {"CI_PROJECT_PATH": "ml/app"}, "script": ["true"]});
     assert_has(&gitlab.run(stranger).output(), "takes no jobs from unprotected refs of web/shop");
     assert_eq!(server.jobs().len(), 1);
+
+    // An older GitLab says so only in a variable, which comes before any that overrides it.
+    for (own, other) in [(true, false), (false, true)] {
+        let said = [own, other]
+            .map(|it| json!({"key": "CI_COMMIT_REF_PROTECTED", "value": it.to_string()}));
+        let id = gitlab
+            .push(json!({"git_info": {"protected": null}, "variables": said, "script": ["true"]}));
+        assert_eq!(record(&server, id)["gitlab"]["protected"], own);
+    }
 }
 
 #[test]
@@ -122,9 +131,9 @@ fn a_cache_is_kept_apart_for_each_project_and_for_protected_refs() {
     let (gitlab, _server) = start();
     let found = |mark: &str, changes: Value| {
         let mut job = json!({
-            "env": {"NAME": "pip"},
+            "env": {"NAME": "pip", "PIP_CACHE_DIR": "$CI_PROJECT_DIR/.cache"},
             "script": ["mkdir -p .cache", "echo found $(cat .cache/marks 2>/dev/null)", format!("echo {mark} >>.cache/marks")],
-            "cache": [{"key": "../$NAME", "paths": [".cache/"]}],
+            "cache": [{"key": "../$NAME", "paths": ["$PIP_CACHE_DIR"]}],
         });
         if let Some(cache) = changes.get("own") {
             merge(&mut job["cache"][0], cache);
@@ -153,7 +162,7 @@ fn a_log_over_the_limit_keeps_its_start_and_its_end() {
     let build = gitlab.ended(id).succeeded();
     assert!(build.trace.len() <= 64 * 1024);
     for words in
-        ["\n1\n2\n", "the log is over `gitlab.max_log`", "\n99999\n100000\n", "Job succeeded"]
+        ["\n1\n2\n", "the log is near `gitlab.max_log`", "\n99999\n100000\n", "Job succeeded"]
     {
         assert_has(&build.output(), words);
     }

@@ -3,8 +3,8 @@
 use serde_json::json;
 
 use super::{artifacts, record, serve, start};
-use crate::support::assert_has;
 use crate::support::gitlab::{Gitlab, PROJECT};
+use crate::support::{assert_has, until};
 
 #[test]
 fn the_job_s_own_commit_is_checked_out_to_its_depth_with_no_token_on_disk() {
@@ -88,4 +88,14 @@ fn a_checkout_or_a_dependency_that_cannot_be_had_fails_the_job_before_its_script
     gitlab.run(json!({"env": {"GIT_LFS_SKIP_SMUDGE": "1"}, "script": ["true"]})).succeeded();
     gitlab.commit(PROJECT, &[("large", &"x".repeat(2 << 20))]);
     fails(json!({"env": {"GIT_LFS_SKIP_SMUDGE": "1"}}), "larger than `storage.max_workdir`");
+}
+
+#[test]
+fn a_checkout_waits_an_outage_out() {
+    let (gitlab, _server) = start();
+    gitlab.site().broken.insert("git", 502);
+    let id = gitlab.push(json!({"script": ["cat README.md"]}));
+    until("git has been turned away", || gitlab.site().replies.contains(&("git", 502)));
+    gitlab.site().broken.clear();
+    gitlab.ended(id).succeeded();
 }

@@ -47,7 +47,7 @@ pub(super) fn deliver(server: &Server, secret: &str, event: &Value) -> (u16, Val
 fn the_webhook_warms_for_listed_projects_and_tags_and_withdraws_when_the_pipeline_ends() {
     let gitlab = Gitlab::start();
     gitlab.site().pipeline_jobs = (1..=4)
-        .map(|id| json!({"id": id, "tag_list": [if id == 1 { "cpu" } else { "gpu-rl" }]}))
+        .map(|id| json!({"id": id, "name": "", "status": "created", "tag_list": [if id == 1 { "cpu" } else { "gpu-rl" }]}))
         .collect();
     let warm = json!([
         {"path": "ml/*", "tags": ["gpu-rl"], "kind": "rl", "nodes": 5},
@@ -77,6 +77,10 @@ fn the_webhook_warms_for_listed_projects_and_tags_and_withdraws_when_the_pipelin
     assert_eq!(announced(&server), json!([["pipeline-50-rl", 1]]));
     send(PROJECT, "success");
 
+    // An event that comes after the pipeline's end.
+    gitlab.site().pipeline_jobs.iter_mut().for_each(|job| job["status"] = "canceled".into());
+    assert_eq!(send(PROJECT, "running").1["announced"], json!([]));
+
     gitlab.site().broken.insert("jobs", 401);
     let (status, reply) = send(PROJECT, "running");
     assert_has(reply["warnings"][0].as_str().unwrap(), "check `gitlab.webhook.api_token`");
@@ -104,6 +108,8 @@ fn a_pipeline_announces_within_its_rule_and_touches_no_other_s_announcement() {
     assert_eq!(with(&server, &own, &["warm", "rl"]).succeeded().stdout, "pipeline-50-rl\n");
     with(&server, &own, &["warm", "supervised"]).exited(123).saying("may not use ci-training");
     with(&server, &own, &["warm", "rl", "--for", "2h"]).exited(123).saying("the most is 1h");
+    with(&server, &own, &["warm", "rl", "--in", "3h"]).exited(123).saying("the most is 2h");
+    with(&server, &own, &["warm", "rl", "--key", "k"]).exited(123).saying("one for each kind");
     with(&server, &other, &["warm", "--cancel", "pipeline-50-rl"]).exited(123);
     assert_eq!(with(&server, &other, &["warm", "--list", "-o", "json"]).succeeded().stdout, "");
     assert_eq!(announced(&server), json!([["pipeline-50-rl", 1]]));

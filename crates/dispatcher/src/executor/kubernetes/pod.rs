@@ -62,9 +62,11 @@ pub(super) fn render(
     add(&mut container, job_container(&exact, &worker, attempt.resources, site, id));
     // For `latest` Kubernetes would ask the registry each time, and cached work would depend on it.
     if container["imagePullPolicy"].is_null() {
-        // A private image that another project's job has left on the node is not for this one.
-        let must_ask = job.build().is_some() && has_own_image(config, job);
-        container["imagePullPolicy"] = json!(if must_ask { "Always" } else { "IfNotPresent" });
+        container["imagePullPolicy"] = json!("IfNotPresent");
+    }
+    // A private image that another GitLab project's job has left on the node is not for this one.
+    if job.gitlab.is_some() && has_own_image(config, job) {
+        container["imagePullPolicy"] = json!("Always");
     }
     if !has_own_shm {
         let memory = attempt.resources.memory;

@@ -16,6 +16,8 @@ use crate::gitlab::verdict::{DEPENDENCY, Verdict};
 
 /// How long after a job's timeout GitLab is sure to have given up on it.
 const AFTERLIFE: Duration = Duration::minutes(30);
+/// How long one artifact is tried for.
+const UPLOAD_PATIENCE: Duration = Duration::minutes(10);
 /// How long a result is held up for a log that cannot be read, or that GitLab does not take.
 pub(super) const STORAGE_PATIENCE: Duration = Duration::minutes(2);
 
@@ -105,6 +107,8 @@ impl Relay {
                 "archive" => "the artifacts".to_owned(),
                 report => format!("the {report} report"),
             };
+            let is_archive = artifact.r#type() == "archive";
+            self.journal.is_delivered |= is_archive && outcome.is_ok();
             if !matches!(outcome, Ok(None)) {
                 self.teller().section("upload", "Uploading artifacts", false, began);
             }
@@ -122,6 +126,11 @@ impl Relay {
                     };
                     let why = taken.hide(&format!("cannot upload {what}: {trouble}{advice}"));
                     self.teller().error(&why);
+                    if is_archive {
+                        let id = job.id;
+                        self.teller()
+                            .line(format_args!("Stoker has kept them: `stoker outputs {id}`"));
+                    }
                     self.journal.upload_failure.get_or_insert(why);
                 }
             }
@@ -140,7 +149,7 @@ impl Relay {
     ) -> Result<Option<Bytes>, Trouble> {
         let files = &self.gitlab.engine.files;
         let find = async || files.artifact(attempt, index).await.map_err(Trouble::passing);
-        let Some(size) = patiently(self.patience(), find).await?.map(|it| it.size) else {
+        let Some(size) = patiently(UPLOAD_PATIENCE, find).await?.map(|it| it.size) else {
             return Ok(None);
         };
         let open =
@@ -156,8 +165,15 @@ impl Relay {
         let name = name.replace(|c: char| c.is_control() || "\"\\".contains(c), "_") + ending;
         let expire_in = artifact.expire_in.as_ref().map(|it| self.taken.variables.expand(it));
         let upload = Upload { name, r#type: artifact.r#type(), format, expire_in };
-        patiently(self.patience(), || self.gitlab.client.upload(&self.taken.ticket, &upload, open))
-            .await?;
+        let ticket = &self.taken.ticket;
+        let send = async || {
+            let sent = self.gitlab.client.upload(ticket, &upload, open).await;
+            sent.inspect_err(|trouble| {
+                let why = self.taken.hide(&trouble.to_string());
+                tracing::warn!(gitlab_job = ticket.id, "cannot upload an artifact: {why}")
+            })
+        };
+        patiently(UPLOAD_PATIENCE, send).await?;
         Ok(Some(Bytes(size)))
     }
 

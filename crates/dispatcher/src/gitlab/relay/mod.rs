@@ -35,6 +35,8 @@ struct Journal {
     /// How many of its artifacts have been dealt with, and why the first that failed did.
     uploaded: usize,
     upload_failure: Option<String>,
+    /// GitLab has the archive. Until then it may be the only copy of a model.
+    is_delivered: bool,
     /// Once there is one, the trace is whole.
     verdict: Option<Verdict>,
 }
@@ -226,10 +228,17 @@ impl Relay {
         self.forget().await
     }
 
-    /// Removes the job's token and variables, and the artifacts that were on their way.
+    /// Removes the job's token and variables, and the artifacts that are no longer needed.
     async fn forget(&self) -> Result<(), Break> {
         if let Some(id) = self.journal.job {
-            self.gitlab.engine.files.remove_artifacts(id).await;
+            let archive =
+                self.taken.payload.artifacts.iter().position(|it| it.r#type() == "archive");
+            let spared = self.gitlab.engine.job(id).await?.last_attempt().zip(archive);
+            self.gitlab
+                .engine
+                .files
+                .remove_artifacts(id, spared.filter(|_| !self.journal.is_delivered))
+                .await;
         }
         let mut commit = Commit::default();
         commit.remove_pickup(self.taken.ticket.id);

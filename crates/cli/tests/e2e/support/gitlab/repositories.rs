@@ -58,6 +58,11 @@ impl Gitlab {
 }
 
 pub(super) async fn serve(shared: &Shared, request: Request) -> Response {
+    let outage = shared.site.lock().unwrap().broken.get("git").copied();
+    if let Some(status) = outage {
+        shared.site.lock().unwrap().replies.insert(("git", status));
+        return reply(status, &[]);
+    }
     let is_allowed = shared.site.lock().unwrap().builds.values().any(|build| {
         let login = format!("gitlab-ci-token:{}", build.payload["token"].as_str().unwrap());
         build.status == "running"
