@@ -11,7 +11,7 @@ use ring::rand::{SecureRandom, SystemRandom};
 use secrecy::{ExposeSecret, SecretString};
 use serde::de::DeserializeOwned;
 use stoker_common::api::{
-    Firing, Found, IDEMPOTENCY_HEADER, Problem, Refusal, RefusalCode, Resolved, Submitted,
+    Firing, Found, IDEMPOTENCY_HEADER, Link, Problem, Refusal, RefusalCode, Resolved, Submitted,
     WarmRequest,
 };
 use stoker_common::document::Invalid;
@@ -152,11 +152,15 @@ impl Client {
         &self,
         spec: &JobSpec,
         lease: Option<stoker_common::Duration>,
-    ) -> Result<(Vec<Job>, bool), Error> {
+    ) -> Result<(Submitted, bool), Error> {
         let request =
             || self.in_project(Method::POST, "jobs").query(&[("lease", lease)]).json(spec);
-        let (Submitted { jobs }, is_new) = self.create(request).await?;
-        Ok((jobs, is_new))
+        self.create(request).await
+    }
+
+    /// A dispatcher with no `public_url` leaves its own address out of a link.
+    pub(crate) fn whole(&self, Link { url, .. }: &Link) -> String {
+        if url.starts_with('/') { format!("{}{url}", self.url) } else { url.clone() }
     }
 
     /// Renews the leases of those jobs that have one, for ever. A renewal that fails is not

@@ -5,6 +5,8 @@ use std::fmt;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::State;
+
 /// Exit codes of `stoker run` and `stoker wait`, other than the job's own.
 pub mod exit {
     /// The job's command succeeded, and a metric missed its gate.
@@ -137,6 +139,52 @@ pub enum Budget {
 }
 
 impl Reason {
+    /// Every reason that an attempt or a job ends with.
+    pub const ENDINGS: [Self; 30] = {
+        use Reason::*;
+        [
+            Completed,
+            ExitCode,
+            OutOfMemory,
+            CudaOutOfMemory,
+            OutOfSharedMemory,
+            CudnnMissing,
+            DriverMismatch,
+            GpuLost,
+            Stalled,
+            SetupFailed,
+            WorkdirFailed,
+            OutputsFailed,
+            GateMissed,
+            Preempted,
+            Superseded,
+            Abandoned,
+            CommandNotFound,
+            Timeout,
+            QueueTimeout,
+            Cancelled,
+            ImagePull,
+            Configuration,
+            NodeLost,
+            NodeBroken,
+            Evicted,
+            Lost,
+            LeaseExpired,
+            WorkerFailed,
+            Unschedulable,
+            StartTimeout,
+        ]
+    };
+
+    /// The state of a job that ends this way.
+    pub fn final_state(self) -> State {
+        match self {
+            Self::Completed => State::Succeeded,
+            _ if self.is_a_cancel() => State::Cancelled,
+            _ => State::Failed,
+        }
+    }
+
     /// The budget that an attempt ending this way draws on, or `None` if it draws on neither.
     pub fn budget(self) -> Option<Budget> {
         match self {

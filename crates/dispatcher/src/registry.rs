@@ -49,7 +49,8 @@ type Slot = Arc<tokio::sync::Mutex<Option<(Instant, Pin)>>>;
 
 pub(crate) struct Registries {
     config: Arc<Config>,
-    store: Arc<Store>,
+    /// It has the digests that tags last had.
+    store: Option<Arc<Store>>,
     /// Made on first use, because it loads the system's certificates.
     client: tokio::sync::OnceCell<Client>,
     logins: BTreeMap<String, RegistryAuth>,
@@ -65,7 +66,7 @@ enum Miss {
 }
 
 impl Registries {
-    pub(crate) fn new(config: Arc<Config>, store: Arc<Store>) -> Result<Self, Invalid> {
+    pub(crate) fn new(config: Arc<Config>, store: Option<Arc<Store>>) -> Result<Self, Invalid> {
         let mut logins = BTreeMap::new();
         for (host, registry) in &config.registries {
             if let Some((user, source)) = registry.user.as_ref().zip(registry.password.as_ref()) {
@@ -137,7 +138,8 @@ impl Registries {
             Err(miss) => miss,
         };
         let (key, is_exact) = (image.to_owned(), given.is_some());
-        let known = given.or(self.store.read(move |store| store.digest(&key)).await.ok().flatten());
+        let last = async { self.store.as_ref()?.read(move |store| store.digest(&key)).await.ok()? };
+        let known = given.or(last.await);
         let why = match miss {
             Miss::Absent => {
                 return refuse(format!(
@@ -289,7 +291,7 @@ mod tests {
         let login = "plain_http: true, user: u, password: {env: CARGO_PKG_NAME}";
         let config = read(format!("registries: {{'{host}': {{{login}}}}}").as_bytes()).unwrap();
         let store = Arc::new(Store::open(dir.path()).unwrap());
-        let registries = Registries::new(Arc::new(config), store).unwrap();
+        let registries = Registries::new(Arc::new(config), Some(store)).unwrap();
         registries.pin(&format!("{host}/train:1"), Instant::now()).await
     }
 

@@ -1,5 +1,5 @@
 //! All that is done with the encryption key: sealing payloads, fingerprinting specs, and making
-//! attempt tokens.
+//! attempt tokens and links.
 
 use ring::rand::{SecureRandom, SystemRandom};
 use ring::{aead, hmac};
@@ -51,6 +51,7 @@ pub(crate) struct Vault {
     payloads: aead::LessSafeKey,
     fingerprints: hmac::Key,
     tokens: hmac::Key,
+    pub(crate) links: hmac::Key,
     check: String,
 }
 
@@ -74,6 +75,7 @@ impl Vault {
             payloads: aead::LessSafeKey::new(payloads),
             fingerprints: hmac::Key::new(hmac::HMAC_SHA256, derive("fingerprints").as_ref()),
             tokens: hmac::Key::new(hmac::HMAC_SHA256, derive("attempt tokens").as_ref()),
+            links: hmac::Key::new(hmac::HMAC_SHA256, derive("links").as_ref()),
             check: hex::encode(derive("check")),
         })
     }

@@ -130,11 +130,7 @@ impl Change<'_> {
     }
 
     pub(crate) fn end_job(&mut self, cause: Cause, exit_code: Option<i32>) {
-        let state = match cause.reason {
-            Reason::Completed => State::Succeeded,
-            reason if reason.is_a_cancel() => State::Cancelled,
-            _ => State::Failed,
-        };
+        let state = cause.reason.final_state();
         self.entry.job.hint = hints::for_failure(self.config, &self.entry.job, &cause);
         self.entry.job.exit_code = exit_code;
         self.entry.job.finished_at = Some(self.now);

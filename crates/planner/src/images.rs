@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use stoker_common::config::{Pool, Pulls};
 use stoker_common::{Duration, JobId, PoolName, Timestamp, exact_image};
 
+use crate::messages::Notice;
 use crate::roster::{NodeRecord, Step};
 use crate::{Node, Planner, Task};
 
@@ -130,11 +131,13 @@ impl Planner {
         now: Timestamp,
     ) {
         let Some(cache) = self.caches.get_mut(node) else { return };
-        let Some(Step { task: Task::Pull { image, .. }, .. }) =
+        let Some(Step { task: Task::Pull { image, .. }, since, .. }) =
             cache.pull.take_if(|it| it.id == id)
         else {
             return;
         };
+        let notice = Notice::Pulled { took: now.since(since), is_there: outcome.is_ok() };
+        self.plan.notices.extend(self.roster.get(node).map(|record| (record.pool.clone(), notice)));
         match outcome {
             Ok(()) => {
                 cache.stale.remove(&key(&image));

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 use stoker_common::api::{Control, NodeFailure, NodeState, ProgressUpdate};
 use stoker_common::protocol::{Renewal, Report, Terms};
-use stoker_common::{AttemptId, Cause, Job, JobId, PoolName, Project, Timestamp};
+use stoker_common::{AttemptId, Cause, Duration, Job, JobId, PoolName, Project, Timestamp};
 
 use crate::{
     Announcement, Book, Chore, Entry, Fault, Listing, Node, NodeRecord, Order, PoolRecord,
@@ -203,6 +203,13 @@ pub enum Notice {
     NodeFailed(NodeFailure),
     /// The provider no longer lists the node with this name.
     Released(String),
+    /// A pull ahead of need has ended.
+    Pulled {
+        /// How long it took.
+        took: Duration,
+        /// Whether the node has the image.
+        is_there: bool,
+    },
     /// The pool cannot get nodes, or cannot give one back.
     Trouble(Cause),
 }

@@ -148,6 +148,17 @@ pub(crate) enum Command {
         #[arg(value_enum, default_value_t = SchemaOf::Job)]
         of: SchemaOf,
     },
+    /// Print a read-only link to a job's web page, or to the pools and every job
+    Link { id: Option<JobId> },
+    /// Try all that a config depends on, and say how to fix what fails
+    Doctor {
+        /// The dispatcher's config
+        #[arg(long, value_name = "FILE", env = "STOKER_CONFIG")]
+        config: PathBuf,
+        /// As `serve --local` would use it
+        #[arg(long)]
+        local: bool,
+    },
     /// Run the dispatcher
     Serve(Serve),
     /// Print a shell's completion script
@@ -297,6 +308,15 @@ pub(crate) struct Serve {
     /// Take jobs from this NATS server, and send events to it
     #[arg(long, value_name = "URL")]
     pub(crate) nats: Option<String>,
+    /// How to write the log
+    #[arg(long, value_enum, env = "STOKER_LOG_FORMAT", default_value_t = LogFormat::Text, value_name = "FORMAT")]
+    pub(crate) log_format: LogFormat,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub(crate) enum LogFormat {
+    Text,
+    Json,
 }
 
 fn address(text: &str) -> Result<SocketAddr, String> {

@@ -2,6 +2,7 @@
 
 mod control;
 mod cost;
+mod doctor;
 mod metrics;
 mod pools;
 mod ps;
@@ -14,7 +15,8 @@ mod warm;
 use std::io::{self, Write};
 
 use clap::CommandFactory;
-use stoker_common::api::{Control, Found};
+use reqwest::Method;
+use stoker_common::api::{Control, Found, Link};
 use stoker_common::config::Config;
 use stoker_common::document::ensure;
 use stoker_common::{JobId, JobSpec, State};
@@ -96,6 +98,8 @@ pub(crate) async fn run(Cli { command, global }: Cli) -> anyhow::Result<u8> {
             };
             render::result(format, &schema, |schema| format!("{:#}", schema.as_value()))?;
         }
+        Command::Link { id } => link(&client()?, id, format).await?,
+        Command::Doctor { config, local } => return doctor::run(&global, &config, local).await,
         Command::Serve(options) => serve::run(&global, options).await?,
         Command::Completions { shell } => {
             let mut script = Vec::new();
@@ -104,6 +108,16 @@ pub(crate) async fn run(Cli { command, global }: Cli) -> anyhow::Result<u8> {
         }
     }
     Ok(0)
+}
+
+async fn link(client: &Client, id: Option<JobId>, format: Format) -> anyhow::Result<()> {
+    let path = id.map_or("link".to_owned(), |id| format!("jobs/{id}/link"));
+    let link: Link = client.json(client.request(Method::POST, &path)).await?;
+    render::say(format_args!(
+        "Whoever has it can look, and it expires {}.",
+        render::when(link.expires_at)
+    ));
+    Ok(render::result(format, &Link { url: client.whole(&link), ..link }, |it| it.url.clone())?)
 }
 
 async fn logs(

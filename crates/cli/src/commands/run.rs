@@ -7,13 +7,14 @@ use std::rc::Rc;
 
 use anyhow::Context;
 use reqwest::Method;
+use stoker_common::api::Submitted;
 use stoker_common::config::{Config, Storage};
 use stoker_common::document::Invalid;
 use stoker_common::{Duration, Job, JobId, JobSpec, exit};
 use stoker_dispatcher::{Dispatcher, Options};
 
 use super::{serve, show};
-use crate::args::{Attendance, Format, Global, Jobs, variable};
+use crate::args::{Attendance, Format, Global, Jobs, LogFormat, variable};
 use crate::client::{self, Client};
 use crate::download::Delivery;
 use crate::follow::{self, Output};
@@ -119,7 +120,7 @@ pub(super) async fn locally(
         stoker_planner::admit(&config, &project, spec).map_err(|invalid| origin.place(invalid))?;
     }
     set_apart(&mut config, global, &parcels);
-    serve::log_to_stderr("stoker=warn");
+    serve::log_to_stderr("stoker=warn", LogFormat::Text);
     // Dying of a closed terminal would leave the folder behind, with the jobs' `env` in it.
     let interrupts = Interrupts::catch()?.and_hangup()?;
     let temporary = || {
@@ -174,10 +175,11 @@ fn require_variables(parcels: &[Parcel]) -> Result<(), Invalid> {
     Ok(())
 }
 
-/// Leaves out what belongs to the real dispatcher: its queues, its key, its storage, and the secrets
-/// that these jobs do not name.
+/// Leaves out what belongs to the real dispatcher: its address, queues and key, its storage, and the
+/// secrets that these jobs do not name.
 fn set_apart(config: &mut Config, global: &Global, parcels: &[Parcel]) {
     (config.nats, config.gitlab, config.encryption_key) = (None, None, None);
+    config.public_url = None;
     let Storage { max_workdir, max_outputs, .. } = config.storage;
     config.storage = Storage { max_workdir, max_outputs, ..Storage::default() };
     let own = global.project.clone().unwrap_or_default();
@@ -288,7 +290,7 @@ async fn submit(
         }
     }
     for Parcel { spec, origin, .. } in parcels {
-        let (jobs, is_new) =
+        let (Submitted { jobs, link }, is_new) =
             client.submit(spec, lease).await.map_err(|error| origin.blame(error))?;
         let Some(job) = jobs.first() else { continue };
         let what = match job.sweep {
@@ -300,6 +302,7 @@ async fn submit(
         let Job { name, pool, route, .. } = job;
         say(format_args!("[{name}] {what}{repeat}: pool {pool}{image} ({})", route.message));
         job.image_warning.iter().for_each(|it| say(format_args!("[{name}] warning: {it}")));
+        link.iter().for_each(|it| say(format_args!("[{name}] watch it at {}", client.whole(it))));
         accepted(jobs, is_new);
     }
     Ok(())

@@ -1,7 +1,7 @@
 //! `serve`, and what `run --local` shares with it.
 
 use std::io::IsTerminal;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use stoker_common::JobSpec;
@@ -11,27 +11,23 @@ use stoker_dispatcher::{Dispatcher, Options, TOKEN_FILE, WorkerProgram};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
-use crate::args::{Global, Serve, variable};
+use crate::args::{Global, LogFormat, Serve, variable};
 use crate::inputs::{self, Origin};
 use crate::signals::Interrupts;
 
 pub(super) async fn run(global: &Global, options: Serve) -> anyhow::Result<()> {
     let (mut config, origin) = config(options.config.as_deref(), options.local, options.slots)?;
     if let Some(url) = options.nats {
-        let (user, password) =
-            config.nats.map(|nats| (nats.user, nats.password)).unwrap_or_default();
-        config.nats = Some(Nats { url, user, password });
+        config.nats = Some(Nats { url, ..config.nats.unwrap_or_default() });
     }
-    let data_dir = global
-        .data_dir()
-        .ok_or_else(|| Invalid::new("--data-dir", "is needed, because there is no home folder"))?;
+    let data_dir = data_dir(global)?;
     let token = variable("STOKER_TOKEN");
     let token_is = if token.is_some() {
         "STOKER_TOKEN".to_owned()
     } else {
         format!("in {}", data_dir.join(TOKEN_FILE).display())
     };
-    log_to_stderr("stoker=info");
+    log_to_stderr("stoker=info", options.log_format);
 
     let mut interrupts = Interrupts::catch()?;
     let dispatcher = Options {
@@ -52,6 +48,12 @@ pub(super) async fn run(global: &Global, options: Serve) -> anyhow::Result<()> {
         "stopped; running jobs carry on for one lease, and are adopted at the next start"
     );
     Ok(())
+}
+
+pub(super) fn data_dir(global: &Global) -> Result<PathBuf, Invalid> {
+    global
+        .data_dir()
+        .ok_or_else(|| Invalid::new("--data-dir", "is needed, because there is no home folder"))
 }
 
 /// The config as the flags amend it.
@@ -101,7 +103,7 @@ pub(super) fn explain(error: stoker_dispatcher::Error, config: &Origin) -> anyho
 }
 
 /// `STOKER_LOG`, such as `stoker=debug,kube=info`, replaces `default`.
-pub(super) fn log_to_stderr(default: &str) {
+pub(super) fn log_to_stderr(default: &str, format: LogFormat) {
     let filter: Targets = variable("STOKER_LOG")
         .as_deref()
         .unwrap_or(default)
@@ -110,7 +112,11 @@ pub(super) fn log_to_stderr(default: &str) {
         .unwrap_or_default();
     let lines = tracing_subscriber::fmt::layer()
         .with_writer(std::io::stderr)
-        .with_ansi(std::io::stderr().is_terminal())
-        .with_target(false);
-    tracing_subscriber::registry().with(lines.log_internal_errors(false)).with(filter).init();
+        .with_target(false)
+        .log_internal_errors(false);
+    let lines = match format {
+        LogFormat::Text => lines.with_ansi(std::io::stderr().is_terminal()).boxed(),
+        LogFormat::Json => lines.json().flatten_event(true).boxed(),
+    };
+    tracing_subscriber::registry().with(lines).with(filter).init();
 }

@@ -38,7 +38,7 @@ fn every_documented_route_exists_and_needs_the_token() {
     let digest = stoker_common::Digest::of(hash.as_ref()).to_string();
     let document = server.send(server.request(Method::GET, "/openapi.json")).1;
     let paths = document["paths"].as_object().unwrap();
-    assert_eq!(paths.len(), 25);
+    assert_eq!(paths.len(), 27);
     for (path, methods) in paths {
         // Backwards, so that `put` comes before `head`.
         for method in methods.as_object().unwrap().keys().rev() {
@@ -78,7 +78,8 @@ fn health_and_metrics_need_no_token() {
     assert_eq!((get("/healthz").0, get("/readyz").0), (200, 200));
     assert_has(
         get("/metrics").1.as_str().unwrap(),
-        "stoker_jobs_finished_total{pool=\"ci-rl\",state=\"failed\",reason=\"exit_code\"} 1",
+        "stoker_jobs_finished_total{pool=\"ci-rl\",project=\"default\",\
+         state=\"failed\",reason=\"exit_code\"} 1",
     );
 }
 

@@ -16,7 +16,9 @@ pub use sweep::{Found, Sweep};
 pub use warm::{Firing, Firings, Scheduled, Source, WarmRequest};
 
 use crate::document::{Document, Invalid, ensure};
-use crate::{Job, JobId, KindName, Limits, Needs, PoolName, Progress, Project, Resources, Route};
+use crate::{
+    Job, JobId, KindName, Limits, Needs, PoolName, Progress, Project, Resources, Route, Timestamp,
+};
 
 /// The request header that makes a submission safe to repeat without giving the job a `key`.
 pub const IDEMPOTENCY_HEADER: &str = "idempotency-key";
@@ -24,11 +26,26 @@ pub const IDEMPOTENCY_HEADER: &str = "idempotency-key";
 /// The response header that gives the size of the largest workdir, in bytes.
 pub const MAX_WORKDIR_HEADER: &str = "stoker-max-workdir";
 
+/// The response header that says how many bytes of a log have been skipped.
+pub const LOG_OFFSET_HEADER: &str = "stoker-offset";
+
 /// Jobs that were submitted.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Submitted {
     /// The job, or each job of a sweep.
     pub jobs: Vec<Job>,
+    /// Opens that job or sweep. Null if the config has turned links off.
+    #[serde(default)]
+    pub link: Option<Link>,
+}
+
+/// An address of the web page that needs no other token, and can change nothing.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Link {
+    /// Without `public_url`, only what follows the dispatcher's address.
+    pub url: String,
+    /// When it stops working.
+    pub expires_at: Timestamp,
 }
 
 /// One page of jobs, newest first.

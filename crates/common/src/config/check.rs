@@ -76,7 +76,7 @@ pub(super) fn check_url(field: &str, url: &str) -> Result<(), Invalid> {
     ensure(
         host.is_some_and(|host| !host.is_empty() && !host.contains(['@', ' ', '?', '#'])),
         field,
-        "write it like `http://HOST:7117` or `https://HOST`, with no password or query",
+        "write it like `https://HOST` or `http://HOST:PORT`, with no password or query",
     )
 }
 

@@ -34,6 +34,9 @@ pub struct Config {
     pub public_url: Option<String>,
     /// Where workers reach the dispatcher, if not at `public_url`.
     pub worker_url: Option<String>,
+    /// How long a link to the web page works. By default 7 days; null makes and takes none.
+    #[serde(default = "a_week")]
+    pub link_lifetime: Option<Duration>,
     /// The currency that prices are in.
     #[serde(default = "euro")]
     pub currency: String,
@@ -73,6 +76,10 @@ pub struct Config {
     /// 64 hex digits that encrypt commands and `env` at rest. By default, a file in the data
     /// folder.
     pub encryption_key: Option<SecretSource>,
+}
+
+fn a_week() -> Option<Duration> {
+    Some(Duration::minutes(7 * 24 * 60))
 }
 
 fn euro() -> String {
@@ -262,7 +269,7 @@ pub struct Local {
 }
 
 /// A NATS server with JetStream.
-#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Nats {
     /// Such as `nats://nats.example.com:4222`.
@@ -271,6 +278,9 @@ pub struct Nats {
     pub user: Option<String>,
     /// That user's password.
     pub password: Option<SecretSource>,
+    /// The server's monitoring port, such as `http://nats.example.com:8222`. Only there can `stoker
+    /// doctor` see whether it syncs on write.
+    pub monitor_url: Option<String>,
 }
 
 /// Where a secret is kept.

@@ -1,10 +1,11 @@
 //! Who is calling, and what they may do. The admin may do anything. A GitLab job may submit within
-//! its rule, and sees only what its own GitLab project has submitted.
+//! its rule, and sees only what its own GitLab project has submitted. A link may only look.
 
 use std::sync::Arc;
 
 use axum::Extension;
 use axum::extract::{Request, State};
+use axum::http::Method;
 use axum::middleware::Next;
 use axum::response::Response;
 use stoker_common::api::{Refusal, RefusalCode};
@@ -16,11 +17,14 @@ use super::extract::{Id, bearer};
 use super::{Answer, App, jobs};
 use crate::engine::{Provenance, Target};
 use crate::gitlab::identity::{Pipeline, is_an_id_token};
+use crate::links;
 
 #[derive(Clone)]
 pub(super) enum Caller {
     Admin,
     Pipeline(Arc<Pipeline>),
+    /// It has a link to this job or sweep, or to everything.
+    Viewer(Option<JobId>),
 }
 
 pub(super) type Who = Extension<Caller>;
@@ -28,7 +32,7 @@ pub(super) type Who = Extension<Caller>;
 impl Caller {
     pub(super) fn pipeline(&self) -> Option<&Pipeline> {
         match self {
-            Self::Admin => None,
+            Self::Admin | Self::Viewer(_) => None,
             Self::Pipeline(pipeline) => Some(pipeline),
         }
     }
@@ -44,9 +48,13 @@ impl Caller {
     }
 
     pub(super) fn may_see(&self, job: &Job) -> bool {
-        self.pipeline().is_none_or(|it| {
-            it.rule.project == job.project && it.job.commands(job.gitlab.as_deref())
-        })
+        match self {
+            Self::Admin | Self::Viewer(None) => true,
+            Self::Viewer(id) => [Some(job.id), job.sweep].contains(id),
+            Self::Pipeline(it) => {
+                it.rule.project == job.project && it.job.commands(job.gitlab.as_deref())
+            }
+        }
     }
 
     pub(super) fn confine(&self, config: &Config, spec: JobSpec) -> Result<JobSpec, Invalid> {
@@ -70,6 +78,15 @@ pub(super) async fn sign_in(State(app): App, mut request: Request, next: Next) -
     let refuse = |why| Err(RefusalCode::Unauthorized.because(why).into());
     let caller = match (bearer(request.headers()), &app.gitlab) {
         (Some(token), _) if app.admin.is(token) => Caller::Admin,
+        (Some(token), _) if links::is_a_link_s(token) => {
+            let job = links::open(&app.engine.config, &app.vault, token)?;
+            if !is_for_the_page(&request, job) {
+                return Err(RefusalCode::Forbidden
+                    .because("a link is only for looking at what it was made for")
+                    .into());
+            }
+            Caller::Viewer(job)
+        }
         (Some(token), Some(gitlab)) if is_an_id_token(token) => {
             Caller::Pipeline(Arc::new(gitlab.sign_in(token).await?))
         }
@@ -89,13 +106,24 @@ pub(super) async fn sign_in(State(app): App, mut request: Request, next: Next) -
     Ok(next.run(request).await)
 }
 
-pub(super) async fn require_admin(
+/// All that a link allows. That is not a job's outputs, because a link may be in a public log.
+fn is_for_the_page(request: &Request, job: Option<JobId>) -> bool {
+    let path: Vec<_> = request.uri().path().split('/').skip(1).collect();
+    request.method() == Method::GET
+        && match path.as_slice() {
+            ["jobs", _] | ["jobs", _, "logs" | "metrics"] => true,
+            ["jobs" | "pools"] => job.is_none(),
+            _ => false,
+        }
+}
+
+pub(super) async fn refuse_pipelines(
     Extension(caller): Who,
     request: Request,
     next: Next,
 ) -> Answer<Response> {
     match caller {
-        Caller::Admin => Ok(next.run(request).await),
+        Caller::Admin | Caller::Viewer(_) => Ok(next.run(request).await),
         Caller::Pipeline(_) => Err(RefusalCode::Forbidden
             .because("this takes the admin token, and not a GitLab job's")
             .into()),
@@ -110,7 +138,7 @@ pub(super) async fn require_own_job(
     request: Request,
     next: Next,
 ) -> Answer<Response> {
-    if caller.pipeline().is_some()
+    if !matches!(caller, Caller::Admin)
         && !jobs::find(&app, id).await?.into_jobs().iter().all(|job| caller.may_see(job))
     {
         return Err(Target::Id(id, None).not_found().into());

@@ -16,7 +16,7 @@ use super::access::Who;
 use super::extract::{Body, Id, Parameters};
 use super::{Answer, App, Shared};
 use crate::engine::{Provenance, Submission, Target, check_workdir};
-use crate::store;
+use crate::{links, store};
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -112,9 +112,11 @@ async fn admit(
         .answer()
         .await?
         .map_err(|refused| refused.refusal(source))?;
+    let id = admitted.jobs.first().map(|job| job.sweep.unwrap_or(job.id));
+    let link = id.and_then(|id| links::make(&app.engine.config, &app.vault, Some(id)));
     Ok((
         if admitted.is_new { StatusCode::CREATED } else { StatusCode::OK },
-        Json(Submitted { jobs: admitted.jobs }),
+        Json(Submitted { jobs: admitted.jobs, link }),
     ))
 }
 

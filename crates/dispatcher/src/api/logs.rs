@@ -9,7 +9,7 @@ use axum::http::header;
 use axum::response::IntoResponse;
 use schemars::JsonSchema;
 use serde::Deserialize;
-use stoker_common::api::{Found, Refusal};
+use stoker_common::api::{Found, LOG_OFFSET_HEADER, Refusal};
 use stoker_common::document::ensure;
 use stoker_common::{AttemptId, JobId};
 use tokio::sync::{broadcast, watch};
@@ -25,6 +25,8 @@ pub(super) struct Reading {
     /// How many bytes to skip.
     #[serde(default)]
     offset: u64,
+    /// Skip all but this many of the bytes that there are now, if that is more than `offset` does.
+    last: Option<u64>,
     /// Keep the response open until the job, or the one attempt, has ended.
     #[serde(default, deserialize_with = "flag")]
     follow: bool,
@@ -53,10 +55,24 @@ pub(super) async fn get(
     let last_to_end = jobs.iter().max_by_key(|job| (job.finished_at.is_none(), job.finished_at));
     let kept = app.engine.config.storage.retention.logs;
     last_to_end.map_or(Ok(()), |job| retention::require_kept(job, "logs", kept))?;
+    let mut offset = query.offset;
+    if let Some(last) = query.last {
+        let mut length = 0;
+        for (job, attempt) in jobs
+            .iter()
+            .flat_map(|job| job.attempts.iter().map(|it| (job.id, it.number)))
+            .collect::<Vec<_>>()
+        {
+            if query.attempt.is_none_or(|number| number == attempt) {
+                let attempt = AttemptId { job, number: attempt };
+                length += app.logs.length(attempt).await.map_err(storage::refusal)?;
+            }
+        }
+        offset = offset.max(length.saturating_sub(last));
+    }
     let mut later: Vec<_> = jobs.iter().rev().map(|job| job.id).collect();
     let first = AttemptId { job: later.pop().unwrap_or(id), number: query.attempt.unwrap_or(1) };
-    let reader =
-        Reader { app, cursor: Cursor::new(first, query.offset), later, query, grown, events };
+    let reader = Reader { app, cursor: Cursor::new(first, offset), later, query, grown, events };
     // An error cuts the response off, so a client can tell a whole log from part of one.
     let chunks = futures::stream::try_unfold(reader, async |mut reader| {
         Ok::<_, Refusal>(reader.next().await?.map(|bytes| (bytes, reader)))
@@ -65,7 +81,11 @@ pub(super) async fn get(
         (header::CONTENT_TYPE, "text/plain; charset=utf-8"),
         (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
     ];
-    Ok((headers, [("x-accel-buffering", "no")], Body::from_stream(chunks)))
+    Ok((
+        headers,
+        [("x-accel-buffering", "no".to_owned()), (LOG_OFFSET_HEADER, offset.to_string())],
+        Body::from_stream(chunks),
+    ))
 }
 
 struct Reader {

@@ -11,6 +11,7 @@ mod jobs;
 mod list;
 mod logs;
 mod openapi;
+mod page;
 mod pools;
 mod warm;
 mod worker;
@@ -31,6 +32,7 @@ use tokio::net::TcpListener;
 use crate::assignment::LocalFolders;
 use crate::engine::Handle;
 use crate::gitlab::Gitlab;
+use crate::metrics::Snapshot;
 use crate::storage::logs::Logs;
 use crate::store::Store;
 use crate::vault::{Password, Vault};
@@ -69,13 +71,15 @@ pub(crate) async fn serve(listener: TcpListener, shared: Shared) {
     }
     let for_the_admin = controls
         .route("/jobs/{id}/retry", post(jobs::retry))
+        .route("/link", post(page::link_to_all))
         .route("/cost", get(cost::get))
         .route("/pools", get(pools::list))
-        .route_layer(middleware::from_fn(access::require_admin));
+        .route_layer(middleware::from_fn(access::refuse_pipelines));
     let of_a_job = Router::new()
         .route("/jobs/{id}", get(jobs::get))
         .route("/jobs/{id}/cancel", post(jobs::cancel))
         .route("/jobs/{id}/lease", post(jobs::renew))
+        .route("/jobs/{id}/link", post(page::link_to_job))
         .route("/jobs/{id}/explain", get(explain::explain))
         .route("/jobs/{id}/logs", get(logs::get))
         .route("/jobs/{id}/metrics", get(files::metrics))
@@ -99,6 +103,7 @@ pub(crate) async fn serve(listener: TcpListener, shared: Shared) {
         .nest("/v1", clients)
         .nest(protocol::PREFIX, worker::routes().merge(gitlab::worker_routes()))
         .route("/gitlab/webhook", post(gitlab::webhook))
+        .merge(page::routes())
         .route("/healthz", get(async || "ok\n"))
         .route("/readyz", get(ready))
         .route("/metrics", get(metrics))
@@ -119,8 +124,7 @@ async fn ready(State(app): App) -> Answer<&'static str> {
 }
 
 async fn metrics(State(app): App) -> Answer<impl IntoResponse> {
-    let pools = app.engine.ask(None, |view| view.planner.pools()).await?;
-    let text = app.engine.metrics.render(&pools, app.store.read(Store::size).await?);
+    let text = app.engine.metrics.render(&app.engine.config, &Snapshot::take(&app.engine).await?);
     Ok((
         [(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")],
         text,

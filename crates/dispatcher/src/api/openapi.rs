@@ -4,7 +4,7 @@ use schemars::generate::SchemaSettings;
 use schemars::{JsonSchema, SchemaGenerator};
 use serde_json::{Value, json};
 use stoker_common::api::{
-    Control, Costs, Explanation, Firing, Firings, Found, JobPage, PoolStatus, Pools, Preview,
+    Control, Costs, Explanation, Firing, Firings, Found, JobPage, Link, PoolStatus, Pools, Preview,
     Problem, ProgressUpdate, Resolved, Submitted, WarmRequest,
 };
 use stoker_common::{History, JobId, JobSpec};
@@ -175,6 +175,19 @@ pub(super) fn document() -> Value {
     api.add::<events::Following>("get", "/v1/events", ["events", "Follow jobs"], responses);
     let renewed = json!({"204": {"description": "Renewed, if it has one"}});
     api.add::<()>("post", "/v1/jobs/{id}/lease", ["renew", "Renew a job's lease"], renewed);
+    let link = json!({"200": api.json::<Link>("Read-only, until it expires")});
+    api.add::<()>(
+        "post",
+        "/v1/jobs/{id}/link",
+        ["link", "Make a link to a job's page"],
+        link.clone(),
+    );
+    api.add::<()>(
+        "post",
+        "/v1/link",
+        ["link_to_all", "Make a link to the pools and every job"],
+        link,
+    );
     api.add_scaling();
     api.add_training();
 

@@ -1,6 +1,7 @@
 //! How adapters reach the engine.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use stoker_common::api::{Found, ProgressUpdate, Refusal, RefusalCode};
 use stoker_common::config::Config;
@@ -111,11 +112,17 @@ impl Handle {
 
     /// Lets events up to `number` be trimmed.
     pub(crate) async fn published(&self, number: u64) {
+        self.metrics.published.store(number, Ordering::Relaxed);
         self.send(Message::Published(number)).await;
     }
 
     pub(crate) async fn shut_down(&self) {
         self.send(Message::ShutDown).await;
+    }
+
+    /// How many messages are waiting.
+    pub(crate) fn backlog(&self) -> usize {
+        self.inbox.max_capacity() - self.inbox.capacity()
     }
 
     pub(crate) async fn stopped(&self) {

@@ -11,6 +11,7 @@ mod submission;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant, SystemTime};
 
 use stoker_common::api::{Found, ProgressUpdate, Sweep};
@@ -116,12 +117,14 @@ impl Engine {
         let planner = Planner::new(config.clone(), stored, clocks.0.into());
         let (sender, inbox) = mpsc::channel(INBOX);
         let last_event = watch::Sender::new(meta.event);
+        let metrics = Arc::new(Metrics::new(&config));
+        metrics.published.store(meta.published, Ordering::Relaxed);
         let handle = Handle {
             inbox: sender,
             last_event: last_event.subscribe(),
             progress: broadcast::Sender::new(INBOX),
-            metrics: Arc::new(Metrics::new()),
-            registries: Arc::new(Registries::new(config.clone(), store.clone())?),
+            metrics,
+            registries: Arc::new(Registries::new(config.clone(), Some(store.clone()))?),
             config: config.clone(),
             files,
         };
@@ -225,9 +228,11 @@ impl Engine {
             self.metrics.committed(started.elapsed());
         }
 
+        self.metrics.spent(&plan.spent);
         self.act(plan, is_first);
         let view = View { planner: &self.planner, store: &self.store };
         replies.into_iter().for_each(|reply| reply(&view));
+        self.metrics.turned(self.clocks.1.elapsed());
         Ok(())
     }
 
@@ -323,6 +328,7 @@ impl Engine {
             Notice::NodeFailed(it) => {
                 tracing::warn!(%pool, node = it.node, "the node {}", it.message)
             }
+            Notice::Pulled { .. } => {}
             Notice::Trouble(cause) => tracing::warn!(%pool, "{}", cause.message),
         }
         self.metrics.noticed(pool, notice);

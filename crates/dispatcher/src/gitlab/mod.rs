@@ -7,6 +7,7 @@
 
 mod checkout;
 mod client;
+pub(crate) mod doctor;
 mod git;
 pub(crate) mod identity;
 mod logins;

@@ -78,7 +78,7 @@ pub(super) async fn run(
     }
 }
 
-fn explain(kind: &KindName, trouble: &Trouble) -> String {
+pub(super) fn explain(kind: &KindName, trouble: &Trouble) -> String {
     let advice = match trouble {
         Trouble::Refused(StatusCode::FORBIDDEN | StatusCode::UNPROCESSABLE_ENTITY, _) => {
             format!("; check `gitlab.runners.{kind}.token`, and that its runner still exists")

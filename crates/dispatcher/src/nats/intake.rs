@@ -70,7 +70,9 @@ pub(super) async fn run(jetstream: &Context, engine: &Handle) -> Endless {
             sent.push((message, delivery, outcome));
         }
         for (message, delivery, outcome) in sent {
-            if let Some(refusal) = outcome.await? {
+            let refusal = outcome.await?;
+            engine.metrics.took_from_nats(refusal.is_none());
+            if let Some(refusal) = refusal {
                 reject(jetstream, &message, &delivery, refusal).await?;
             }
             message.ack().await?;

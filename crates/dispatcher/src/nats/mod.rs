@@ -3,6 +3,7 @@
 //! The dispatcher does not depend on NATS being up. Both directions resume from durable positions,
 //! so each part simply starts again after any failure.
 
+pub(crate) mod doctor;
 mod intake;
 mod publish;
 
@@ -10,6 +11,7 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
+use async_nats::connection::State;
 use async_nats::jetstream::stream::{self, RetentionPolicy, StorageType, Stream};
 use async_nats::jetstream::{self, Context};
 use async_nats::{Client, ConnectOptions, ServerAddr};
@@ -54,12 +56,16 @@ impl Settings {
         Ok(Self { servers, login: config.user.clone().zip(password) })
     }
 
-    async fn connect(&self) -> Result<Client, Failure> {
+    async fn open(&self) -> Result<Client, Failure> {
         let mut options = ConnectOptions::new().name("stoker").max_reconnects(None);
         if let Some((user, password)) = &self.login {
             options = options.user_and_password(user.clone(), password.expose_secret().to_owned());
         }
-        let client = options.connect(&self.servers[..]).await?;
+        Ok(options.connect(&self.servers[..]).await?)
+    }
+
+    async fn connect(&self) -> Result<Client, Failure> {
+        let client = self.open().await?;
         if !client.is_server_compatible(2, 10, 23) {
             tracing::warn!(
                 "NATS {} can lose acknowledged messages in a crash; upgrade to 2.10.23 or later",
@@ -90,6 +96,12 @@ pub(crate) async fn start(
                 &jetstream, &engine, &store, &instance
             )),
             publish::progress(&client, &engine),
+            async {
+                loop {
+                    engine.metrics.nats_is_connected(client.connection_state() == State::Connected);
+                    tokio::time::sleep(RETRY).await;
+                }
+            },
         );
     });
     let _ = tokio::time::timeout(FIRST_TRY, is_ready).await;

@@ -5,6 +5,7 @@
 
 mod autoscaler;
 mod command;
+pub(crate) mod doctor;
 mod scaleway;
 
 use std::convert::Infallible;
@@ -22,17 +23,25 @@ use tokio::sync::mpsc;
 use crate::data_dir::DataDir;
 use crate::engine::Handle;
 use crate::executor::kubernetes::Cluster;
+use crate::metrics::Callee;
 
 /// The pause between listings grows from the first of these while nothing changes.
 const SHORTEST_PAUSE: Duration = Duration::from_millis(500);
 const LONGEST_PAUSE_IN_FLUX: Duration = Duration::from_secs(5);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 
+const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
+
 trait Provider: Send + Sync + 'static {
     /// It may be dropped half-way, and may run while an order does.
     fn list(&self) -> impl Future<Output = Result<Listing, Fault>> + Send;
 
     fn carry_out(&self, order: &Order) -> impl Future<Output = Result<(), Fault>> + Send;
+
+    /// Where the pool's machines are, once the provider has said.
+    fn zone(&self) -> Option<String> {
+        None
+    }
 }
 
 /// What a pool's provider is given.
@@ -48,7 +57,9 @@ pub(crate) struct Link<'a> {
 /// The pool's task, unless it is static. Credentials are read now, and nothing is contacted yet.
 pub(crate) fn task(link: Link) -> Result<Option<BoxFuture<'static, ()>>, Invalid> {
     let Link { name, pool, cluster, data_dir, engine, orders } = link;
-    let driver = Driver { pool: name.clone(), engine, last: None, changed: Instant::now() };
+    let (kind, zone) = (pool.provider.r#type, pool.selector.get(ZONE_LABEL).cloned());
+    let driver =
+        Driver { pool: name.clone(), kind, zone, engine, last: None, changed: Instant::now() };
     Ok(Some(match pool.provider.r#type {
         ProviderKind::Static => return Ok(None),
         ProviderKind::Scaleway => {
@@ -65,6 +76,9 @@ pub(crate) fn task(link: Link) -> Result<Option<BoxFuture<'static, ()>>, Invalid
 
 struct Driver {
     pool: PoolName,
+    kind: ProviderKind,
+    /// As the pool's selector has it.
+    zone: Option<String>,
     engine: Handle,
     last: Option<Result<Listing, Fault>>,
     changed: Instant,
@@ -82,13 +96,41 @@ impl Driver {
             // A slow order must not hide a node that has joined meanwhile. A listing that is under
             // way when it ends is dropped, so the next one that the planner gets is a fresh one.
             self.changed = Instant::now();
+            let asked = self.changed;
             let answer = tokio::select! {
                 answer = provider.carry_out(&order) => answer,
                 never = self.keep_listing(&provider, true) => match never {},
             };
+            let request = match order {
+                Order::Grow { .. } => "grow",
+                Order::Withdraw { .. } => "withdraw",
+                Order::Release { .. } => "release",
+            };
+            self.count(&provider, request, answer.as_ref().err(), asked);
             self.changed = Instant::now();
             self.engine.tell(Input::Answered { pool: self.pool.clone(), answer }).await;
         }
+    }
+
+    fn count(
+        &self,
+        provider: &impl Provider,
+        request: &str,
+        fault: Option<&Fault>,
+        asked: Instant,
+    ) {
+        let zone = provider.zone().or(self.zone.clone());
+        let callee = Callee {
+            pool: &self.pool,
+            provider: self.kind,
+            zone: zone.as_deref().unwrap_or("unknown"),
+        };
+        self.engine.metrics.asked_provider(
+            callee,
+            request,
+            fault.map(|it| it.kind),
+            asked.elapsed(),
+        );
     }
 
     async fn keep_listing(&mut self, provider: &impl Provider, is_ordering: bool) -> Infallible {
@@ -96,7 +138,9 @@ impl Driver {
             tokio::time::sleep(SHORTEST_PAUSE).await;
         }
         loop {
+            let asked = Instant::now();
             let listing = provider.list().await;
+            self.count(provider, "list", listing.as_ref().err(), asked);
             if self.last.as_ref() != Some(&listing) {
                 if let Err(fault) = &listing {
                     tracing::warn!(pool = %self.pool, "cannot list the nodes: {}", fault.message);

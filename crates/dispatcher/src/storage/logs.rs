@@ -88,7 +88,8 @@ impl Logs {
             && let Err(error) = self.seal(attempt, tail).await
         {
             let error = super::describe(&error);
-            tracing::error!(%attempt, "cannot store the end of the log: {error}");
+            crate::metrics::STORAGE_FAILURES.inc();
+            tracing::error!(job = %attempt.job, attempt = attempt.number, "cannot store the end of the log: {error}");
         }
     }
 

@@ -13,6 +13,7 @@
 //! `v1` is the version of each layout.
 
 mod builds;
+pub(crate) mod doctor;
 mod files;
 pub(crate) mod logs;
 pub(crate) mod retention;
@@ -128,6 +129,7 @@ fn describe(error: &object_store::Error) -> String {
 
 /// Logs a failure, which the caller is not told the particulars of.
 pub(crate) fn refusal(error: object_store::Error) -> Refusal {
+    crate::metrics::STORAGE_FAILURES.inc();
     tracing::error!("storage failed: {}", describe(&error));
     RefusalCode::Storage.because("storage failed; the dispatcher's own log has the cause")
 }

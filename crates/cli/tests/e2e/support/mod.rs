@@ -4,6 +4,7 @@ pub(crate) mod gitlab;
 pub(crate) mod kapsule;
 pub(crate) mod lab;
 pub(crate) mod nats;
+pub(crate) mod prometheus;
 pub(crate) mod proxy;
 mod server;
 

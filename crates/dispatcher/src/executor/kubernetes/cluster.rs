@@ -17,7 +17,7 @@ use secrecy::{ExposeSecret, SecretString};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use stoker_common::Reason;
-use stoker_common::config::{Config, ExecutorKind};
+use stoker_common::config::{Config, ExecutorKind, Kubernetes};
 use stoker_common::document::{Invalid, ensure};
 use stoker_planner::{Stage, Status};
 
@@ -86,35 +86,9 @@ impl Cluster {
         }
         check_worker_source(config)?;
 
-        let settings = &config.kubernetes;
-        let unusable = |error: &dyn std::error::Error| {
-            Invalid::new(
-                "kubernetes.kubeconfig",
-                format!("no usable credentials for the cluster: {error}"),
-            )
-        };
-        let options = KubeConfigOptions { context: settings.context.clone(), ..Default::default() };
-        let mut access = match &settings.kubeconfig {
-            Some(path) => {
-                let file = Kubeconfig::read_from(path).map_err(|error| unusable(&error))?;
-                kube::Config::from_custom_kubeconfig(file, &options)
-                    .await
-                    .map_err(|error| unusable(&error))?
-            }
-            None if settings.context.is_some() => {
-                kube::Config::from_kubeconfig(&options).await.map_err(|error| unusable(&error))?
-            }
-            None => kube::Config::infer().await.map_err(|error| unusable(&error))?,
-        };
-        access.read_timeout = Some(Duration::from_secs(WATCH_SECONDS.into()) + CALL_TIMEOUT);
-        access.default_retry = false;
-        let namespace =
-            settings.namespace.clone().unwrap_or_else(|| access.default_namespace.clone());
-        tracing::info!(namespace, "running pods on {}", access.cluster_url);
-        Ok(Self {
-            client: Client::try_from(access).map_err(|error| unusable(&error))?,
-            site: Site { namespace, instance, worker_url },
-        })
+        let (client, namespace, url) = sign_in(&config.kubernetes).await?;
+        tracing::info!(namespace, "running pods on {url}");
+        Ok(Self { client, site: Site { namespace, instance, worker_url } })
     }
 
     pub(super) fn watch<K>(&self) -> BoxStream<'static, watcher::Result<watcher::Event<K>>>
@@ -304,6 +278,34 @@ impl Cluster {
     ) -> Api<K> {
         Api::namespaced(self.client.clone(), &self.site.namespace)
     }
+}
+
+/// Reads the credentials, and gives a client with the jobs' namespace and the server's address.
+pub(super) async fn sign_in(settings: &Kubernetes) -> Result<(Client, String, String), Invalid> {
+    let unusable = |error: &dyn std::error::Error| {
+        Invalid::new(
+            "kubernetes.kubeconfig",
+            format!("no usable credentials for the cluster: {error}"),
+        )
+    };
+    let options = KubeConfigOptions { context: settings.context.clone(), ..Default::default() };
+    let mut access = match &settings.kubeconfig {
+        Some(path) => {
+            let file = Kubeconfig::read_from(path).map_err(|error| unusable(&error))?;
+            kube::Config::from_custom_kubeconfig(file, &options)
+                .await
+                .map_err(|error| unusable(&error))?
+        }
+        None if settings.context.is_some() => {
+            kube::Config::from_kubeconfig(&options).await.map_err(|error| unusable(&error))?
+        }
+        None => kube::Config::infer().await.map_err(|error| unusable(&error))?,
+    };
+    access.read_timeout = Some(Duration::from_secs(WATCH_SECONDS.into()) + CALL_TIMEOUT);
+    access.default_retry = false;
+    let namespace = settings.namespace.clone().unwrap_or_else(|| access.default_namespace.clone());
+    let url = access.cluster_url.to_string();
+    Ok((Client::try_from(access).map_err(|error| unusable(&error))?, namespace, url))
 }
 
 /// Refuses a kind whose pods would have no worker.

@@ -7,6 +7,7 @@
 mod calls;
 mod chores;
 mod cluster;
+pub(crate) mod doctor;
 mod inventory;
 mod mirror;
 mod nodes;

@@ -9,6 +9,7 @@ use super::Relay;
 use crate::engine::{NotAdmitted, Provenance, Stopped, Submission};
 use crate::gitlab::translate::{self, Order};
 use crate::gitlab::verdict::Verdict;
+use crate::links;
 
 /// Why a job was not let in, and whether its image is to blame.
 struct Refused(String, bool);
@@ -23,6 +24,11 @@ impl Relay {
                 let pool = self.gitlab.engine.config.pools.get(&job.pool);
                 let uses_images = pool.is_some_and(|pool| pool.executor.uses_images());
                 self.teller().begin(&job, uses_images);
+                let config = &self.gitlab.engine.config;
+                let link = links::make(config, &self.gitlab.vault, Some(job.id))
+                    .filter(|_| config.public_url.is_some());
+                link.iter()
+                    .for_each(|it| self.teller().line(format_args!("Watch it at {}", it.url)));
             }
             Err(Refused(why, is_the_image_s)) => {
                 let why = stoker_common::printable(&self.taken.hide(&why), 1000);

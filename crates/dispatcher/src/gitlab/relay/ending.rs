@@ -170,7 +170,7 @@ impl Relay {
             let sent = self.gitlab.client.upload(ticket, &upload, open).await;
             sent.inspect_err(|trouble| {
                 let why = self.taken.hide(&trouble.to_string());
-                tracing::warn!(gitlab_job = ticket.id, "cannot upload an artifact: {why}")
+                tracing::warn!(job = %attempt.job, attempt = attempt.number, gitlab_job = ticket.id, "cannot upload an artifact: {why}")
             })
         };
         patiently(UPLOAD_PATIENCE, send).await?;

@@ -202,7 +202,8 @@ impl Relay {
             Err(trouble) => {
                 if self.failures == 0 {
                     let why = self.taken.hide(&trouble.to_string());
-                    tracing::warn!(gitlab_job = self.taken.ticket.id, "{why}; trying again");
+                    let job = self.journal.job.map(tracing::field::display);
+                    tracing::warn!(job, gitlab_job = self.taken.ticket.id, "{why}; trying again");
                 }
                 self.failures += 1;
                 Ok(Err(trouble.pause(self.failures)))

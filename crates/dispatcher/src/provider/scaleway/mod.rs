@@ -5,6 +5,9 @@
 
 mod api;
 
+use std::collections::BTreeMap;
+use std::sync::OnceLock;
+
 use reqwest::Method;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
@@ -26,6 +29,7 @@ pub(super) struct Kapsule {
     name: String,
     /// Forgotten when the pool is, so that one that is made anew under its name is found.
     id: Mutex<Option<String>>,
+    zone: OnceLock<String>,
 }
 
 #[derive(Deserialize)]
@@ -35,6 +39,8 @@ struct Pool {
     status: String,
     size: u32,
     autoscaling: bool,
+    zone: Option<String>,
+    kubelet_args: Option<BTreeMap<String, String>>,
     error_message: Option<String>,
 }
 
@@ -60,6 +66,7 @@ impl Kapsule {
             cluster: settings.cluster().unwrap_or_default().to_owned(),
             name: settings.pool.clone().unwrap_or_else(|| pool.to_string()),
             id: Mutex::default(),
+            zone: OnceLock::new(),
         })
     }
 
@@ -76,6 +83,9 @@ impl Kapsule {
             found = pools.into_iter().find(|pool| pool.name == self.name);
             *self.id.lock().await = found.as_ref().map(|pool| pool.id.clone());
         }
+        if let Some(zone) = found.as_ref().and_then(|pool| pool.zone.as_deref()) {
+            self.zone.get_or_init(|| stoker_common::printable(zone, 32));
+        }
         let Self { name, cluster, .. } = self;
         match found {
             Some(pool) if !pool.autoscaling => Ok(pool),
@@ -88,6 +98,12 @@ impl Kapsule {
                  name it in `provider.pool`"
             ))),
         }
+    }
+
+    /// Whether the pool's nodes will be told to pull several images at once.
+    pub(super) async fn pulls_in_parallel(&self) -> Result<bool, Fault> {
+        let arguments = self.pool().await?.kubelet_args.unwrap_or_default();
+        Ok(arguments.get("serializeImagePulls").is_some_and(|it| it == "false"))
     }
 
     async fn listing(&self, pool: &Pool) -> Result<Listing, Fault> {
@@ -110,6 +126,10 @@ impl Kapsule {
 }
 
 impl Provider for Kapsule {
+    fn zone(&self) -> Option<String> {
+        self.zone.get().cloned()
+    }
+
     async fn list(&self) -> Result<Listing, Fault> {
         self.listing(&self.pool().await?).await
     }

@@ -1,0 +1,32 @@
+//! `doctor`.
+
+use std::path::Path;
+
+use stoker_common::exit;
+use stoker_dispatcher::{Finding, Verdict};
+
+use super::serve;
+use crate::args::Global;
+use crate::render::{self, say};
+
+pub(super) async fn run(global: &Global, config: &Path, local: bool) -> anyhow::Result<u8> {
+    let (config, _) = serve::config(Some(config), local, None)?;
+    let findings = stoker_dispatcher::examine(config, &serve::data_dir(global)?).await;
+    findings.iter().try_for_each(|finding| render::result(global.output, finding, describe))?;
+    let count = |verdict| findings.iter().filter(|it| it.verdict == verdict).count();
+    let [ok, skipped, warnings, failed] =
+        [Verdict::Ok, Verdict::Skipped, Verdict::Warning, Verdict::Failed].map(count);
+    say(format_args!("\n{ok} ok, {skipped} skipped, {warnings} with a warning, {failed} failed"));
+    Ok(if failed == 0 { 0 } else { exit::INFRASTRUCTURE })
+}
+
+fn describe(Finding { check, verdict, message, fix }: &Finding) -> String {
+    let verdict = match verdict {
+        Verdict::Ok => console::style("ok").green(),
+        Verdict::Skipped => console::style("skipped").dim(),
+        Verdict::Warning => console::style("warning").yellow(),
+        Verdict::Failed => console::style("FAILED").red().bold(),
+    };
+    let fix = fix.as_ref().map(|fix| format!("\n{:20}fix: {fix}", "")).unwrap_or_default();
+    format!("{verdict:9}{check:11}{message}{fix}")
+}

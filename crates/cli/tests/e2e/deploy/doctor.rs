@@ -1,0 +1,154 @@
+//! `stoker doctor`, against what works and what does not.
+
+use serde_json::{Value, json};
+
+use crate::support::gitlab::Gitlab;
+use crate::support::kapsule::{CLUSTER, Kapsule, SECRET_KEY};
+use crate::support::lab::{Corner, REGISTRY};
+use crate::support::nats::Nats;
+use crate::support::{Desk, private_address};
+
+/// Each finding as `verdict check: message; fix`.
+struct Report(Vec<String>);
+
+impl Report {
+    #[track_caller]
+    fn of(desk: &Desk, config: &Value, flags: &[&str]) -> Self {
+        desk.write("examined.yaml", config.to_string());
+        let ran =
+            desk.stoker(&[&["doctor", "--config", "examined.yaml", "-o", "json"], flags].concat());
+        let findings = ran.objects();
+        let has_failed = findings.iter().any(|it| it["verdict"] == "failed");
+        assert!(!ran.stdout.contains("hunter"), "{}", ran.stdout);
+        ran.exited(if has_failed { 125 } else { 0 });
+        let line = |it: &Value| {
+            let [verdict, check, message, fix] =
+                ["verdict", "check", "message", "fix"].map(|key| it[key].as_str().unwrap_or(""));
+            assert_eq!(verdict == "ok", fix.is_empty(), "{it}");
+            format!("{verdict} {check}: {message}; {fix}")
+        };
+        Self(findings.iter().map(line).collect())
+    }
+
+    #[track_caller]
+    fn has(&self, start: &str, words: &str) -> &Self {
+        let is_there = self.0.iter().any(|it| it.starts_with(start) && it.contains(words));
+        assert!(is_there, "expected `{start}` with `{words}` in {:#?}", self.0);
+        self
+    }
+
+    #[track_caller]
+    fn passes(&self) -> &Self {
+        assert!(!self.0.iter().any(|it| it.starts_with("failed")), "{:#?}", self.0);
+        self
+    }
+}
+
+fn local(config: Value) -> Report {
+    Report::of(&Desk::new(), &config, &["--local"])
+}
+
+#[test]
+fn a_sound_config_passes_and_the_data_folder_is_not_made() {
+    let desk = Desk::new();
+    let report = Report::of(&desk, &json!({}), &["--local"]);
+    report.passes().has("ok config", "valid").has("warning config", "set `encryption_key`");
+    assert!(!desk.path("data").exists());
+    desk.write("bad.yaml", "pols: {}");
+    desk.stoker(&["doctor", "--config", "bad.yaml"]).exited(123).saying("did you mean `pools`");
+}
+
+#[test]
+fn every_fault_is_told_in_one_run() {
+    let desk = Desk::new();
+    desk.write("key", "hunter2");
+    let (nowhere, key) = (private_address(), json!({"file": desk.path("key")}));
+    let bucket = json!({"bucket": "b", "region": "r", "endpoint": format!("http://{nowhere}"), "access_key": key, "secret_key": key});
+    local(json!({
+        "encryption_key": key,
+        "projects": {"ml": {"secrets": {"HUB": {"env": "NOT_SET"}}}},
+        "nats": {"url": format!("nats://{nowhere}")},
+        "storage": {"s3": bucket},
+        "public_url": format!("http://{nowhere}"),
+    }))
+    .has("failed config", "encryption_key")
+    .has("failed config", "NOT_SET")
+    .has("failed nats", "check `nats.url`")
+    .has("failed storage", "storage.s3.endpoint")
+    .has("warning address", "no dispatcher answers");
+}
+
+#[test]
+fn a_runner_s_token_is_tried() {
+    let gitlab = Gitlab::start();
+    let mut config = json!({"gitlab": gitlab.settings(&["rl"])});
+    local(config.clone()).passes().has("ok gitlab", "rl");
+    config["gitlab"]["runners"]["rl"]["token"] = gitlab.secret("hunter2");
+    local(config).has("failed gitlab", "gitlab.runners.rl");
+}
+
+#[test]
+#[ignore = "needs nats-server; run scripts/test deploy"]
+fn nats_must_sync_on_write() {
+    let examine = |settings: &str| {
+        let (monitor, desk) = (private_address(), Desk::new());
+        let settings = settings.replace("STORE", desk.path("").to_str().unwrap());
+        let nats = Nats::with(&format!("http: '{monitor}'\n{settings}"));
+        local(json!({"nats": {"url": nats.url, "monitor_url": format!("http://{monitor}")}}))
+    };
+    examine("").passes().has("ok nats", "version 2.").has("ok nats", "it syncs on write");
+    examine("jetstream {store_dir: 'STORE'}").has("failed nats", "put `sync_interval: always`");
+    examine("jetstream: false").has("failed nats", "JetStream cannot be used");
+    let nats = Nats::start();
+    local(json!({"nats": {"url": nats.url}})).has("skipped nats", "set `nats.monitor_url`");
+}
+
+#[test]
+#[ignore = "needs the lab; run scripts/test deploy"]
+fn rights_selectors_images_and_pulls_are_checked_in_the_cluster() {
+    let mut corner = Corner::new();
+    corner.node("ci-rl", 2);
+    corner.node("ci-training", 0);
+    let server = corner.serve(|_| {});
+    let mut config: Value = serde_json::from_str(&server.read("stoker.yaml")).unwrap();
+    Report::of(&server, &config, &[])
+        .has("ok cluster", "Kubernetes v1.34")
+        .has("ok rbac", &corner.namespace)
+        .has("ok selectors", "ci-rl: 1 of its 1 nodes")
+        .has("failed selectors", "offers 0 GPUs, and the config says 2; install NVIDIA's")
+        .has("ok images", "train-cuda:12")
+        .has("skipped pulls", "an admin's kubeconfig");
+
+    config["pools"]["ci-training"]["selector"]["pool"] = "ci-trainign".into();
+    config["kinds"]["rl"]["image"] = format!("{REGISTRY}/train-cuda:13").into();
+    config["kubernetes"]["namespace"] = "default".into();
+    Report::of(&server, &config, &[])
+        .has("failed selectors", "ci-training selects no node: pool is ")
+        .has("failed images", "train-cuda:13")
+        .has("failed rbac", "it may not create pods in default");
+
+    config["kubernetes"]["kubeconfig"] = std::env::var("KUBECONFIG").unwrap().into();
+    Report::of(&server, &config, &[]).has("warning pulls", "`serializeImagePulls: false`");
+}
+
+#[test]
+#[ignore = "needs the lab; run scripts/test deploy"]
+fn a_provider_s_credentials_are_tried() {
+    let corner = Corner::new();
+    let (kapsule, server) = (Kapsule::start(&corner.namespace), corner.serve(|_| {}));
+    let mut config: Value = serde_json::from_str(&server.read("stoker.yaml")).unwrap();
+    config["pools"]["ci-rl"]["max"] = 1.into();
+    config["pools"]["ci-rl"]["provider"] = json!({
+        "type": "scaleway",
+        "url": kapsule.url,
+        "region": "fr-par",
+        "cluster_id": CLUSTER,
+        "secret_key": {"file": "key"},
+    });
+    server.write("key", SECRET_KEY);
+    Report::of(&server, &config, &[])
+        .has("ok provider", "ci-rl: scaleway answers")
+        .has("warning pulls", "the kubelet argument `serializeImagePulls=false`");
+    server.write("key", "hunter2");
+    Report::of(&server, &config, &[]).has("failed provider", "secret_key");
+}

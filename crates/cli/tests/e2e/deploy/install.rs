@@ -1,0 +1,154 @@
+//! `helm install` in the lab. It has no DNS, kube-proxy or storage class, so host aliases, proxies
+//! and host folders stand in for those.
+
+use std::os::unix::fs::PermissionsExt;
+use std::process::Command;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde_json::{Value, json};
+
+use super::helm;
+use crate::support::lab::{Corner, HUB, lab};
+use crate::support::proxy::Proxy;
+use crate::support::{Desk, assert_has, eventually, reasons, run_with_input, until};
+
+/// The address of both Services.
+const FRONT: &str = "198.18.0.2";
+/// The lab's registry, behind its sign-in.
+const PRIVATE: &str = "198.18.0.1:5443";
+
+fn add_volume(corner: &Corner, desk: &Desk, claim: &str) {
+    std::fs::create_dir(desk.path(claim)).unwrap();
+    std::fs::set_permissions(desk.path(claim), PermissionsExt::from_mode(0o777)).unwrap();
+    let volume = json!({
+        "apiVersion": "v1",
+        "kind": "PersistentVolume",
+        "metadata": {"name": format!("{}-{claim}", corner.namespace)},
+        "spec": {
+            "capacity": {"storage": "20Gi"},
+            "accessModes": ["ReadWriteOnce"],
+            "hostPath": {"path": desk.path(claim)},
+            "claimRef": {"namespace": corner.namespace, "name": claim},
+        },
+    });
+    corner.apply(&volume.to_string());
+}
+
+/// Turns the proxy to the pod that the Service has found.
+fn route(corner: &Corner, service: &str, proxy: &Proxy) {
+    let slices = format!("endpointslices --selector kubernetes.io/service-name={service}");
+    let address = eventually("the Service has a pod that is ready", || {
+        let slices = corner.get(&slices);
+        let endpoints = slices["items"][0]["endpoints"].as_array()?;
+        let ready = endpoints.iter().find(|it| it["conditions"]["ready"] == true)?;
+        Some(ready["addresses"][0].as_str()?.to_owned())
+    });
+    proxy.turn_to(&format!("{address}:{}", proxy.address.port()));
+}
+
+fn values(namespace: &str) -> Value {
+    let names = ["stoker", "stoker-nats"].map(|it| format!("{it}.{namespace}.svc"));
+    let aliases = json!([{"ip": FRONT, "hostnames": names}]);
+    json!({
+        "images": {
+            "registry": PRIVATE,
+            "tag": "12",
+            "login": {"user": "lab", "password": "lab-password"},
+        },
+        "nats": {"image": format!("{PRIVATE}/nats:12")},
+        "nodeSelector": {"test": namespace, "pool": "services"},
+        "hostAliases": aliases,
+        "extraEnv": [
+            {"name": "KUBERNETES_SERVICE_HOST", "value": HUB},
+            {"name": "KUBERNETES_SERVICE_PORT", "value": "6443"},
+        ],
+        "secrets": {"hub": "hf_0123456789"},
+        "config": {
+            "kubernetes": {"worker_image": format!("{PRIVATE}/stoker-worker:1")},
+            "registries": {PRIVATE: {"plain_http": true}},
+            "projects": {"default": {"secrets": {"HF_TOKEN": {"file": "/etc/stoker/secrets/hub"}}}},
+            "pools": {
+                "ci-rl": {
+                    "selector": {"test": namespace, "pool": "ci-rl"},
+                    "node": {"cpus": 1, "memory": "1Gi"},
+                    "template": {"spec": {"hostAliases": aliases}},
+                },
+                "ci-training": null,
+                "ci-compile-cpu": null,
+            },
+        },
+    })
+}
+
+#[test]
+#[ignore = "needs the lab; run scripts/test deploy"]
+fn the_chart_runs_a_job_and_an_upgrade_does_not_disturb_one() {
+    let (desk, mut corner) = (Desk::new(), Corner::new());
+    let namespace = corner.namespace.clone();
+    corner.node("services", 0);
+    corner.node("ci-rl", 1);
+    lab(&["package", "stoker:12", env!("CARGO_BIN_EXE_stoker")]);
+    lab(&["package", "nats:12", "nats-server"]);
+    let address = ["address", "replace", &format!("{FRONT}/24"), "dev", "hub"];
+    run_with_input(Command::new("ip").args(address), "").succeeded();
+    let [http, nats, monitor] =
+        [7117, 4222, 8222].map(|port| Proxy::new(&format!("{FRONT}:{port}"), "127.0.0.1:1"));
+    add_volume(&corner, &desk, "stoker");
+    add_volume(&corner, &desk, "data-stoker-nats-0");
+    corner.kubectl(&format!(
+        "label namespace {namespace} pod-security.kubernetes.io/enforce=restricted"
+    ));
+
+    let mut values = values(&namespace);
+    let install = |values: &Value| {
+        let verb = ["upgrade", "--install", "--wait", "--timeout", "170s"];
+        helm(&verb, &namespace, &values.to_string()).succeeded();
+        route(&corner, "stoker", &http);
+    };
+    install(&values);
+    route(&corner, "stoker-nats", &nats);
+    route(&corner, "stoker-nats", &monitor);
+    let pod = corner.get("pods --selector app.kubernetes.io/component=dispatcher");
+    assert_eq!(pod["items"][0]["spec"]["serviceAccountName"], "stoker");
+    assert_eq!(corner.kubectl("exec deploy/stoker -- id -u"), "65532\n");
+
+    let findings = corner.kubectl("exec deploy/stoker -- stoker doctor");
+    for finding in ["it syncs on write", "a dispatcher answers", "1 of its 1 nodes can take jobs"] {
+        assert_has(&findings, finding);
+    }
+    assert!(!findings.contains("warning"), "{findings}");
+    let account = format!("system:serviceaccount:{namespace}:stoker");
+    for act in ["get secrets", "create pods", "patch nodes"] {
+        let mut ask = Command::new("kubectl");
+        ask.args(["auth", "can-i", "--as", &account, "--namespace", &namespace]);
+        assert_eq!(run_with_input(ask.args(act.split(' ')), "").stdout, "no\n", "{act}");
+    }
+
+    let token = corner.get("secret stoker-keys")["data"]["token"].as_str().unwrap().to_owned();
+    let token = String::from_utf8(BASE64_STANDARD.decode(token).unwrap()).unwrap();
+    let stoker = |arguments: &[&str]| {
+        let mut command = desk.command(arguments);
+        command.env("STOKER_URL", format!("http://{FRONT}:7117")).env("STOKER_TOKEN", &token);
+        run_with_input(&mut command, "").succeeded()
+    };
+    let script = "cat /etc/image; echo ${#HF_TOKEN}";
+    let ran = stoker(&["run", "--model", "ppo", "--secret", "HF_TOKEN", "--", script]);
+    assert_eq!(ran.stdout, "train-cuda:12\n13\n");
+
+    let script = format!("echo before; {}; echo after", crate::support::gate("/tmp/go"));
+    let id = stoker(&["submit", "--model", "ppo", "--", &script]).stdout.trim().to_owned();
+    until("the job runs", || stoker(&["logs", &id]).stdout == "before\n");
+    values["config"]["pools"]["ci-rl"]["price"] = json!({"hourly": 2});
+    install(&values);
+    assert_eq!(stoker(&["pools", "-o", "json"]).objects()[0]["price"]["hourly"], 2.0);
+    corner.kubectl(&format!("exec --namespace {namespace}-jobs stoker-{id}-1 -- touch /tmp/go"));
+    assert_eq!(reasons(&stoker(&["wait", &id, "-o", "json"]).objects()[0]), ["completed"]);
+    assert_eq!(stoker(&["logs", &id]).stdout, "before\nafter\n");
+    until("the built-in NATS has every event", || {
+        let metrics =
+            corner.kubectl("exec deploy/stoker -- wget -qO- http://127.0.0.1:7117/metrics");
+        metrics
+            .lines()
+            .any(|it| it.starts_with("stoker_nats_events_pending") && it.ends_with(" 0.0"))
+    });
+}

@@ -1,0 +1,65 @@
+//! The web page, which is built into the binary, and links to it. It has no data of its own, and
+//! asks the API for everything.
+
+use std::sync::Arc;
+
+use axum::extract::State;
+use axum::http::header;
+use axum::response::Redirect;
+use axum::routing::get;
+use axum::{Json, Router};
+use stoker_common::JobId;
+use stoker_common::api::{Link, RefusalCode};
+
+use super::extract::Id;
+use super::{Answer, App, Shared, jobs};
+use crate::links;
+
+const SCRIPT: &str = "text/javascript; charset=utf-8";
+const FILES: [(&str, &str, &str); 11] = [
+    ("", "text/html; charset=utf-8", include_str!("../../ui/index.html")),
+    ("style.css", "text/css; charset=utf-8", include_str!("../../ui/style.css")),
+    ("icon.svg", "image/svg+xml", include_str!("../../ui/icon.svg")),
+    ("api.js", SCRIPT, include_str!("../../ui/api.js")),
+    ("chart.js", SCRIPT, include_str!("../../ui/chart.js")),
+    ("dom.js", SCRIPT, include_str!("../../ui/dom.js")),
+    ("job.js", SCRIPT, include_str!("../../ui/job.js")),
+    ("log.js", SCRIPT, include_str!("../../ui/log.js")),
+    ("main.js", SCRIPT, include_str!("../../ui/main.js")),
+    ("overview.js", SCRIPT, include_str!("../../ui/overview.js")),
+    ("timeline.js", SCRIPT, include_str!("../../ui/timeline.js")),
+];
+/// Should a job's text ever become markup, it could still run nothing and reach nowhere.
+const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
+                      connect-src 'self'; base-uri 'none'; form-action 'none'; \
+                      frame-ancestors 'none'; require-trusted-types-for 'script'";
+
+/// Addresses are relative, so that it works under a proxy's prefix.
+pub(super) fn routes() -> Router<Arc<Shared>> {
+    let to_the_page = get(async || Redirect::temporary("ui/"));
+    let router = Router::new().route("/", to_the_page.clone()).route("/ui", to_the_page);
+    FILES.into_iter().fold(router, |router, (name, kind, text)| {
+        let headers = [
+            (header::CONTENT_TYPE, kind),
+            (header::CONTENT_SECURITY_POLICY, POLICY),
+            (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
+            (header::REFERRER_POLICY, "no-referrer"),
+            (header::CACHE_CONTROL, "no-cache"),
+        ];
+        router.route(&format!("/ui/{name}"), get(async move || (headers, text)))
+    })
+}
+
+fn link(app: &Shared, job: Option<JobId>) -> Answer<Json<Link>> {
+    let none = || RefusalCode::Conflict.because("the config's `link_lifetime` turns links off");
+    Ok(Json(links::make(&app.engine.config, &app.vault, job).ok_or_else(none)?))
+}
+
+pub(super) async fn link_to_job(State(app): App, Id(id): Id<JobId>) -> Answer<Json<Link>> {
+    jobs::find(&app, id).await?;
+    link(&app, Some(id))
+}
+
+pub(super) async fn link_to_all(State(app): App) -> Answer<Json<Link>> {
+    link(&app, None)
+}

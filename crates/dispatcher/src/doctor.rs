@@ -1,0 +1,179 @@
+//! `stoker doctor`: tries all that a config depends on, as the dispatcher would use it, and changes
+//! nothing. Each adapter has the checks that only it can make.
+
+use std::collections::BTreeSet;
+use std::fmt::Display;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use serde::Serialize;
+use stoker_common::config::{Config, ExecutorKind};
+use stoker_common::document::Invalid;
+
+use crate::registry::{Pinned, Registries};
+use crate::words::root_cause;
+use crate::{assignment, executor, gitlab, nats, provider, storage, vault};
+
+/// How long anything is waited for.
+pub(crate) const PATIENCE: Duration = Duration::from_secs(10);
+
+/// What came of a check.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Verdict {
+    /// All is well.
+    Ok,
+    /// It could not be made from here.
+    Skipped,
+    /// Jobs will run, but more slowly or less safely than they could.
+    Warning,
+    /// Some jobs will not run, or may be lost.
+    Failed,
+}
+
+/// One check, and what came of it.
+#[derive(Clone, Debug, Serialize)]
+pub struct Finding {
+    /// What was looked at, such as `rbac`.
+    pub check: &'static str,
+    /// What came of it.
+    pub verdict: Verdict,
+    /// What was found.
+    pub message: String,
+    /// What to do, unless all is well.
+    pub fix: Option<String>,
+}
+
+/// The name of a check, which makes its findings.
+#[derive(Clone, Copy)]
+pub(crate) struct Check(pub(crate) &'static str);
+
+impl Check {
+    pub(crate) fn ok(self, message: impl Display) -> Finding {
+        Finding { check: self.0, verdict: Verdict::Ok, message: message.to_string(), fix: None }
+    }
+
+    pub(crate) fn skipped(self, message: impl Display, fix: impl Display) -> Finding {
+        Finding { verdict: Verdict::Skipped, ..self.failed(message, fix) }
+    }
+
+    pub(crate) fn warning(self, message: impl Display, fix: impl Display) -> Finding {
+        Finding { verdict: Verdict::Warning, ..self.failed(message, fix) }
+    }
+
+    pub(crate) fn failed(self, message: impl Display, fix: impl Display) -> Finding {
+        Finding { verdict: Verdict::Failed, fix: Some(fix.to_string()), ..self.ok(message) }
+    }
+
+    /// For a message that has its advice after a `;`, or else needs `fix`.
+    pub(crate) fn advised(self, message: impl Display, fix: impl Display) -> Finding {
+        let message = message.to_string();
+        match message.split_once("; ") {
+            Some((what, advice)) => self.failed(what, advice),
+            None => self.failed(message, fix),
+        }
+    }
+
+    pub(crate) fn invalid(self, invalid: Invalid) -> Finding {
+        let field = invalid.field.clone().unwrap_or_default();
+        self.advised(invalid, format_args!("correct `{field}`"))
+    }
+}
+
+/// `data_dir` is not locked, so this can run beside the dispatcher that uses it.
+pub async fn examine(config: Config, data_dir: &Path) -> Vec<Finding> {
+    let config = Arc::new(config);
+    let (address, nats, cluster, providers, storage, images, gitlab) = tokio::join!(
+        address(&config),
+        nats::doctor::examine(config.nats.as_ref()),
+        executor::kubernetes::doctor::examine(&config),
+        provider::doctor::examine(&config),
+        storage::doctor::examine(&config.storage, data_dir),
+        images(&config),
+        gitlab::doctor::examine(&config),
+    );
+    [settings(&config), address, nats, cluster, providers, storage, images, gitlab].concat()
+}
+
+fn settings(config: &Config) -> Vec<Finding> {
+    let check = Check("config");
+    let key = config
+        .encryption_key
+        .as_ref()
+        .map(|source| vault::Vault::new(&vault::reveal("encryption_key", source)?));
+    let in_the_folder = key.is_none().then(|| {
+        check.warning(
+            "the encryption key is kept in the data folder, beside what it protects",
+            "move it, and set `encryption_key`",
+        )
+    });
+    let mistakes = [
+        assignment::check_secrets(config).err(),
+        crate::check_worker_source(config).err(),
+        key.and_then(Result::err),
+    ];
+    let mut findings: Vec<_> = mistakes.into_iter().flatten().map(|it| check.invalid(it)).collect();
+    if findings.is_empty() {
+        findings.push(check.ok("it is valid, and its secrets can be read"));
+    }
+    findings.into_iter().chain(in_the_folder).collect()
+}
+
+/// Reads a page of a server that the config names.
+pub(crate) async fn get(url: &str) -> Result<String, String> {
+    let mut client = reqwest::Client::builder().timeout(PATIENCE).no_proxy();
+    if url.starts_with("http:") {
+        client = client.tls_certs_only([]);
+    }
+    let reading = async { client.build()?.get(url).send().await?.error_for_status()?.text().await };
+    reading.await.map_err(|error| root_cause(&error.without_url()))
+}
+
+async fn address(config: &Config) -> Vec<Finding> {
+    let check = Check("address");
+    let has_pods = config.pools_on(ExecutorKind::Kubernetes).next().is_some();
+    let Some(url) = config.worker_url.as_ref().or(config.public_url.as_ref()) else {
+        let fix = "set `worker_url` to the address at which they reach the dispatcher";
+        return Vec::from_iter(
+            has_pods.then(|| check.warning("pods will be given the --listen address", fix)),
+        );
+    };
+    vec![match get(&format!("{}/healthz", url.trim_end_matches('/'))).await {
+        Ok(_) => check.ok(format_args!("a dispatcher answers at {url}")),
+        Err(why) => check.warning(
+            format_args!("no dispatcher answers at {url} from here: {why}"),
+            "if one is running, make sure that pods can reach it at that address",
+        ),
+    }]
+}
+
+async fn images(config: &Arc<Config>) -> Vec<Finding> {
+    let check = Check("images");
+    let registries = match Registries::new(config.clone(), None) {
+        Ok(registries) => registries,
+        Err(invalid) => return vec![check.invalid(invalid)],
+    };
+    let mut images = BTreeSet::new();
+    for (name, pool) in config.pools_on(ExecutorKind::Kubernetes) {
+        let kinds = config.kinds.values().filter(|kind| kind.pools.contains(name));
+        images.extend(kinds.filter_map(|kind| kind.image.as_deref()));
+        images.extend(
+            config.images_of(name).into_iter().chain(config.kubernetes.worker_image.as_deref()),
+        );
+        images.extend(pool.hooks().map(|(_, hook)| hook.image.as_str()));
+    }
+    let look_up = async |image| match registries.pin(image, Instant::now()).await {
+        Ok(Pinned { warning: Some(why), .. }) => {
+            let why = why.split("; going by").next().unwrap_or_default().to_owned();
+            check.warning(why, "give the registry's login under `registries`, or `resolve: false` if only nodes reach it")
+        }
+        Ok(Pinned { digest: Some(_), .. }) => check.ok(format_args!("{image} is in its registry")),
+        Ok(_) => check.skipped(
+            format_args!("{image} is not looked up"),
+            "remove its registry's `resolve: false`",
+        ),
+        Err(invalid) => check.advised(invalid.message, "correct the name"),
+    };
+    futures::future::join_all(images.into_iter().map(look_up)).await
+}

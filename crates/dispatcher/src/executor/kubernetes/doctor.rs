@@ -1,0 +1,188 @@
+//! Whether the cluster lets the dispatcher do its work, and has the nodes that its pools select.
+
+use std::collections::BTreeSet;
+
+use k8s_openapi::api::authorization::v1::SelfSubjectAccessReview;
+use k8s_openapi::api::core::v1::Node;
+use kube::api::{ListParams, PostParams};
+use kube::core::Request;
+use kube::{Api, Client, ResourceExt};
+use serde_json::{Value, json};
+use stoker_common::PoolName;
+use stoker_common::config::{Config, ExecutorKind, Pool, ProviderKind};
+
+use super::calls::{Failure, within_deadline};
+use super::cluster::sign_in;
+use super::nodes::{NodeView, Pools};
+use crate::doctor::{Check, Finding};
+
+pub(crate) async fn examine(config: &Config) -> Vec<Finding> {
+    let (check, pools) =
+        (Check("cluster"), Vec::from_iter(config.pools_on(ExecutorKind::Kubernetes)));
+    if pools.is_empty() {
+        return Vec::new();
+    }
+    let (client, namespace, url) = match sign_in(&config.kubernetes).await {
+        Ok(signed_in) => signed_in,
+        Err(invalid) => return vec![check.invalid(invalid)],
+    };
+    let mut findings = vec![match within_deadline(client.apiserver_version()).await {
+        Ok(it) if it.minor.trim_end_matches('+').parse().is_ok_and(|minor: u32| minor < 34) => {
+            check.failed(
+                format_args!("it is Kubernetes {}", it.git_version),
+                "upgrade to 1.34 or later",
+            )
+        }
+        Ok(it) => check.ok(format_args!("Kubernetes {} answers at {url}", it.git_version)),
+        Err(Failure { message, .. }) => {
+            let fix = "check `kubernetes.kubeconfig`, and that its token has not expired";
+            return vec![check.failed(format_args!("cannot use {url}: {message}"), fix)];
+        }
+    }];
+    let scales = pools.iter().any(|(_, pool)| pool.provider.r#type.scales());
+    findings.push(rights(&client, &namespace, scales).await);
+    let Ok(nodes) =
+        within_deadline(Api::<Node>::all(client.clone()).list(&ListParams::default())).await
+    else {
+        findings
+            .push(Check("selectors").skipped("nodes cannot be listed", "mend the rights first"));
+        return findings;
+    };
+    let membership = Pools::of(config);
+    let views: Vec<_> = nodes.iter().map(|node| membership.view(node, "")).collect();
+    for (name, pool) in pools {
+        let members: Vec<_> = views.iter().filter(|node| node.pools.contains_key(name)).collect();
+        findings.push(selector(name, pool, &members, &nodes.items));
+        // Kapsule says that for nodes that are yet to come.
+        if pool.provider.r#type != ProviderKind::Scaleway {
+            findings
+                .push(pulls(&client, name, members.iter().find(|it| it.responsive).copied()).await);
+        }
+    }
+    findings
+}
+
+async fn rights(client: &Client, namespace: &str, scales: bool) -> Finding {
+    let mut needs = vec![
+        ("pods", "create", namespace),
+        ("pods", "get", namespace),
+        ("pods", "delete", namespace),
+        ("secrets", "create", namespace),
+    ];
+    needs
+        .extend(["nodes", "pods"].into_iter().flat_map(|it| [(it, "list", ""), (it, "watch", "")]));
+    needs.extend([("nodes", "get", ""), ("nodes", "patch", "")].into_iter().filter(|_| scales));
+    let (check, reviews) = (Check("rbac"), Api::<SelfSubjectAccessReview>::all(client.clone()));
+    let mut lacking = Vec::new();
+    for (resource, verb, namespace) in needs {
+        let asked = json!({"resource": resource, "verb": verb, "namespace": namespace});
+        let review = serde_json::from_value(json!({"spec": {"resourceAttributes": asked}}))
+            .unwrap_or_default();
+        match within_deadline(reviews.create(&PostParams::default(), &review)).await {
+            Ok(answer) if answer.status.as_ref().is_some_and(|it| it.allowed) => {}
+            Ok(_) if namespace.is_empty() => {
+                lacking.push(format!("{verb} {resource} across the cluster"))
+            }
+            Ok(_) => lacking.push(format!("{verb} {resource} in {namespace}")),
+            Err(Failure { message, .. }) => {
+                return check.failed(
+                    format_args!("cannot ask about rights: {message}"),
+                    "check the credentials",
+                );
+            }
+        }
+    }
+    match lacking.is_empty() {
+        true => check.ok(format_args!("it may watch nodes, and run pods in {namespace}")),
+        false => check.failed(
+            format_args!("it may not {}", lacking.join(", ")),
+            "grant that, as the Helm chart and examples/cluster/rbac.yaml do",
+        ),
+    }
+}
+
+fn selector(name: &PoolName, pool: &Pool, members: &[&NodeView], all: &[Node]) -> Finding {
+    let check = Check("selectors");
+    if members.is_empty() && pool.provider.r#type.scales() {
+        return check.ok(format_args!("{name} has no nodes now, and gets them when it has jobs"));
+    }
+    let Some(first) = members.first() else {
+        let seen = |key: &String| {
+            let values: BTreeSet<_> =
+                all.iter().filter_map(|node| node.labels().get(key)).take(200).collect();
+            let values: Vec<_> = values.into_iter().take(8).map(String::as_str).collect();
+            match values.is_empty() {
+                true => format!("no node has the label {key}"),
+                false => format!("{key} is {}", values.join(" or ")),
+            }
+        };
+        let seen: Vec<_> = pool.selector.keys().map(seen).collect();
+        let fix =
+            format!("correct `pools.{name}.selector`, label a node, or give the pool a `provider`");
+        return check.failed(format_args!("{name} selects no node: {}", seen.join(", and ")), fix);
+    };
+    let trouble = |node: &NodeView| match node.pools.get(name).cloned().flatten() {
+        Some(obstacle) => {
+            Some((obstacle, format!("mend the node, or add to `pools.{name}.tolerations`")))
+        }
+        None if node.allocatable.gpus < pool.node.gpus => Some((
+            format!(
+                "offers {} GPUs, and the config says {}",
+                node.allocatable.gpus, pool.node.gpus
+            ),
+            format!(
+                "install NVIDIA's GPU operator or device plugin, or correct `pools.{name}.node`"
+            ),
+        )),
+        None if !pool.usable().fits_in(node.allocatable) => Some((
+            format!("offers {}, and the config counts on {}", node.allocatable, pool.usable()),
+            format!("correct `pools.{name}.node`, or raise its `reserved`"),
+        )),
+        None => None,
+    };
+    let sound = members.iter().filter(|node| trouble(node).is_none()).count();
+    match trouble(first).filter(|_| sound == 0) {
+        // A node that is coming up looks the same.
+        Some((what, fix)) if pool.provider.r#type.scales() => {
+            check.warning(format_args!("{name}: {} {what}", first.name), fix)
+        }
+        Some((what, fix)) => check.failed(format_args!("{name}: {} {what}", first.name), fix),
+        None => {
+            check.ok(format_args!("{name}: {sound} of its {} nodes can take jobs", members.len()))
+        }
+    }
+}
+
+/// Only a kubelet knows. The dispatcher is not given the right to ask one, because that would let
+/// it run commands in any pod.
+async fn pulls(client: &Client, pool: &PoolName, node: Option<&NodeView>) -> Finding {
+    let check = Check("pulls");
+    let unknown = |why: &str, fix| {
+        check.skipped(format_args!("{pool}: cannot tell whether pulls are serial, {why}"), fix)
+    };
+    let Some(NodeView { name, .. }) = node else {
+        return unknown("with no node", "run this while the pool has one");
+    };
+    let asking = async {
+        let request = Request::new("/api/v1/nodes").get_subresource("proxy/configz", name);
+        client.request::<Value>(request.map_err(kube::Error::BuildRequest)?).await
+    };
+    match within_deadline(asking).await {
+        Ok(it) if it["kubeletconfig"]["serializeImagePulls"] == false => {
+            check.ok(format_args!("{pool}: {name} pulls images in parallel"))
+        }
+        Ok(_) => check.warning(
+            format_args!(
+                "{pool}: {name} pulls one image at a time, so a job's may wait for another"
+            ),
+            "set `serializeImagePulls: false` in the kubelets' config",
+        ),
+        Err(Failure { code: 403, .. }) => {
+            unknown("with no right to ask a kubelet", "run this with an admin's kubeconfig")
+        }
+        Err(Failure { message, .. }) => unknown(
+            &format!("as {name} does not say: {message}"),
+            "look for `serializeImagePulls` in its config",
+        ),
+    }
+}

@@ -1,0 +1,283 @@
+//! What `/metrics` serves. Labels come from the config and from enums, never from a job's text.
+//!
+//! What has happened is counted here as it does. How things stand is read at each scrape. Counters
+//! start at zero before their first event, because Prometheus takes a series' first value for its
+//! past, and with a few jobs a day that would be most of them.
+
+mod jobs;
+mod projects;
+mod snapshot;
+mod spend;
+
+use std::fmt::Display;
+use std::sync::LazyLock;
+use std::sync::atomic::AtomicU64;
+use std::time::Duration;
+
+use prometheus_client::encoding::text::{encode_eof, encode_registry};
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
+use prometheus_client::registry::{Metric, Registry};
+use stoker_common::config::{Config, ProviderKind};
+use stoker_common::{Job, KindName, PoolName, Reason};
+use stoker_planner::{Book, FaultKind, Notice};
+
+pub(crate) use snapshot::Snapshot;
+
+/// Storage is used from places that have no other need of the dispatcher's state.
+pub(crate) static STORAGE_FAILURES: LazyLock<Counter> = LazyLock::new(Counter::default);
+/// The requests that a provider takes.
+const REQUESTS: [&str; 4] = ["list", "grow", "withdraw", "release"];
+
+type Labels = Vec<(&'static str, String)>;
+type Counters = Family<Labels, Counter>;
+type Gauges = Family<Labels, Gauge>;
+type Histograms = Family<Labels, Histogram, fn() -> Histogram>;
+
+fn labels(pairs: &[(&'static str, &dyn Display)]) -> Labels {
+    pairs.iter().map(|(name, value)| (*name, value.to_string())).collect()
+}
+
+fn add<M: Metric + Clone>(registry: &mut Registry, name: &str, help: &str, metric: M) -> M {
+    registry.register(name, help, metric.clone());
+    metric
+}
+
+/// From a warm start to a long queue.
+fn waits() -> Histogram {
+    Histogram::new([1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 120.0, 300.0, 600.0, 1800.0, 3600.0, 14400.0])
+}
+
+fn calls() -> Histogram {
+    Histogram::new(exponential_buckets(0.025, 3.0, 9))
+}
+
+fn moments() -> Histogram {
+    Histogram::new(exponential_buckets(0.0005, 2.0, 14))
+}
+
+/// Whom a call went to.
+pub(crate) struct Callee<'a> {
+    pub(crate) pool: &'a PoolName,
+    pub(crate) provider: ProviderKind,
+    pub(crate) zone: &'a str,
+}
+
+pub(crate) struct Metrics {
+    registry: Registry,
+    projects: projects::Projects,
+    jobs: jobs::Jobs,
+    spend: spend::Meter,
+    node_failures: Counters,
+    prepulls: Counters,
+    prepull_times: Histograms,
+    provider_failures: Counters,
+    provider_calls: Counters,
+    provider_times: Histograms,
+    gitlab_waiting: Gauges,
+    gitlab_paused: Gauges,
+    gitlab_requests: Counters,
+    nats_connected: Gauges,
+    nats_messages: Counters,
+    /// The number of the last event that NATS has.
+    pub(crate) published: AtomicU64,
+    turns: Histogram,
+    commits: Histogram,
+}
+
+impl Metrics {
+    pub(crate) fn new(config: &Config) -> Self {
+        let mut registry = Registry::with_prefix("stoker");
+        let it = &mut registry;
+        add(it, "storage_failures", "Calls to storage that failed", STORAGE_FAILURES.clone());
+        let mut counters = |name, help| add(it, name, help, Counters::default());
+        let metrics = Self {
+            node_failures: counters("node_failures", "Nodes quarantined"),
+            prepulls: counters("prepulls", "Images pulled ahead of need"),
+            provider_failures: counters(
+                "provider_failures",
+                "Times that a pool could not get or release a node",
+            ),
+            provider_calls: counters("provider_calls", "Requests to providers"),
+            gitlab_requests: counters("gitlab_requests", "Calls to GitLab"),
+            nats_messages: counters("nats_messages", "Requests taken from NATS"),
+            prepull_times: add(
+                it,
+                "prepull_duration_seconds",
+                "Time of a pull ahead of need that worked",
+                Family::new_with_constructor(waits),
+            ),
+            provider_times: add(
+                it,
+                "provider_call_duration_seconds",
+                "Time of a request to a provider",
+                Family::new_with_constructor(calls),
+            ),
+            gitlab_waiting: add(
+                it,
+                "gitlab_jobs_waiting",
+                "Jobs taken from GitLab that have no node, and none on its way",
+                Gauges::default(),
+            ),
+            gitlab_paused: add(
+                it,
+                "gitlab_polling_paused",
+                "Whether so many wait that no more are taken",
+                Gauges::default(),
+            ),
+            nats_connected: add(
+                it,
+                "nats_connected",
+                "Whether NATS is connected",
+                Gauges::default(),
+            ),
+            turns: add(it, "engine_turn_duration_seconds", "Time of one turn", moments()),
+            commits: add(
+                it,
+                "commit_duration_seconds",
+                "Time to write and sync one commit",
+                moments(),
+            ),
+            jobs: jobs::Jobs::new(it, config),
+            projects: projects::Projects::new(config),
+            spend: spend::Meter::default(),
+            published: 0.into(),
+            registry,
+        };
+        metrics.start_at_zero(config);
+        metrics
+    }
+
+    fn start_at_zero(&self, config: &Config) {
+        self.projects.all().iter().for_each(|project| self.jobs.expect(project));
+        for pool in config.pools.keys() {
+            self.node_failures.get_or_create_owned(&labels(&[("pool", pool)]));
+            self.prepull_times.get_or_create_owned(&labels(&[("pool", pool)]));
+            for outcome in ["pulled", "failed"] {
+                self.prepulls
+                    .get_or_create_owned(&labels(&[("pool", pool), ("outcome", &outcome)]));
+            }
+            for reason in [Reason::OutOfStock, Reason::ProviderError] {
+                self.provider_failures
+                    .get_or_create_owned(&labels(&[("pool", pool), ("reason", &reason)]));
+            }
+        }
+        if config.nats.is_some() {
+            self.nats_is_connected(false);
+            for outcome in ["accepted", "rejected"] {
+                self.nats_messages.get_or_create_owned(&labels(&[("outcome", &outcome)]));
+            }
+        }
+    }
+
+    pub(crate) fn turned(&self, took: Duration) {
+        self.turns.observe(took.as_secs_f64());
+    }
+
+    pub(crate) fn committed(&self, took: Duration) {
+        self.commits.observe(took.as_secs_f64());
+    }
+
+    /// Takes a job's record at a change of state.
+    pub(crate) fn changed(&self, job: &Job) {
+        let (project, is_new) = self.projects.note(&job.project);
+        if is_new {
+            self.jobs.expect(&project);
+        }
+        self.jobs.changed(job, &project);
+    }
+
+    pub(crate) fn spent(&self, book: &Book) {
+        self.spend.post(book, &self.projects);
+    }
+
+    pub(crate) fn noticed(&self, pool: &PoolName, notice: &Notice) {
+        let pool = ("pool", pool as &dyn Display);
+        let counter = match notice {
+            Notice::NodeFailed(_) => self.node_failures.get_or_create_owned(&labels(&[pool])),
+            Notice::Pulled { took, is_there: true } => {
+                self.prepull_times.get_or_create_owned(&labels(&[pool])).observe(took.as_seconds());
+                self.prepulls.get_or_create_owned(&labels(&[pool, ("outcome", &"pulled")]))
+            }
+            Notice::Pulled { .. } => {
+                self.prepulls.get_or_create_owned(&labels(&[pool, ("outcome", &"failed")]))
+            }
+            Notice::Trouble(cause)
+                if matches!(cause.reason, Reason::OutOfStock | Reason::ProviderError) =>
+            {
+                self.provider_failures
+                    .get_or_create_owned(&labels(&[pool, ("reason", &cause.reason)]))
+            }
+            _ => return,
+        };
+        counter.inc();
+    }
+
+    /// `request` is one of [`REQUESTS`].
+    pub(crate) fn asked_provider(
+        &self,
+        callee: Callee,
+        request: &str,
+        fault: Option<FaultKind>,
+        took: Duration,
+    ) {
+        let Callee { pool, provider, zone } = callee;
+        let of = |request| {
+            labels(&[
+                ("pool", pool),
+                ("provider", &provider),
+                ("zone", &zone),
+                ("request", &request),
+            ])
+        };
+        let outcomes = [
+            (None, "ok"),
+            (Some(FaultKind::Shortage), "shortage"),
+            (Some(FaultKind::Transient), "transient"),
+            (Some(FaultKind::Refused), "refused"),
+        ];
+        for other in REQUESTS {
+            self.provider_times.get_or_create_owned(&of(other));
+            for (kind, outcome) in outcomes {
+                let counter = self
+                    .provider_calls
+                    .get_or_create_owned(&[of(other), labels(&[("outcome", &outcome)])].concat());
+                counter.inc_by(u64::from(other == request && kind == fault));
+            }
+        }
+        self.provider_times.get_or_create_owned(&of(request)).observe(took.as_secs_f64());
+    }
+
+    pub(crate) fn polling(&self, kind: &KindName, waiting: usize, is_paused: bool) {
+        let labels = labels(&[("kind", kind)]);
+        self.gitlab_waiting.get_or_create_owned(&labels).set(waiting as i64);
+        self.gitlab_paused.get_or_create_owned(&labels).set(is_paused.into());
+    }
+
+    pub(crate) fn asked_gitlab(&self, call: &'static str, status: Option<u16>) {
+        let status = status.map_or("none".to_owned(), |status| status.to_string());
+        self.gitlab_requests
+            .get_or_create_owned(&labels(&[("call", &call), ("status", &status)]))
+            .inc();
+    }
+
+    pub(crate) fn nats_is_connected(&self, is_connected: bool) {
+        self.nats_connected.get_or_create_owned(&Labels::new()).set(is_connected.into());
+    }
+
+    pub(crate) fn took_from_nats(&self, is_accepted: bool) {
+        let outcome = if is_accepted { "accepted" } else { "rejected" };
+        self.nats_messages.get_or_create_owned(&labels(&[("outcome", &outcome)])).inc();
+    }
+
+    pub(crate) fn render(&self, config: &Config, snapshot: &Snapshot) -> String {
+        let mut text = String::new();
+        encode_registry(&mut text, &snapshot.gauges(config, &self.projects))
+            .and_then(|()| encode_registry(&mut text, &self.registry))
+            .and_then(|()| encode_eof(&mut text))
+            .expect("writing to a string cannot fail");
+        text
+    }
+}

@@ -1,0 +1,74 @@
+//! Whether each pool's provider takes its credentials, and has the pool.
+
+use stoker_common::PoolName;
+use stoker_common::config::{Config, ExecutorKind, Pool, ProviderKind};
+use stoker_planner::{Fault, Listing};
+
+use super::Provider;
+use super::command::Programs;
+use super::scaleway::Kapsule;
+use crate::doctor::{Check, Finding, PATIENCE};
+
+const CHECK: Check = Check("provider");
+const KAPSULE_S_LABEL: &str = "k8s.scaleway.com/pool-name";
+
+pub(crate) async fn examine(config: &Config) -> Vec<Finding> {
+    let pools = config.pools_on(ExecutorKind::Kubernetes).map(async |(name, pool)| {
+        let late = || {
+            vec![CHECK.failed(
+                format_args!("{name}: the provider does not answer"),
+                "check that it can be reached from here",
+            )]
+        };
+        tokio::time::timeout(3 * PATIENCE, examine_pool(name, pool))
+            .await
+            .unwrap_or_else(|_| late())
+    });
+    futures::future::join_all(pools).await.concat()
+}
+
+async fn examine_pool(name: &PoolName, pool: &Pool) -> Vec<Finding> {
+    let listed = |listing: Result<Listing, Fault>| match listing {
+        Ok(it) => CHECK.ok(format_args!(
+            "{name}: {} answers, and has {} of its nodes",
+            pool.provider.r#type,
+            it.machines.len()
+        )),
+        Err(fault) => CHECK.advised(
+            format_args!("{name}: {}", fault.message),
+            format_args!("check `pools.{name}.provider`"),
+        ),
+    };
+    match pool.provider.r#type {
+        ProviderKind::Static | ProviderKind::Autoscaler => Vec::new(),
+        ProviderKind::Command => {
+            let lock = tempfile::NamedTempFile::new();
+            let lock = lock.as_ref().map(|it| it.path().to_owned()).unwrap_or_default();
+            vec![listed(Programs::new(name, &pool.provider, lock).list().await)]
+        }
+        ProviderKind::Scaleway => {
+            let kapsule = match Kapsule::new(name, &pool.provider) {
+                Ok(kapsule) => kapsule,
+                Err(invalid) => return vec![CHECK.invalid(invalid)],
+            };
+            let mut findings = vec![listed(kapsule.list().await)];
+            let own = pool.provider.pool.as_deref().unwrap_or(name.as_str());
+            if let Some(other) = pool.selector.get(KAPSULE_S_LABEL).filter(|&it| it != own) {
+                let message =
+                    format!("{name} buys nodes in Kapsule's {own}, and looks for them in {other}");
+                findings.push(
+                    Check("selectors")
+                        .failed(message, format_args!("select `{KAPSULE_S_LABEL}: {own}`")),
+                );
+            }
+            findings.extend(kapsule.pulls_in_parallel().await.ok().map(|is_parallel| match is_parallel {
+                true => Check("pulls").ok(format_args!("{name}: new nodes pull images in parallel")),
+                false => Check("pulls").warning(
+                    format_args!("{name}: new nodes pull one image at a time, so a job's may wait for another"),
+                    "give the Kapsule pool the kubelet argument `serializeImagePulls=false`",
+                ),
+            }));
+            findings
+        }
+    }
+}

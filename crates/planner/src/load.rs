@@ -1,0 +1,50 @@
+//! What each project asks of each pool at this moment.
+
+use std::collections::BTreeMap;
+
+use stoker_common::{Duration, PoolName, Project, Reason, State, Timestamp};
+
+use crate::Planner;
+
+/// One project's unfinished jobs in one pool.
+#[derive(Clone, Debug, Default)]
+pub struct Load {
+    /// Why each queued job waits.
+    pub waiting: Vec<Reason>,
+    /// The longest that one of them has waited for its next attempt.
+    pub oldest_wait: Duration,
+    /// How many are starting or running.
+    pub running: u32,
+    /// The GPUs that those hold.
+    pub gpus: u32,
+    /// How many of those GPUs have no reading, and so may be busy or not.
+    pub unread_gpus: u32,
+    /// The rest, each counted by how busy it is.
+    pub used_gpus: f64,
+}
+
+impl Planner {
+    /// For each pool and project that has unfinished jobs.
+    pub fn loads(&self, now: Timestamp) -> BTreeMap<(PoolName, Project), Load> {
+        let mut loads = BTreeMap::<_, Load>::new();
+        for entry in self.jobs.values() {
+            let job = &entry.job;
+            let load = loads.entry((job.pool.clone(), job.project.clone())).or_default();
+            if job.state == State::Queued {
+                let why = job.reason.or_else(|| Some(self.wait_of(entry)?.reason));
+                let since = job.attempts.last().and_then(|it| it.finished_at);
+                load.waiting.push(why.unwrap_or(Reason::PoolFull));
+                load.oldest_wait =
+                    load.oldest_wait.max(now.since(since.unwrap_or(job.submitted_at)));
+            } else if let Some(attempt) = entry.live_attempt() {
+                let gpus = attempt.resources.gpus;
+                (load.running, load.gpus) = (load.running + 1, load.gpus + gpus);
+                match job.progress.gpu.as_ref().and_then(|gpu| gpu.utilization) {
+                    Some(percent) => load.used_gpus += f64::from(gpus * percent.min(100)) / 100.0,
+                    None => load.unread_gpus += gpus,
+                }
+            }
+        }
+        loads
+    }
+}

@@ -1,0 +1,33 @@
+{{/* What the dispatcher's pod and NATS's have alike. Both pass the `restricted` standard. */}}
+{{- define "stoker.pod" -}}
+enableServiceLinks: false
+imagePullSecrets: {{ include "stoker.pullSecrets" . }}
+nodeSelector: {{ toJson .Values.nodeSelector }}
+tolerations: {{ toJson .Values.tolerations }}
+{{- with .Values.priorityClassName }}
+priorityClassName: {{ quote . }}
+{{- end }}
+securityContext:
+  runAsNonRoot: true
+  runAsUser: 65532
+  runAsGroup: 65532
+  fsGroup: 65532
+  fsGroupChangePolicy: OnRootMismatch
+  seccompProfile: {type: RuntimeDefault}
+{{- end }}
+
+{{- define "stoker.container" -}}
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities: {drop: [ALL]}
+{{- end }}
+
+{{/* Takes the root, and a size. */}}
+{{- define "stoker.claim" -}}
+accessModes: [ReadWriteOnce]
+resources: {requests: {storage: {{ last . | quote }}}}
+{{- with (first .).Values.persistence.storageClass }}
+storageClassName: {{ quote . }}
+{{- end }}
+{{- end }}

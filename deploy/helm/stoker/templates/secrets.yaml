@@ -1,0 +1,40 @@
+{{- $name := include "stoker.name" . }}
+{{- $login := .Values.images.login }}
+{{- if not .Values.existingKeys }}
+{{- $old := dig "data" dict (lookup "v1" "Secret" .Release.Namespace (include "stoker.keys" .)) }}
+apiVersion: v1
+kind: Secret
+metadata: {{- include "stoker.metadata" (list . "-keys") | nindent 2 }}
+  # The data folder is kept too, and cannot be read without its key.
+  annotations: {helm.sh/resource-policy: keep}
+data:
+  {{- range list "token" "encryption-key" "nats-password" }}
+  {{ . }}: {{ get $old . | default (randBytes 32 | sha256sum | b64enc) }}
+  {{- end }}
+{{- end }}
+---
+apiVersion: v1
+kind: Secret
+metadata: {{- include "stoker.metadata" (list . "") | nindent 2 }}
+data:
+  {{- range $key, $value := .Values.secrets }}
+  {{ quote $key }}: {{ b64enc $value | quote }}
+  {{- end }}
+  {{- if $login.user }}
+  registry-password: {{ required "images.login.password is required with a user" $login.password | b64enc }}
+  {{- end }}
+{{- if $login.user }}
+{{- $auth := dict "auth" (printf "%s:%s" $login.user $login.password | b64enc) }}
+{{- range list .Release.Namespace (include "stoker.jobs" .) }}
+---
+apiVersion: v1
+kind: Secret
+metadata:
+  name: {{ $name }}-registry
+  namespace: {{ quote . }}
+  labels: {{- include "stoker.labels" $ | nindent 4 }}
+type: kubernetes.io/dockerconfigjson
+data:
+  .dockerconfigjson: {{ dict "auths" (dict (include "stoker.registryHost" $) $auth) | toJson | b64enc }}
+{{- end }}
+{{- end }}

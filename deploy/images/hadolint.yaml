@@ -1,0 +1,2 @@
+ignored:
+  - DL3008 # Debian and Ubuntu drop a package's old versions, so a pinned one stops building.

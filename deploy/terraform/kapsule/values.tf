@@ -1,0 +1,43 @@
+# The chart's values. `local.made` is in outputs.tf.
+
+locals {
+  secrets    = "/etc/stoker/secrets"
+  secret_key = { file = "${local.secrets}/scw-secret-key" }
+
+  pool_configs = {
+    for name, pool in local.stoker_pools : name => {
+      node        = { gpus = pool.gpus, gpu_memory = pool.gpu_memory, cpus = pool.cpus, memory = pool.memory }
+      price       = { hourly = pool.hourly, increment = pool.billed_by, minimum = pool.billed_by }
+      max         = pool.max_size
+      tolerations = [for key in [pool.taint] : { key = key, operator = "Exists" } if pool.gpus == 0]
+      provider = {
+        type       = "scaleway"
+        region     = local.region
+        cluster_id = local.made.cluster_id
+        secret_key = local.secret_key
+      }
+    }
+  }
+
+  helm_values = {
+    images = {
+      registry = local.made.registry
+      login    = { user = "nologin", password = local.made.pull_key }
+    }
+    nodeSelector = { "k8s.scaleway.com/pool-name" = "services" }
+    secrets      = { scw-access-key = local.made.access_key, scw-secret-key = local.made.secret_key }
+    config = {
+      # A null takes the chart's own pool of that name away.
+      pools = { for name in keys(local.stoker_switches) : name => try(local.pool_configs[name], null) }
+      storage = {
+        s3 = {
+          bucket     = local.made.bucket
+          endpoint   = "https://s3.${local.region}.scw.cloud"
+          region     = local.region
+          access_key = { file = "${local.secrets}/scw-access-key" }
+          secret_key = local.secret_key
+        }
+      }
+    }
+  }
+}
