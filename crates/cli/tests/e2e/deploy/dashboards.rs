@@ -4,6 +4,7 @@ use std::process::Command;
 use std::time::Instant;
 
 use serde_json::{Value, json};
+use stoker_common::Timestamp;
 
 use crate::scaling::{on_command, until_no_nodes};
 use crate::support::gitlab::Gitlab;
@@ -97,8 +98,9 @@ fn every_panel_has_data_and_the_headlines_are_right() {
     work(&server, &nats, &gitlab);
 
     let time_to_start = |job: &Value| {
-        let parts = ["queue_s", "boot_s", "pull_s", "start_s"];
-        parts.map(|part| job["times"][part].as_f64().unwrap()).iter().sum::<f64>()
+        let [submitted, started] = [&job["submitted_at"], &job["attempts"][0]["started_at"]]
+            .map(|time| time.as_str().unwrap().parse::<Timestamp>().unwrap());
+        started.since(submitted).as_seconds()
     };
     let started = server.get("/v1/jobs?project=default");
     let mean = items(&started["jobs"]).map(time_to_start).sum::<f64>() / 4.0;
@@ -106,13 +108,14 @@ fn every_panel_has_data_and_the_headlines_are_right() {
         let shown = show(&prometheus, ".*", ".*");
         let empty = shown.iter().filter(|(_, numbers)| numbers.is_empty());
         let mut faults: Vec<_> = empty.map(|(title, _)| format!("{title} has no data")).collect();
-        let counts = [
+        let headlines = [
             ("Queued", 1.0),
             ("Running", 1.0),
             ("Finished", 3.0),
             ("Success rate", 2.0 / 3.0),
             ("Why jobs failed", 1.0),
             ("Why attempts were retried", 1.0),
+            ("Mean time to start", mean),
             ("Warm starts", 0.75),
             ("GPUs ready", 1.0),
             ("GPUs allocated", 1.0),
@@ -120,9 +123,7 @@ fn every_panel_has_data_and_the_headlines_are_right() {
             ("NATS connected", 1.0),
             ("Events waiting for NATS", 0.0),
         ];
-        faults.extend(wrong(&shown, 0.01, &counts));
-        // A record's times include its retry's start, and the metric only the first.
-        faults.extend(wrong(&shown, 0.4, &[("Mean time to start", mean)]));
+        faults.extend(wrong(&shown, 0.01, &headlines));
         faults
     });
     let others = show(&prometheus, ".*", "vision");
