@@ -215,17 +215,17 @@ tests:
               summary: "The dispatcher cannot reach NATS."
               runbook_url: docs/runbook.md#stokernatsdisconnected
 
-  - name: GitLab goes away
+  - name: one runner's token is reset
     interval: 1m
     input_series:
-      - {series: 'stoker_gitlab_requests_total{status="204"}', values: 0+20x19 400x20}
-      - {series: 'stoker_gitlab_requests_total{status="none"}', values: 0+1x40}
+      - {series: 'stoker_gitlab_polling_failing{kind="rl"}', values: 0x9 1x4 0x9 1x15}
+      - {series: 'stoker_gitlab_polling_failing{kind="supervised"}', values: 0x40}
     alert_rule_test:
       - {alertname: StokerGitlabUnreachable, eval_time: 19m}
       - alertname: StokerGitlabUnreachable
         eval_time: 38m
         exp_alerts:
-          - exp_labels: {severity: critical}
+          - exp_labels: {severity: critical, kind: rl}
             exp_annotations:
-              summary: "GitLab does not answer the dispatcher, or refuses it."
+              summary: "GitLab does not answer the rl runner, or refuses it."
               runbook_url: docs/runbook.md#stokergitlabunreachable

@@ -120,11 +120,9 @@ groups:
           runbook_url: docs/runbook.md#stokernatsdisconnected
 
       - alert: StokerGitlabUnreachable
-        expr: |
-          sum(increase(stoker_gitlab_requests_total{status!~"2..|409|429"}[5m])) > 0
-          unless sum(increase(stoker_gitlab_requests_total{status=~"2.."}[5m])) > 0
+        expr: max by (kind) (stoker_gitlab_polling_failing) == 1
         for: 10m
         labels: {severity: critical}
         annotations:
-          summary: "GitLab does not answer the dispatcher, or refuses it."
+          summary: "GitLab does not answer the {{ $labels.kind }} runner, or refuses it."
           runbook_url: docs/runbook.md#stokergitlabunreachable

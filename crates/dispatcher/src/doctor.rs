@@ -8,7 +8,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use serde::Serialize;
-use stoker_common::config::{Config, ExecutorKind};
+use stoker_common::PoolName;
+use stoker_common::config::{Config, ExecutorKind, Pool, Pulls};
 use stoker_common::document::Invalid;
 
 use crate::registry::{Pinned, Registries};
@@ -78,6 +79,31 @@ impl Check {
     pub(crate) fn invalid(self, invalid: Invalid) -> Finding {
         let field = invalid.field.clone().unwrap_or_default();
         self.advised(invalid, format_args!("correct `{field}`"))
+    }
+}
+
+/// Whether a pool's nodes pull as its config says. `how` makes them pull in parallel.
+pub(crate) fn pulls(
+    name: &PoolName,
+    pool: &Pool,
+    nodes: &str,
+    are_parallel: bool,
+    how: &str,
+) -> Finding {
+    let check = Check("pulls");
+    match (are_parallel, pool.pulls) {
+        (true, Pulls::Parallel) => check.ok(format_args!("{name}: pulls are parallel on {nodes}")),
+        (true, Pulls::Serial) => check.warning(
+            format_args!("{name}: pulls are parallel on {nodes}, yet wait for the driver's"),
+            format_args!("set `pools.{name}.pulls: parallel`"),
+        ),
+        (false, said) => check.warning(
+            format_args!("{name}: pulls are serial on {nodes}, so one image may hold another up"),
+            match said {
+                Pulls::Parallel => format!("{how}, or set `pools.{name}.pulls: serial`"),
+                Pulls::Serial => format!("{how}, and set `pools.{name}.pulls: parallel`"),
+            },
+        ),
     }
 }
 

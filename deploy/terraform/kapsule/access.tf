@@ -31,4 +31,5 @@ resource "scaleway_iam_api_key" "this" {
   for_each           = local.permissions
   application_id     = scaleway_iam_application.this[each.key].id
   default_project_id = scaleway_k8s_cluster.this.project_id
+  expires_at         = var.keys_expire_at
 }

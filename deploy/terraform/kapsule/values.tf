@@ -9,6 +9,7 @@ locals {
       node        = { gpus = pool.gpus, gpu_memory = pool.gpu_memory, cpus = pool.cpus, memory = pool.memory }
       price       = { hourly = pool.hourly, increment = pool.billed_by, minimum = pool.billed_by }
       max         = pool.max_size
+      pulls       = "parallel"
       tolerations = [for key in [pool.taint] : { key = key, operator = "Exists" } if pool.gpus == 0]
       provider = {
         type       = "scaleway"

@@ -18,6 +18,16 @@ variable "zone" {
   }
 }
 
+variable "keys_expire_at" {
+  description = "When the two API keys expire, which some organisations require. A new time makes new keys."
+  type        = string
+  default     = null
+  validation {
+    condition     = var.keys_expire_at == null || can(timeadd(var.keys_expire_at, "0s"))
+    error_message = "keys_expire_at must be a time such as 2028-01-31T00:00:00Z."
+  }
+}
+
 variable "kubernetes_version" {
   description = "A minor version, whose patches Kapsule then installs, or an exact one."
   type        = string

@@ -1,7 +1,7 @@
 terraform {
   required_version = ">= 1.9"
   required_providers {
-    scaleway = { source = "scaleway/scaleway", version = "~> 2.70" }
+    scaleway = { source = "scaleway/scaleway", version = "~> 2.80" }
   }
 }
 

@@ -58,6 +58,7 @@ pub(super) async fn run(
         }
         let asked = Instant::now();
         let polled = poller.poll().await;
+        gitlab.engine.metrics.polled(&kind, polled.is_err());
         let news = polled.as_ref().err().map(|trouble| explain(&kind, trouble));
         match (complaint.replace(news.clone()), &news) {
             (before, _) if before.as_ref() == Some(&news) => {}

@@ -78,6 +78,7 @@ pub(crate) struct Metrics {
     provider_times: Histograms,
     gitlab_waiting: Gauges,
     gitlab_paused: Gauges,
+    gitlab_failing: Gauges,
     gitlab_requests: Counters,
     nats_connected: Gauges,
     nats_messages: Counters,
@@ -127,6 +128,12 @@ impl Metrics {
                 "Whether so many wait that no more are taken",
                 Gauges::default(),
             ),
+            gitlab_failing: add(
+                it,
+                "gitlab_polling_failing",
+                "Whether the last request for a job failed",
+                Gauges::default(),
+            ),
             nats_connected: add(
                 it,
                 "nats_connected",
@@ -151,7 +158,6 @@ impl Metrics {
     }
 
     fn start_at_zero(&self, config: &Config) {
-        self.projects.all().iter().for_each(|project| self.jobs.expect(project));
         for pool in config.pools.keys() {
             self.node_failures.get_or_create_owned(&labels(&[("pool", pool)]));
             self.prepull_times.get_or_create_owned(&labels(&[("pool", pool)]));
@@ -182,11 +188,7 @@ impl Metrics {
 
     /// Takes a job's record at a change of state.
     pub(crate) fn changed(&self, job: &Job) {
-        let (project, is_new) = self.projects.note(&job.project);
-        if is_new {
-            self.jobs.expect(&project);
-        }
-        self.jobs.changed(job, &project);
+        self.jobs.changed(job, &self.projects.label(&job.project));
     }
 
     pub(crate) fn spent(&self, book: &Book) {
@@ -256,6 +258,10 @@ impl Metrics {
         self.gitlab_paused.get_or_create_owned(&labels).set(is_paused.into());
     }
 
+    pub(crate) fn polled(&self, kind: &KindName, has_failed: bool) {
+        self.gitlab_failing.get_or_create_owned(&labels(&[("kind", kind)])).set(has_failed.into());
+    }
+
     pub(crate) fn asked_gitlab(&self, call: &'static str, status: Option<u16>) {
         let status = status.map_or("none".to_owned(), |status| status.to_string());
         self.gitlab_requests
@@ -273,8 +279,9 @@ impl Metrics {
     }
 
     pub(crate) fn render(&self, config: &Config, snapshot: &Snapshot) -> String {
-        let mut text = String::new();
-        encode_registry(&mut text, &snapshot.gauges(config, &self.projects))
+        let (mut text, gauges) = (String::new(), snapshot.gauges(config, &self.projects));
+        self.projects.take_new().iter().for_each(|project| self.jobs.expect(project));
+        encode_registry(&mut text, &gauges)
             .and_then(|()| encode_registry(&mut text, &self.registry))
             .and_then(|()| encode_eof(&mut text))
             .expect("writing to a string cannot fail");

@@ -14,37 +14,46 @@ const OTHER: &str = "(other)";
 pub(super) const SHARED: &str = "(shared)";
 
 pub(super) struct Projects {
-    known: Mutex<BTreeSet<String>>,
+    labels: Mutex<Labels>,
     most: usize,
+}
+
+struct Labels {
+    known: BTreeSet<String>,
+    new: Vec<String>,
 }
 
 impl Projects {
     pub(super) fn new(config: &Config) -> Self {
-        let known: BTreeSet<_> = match &config.projects {
+        let new: Vec<_> = match &config.projects {
             Some(listed) => listed.keys().map(Project::to_string).collect(),
-            None => [Project::default().to_string()].into(),
+            None => vec![Project::default().to_string()],
         };
-        Self { most: known.len() + MOST_UNLISTED, known: Mutex::new(known) }
-    }
-
-    /// The project's label, and whether that has not been given before.
-    pub(super) fn note(&self, project: &Project) -> (String, bool) {
-        let mut known = self.known();
-        let has_room = known.len() < self.most || known.contains(project.as_str());
-        let label = if has_room { project.as_str() } else { OTHER }.to_owned();
-        (label.clone(), known.insert(label))
+        let known = new.iter().cloned().collect();
+        Self { most: new.len() + MOST_UNLISTED, labels: Mutex::new(Labels { known, new }) }
     }
 
     pub(super) fn label(&self, project: &Project) -> String {
-        self.note(project).0
+        let Labels { known, new } = &mut *self.labels();
+        let has_room = known.len() < self.most || known.contains(project.as_str());
+        let label = if has_room { project.as_str() } else { OTHER }.to_owned();
+        if known.insert(label.clone()) {
+            new.push(label.clone());
+        }
+        label
+    }
+
+    /// The labels that have come into use since this was last asked.
+    pub(super) fn take_new(&self) -> Vec<String> {
+        std::mem::take(&mut self.labels().new)
     }
 
     pub(super) fn all(&self) -> Vec<String> {
-        self.known().iter().cloned().collect()
+        self.labels().known.iter().cloned().collect()
     }
 
-    fn known(&self) -> MutexGuard<'_, BTreeSet<String>> {
-        self.known.lock().unwrap_or_else(PoisonError::into_inner)
+    fn labels(&self) -> MutexGuard<'_, Labels> {
+        self.labels.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

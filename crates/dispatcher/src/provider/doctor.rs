@@ -7,7 +7,7 @@ use stoker_planner::{Fault, Listing};
 use super::Provider;
 use super::command::Programs;
 use super::scaleway::Kapsule;
-use crate::doctor::{Check, Finding, PATIENCE};
+use crate::doctor::{self, Check, Finding, PATIENCE};
 
 const CHECK: Check = Check("provider");
 const KAPSULE_S_LABEL: &str = "k8s.scaleway.com/pool-name";
@@ -61,13 +61,10 @@ async fn examine_pool(name: &PoolName, pool: &Pool) -> Vec<Finding> {
                         .failed(message, format_args!("select `{KAPSULE_S_LABEL}: {own}`")),
                 );
             }
-            findings.extend(kapsule.pulls_in_parallel().await.ok().map(|is_parallel| match is_parallel {
-                true => Check("pulls").ok(format_args!("{name}: new nodes pull images in parallel")),
-                false => Check("pulls").warning(
-                    format_args!("{name}: new nodes pull one image at a time, so a job's may wait for another"),
-                    "give the Kapsule pool the kubelet argument `serializeImagePulls=false`",
-                ),
-            }));
+            if let Ok(are_parallel) = kapsule.pulls_in_parallel().await {
+                let how = "give the Kapsule pool the kubelet argument `serializeImagePulls=false`";
+                findings.push(doctor::pulls(name, pool, "new nodes", are_parallel, how));
+            }
             findings
         }
     }

@@ -13,9 +13,10 @@ spec:
   rules:
     - host: {{ quote .host }}
       http:
-        # Not /metrics, which takes no token, nor the workers' routes.
+        # Not /metrics, which takes no token, nor the workers' routes. ingress-nginx refuses a dot in
+        # an exact path.
         paths:
-          {{- range $path, $type := dict "/" "Exact" "/healthz" "Exact" "/openapi.json" "Exact" "/gitlab/webhook" "Exact" "/ui" "Prefix" "/v1" "Prefix" }}
+          {{- range $path, $type := dict "/" "Exact" "/healthz" "Exact" "/openapi.json" "ImplementationSpecific" "/gitlab/webhook" "Exact" "/ui" "Prefix" "/v1" "Prefix" }}
           - {path: {{ $path }}, pathType: {{ $type }}, backend: {service: {name: {{ $name }}, port: {name: http}}}}
           {{- end }}
 {{- end }}

@@ -139,7 +139,7 @@ fn every_panel_has_data_and_the_headlines_are_right() {
     server.stoker(&["pools", "drain", "ci-rl"]).succeeded();
     until_no_nodes(&server);
     let bill = server.get("/v1/cost?by=pool");
-    let [total, training] = ["total", "training"]
+    let [total, training] = ["total_cost", "training_cost"]
         .map(|part| items(&bill["lines"]).map(|it| it[part].as_f64().unwrap()).sum::<f64>());
     assert!(training > 1.0 && total > training, "{bill}");
     until_faultless(|| {
@@ -202,4 +202,16 @@ fn each_alert_has_a_test_and_links_to_its_entry_in_the_runbook() {
         let link = format!("docs/runbook.md#{}", name.to_lowercase());
         assert_eq!(rule["annotations"]["runbook_url"], link);
     }
+}
+
+#[test]
+fn a_project_s_counters_start_at_zero_again_after_a_restart() {
+    let mut server = Server::local("", &[]);
+    server
+        .stoker(&["run", "--project", "vision", "--model", "ppo", "--", "sleep", "0.1"])
+        .succeeded();
+    server.kill();
+    server.restart();
+    let zero = r#"stoker_starts_total{pool="ci-rl",project="vision",warmth="warm"} 0"#;
+    assert_has(server.get("/metrics").as_str().unwrap(), zero);
 }

@@ -148,7 +148,7 @@ fn a_provider_s_credentials_are_tried() {
     server.write("key", SECRET_KEY);
     Report::of(&server, &config, &[])
         .has("ok provider", "ci-rl: scaleway answers")
-        .has("warning pulls", "the kubelet argument `serializeImagePulls=false`");
+        .has("warning pulls", "`serializeImagePulls=false`, and set `pools.ci-rl.pulls: parallel`");
     server.write("key", "hunter2");
     Report::of(&server, &config, &[]).has("failed provider", "secret_key");
 }

@@ -65,6 +65,7 @@ fn the_defaults_give_a_config_with_three_pools_that_scale() {
     assert_eq!(release.route("ppo")[0], "ci-rl");
     assert_eq!(release.route("cnn")[0], "ci-training");
     assert_eq!(release.config()["pools"]["ci-rl"]["provider"]["type"], "scaleway");
+    assert_eq!(release.config()["pools"]["ci-rl"]["pulls"], "parallel");
     assert!(!release.config_text().contains("hunter"));
     assert_eq!(
         release.get("ClusterRole", "ml:stoker")["rules"][1]["verbs"],
@@ -105,6 +106,7 @@ fn pools_are_switched_and_resized() {
 fn a_bad_variable_is_refused_with_its_fix() {
     for (variables, complaint) in [
         (json!({"kubernetes_version": "1.33"}), "must be 1.34 or later"),
+        (json!({"keys_expire_at": "2028"}), "keys_expire_at must be a time"),
         (json!({"zone": "fr-par"}), "zone must be a zone"),
         (json!({"ci_rl": {"node_type": "L5"}}), "ci_rl.node_type is not a type"),
         (json!({"ci_training": {"max_size": 0}}), "ci_training.max_size must be 1 or more"),

@@ -68,6 +68,8 @@ fn a_runner_token_that_is_wrong_is_named_and_can_be_mended_without_a_restart() {
     until("it has complained", || server.read("serve.err").contains("cannot ask for jobs"));
     assert_has(&server.read("serve.err"), "check `gitlab.runners.rl.token`");
     assert!(!server.read("serve.err").contains("not-a-runner-s"));
+    until_metric(&server, "stoker_gitlab_polling_failing{kind=\"rl\"} 1");
     desk.write("token", "glrt-rl\n");
     gitlab.run(json!({"script": ["true"]})).succeeded();
+    until_metric(&server, "stoker_gitlab_polling_failing{kind=\"rl\"} 0");
 }

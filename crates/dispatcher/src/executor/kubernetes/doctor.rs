@@ -14,7 +14,7 @@ use stoker_common::config::{Config, ExecutorKind, Pool, ProviderKind};
 use super::calls::{Failure, within_deadline};
 use super::cluster::sign_in;
 use super::nodes::{NodeView, Pools};
-use crate::doctor::{Check, Finding};
+use crate::doctor::{self, Check, Finding};
 
 pub(crate) async fn examine(config: &Config) -> Vec<Finding> {
     let (check, pools) =
@@ -55,8 +55,8 @@ pub(crate) async fn examine(config: &Config) -> Vec<Finding> {
         findings.push(selector(name, pool, &members, &nodes.items));
         // Kapsule says that for nodes that are yet to come.
         if pool.provider.r#type != ProviderKind::Scaleway {
-            findings
-                .push(pulls(&client, name, members.iter().find(|it| it.responsive).copied()).await);
+            let node = members.iter().find(|it| it.responsive).copied();
+            findings.push(pulls(&client, name, pool, node).await);
         }
     }
     findings
@@ -155,33 +155,29 @@ fn selector(name: &PoolName, pool: &Pool, members: &[&NodeView], all: &[Node]) -
 
 /// Only a kubelet knows. The dispatcher is not given the right to ask one, because that would let
 /// it run commands in any pod.
-async fn pulls(client: &Client, pool: &PoolName, node: Option<&NodeView>) -> Finding {
-    let check = Check("pulls");
+async fn pulls(client: &Client, name: &PoolName, pool: &Pool, node: Option<&NodeView>) -> Finding {
     let unknown = |why: &str, fix| {
-        check.skipped(format_args!("{pool}: cannot tell whether pulls are serial, {why}"), fix)
+        Check("pulls")
+            .skipped(format_args!("{name}: cannot tell whether pulls are serial, {why}"), fix)
     };
-    let Some(NodeView { name, .. }) = node else {
+    let Some(NodeView { name: node, .. }) = node else {
         return unknown("with no node", "run this while the pool has one");
     };
     let asking = async {
-        let request = Request::new("/api/v1/nodes").get_subresource("proxy/configz", name);
+        let request = Request::new("/api/v1/nodes").get_subresource("proxy/configz", node);
         client.request::<Value>(request.map_err(kube::Error::BuildRequest)?).await
     };
     match within_deadline(asking).await {
-        Ok(it) if it["kubeletconfig"]["serializeImagePulls"] == false => {
-            check.ok(format_args!("{pool}: {name} pulls images in parallel"))
+        Ok(it) => {
+            let are_parallel = it["kubeletconfig"]["serializeImagePulls"] == false;
+            let how = "set `serializeImagePulls: false` in the kubelets' config";
+            doctor::pulls(name, pool, node, are_parallel, how)
         }
-        Ok(_) => check.warning(
-            format_args!(
-                "{pool}: {name} pulls one image at a time, so a job's may wait for another"
-            ),
-            "set `serializeImagePulls: false` in the kubelets' config",
-        ),
         Err(Failure { code: 403, .. }) => {
             unknown("with no right to ask a kubelet", "run this with an admin's kubeconfig")
         }
         Err(Failure { message, .. }) => unknown(
-            &format!("as {name} does not say: {message}"),
+            &format!("as {node} does not say: {message}"),
             "look for `serializeImagePulls` in its config",
         ),
     }
