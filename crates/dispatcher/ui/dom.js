@@ -73,6 +73,7 @@ export function pill(state, text = state) {
 /** @param {number} seconds */
 export function duration(seconds) {
   const whole = Math.round(seconds);
+  if (seconds < 0.1) return `${Math.round(seconds * 1000)}ms`;
   if (seconds < 10) return `${Number(seconds.toFixed(1))}s`;
   if (whole < 60) return `${whole}s`;
   if (whole < 3600) return `${Math.floor(whole / 60)}m ${whole % 60}s`;

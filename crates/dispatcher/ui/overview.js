@@ -61,7 +61,7 @@ export function jobTable(jobs, ifNone) {
   const row = (/** @type {Job} */ job) =>
     h(
       "tr",
-      h("td", link(addressOf(job.id), title(job))),
+      Object.assign(h("td", link(addressOf(job.id), title(job))), { title: title(job) }),
       h("td", pill(job.state)),
       status(job),
       h("td", job.project),

@@ -68,7 +68,7 @@ export function timeline(job) {
   const legend = PHASES.map((phase) => {
     const time = job.times[`${phase}_s`] ?? 0;
     return (
-      time >= 0.05 &&
+      time >= Math.min(0.05, whole / 20) &&
       h("span", h(`span.swatch.phase-${phase}`), `${phase} `, h("b", duration(time)))
     );
   });

@@ -149,6 +149,10 @@ fn a_provider_s_credentials_are_tried() {
     Report::of(&server, &config, &[])
         .has("ok provider", "ci-rl: scaleway answers")
         .has("warning pulls", "`serializeImagePulls=false`, and set `pools.ci-rl.pulls: parallel`");
+    kapsule.account().pool("ci-rl")["kubelet_args"] = json!({"serializeImagePulls": "false"});
+    Report::of(&server, &config, &[]).has("warning pulls", "; set `pools.ci-rl.pulls: parallel`");
+    config["pools"]["ci-rl"]["pulls"] = "parallel".into();
+    Report::of(&server, &config, &[]).has("ok pulls", "ci-rl: pulls are parallel");
     server.write("key", "hunter2");
     Report::of(&server, &config, &[]).has("failed provider", "secret_key");
 }
