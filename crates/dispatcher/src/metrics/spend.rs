@@ -50,8 +50,11 @@ impl Meter {
     pub(super) fn read(&self, unposted: &Book, projects: &Projects) -> Sums {
         let Readings { posted, first, highest } =
             &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        // Whose a boot is, is known only at its end, and a counter could not give it back.
+        let mut settled = unposted.clone();
+        settled.values_mut().for_each(|it| (it.boot_hours, it.boot_cost) = (0.0, 0.0));
         let mut now = posted.clone();
-        add_up(&mut now, unposted, projects);
+        add_up(&mut now, &settled, projects);
         let first = first.get_or_insert_with(|| now.clone());
         for (key, sum) in now {
             let before = first.get(&key).copied().unwrap_or_default();
@@ -69,21 +72,36 @@ mod tests {
 
     use super::*;
 
+    fn book(project: Option<&str>, spend: Spend) -> Book {
+        let account = Account {
+            day: "2027-01-01".parse().unwrap(),
+            project: project.map(|it| it.parse().unwrap()),
+            pool: "p".parse().unwrap(),
+        };
+        Book::from([(account, spend)])
+    }
+
+    fn total(sums: &Sums) -> f64 {
+        sums.values().map(|[_, cost]| cost).sum()
+    }
+
     #[test]
     fn a_counter_starts_at_zero_and_waits_out_a_fall() {
         let (meter, projects) = (Meter::default(), Projects::new(&Default::default()));
-        let book = |idle_cost| {
-            let account = Account {
-                day: "2027-01-01".parse().unwrap(),
-                project: None,
-                pool: "p".parse().unwrap(),
-            };
-            Book::from([(account, Spend { idle_cost, ..Spend::default() })])
-        };
-        let read =
-            |unposted| meter.read(&book(unposted), &projects).values().map(|it| it[1]).sum::<f64>();
+        let idle = |idle_cost| book(None, Spend { idle_cost, ..Spend::default() });
+        let read = |unposted| total(&meter.read(&idle(unposted), &projects));
         assert_eq!([read(100.0), read(103.0), read(102.0)], [0.0, 3.0, 3.0]);
-        meter.post(&book(104.0), &projects);
+        meter.post(&idle(104.0), &projects);
         assert_eq!(read(1.0), 5.0);
+    }
+
+    #[test]
+    fn a_boot_that_turns_out_to_be_a_project_s_is_counted_once() {
+        let (meter, projects) = (Meter::default(), Projects::new(&Default::default()));
+        let boot = |project, boot_cost| book(project, Spend { boot_cost, ..Spend::default() });
+        meter.read(&Book::new(), &projects);
+        meter.read(&boot(None, 5.0), &projects);
+        meter.post(&boot(Some("vision"), 6.0), &projects);
+        assert_eq!(total(&meter.read(&Book::new(), &projects)), 6.0);
     }
 }
