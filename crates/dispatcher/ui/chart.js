@@ -62,8 +62,8 @@ export function chart(name, { time_s, step, value }) {
     reading.textContent = number(last);
   });
   return h(
-    "div.card",
-    h("h3", h("span.quiet", name), reading),
+    "div.card.curve",
+    h("h3", Object.assign(h("span.quiet", name), { title: name }), reading),
     h(
       "div.plot",
       h("div.axis.y", h("span", number(y.high)), h("span", number(y.low))),
