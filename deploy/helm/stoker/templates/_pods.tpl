@@ -1,4 +1,4 @@
-{{/* What the dispatcher's pod and NATS's have alike. Both pass the `restricted` standard. */}}
+{{/* What the chart's pods have alike. They pass the `restricted` standard. */}}
 {{- define "stoker.pod" -}}
 enableServiceLinks: false
 imagePullSecrets: {{ include "stoker.pullSecrets" . }}
@@ -30,4 +30,12 @@ resources: {requests: {storage: {{ last . | quote }}}}
 {{- with (first .).Values.persistence.storageClass }}
 storageClassName: {{ quote . }}
 {{- end }}
+{{- end }}
+
+{{/* The body of a pull Secret. */}}
+{{- define "stoker.login" -}}
+{{- $auth := dict "auth" (printf "%s:%s" .Values.images.login.user .Values.images.login.password | b64enc) -}}
+type: kubernetes.io/dockerconfigjson
+data:
+  .dockerconfigjson: {{ dict "auths" (dict (include "stoker.registryHost" .) $auth) | toJson | b64enc }}
 {{- end }}

@@ -24,7 +24,6 @@ data:
   registry-password: {{ required "images.login.password is required with a user" $login.password | b64enc }}
   {{- end }}
 {{- if $login.user }}
-{{- $auth := dict "auth" (printf "%s:%s" $login.user $login.password | b64enc) }}
 {{- range list .Release.Namespace (include "stoker.jobs" .) }}
 ---
 apiVersion: v1
@@ -33,8 +32,6 @@ metadata:
   name: {{ $name }}-registry
   namespace: {{ quote . }}
   labels: {{- include "stoker.labels" $ | nindent 4 }}
-type: kubernetes.io/dockerconfigjson
-data:
-  .dockerconfigjson: {{ dict "auths" (dict (include "stoker.registryHost" $) $auth) | toJson | b64enc }}
+{{ include "stoker.login" $ }}
 {{- end }}
 {{- end }}

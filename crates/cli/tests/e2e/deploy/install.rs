@@ -100,8 +100,8 @@ fn the_chart_runs_a_job_and_an_upgrade_does_not_disturb_one() {
     ));
 
     let mut values = values(&namespace);
+    let verb = ["upgrade", "--install", "--wait", "--timeout", "170s"];
     let install = |values: &Value| {
-        let verb = ["upgrade", "--install", "--wait", "--timeout", "170s"];
         helm(&verb, &namespace, &values.to_string()).succeeded();
         route(&corner, "stoker", &http);
     };
@@ -138,6 +138,12 @@ fn the_chart_runs_a_job_and_an_upgrade_does_not_disturb_one() {
     let script = format!("echo before; {}; echo after", crate::support::gate("/tmp/go"));
     let id = stoker(&["submit", "--model", "ppo", "--", &script]).stdout.trim().to_owned();
     until("the job runs", || stoker(&["logs", &id]).stdout == "before\n");
+    let mut mistaken = values.clone();
+    mistaken["config"]["pools"]["ci-rl"]["node"]["memory"] = "8gigs".into();
+    helm(&verb, &namespace, &mistaken.to_string()).exited(1).saying("pools.ci-rl.node.memory");
+    let pods = corner.get("pods --selector app.kubernetes.io/component=dispatcher");
+    assert_eq!(pods["items"][0]["metadata"]["uid"], pod["items"][0]["metadata"]["uid"]);
+
     values["config"]["pools"]["ci-rl"]["price"] = json!({"hourly": 2});
     install(&values);
     assert_eq!(stoker(&["pools", "-o", "json"]).objects()[0]["price"]["hourly"], 2.0);
