@@ -165,13 +165,24 @@ async fn address(config: &Config) -> Vec<Finding> {
             has_pods.then(|| check.warning("pods will be given the --listen address", fix)),
         );
     };
-    vec![match get(&format!("{}/healthz", url.trim_end_matches('/'))).await {
-        Ok(_) => check.ok(format_args!("a dispatcher answers at {url}")),
-        Err(why) => check.warning(
+    let url = url.trim_end_matches('/');
+    if let Err(why) = get(&format!("{url}/healthz")).await {
+        return vec![check.warning(
             format_args!("no dispatcher answers at {url} from here: {why}"),
             "if one is running, make sure that pods can reach it at that address",
-        ),
-    }]
+        )];
+    }
+    // These need no token.
+    let metrics = get(&format!("{url}/metrics")).await.unwrap_or_default();
+    let is_paused =
+        |pool: &&PoolName| metrics.contains(&format!("\nstoker_pool_paused{{pool=\"{pool}\"}} 1"));
+    let paused = config.pools.keys().filter(is_paused).map(|pool| {
+        Check("pools").warning(
+            format_args!("{pool} is paused, and starts no job"),
+            format_args!("`stoker pools` says why, and `stoker pools resume {pool}` undoes it"),
+        )
+    });
+    std::iter::once(check.ok(format_args!("a dispatcher answers at {url}"))).chain(paused).collect()
 }
 
 async fn images(config: &Arc<Config>) -> Vec<Finding> {
@@ -192,7 +203,9 @@ async fn images(config: &Arc<Config>) -> Vec<Finding> {
     let look_up = async |image| match registries.pin(image, Instant::now()).await {
         Ok(Pinned { warning: Some(why), .. }) => {
             let why = why.split("; going by").next().unwrap_or_default().to_owned();
-            check.warning(why, "give the registry's login under `registries`, or `resolve: false` if only nodes reach it")
+            let fix = "under `registries`, give its login, `plain_http: true` if it has no TLS, or \
+                       `resolve: false` if only nodes reach it";
+            check.warning(why, fix)
         }
         Ok(Pinned { digest: Some(_), .. }) => check.ok(format_args!("{image} is in its registry")),
         Ok(_) => check.skipped(

@@ -154,7 +154,7 @@ impl Registries {
             // Some registries hide a repository that does not exist behind a denial.
             Miss::Denied if known.is_none() && self.logins.contains_key(host) => {
                 return refuse(format!(
-                    "{host} denies access to {image}; check the name, and `registries.{host}`"
+                    "{host} denies access to {image}; check the name, and the registry's user and password"
                 ));
             }
             Miss::Denied => format!("access is denied; set `registries.{host}`"),

@@ -6,7 +6,7 @@ use crate::support::gitlab::Gitlab;
 use crate::support::kapsule::{CLUSTER, Kapsule, SECRET_KEY};
 use crate::support::lab::{Corner, REGISTRY};
 use crate::support::nats::Nats;
-use crate::support::{Desk, private_address};
+use crate::support::{Desk, Server, private_address};
 
 /// Each finding as `verdict check: message; fix`.
 struct Report(Vec<String>);
@@ -79,6 +79,15 @@ fn every_fault_is_told_in_one_run() {
 }
 
 #[test]
+fn a_pool_that_was_left_paused_is_pointed_out() {
+    let server = Server::local("", &[]);
+    server.stoker(&["pools", "pause", "ci-rl"]).succeeded();
+    let report = local(json!({"worker_url": format!("http://{}", server.address)}));
+    report.has("ok address", "answers").has("warning pools", "`stoker pools resume ci-rl`");
+    assert_eq!(report.0.iter().filter(|it| it.starts_with("warning pools")).count(), 1);
+}
+
+#[test]
 fn a_runner_s_token_is_tried() {
     let gitlab = Gitlab::start();
     let mut config = json!({"gitlab": gitlab.settings(&["rl"])});
@@ -117,13 +126,20 @@ fn rights_selectors_images_and_pulls_are_checked_in_the_cluster() {
         .has("ok selectors", "ci-rl: 1 of its 1 nodes")
         .has("failed selectors", "offers 0 GPUs, and the config says 2; install NVIDIA's")
         .has("ok images", "train-cuda:12")
-        .has("skipped pulls", "an admin's kubeconfig");
+        .has("skipped pulls", "`kubectl get --raw /api/v1/nodes/node-");
+
+    let mut over_tls = config.clone();
+    over_tls["registries"] = json!({});
+    Report::of(&server, &over_tls, &[]).has("warning images", "`plain_http: true`");
 
     config["pools"]["ci-training"]["selector"]["pool"] = "ci-trainign".into();
     config["kinds"]["rl"]["image"] = format!("{REGISTRY}/train-cuda:13").into();
     config["kubernetes"]["namespace"] = "default".into();
     Report::of(&server, &config, &[])
-        .has("failed selectors", "ci-training selects no node: pool is ")
+        .has(
+            "failed selectors",
+            "ci-training selects no node: it wants pool=ci-trainign, and nodes have ",
+        )
         .has("failed images", "train-cuda:13")
         .has("failed rbac", "it may not create pods in default");
 

@@ -107,19 +107,19 @@ fn selector(name: &PoolName, pool: &Pool, members: &[&NodeView], all: &[Node]) -
         return check.ok(format_args!("{name} has no nodes now, and gets them when it has jobs"));
     }
     let Some(first) = members.first() else {
-        let seen = |key: &String| {
+        let seen = |(key, wanted): (&String, &String)| {
             let values: BTreeSet<_> =
                 all.iter().filter_map(|node| node.labels().get(key)).take(200).collect();
             let values: Vec<_> = values.into_iter().take(8).map(String::as_str).collect();
             match values.is_empty() {
                 true => format!("no node has the label {key}"),
-                false => format!("{key} is {}", values.join(" or ")),
+                false => format!("it wants {key}={wanted}, and nodes have {}", values.join(", ")),
             }
         };
-        let seen: Vec<_> = pool.selector.keys().map(seen).collect();
+        let seen: Vec<_> = pool.selector.iter().map(seen).collect();
         let fix =
             format!("correct `pools.{name}.selector`, label a node, or give the pool a `provider`");
-        return check.failed(format_args!("{name} selects no node: {}", seen.join(", and ")), fix);
+        return check.failed(format_args!("{name} selects no node: {}", seen.join("; ")), fix);
     };
     let trouble = |node: &NodeView| match node.pools.get(name).cloned().flatten() {
         Some(obstacle) => {
@@ -156,7 +156,7 @@ fn selector(name: &PoolName, pool: &Pool, members: &[&NodeView], all: &[Node]) -
 /// Only a kubelet knows. The dispatcher is not given the right to ask one, because that would let
 /// it run commands in any pod.
 async fn pulls(client: &Client, name: &PoolName, pool: &Pool, node: Option<&NodeView>) -> Finding {
-    let unknown = |why: &str, fix| {
+    let unknown = |why: &str, fix: &str| {
         Check("pulls")
             .skipped(format_args!("{name}: cannot tell whether pulls are serial, {why}"), fix)
     };
@@ -174,7 +174,9 @@ async fn pulls(client: &Client, name: &PoolName, pool: &Pool, node: Option<&Node
             doctor::pulls(name, pool, node, are_parallel, how)
         }
         Err(Failure { code: 403, .. }) => {
-            unknown("with no right to ask a kubelet", "run this with an admin's kubeconfig")
+            let ask = format!("kubectl get --raw /api/v1/nodes/{node}/proxy/configz");
+            let fix = format!("as an admin, look for `serializeImagePulls` in `{ask}`");
+            unknown("with no right to ask a kubelet", &fix)
         }
         Err(Failure { message, .. }) => unknown(
             &format!("as {node} does not say: {message}"),
