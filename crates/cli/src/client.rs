@@ -5,28 +5,26 @@ use std::convert::Infallible;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use anyhow::Context;
-use reqwest::{Method, RequestBuilder, Response, StatusCode, Url};
+use reqwest::{Method, RequestBuilder, Response, StatusCode};
 use ring::rand::{SecureRandom, SystemRandom};
 use secrecy::{ExposeSecret, SecretString};
 use serde::de::DeserializeOwned;
 use stoker_common::api::{
-    Firing, Found, IDEMPOTENCY_HEADER, Link, Problem, Refusal, RefusalCode, Resolved, Submitted,
-    WarmRequest,
+    Firing, Found, IDEMPOTENCY_HEADER, LOG_OFFSET_HEADER, Link, Problem, Refusal, RefusalCode,
+    Resolved, Submitted, WarmRequest, log_gap_note,
 };
-use stoker_common::document::Invalid;
 use stoker_common::{Job, JobId, JobSpec, Project};
-use stoker_dispatcher::{TOKEN_FILE, URL_FILE};
+use stoker_dispatcher::{CA_FILE, TOKEN_FILE, URL_FILE};
 
+use crate::addresses::Addresses;
 use crate::args::{DEFAULT_ADDRESS, Global, variable};
 use crate::render::say;
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-/// Longer than the event stream's keep-alive. A quiet log is simply asked for again.
-const READ_TIMEOUT: Duration = Duration::from_secs(45);
 /// How long a dispatcher that was there is waited for. Jobs outlive it by a lease, which is this
 /// long by default.
 const PATIENCE: Duration = Duration::from_secs(15 * 60);
+/// How long a single look waits for a standby to take over.
+const TAKEOVER: Duration = Duration::from_secs(20);
 pub(crate) const RETRY: Duration = Duration::from_millis(250);
 /// How often in a row a log may be cut off before its first byte.
 const MAX_FRUITLESS: u32 = 20;
@@ -42,6 +40,10 @@ pub(crate) enum Error {
          or use `stoker run --local`"
     )]
     Unreachable(String, String),
+    #[error(
+        "cannot trust {0}: {1}. Use a name that is in its certificate, and give its authority as STOKER_CA_FILE"
+    )]
+    Untrusted(String, String),
     /// The request may or may not have been acted on.
     #[error("no answer from {0}: {1}")]
     Interrupted(String, String),
@@ -49,9 +51,16 @@ pub(crate) enum Error {
     Stranger(String, String),
 }
 
+impl Error {
+    /// Whether the dispatcher has said to try again.
+    fn is_a_moment_s(&self) -> bool {
+        use RefusalCode::{RateLimited, Unavailable};
+        matches!(self, Self::Refused(Refusal { code: Unavailable | RateLimited, .. }))
+    }
+}
+
 pub(crate) struct Client {
-    http: reqwest::Client,
-    pub(crate) url: String,
+    addresses: Addresses,
     token: Option<SecretString>,
     project: Option<Project>,
     /// It has been reached, so losing it is more likely a restart than a wrong address.
@@ -77,48 +86,27 @@ impl Client {
             own == url.trim_end_matches('/').replace("//localhost:", "//127.0.0.1:")
         });
         let token = variable("STOKER_TOKEN").or_else(|| stored(TOKEN_FILE).filter(|_| is_own));
-        Self::new(&url, token.map(Into::into), global.project.clone())
+        let own_ca =
+            global.data_dir().map(|it| it.join(CA_FILE)).filter(|it| is_own && it.exists());
+        let ca = global.ca_file.as_ref().filter(|it| !it.is_empty()).map(Into::into).or(own_ca);
+        let addresses = Addresses::new(&url, ca.as_deref())?;
+        Ok(Self::new(addresses, token.map(Into::into), global.project.clone()))
     }
 
     pub(crate) fn new(
-        url: &str,
+        addresses: Addresses,
         token: Option<SecretString>,
         project: Option<Project>,
-    ) -> anyhow::Result<Self> {
-        let is_plain = |url: &Url| {
-            matches!(url.scheme(), "http" | "https")
-                && url.username().is_empty()
-                && url.password().is_none()
-        };
-        let parsed = Url::parse(url).ok().filter(is_plain);
-        let parsed = parsed.ok_or_else(|| {
-            Invalid::new(
-                "--url or STOKER_URL",
-                "write it like `http://HOST:7117` or `https://HOST`, with no password",
-            )
-        })?;
-        let mut http =
-            reqwest::Client::builder().connect_timeout(CONNECT_TIMEOUT).read_timeout(READ_TIMEOUT);
-        if parsed.scheme() == "http" {
-            // Loading the system's roots takes time, and fails in an image that has none.
-            http = http.tls_certs_only([]);
-        }
-        if matches!(parsed.host_str(), Some("localhost" | "127.0.0.1" | "[::1]")) {
-            http = http.no_proxy();
-        }
-        let http = http.build().context("cannot set up HTTP")?;
-        Ok(Self {
-            http,
-            url: url.trim_end_matches('/').to_owned(),
-            token,
-            project,
-            was_there: false.into(),
-            is_away: false.into(),
-        })
+    ) -> Self {
+        Self { addresses, token, project, was_there: false.into(), is_away: false.into() }
+    }
+
+    pub(crate) fn url(&self) -> String {
+        self.addresses.current().to_owned()
     }
 
     pub(crate) fn request(&self, method: Method, path: &str) -> RequestBuilder {
-        let request = self.http.request(method, format!("{}/v1/{path}", self.url));
+        let request = self.addresses.http.request(method, format!("{}/v1/{path}", self.url()));
         self.token.iter().fold(request, |request, token| request.bearer_auth(token.expose_secret()))
     }
 
@@ -127,7 +115,14 @@ impl Client {
     }
 
     pub(crate) async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T, Error> {
-        self.json(self.request(Method::GET, path)).await
+        let started = Instant::now();
+        loop {
+            match self.json(self.request(Method::GET, path)).await {
+                Err(error) if error.is_a_moment_s() && started.elapsed() < TAKEOVER => {}
+                outcome => return outcome,
+            }
+            tokio::time::sleep(RETRY).await;
+        }
     }
 
     pub(crate) async fn job(&self, id: JobId) -> Result<Job, Error> {
@@ -160,7 +155,7 @@ impl Client {
 
     /// A dispatcher with no `public_url` leaves its own address out of a link.
     pub(crate) fn whole(&self, Link { url, .. }: &Link) -> String {
-        if url.starts_with('/') { format!("{}{url}", self.url) } else { url.clone() }
+        if url.starts_with('/') { format!("{}{url}", self.url()) } else { url.clone() }
     }
 
     /// Renews the leases of those jobs that have one, for ever. A renewal that fails is not
@@ -220,17 +215,23 @@ impl Client {
             let request = || {
                 self.request(
                     Method::GET,
-                    &format!("jobs/{id}/logs?offset={offset}&follow={follow}"),
+                    &format!("jobs/{id}/logs?offset={offset}&follow={follow}&contiguous"),
                 )
                 .query(&[("attempt", attempt)])
             };
             let mut response = self.patiently(|| self.send(request())).await?;
+            let start = response.headers().get(LOG_OFFSET_HEADER);
+            let start = start.and_then(|it| it.to_str().ok()?.parse().ok()).unwrap_or(offset);
+            if start > offset {
+                write(log_gap_note(start - offset).as_bytes())?;
+            }
+            offset = start;
             let opened = Instant::now();
             loop {
                 match response.chunk().await {
                     Ok(Some(bytes)) => {
                         write(&bytes)?;
-                        (offset, fruitless) = (offset + bytes.len(), 0);
+                        (offset, fruitless) = (offset + bytes.len() as u64, 0);
                     }
                     Ok(None) => return Ok(()),
                     Err(error) if fruitless == MAX_FRUITLESS => {
@@ -259,17 +260,18 @@ impl Client {
                 Err(Error::Unreachable(..) | Error::Interrupted(..)) => {
                     self.was_there.load(Ordering::Relaxed)
                 }
-                Err(Error::Refused(refusal)) => refusal.code == RefusalCode::Unavailable,
-                Ok(_) | Err(Error::Stranger(..)) => false,
+                outcome => outcome.as_ref().is_err_and(Error::is_a_moment_s),
             };
             if !will_pass || started.elapsed() > PATIENCE {
                 self.is_away.store(false, Ordering::Relaxed);
                 return outcome;
             }
-            if !self.is_away.swap(true, Ordering::Relaxed) {
+            let is_slowed =
+                matches!(&outcome, Err(Error::Refused(it)) if it.code == RefusalCode::RateLimited);
+            if !is_slowed && !self.is_away.swap(true, Ordering::Relaxed) {
                 say(format_args!(
                     "lost touch with the dispatcher at {}; jobs carry on, and this will reconnect",
-                    self.url
+                    self.url()
                 ));
             }
             tokio::time::sleep((started.elapsed() / 4).clamp(RETRY, 20 * RETRY)).await;
@@ -284,8 +286,11 @@ impl Client {
     }
 
     pub(crate) async fn send(&self, request: RequestBuilder) -> Result<Response, Error> {
-        let response = request.send().await.map_err(|error| self.failure(&error))?;
+        let response = self.addresses.send(request).await.map_err(|error| self.failure(&error))?;
         let status = response.status();
+        if status.is_server_error() {
+            self.addresses.doubt();
+        }
         if status.is_success() {
             self.was_there.store(true, Ordering::Relaxed);
             return Ok(response);
@@ -294,27 +299,30 @@ impl Client {
             Ok(problem) => Error::Refused(problem.refusal),
             // A proxy in front of a dispatcher that is restarting.
             Err(_) if status.is_server_error() => {
-                Error::Interrupted(self.url.clone(), status.to_string())
+                Error::Interrupted(self.url(), status.to_string())
             }
-            Err(_) => Error::Stranger(self.url.clone(), status.to_string()),
+            Err(_) => Error::Stranger(self.url(), status.to_string()),
         })
     }
 
     async fn read<T: DeserializeOwned>(&self, response: Response) -> Result<T, Error> {
         let body = response.bytes().await.map_err(|error| self.failure(&error))?;
         serde_json::from_slice(&body)
-            .map_err(|error| Error::Stranger(self.url.clone(), error.to_string()))
+            .map_err(|error| Error::Stranger(self.url(), error.to_string()))
     }
 
     pub(crate) fn failure(&self, error: &reqwest::Error) -> Error {
+        self.addresses.doubt();
         let cause =
             std::iter::successors(Some(error as &dyn std::error::Error), |error| error.source())
                 .last();
         let cause = cause.map(ToString::to_string).unwrap_or_default();
-        if error.is_connect() || error.is_builder() {
-            Error::Unreachable(self.url.clone(), cause)
+        if cause.starts_with("invalid peer certificate") {
+            Error::Untrusted(self.url(), cause)
+        } else if error.is_connect() || error.is_builder() {
+            Error::Unreachable(self.url(), cause)
         } else {
-            Error::Interrupted(self.url.clone(), cause)
+            Error::Interrupted(self.url(), cause)
         }
     }
 }

@@ -25,6 +25,7 @@ pub(crate) fn report(error: &anyhow::Error) -> u8 {
                 | RefusalCode::NotFound
                 | RefusalCode::Conflict
                 | RefusalCode::OverBudget
+                | RefusalCode::QueueFull
                 | RefusalCode::Gone
         )
     };

@@ -2,6 +2,7 @@
 //!
 //! Results go to standard output and talk to standard error. This crate has no Rust API.
 
+mod addresses;
 mod args;
 mod client;
 mod commands;

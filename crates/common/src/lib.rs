@@ -24,7 +24,7 @@ mod units;
 
 pub use gate::{Gate, GateResult, Ranking};
 pub use history::{History, Series};
-pub use names::{AttemptId, JobId, KindName, MountName, PoolName, Project};
+pub use names::{AttemptId, JobId, KindName, MountName, PoolName, Project, TokenName};
 pub use progress::{GpuUse, Metric, Progress};
 pub use reason::{Budget, Cause, Reason, exit};
 pub use record::{

@@ -70,6 +70,11 @@ slug!(
     MountName, "mount"
 );
 
+slug!(
+    /// What a token is listed, revoked and logged as.
+    TokenName, "token"
+);
+
 impl Default for Project {
     fn default() -> Self {
         Self("default".into())

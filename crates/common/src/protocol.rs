@@ -48,6 +48,10 @@ pub mod setting {
     pub const PREFIX: &str = "STOKER_WORKER_";
     /// The dispatcher's base URL.
     pub const URL: &str = "STOKER_WORKER_URL";
+    /// Optional: more of those, with commas between, for when that one does not answer.
+    pub const OTHER_URLS: &str = "STOKER_WORKER_OTHER_URLS";
+    /// Optional: the authorities to trust instead of the public ones, as PEM.
+    pub const CA: &str = "STOKER_WORKER_CA";
     /// The attempt's id.
     pub const ATTEMPT: &str = "STOKER_WORKER_ATTEMPT";
     /// A file that holds the attempt's token.

@@ -49,10 +49,20 @@ pub(crate) async fn under_rule(
         ensure(pools.contains(pool), "pool", fix)?;
         announcement.confine(pools);
     }
-    match engine.ask(None, move |view| view.planner.over_budget(&project, now)).await? {
-        Some(why) => Err(RefusalCode::OverBudget.because(why)),
+    match over_budget(engine, &project, now).await? {
+        Some(refusal) => Err(refusal),
         None => enter(engine, announcement).await?,
     }
+}
+
+pub(crate) async fn over_budget(
+    engine: &Handle,
+    project: &Project,
+    now: Timestamp,
+) -> Result<Option<Refusal>, Stopped> {
+    let project = project.clone();
+    let why = engine.ask(None, move |view| view.planner.over_budget(&project, now)).await?;
+    Ok(why.map(|why| RefusalCode::OverBudget.because(why)))
 }
 
 async fn route(

@@ -4,26 +4,30 @@ use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use secrecy::SecretString;
-use stoker_common::PoolName;
 use stoker_common::config::SecretSource;
+use stoker_common::{PoolName, Timestamp};
 
 use crate::Error;
+use crate::store::{self, Store};
 use crate::vault::{random, reveal};
 
 /// The file in the data folder that holds the admin token.
 pub const TOKEN_FILE: &str = "token";
 /// The file in the data folder that says where the dispatcher last listened.
 pub const URL_FILE: &str = "url";
+/// The file in the data folder with the authority that signed the dispatcher's certificate.
+pub const CA_FILE: &str = "ca.pem";
+const DAMAGED: &str = "damaged-store";
 const KEY_FILE: &str = "encryption-key";
 /// A dispatcher that was just killed may hold its lock for a moment more.
 const LOCK_TRIES: u32 = 20;
 
 /// A data folder that no other dispatcher can use while this exists.
 pub(crate) struct DataDir {
-    root: PathBuf,
+    pub(crate) root: PathBuf,
     _lock: File,
 }
 
@@ -57,6 +61,42 @@ impl DataDir {
 
     pub(crate) fn store(&self) -> PathBuf {
         self.root.join("store")
+    }
+
+    /// With failover a damaged store is put aside, to be rebuilt. Without, it is the only copy.
+    pub(crate) fn open_store(&self, has_a_stream: bool) -> Result<Store, Error> {
+        use store::Error::{Corrupt, Damaged};
+        let path = self.store();
+        let why = match Store::open(&path) {
+            Err(Corrupt(why)) => why,
+            Err(Damaged(_)) => "part of a record is missing",
+            opened => return Ok(opened?),
+        };
+        let shown = path.display();
+        if !has_a_stream {
+            return Err(Error::Failed(format!(
+                "the store in {shown} is damaged: {why}. It has been left as it is; move it away, \
+                 and put a backup in its place with `stoker restore`"
+            )));
+        }
+        let aside = self.set_aside(DAMAGED);
+        let moved = fs::rename(&path, &aside).and_then(|()| create_private(&path));
+        moved.map_err(Error::when(format!("cannot move the damaged store in {shown} away")))?;
+        tracing::error!(
+            "the store is damaged: {why}; rebuilding it from the stream, and keeping it as {}",
+            aside.display()
+        );
+        Ok(Store::open(&path)?)
+    }
+
+    /// A new place for something that is kept only for the operator to look at.
+    pub(crate) fn set_aside(&self, what: &str) -> PathBuf {
+        self.root.join(format!("{}.{what}", Timestamp::from(SystemTime::now()).millis()))
+    }
+
+    pub(crate) fn has_a_damaged_store(&self) -> bool {
+        let mut entries = fs::read_dir(&self.root).into_iter().flatten().flatten();
+        entries.any(|entry| entry.path().extension().is_some_and(|it| it == DAMAGED))
     }
 
     pub(crate) fn objects(&self) -> PathBuf {
@@ -99,7 +139,7 @@ impl DataDir {
         }
     }
 
-    pub(crate) fn announce(&self, url: &str) -> Result<(), Error> {
+    pub(crate) fn announce(&self, url: &str, ca: Option<&str>) -> Result<(), Error> {
         let before = fs::read_to_string(self.root.join(URL_FILE)).unwrap_or_default();
         let has_workers =
             fs::read_dir(self.attempts()).is_ok_and(|mut folders| folders.next().is_some());
@@ -108,6 +148,10 @@ impl DataDir {
                 "running jobs still call {}; listen there, or they are run again after their lease",
                 before.trim()
             );
+        }
+        match ca {
+            Some(ca) => self.write(CA_FILE, ca)?,
+            None => drop(fs::remove_file(self.root.join(CA_FILE))),
         }
         self.write(URL_FILE, url)
     }

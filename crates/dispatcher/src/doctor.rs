@@ -14,7 +14,7 @@ use stoker_common::document::Invalid;
 
 use crate::registry::{Pinned, Registries};
 use crate::words::root_cause;
-use crate::{assignment, executor, gitlab, nats, provider, storage, vault};
+use crate::{assignment, executor, gitlab, nats, provider, storage, tls, vault};
 
 /// How long anything is waited for.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(10);
@@ -112,7 +112,7 @@ pub async fn examine(config: Config, data_dir: &Path) -> Vec<Finding> {
     let config = Arc::new(config);
     let (address, nats, cluster, providers, storage, images, gitlab) = tokio::join!(
         address(&config),
-        nats::doctor::examine(config.nats.as_ref()),
+        nats::doctor::examine(&config),
         executor::kubernetes::doctor::examine(&config),
         provider::doctor::examine(&config),
         storage::doctor::examine(&config.storage, data_dir),
@@ -138,6 +138,8 @@ fn settings(config: &Config) -> Vec<Finding> {
         assignment::check_secrets(config).err(),
         crate::check_worker_source(config).err(),
         key.and_then(Result::err),
+        config.tls.as_ref().and_then(|it| tls::Identity::load(it).err()),
+        tls::authority(config).err(),
     ];
     let mut findings: Vec<_> = mistakes.into_iter().flatten().map(|it| check.invalid(it)).collect();
     if findings.is_empty() {
@@ -147,10 +149,11 @@ fn settings(config: &Config) -> Vec<Finding> {
 }
 
 /// Reads a page of a server that the config names.
-pub(crate) async fn get(url: &str) -> Result<String, String> {
+pub(crate) async fn get(url: &str, ca: Option<&str>) -> Result<String, String> {
     let mut client = reqwest::Client::builder().timeout(PATIENCE).no_proxy();
-    if url.starts_with("http:") {
-        client = client.tls_certs_only([]);
+    if url.starts_with("http:") || ca.is_some() {
+        let roots = reqwest::Certificate::from_pem_bundle(ca.unwrap_or_default().as_bytes());
+        client = client.tls_certs_only(roots.unwrap_or_default());
     }
     let reading = async { client.build()?.get(url).send().await?.error_for_status()?.text().await };
     reading.await.map_err(|error| root_cause(&error.without_url()))
@@ -159,21 +162,21 @@ pub(crate) async fn get(url: &str) -> Result<String, String> {
 async fn address(config: &Config) -> Vec<Finding> {
     let check = Check("address");
     let has_pods = config.pools_on(ExecutorKind::Kubernetes).next().is_some();
-    let Some(url) = config.worker_url.as_ref().or(config.public_url.as_ref()) else {
+    let Some(url) = config.worker_urls().next() else {
         let fix = "set `worker_url` to the address at which they reach the dispatcher";
         return Vec::from_iter(
             has_pods.then(|| check.warning("pods will be given the --listen address", fix)),
         );
     };
-    let url = url.trim_end_matches('/');
-    if let Err(why) = get(&format!("{url}/healthz")).await {
+    let ca = tls::authority(config).unwrap_or_default();
+    if let Err(why) = get(&format!("{url}/healthz"), ca.as_deref()).await {
         return vec![check.warning(
             format_args!("no dispatcher answers at {url} from here: {why}"),
             "if one is running, make sure that pods can reach it at that address",
         )];
     }
     // These need no token.
-    let metrics = get(&format!("{url}/metrics")).await.unwrap_or_default();
+    let metrics = get(&format!("{url}/metrics"), ca.as_deref()).await.unwrap_or_default();
     let is_paused =
         |pool: &&PoolName| metrics.contains(&format!("\nstoker_pool_paused{{pool=\"{pool}\"}} 1"));
     let paused = config.pools.keys().filter(is_paused).map(|pool| {

@@ -52,7 +52,8 @@ pub(crate) struct Vault {
     fingerprints: hmac::Key,
     tokens: hmac::Key,
     pub(crate) links: hmac::Key,
-    check: String,
+    /// Tells this key from another, and gives nothing away.
+    pub(crate) check: String,
 }
 
 impl Vault {
@@ -99,32 +100,30 @@ impl Vault {
 
     /// Encrypts a record, bound to its `id` so that it cannot be moved to another's.
     pub(crate) fn seal(&self, id: impl ToString, record: &impl Serialize) -> Vec<u8> {
-        let (nonce, mut sealed) = (random::<{ aead::NONCE_LEN }>(), json(record));
-        self.payloads
-            .seal_in_place_append_tag(
-                aead::Nonce::assume_unique_for_key(nonce),
-                aead::Aad::from(id.to_string()),
-                &mut sealed,
-            )
-            .expect("a record is far below the cipher's limit");
-        [&nonce[..], &sealed].concat()
+        self.encrypt(&id.to_string(), json(record))
     }
 
     pub(crate) fn open<T: DeserializeOwned>(
         &self,
         id: impl ToString,
-        mut sealed: Vec<u8>,
+        sealed: Vec<u8>,
     ) -> Option<T> {
+        serde_json::from_slice(&self.decrypt(&id.to_string(), sealed)?).ok()
+    }
+
+    pub(crate) fn encrypt(&self, id: &str, mut bytes: Vec<u8>) -> Vec<u8> {
+        let nonce = random::<{ aead::NONCE_LEN }>();
+        let unique = aead::Nonce::assume_unique_for_key(nonce);
+        self.payloads
+            .seal_in_place_append_tag(unique, aead::Aad::from(id), &mut bytes)
+            .expect("a record is far below the cipher's limit");
+        [&nonce[..], &bytes].concat()
+    }
+
+    pub(crate) fn decrypt(&self, id: &str, mut sealed: Vec<u8>) -> Option<Vec<u8>> {
         let (nonce, rest) = sealed.split_first_chunk_mut()?;
-        let json = self
-            .payloads
-            .open_in_place(
-                aead::Nonce::assume_unique_for_key(*nonce),
-                aead::Aad::from(id.to_string()),
-                rest,
-            )
-            .ok()?;
-        serde_json::from_slice(json).ok()
+        let nonce = aead::Nonce::assume_unique_for_key(*nonce);
+        Some(self.payloads.open_in_place(nonce, aead::Aad::from(id), rest).ok()?.to_vec())
     }
 
     /// Equal for equal specs. It is keyed, so that a short secret in `env` cannot be guessed from

@@ -25,3 +25,19 @@ pub(crate) fn root_cause(error: &dyn std::error::Error) -> String {
     let root = std::iter::successors(Some(error), |error| error.source()).last();
     quote(root.map(ToString::to_string).as_deref())
 }
+
+/// Logs each different failure once, however long it lasts.
+#[derive(Default)]
+pub(crate) struct Complaints {
+    last: String,
+}
+
+impl Complaints {
+    pub(crate) fn make(&mut self, what: &str, failure: impl ToString) {
+        let failure = failure.to_string();
+        if failure != self.last {
+            tracing::warn!("cannot {what}: {failure}; trying again");
+            self.last = failure;
+        }
+    }
+}

@@ -10,8 +10,12 @@ use crate::route;
 /// Routes a job, unless its project may not submit it.
 pub fn admit(config: &Config, project: &Project, spec: &JobSpec) -> Result<Resolved, Invalid> {
     config.admit_project(project)?;
-    let (resolved, nothing) = (route(config, spec)?, ProjectSettings::default());
+    let nothing = ProjectSettings::default();
     let settings = config.project(project).unwrap_or(&nothing);
+    let moved = settings.pools.as_ref().map(|pools| within(config, pools, spec.clone()));
+    let moved = moved.transpose()?.transpose().map_err(|pool| closed(config, project, &pool))?;
+    let resolved = route(config, moved.as_ref().unwrap_or(spec))?;
+    check_image(config, project, spec.image.as_deref())?;
     granted("secrets", project, &spec.secrets, settings.secrets.keys(), EnvName::as_a_secret_s)?;
     granted("mounts", project, &spec.mounts, settings.mounts.iter(), |name| format!("`{name}`"))?;
     if config.pools.get(&resolved.pool).is_some_and(|pool| pool.executor.uses_images()) {
@@ -58,21 +62,59 @@ pub fn confine(config: &Config, rule: &Rule, mut spec: JobSpec) -> Result<JobSpe
     if spec.priority.unwrap_or_default().0 > most.0 {
         return refuse("priority", format!("may have at most {most}"), "max_priority");
     }
-    let (Some(allowed), routed) = (&rule.pools, route(config, &spec)?) else { return Ok(spec) };
+    let Some(allowed) = &rule.pools else { return Ok(spec) };
+    within(config, allowed, spec)?.or_else(|pool| {
+        refuse("pool", format!("may use only {}, not {pool}", list(allowed)), "pools")
+    })
+}
+
+/// The job, moved if need be to the first of its kind's pools that is `allowed`. Failing that, the
+/// pool that it would have gone to.
+fn within(
+    config: &Config,
+    allowed: &[PoolName],
+    spec: JobSpec,
+) -> Result<Result<JobSpec, PoolName>, Invalid> {
+    let routed = route(config, &spec)?;
     if allowed.contains(&routed.pool) {
-        return Ok(spec);
+        return Ok(Ok(spec));
     }
     let others = config.kinds.get(&routed.kind).filter(|_| spec.pool.is_none());
     let others = others.into_iter().flat_map(|it| &it.pools).filter(|it| allowed.contains(it));
     let mut moved = others.map(|pool| JobSpec { pool: Some(pool.to_string()), ..spec.clone() });
-    moved.find(|spec| route(config, spec).is_ok()).map_or_else(
-        || {
-            let names: Vec<_> = allowed.iter().map(PoolName::as_str).collect();
-            let what = format!("may use only {}, not {}", names.join(", "), routed.pool);
-            refuse("pool", what, "pools")
-        },
-        Ok,
-    )
+    Ok(moved.find(|spec| route(config, spec).is_ok()).ok_or(routed.pool))
+}
+
+/// The refusal of a pool that is not among a project's.
+pub(crate) fn closed(config: &Config, project: &Project, pool: &PoolName) -> Invalid {
+    let pools = config.project(project).and_then(|it| it.pools.as_deref()).unwrap_or_default();
+    let message = format!(
+        "project {project} may not use {pool} (it has {}); the operator adds it under \
+         `projects.{project}.pools`",
+        list(pools)
+    );
+    Invalid::new("pool", message)
+}
+
+/// A kind's own image is the operator's choice, and so is always allowed.
+pub(crate) fn check_image(
+    config: &Config,
+    project: &Project,
+    image: Option<&str>,
+) -> Result<(), Invalid> {
+    let (Some(settings), Some(image)) = (config.project(project), image) else { return Ok(()) };
+    let is_a_kind_s = config.kinds.values().any(|kind| kind.image.as_deref() == Some(image));
+    let message = format!(
+        "project {project} may not run {image} (it has {}); the operator adds it under \
+         `projects.{project}.images`",
+        list(settings.images.as_deref().unwrap_or_default())
+    );
+    ensure(is_a_kind_s || settings.allows_image(image), "image", message)
+}
+
+fn list<T: ToString>(names: impl IntoIterator<Item = T>) -> String {
+    let names: Vec<_> = names.into_iter().map(|name| name.to_string()).collect();
+    if names.is_empty() { "none".to_owned() } else { names.join(", ") }
 }
 
 fn granted<'a, T: PartialEq + ToString + 'a>(
@@ -84,8 +126,7 @@ fn granted<'a, T: PartialEq + ToString + 'a>(
 ) -> Result<(), Invalid> {
     let is_refused = |name: &T| !given.clone().any(|it| it == name);
     let Some(index) = wanted.iter().position(is_refused) else { return Ok(()) };
-    let names: Vec<_> = given.map(T::to_string).collect();
-    let has = if names.is_empty() { "none".to_owned() } else { names.join(", ") };
+    let has = list(given.map(T::to_string));
     let name = spell(&wanted[index]);
     Err(Invalid::new(
         field,

@@ -229,6 +229,11 @@ impl Planner {
         self.jobs.get(&id)
     }
 
+    /// How many of a project's jobs are in the queue.
+    pub fn queued(&self, project: &Project) -> usize {
+        self.queue.length_for(project)
+    }
+
     fn apply(&mut self, input: Input, now: Timestamp) {
         // What a worker or its executor says unsettles things only if it changes the job's phase.
         let is_routine = matches!(

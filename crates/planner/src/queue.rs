@@ -88,6 +88,11 @@ impl Queue {
         self.lines.iter().filter_map(|(class, line)| Some((*line.ranks.first()?, class)))
     }
 
+    pub(crate) fn length_for(&self, project: &Project) -> usize {
+        let lines = self.lines.iter().filter(|(class, _)| class.project == *project);
+        lines.map(|(_, line)| line.ranks.len()).sum()
+    }
+
     /// A copy of one pool's part.
     pub(crate) fn of_pool(&self, pool: &PoolName) -> Self {
         let lines = self.lines.iter().filter(|(class, _)| class.pool == *pool);

@@ -8,7 +8,7 @@ use stoker_common::{
     Progress, Project, Route, RouteReason, State, Times, Timestamp,
 };
 
-use crate::{Announcement, share};
+use crate::{Announcement, grants, share};
 
 const DEFAULT_TIMEOUT: Duration = Duration::minutes(24 * 60);
 const DEFAULT_WARMTH: Duration = Duration::minutes(15);
@@ -92,7 +92,14 @@ pub fn route_announcement(
     }
     let is_routed = kind.is_some() || model.is_some();
     let kind = is_routed.then(|| kind_of(config, kind.as_deref(), model.as_deref())).transpose()?;
-    let candidates = candidates(config, pool.as_deref(), kind.map(|(_, kind)| kind))?;
+    grants::check_image(config, &project, image.as_deref())?;
+    let (candidates, closed): (Vec<_>, Vec<_>) =
+        candidates(config, pool.as_deref(), kind.map(|(_, kind)| kind))?
+            .into_iter()
+            .partition(|(name, _)| config.opens_pool(&project, name));
+    if let ([], [(name, _), ..]) = (&candidates[..], &closed[..]) {
+        return Err(grants::closed(config, &project, name));
+    }
     let needs = Needs { gpus: gpu_memory.is_some().into(), gpu_memory, cpus: None, memory: None };
     let (name, pool, _) = first_fit(config, needs, &candidates)?;
     let (nodes, max) = (nodes.unwrap_or(1), pool.max.unwrap_or(u32::MAX));
@@ -257,6 +264,7 @@ pub(crate) fn suits(config: &Config, job: &Job, name: &PoolName) -> bool {
     config.pools.get(name).is_some_and(|pool| {
         misfit(job.needs, name, pool).is_none()
             && job.allowed_pools.as_ref().is_none_or(|allowed| allowed.contains(name))
+            && config.opens_pool(&job.project, name)
             && (job.image.is_some() || !pool.executor.uses_images())
     })
 }

@@ -2,12 +2,15 @@
 
 use std::io::Read;
 use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use serde::de::{DeserializeOwned, IgnoredAny};
 use stoker_common::History;
 use stoker_common::protocol::{self, Assignment, Finished, LogReceipt, Renewal, Renewed, Report};
 use ureq::http::Response;
+use ureq::tls::{self, PemItem, RootCerts, TlsConfig};
 use ureq::{AsSendBody, Body, SendBody};
 
 use crate::settings::Settings;
@@ -36,7 +39,10 @@ pub(crate) enum Failure {
 #[derive(Clone)]
 pub(crate) struct Client {
     agent: ureq::Agent,
-    base: String,
+    /// The start of a call's URL at each of the dispatcher's addresses.
+    bases: Arc<[String]>,
+    /// How often an address has been given up for the next.
+    moves: Arc<AtomicUsize>,
     authorization: String,
     worker: String,
     /// The worker's own folder.
@@ -54,14 +60,17 @@ impl Client {
             .http_status_as_error(false)
             .timeout_connect(Some(CONNECT_TIMEOUT))
             .user_agent(concat!("stoker-worker/", env!("CARGO_PKG_VERSION")));
+        let config = match &settings.ca {
+            Some(pem) => config.tls_config(TlsConfig::builder().root_certs(roots(pem)).build()),
+            None => config,
+        };
+        let base = |url: &String| {
+            format!("{}{}/{}", url.trim_end_matches('/'), protocol::PREFIX, settings.attempt)
+        };
         Self {
             agent: config.build().into(),
-            base: format!(
-                "{}{}/{}",
-                settings.url.trim_end_matches('/'),
-                protocol::PREFIX,
-                settings.attempt
-            ),
+            bases: settings.urls.iter().map(base).collect(),
+            moves: Arc::default(),
             authorization: format!("Bearer {}", settings.token),
             worker,
             dir: settings.dir.clone(),
@@ -131,16 +140,22 @@ impl Client {
         body: impl AsSendBody,
         patience: Duration,
     ) -> Result<Response<Body>, Failure> {
+        let moves = self.moves.load(Relaxed);
         let request = self
             .agent
-            .post(format!("{}/{call}", self.base))
+            .post(format!("{}/{call}", self.bases[moves % self.bases.len()]))
             .config()
             .timeout_global(Some(patience))
             .build();
         let request = request
             .header("authorization", &self.authorization)
             .header(protocol::WORKER_HEADER, &self.worker);
-        request.send(body).map_err(|error| self.passing(call, error))
+        let outcome = request.send(body).map_err(|error| self.passing(call, error));
+        // Threads that fail at one address together move on only once.
+        if outcome.as_ref().map_or(true, |it| matches!(it.status().as_u16(), 502..=504)) {
+            let _ = self.moves.compare_exchange(moves, moves + 1, Relaxed, Relaxed);
+        }
+        outcome
     }
 
     fn accept(&self, call: &str, response: Response<Body>) -> Result<Response<Body>, Failure> {
@@ -155,11 +170,19 @@ impl Client {
     pub(crate) fn passing(&self, call: &str, error: impl std::fmt::Display) -> Failure {
         // Whoever removed this worker's folder is not waiting for it.
         if self.dir.exists() {
-            Failure::Passing(format!("{}/{call}: {error}", self.base))
+            Failure::Passing(format!("{}/{call}: {error}", self.bases.join(" or ")))
         } else {
             Failure::Gone
         }
     }
+}
+
+fn roots(pem: &str) -> RootCerts {
+    let certificate = |item| match item {
+        Ok(PemItem::Certificate(certificate)) => Some(certificate),
+        _ => None,
+    };
+    RootCerts::from(tls::parse_pem(pem.as_bytes()).filter_map(certificate))
 }
 
 /// The pause between tries of a call that keeps failing.

@@ -14,7 +14,9 @@ use crate::{context, json, warn};
 const RESULT_FILE_LIMIT: usize = 2048;
 
 pub(crate) struct Settings {
-    pub(crate) url: String,
+    /// Never empty.
+    pub(crate) urls: Vec<String>,
+    pub(crate) ca: Option<String>,
     pub(crate) attempt: AttemptId,
     pub(crate) token: String,
     pub(crate) dir: PathBuf,
@@ -36,8 +38,11 @@ impl Settings {
         let required =
             |name| env::var(name).map_err(|error| io::Error::other(format!("{name}: {error}")));
         let token_file = required(setting::TOKEN_FILE)?;
+        let others = env::var(setting::OTHER_URLS).unwrap_or_default();
+        let others = others.split(',').filter(|url| !url.is_empty()).map(str::to_owned);
         Ok(Self {
-            url: required(setting::URL)?,
+            urls: [required(setting::URL)?].into_iter().chain(others).collect(),
+            ca: env::var(setting::CA).ok(),
             attempt: required(setting::ATTEMPT)?.parse().map_err(io::Error::other)?,
             token: fs::read_to_string(&token_file).map_err(context(&token_file))?.trim().to_owned(),
             dir: required(setting::DIR)?.into(),

@@ -1,6 +1,7 @@
 //! The command line.
 
 mod jobs;
+mod tokens;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -10,6 +11,7 @@ use stoker_common::api::DIMENSIONS;
 use stoker_common::{Day, Duration, GpuMemory, JobId, KindName, PoolName, Project, Ranking, State};
 
 pub(crate) use jobs::{Fields, Jobs};
+pub(crate) use tokens::TokenAction;
 
 pub(crate) const DEFAULT_ADDRESS: &str = "127.0.0.1:7117";
 
@@ -34,9 +36,12 @@ pub(crate) struct Global {
     /// The project to submit to or to list
     #[arg(long, global = true, env = "STOKER_PROJECT")]
     pub(crate) project: Option<Project>,
-    /// The dispatcher [default: the one that uses the data folder]
+    /// The dispatcher, or several with commas between [default: the one that uses the data folder]
     #[arg(long, global = true, env = "STOKER_URL", hide_env_values = true)]
     pub(crate) url: Option<String>,
+    /// The authority that signed the dispatcher's certificate, as PEM [default: the system's]
+    #[arg(long, global = true, env = "STOKER_CA_FILE", value_name = "FILE")]
+    pub(crate) ca_file: Option<String>,
     /// Where `serve` keeps its state, and where clients find its token [default:
     /// ~/.local/share/stoker]
     #[arg(long, global = true, env = "STOKER_DATA_DIR", value_name = "DIR")]
@@ -161,6 +166,20 @@ pub(crate) enum Command {
     },
     /// Run the dispatcher
     Serve(Serve),
+    /// Make, list and revoke tokens
+    #[command(subcommand)]
+    Token(TokenAction),
+    /// Have the dispatcher read its config again; if that is bad, it keeps the old one
+    Reload,
+    /// Save the running dispatcher's jobs, keys, nodes, tokens and accounts to a file
+    Backup { file: PathBuf },
+    /// Put a backup in a data folder that has no store, or with failover in an empty stream
+    Restore {
+        file: PathBuf,
+        /// The dispatcher's config, for its encryption key and its failover
+        #[arg(long, value_name = "FILE", env = "STOKER_CONFIG")]
+        config: Option<PathBuf>,
+    },
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
 }
@@ -290,7 +309,7 @@ pub(crate) struct Ids {
     pub(crate) ids: Vec<JobId>,
 }
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 #[command(group = clap::ArgGroup::new("pools").args(["config", "local"]).required(true).multiple(true))]
 pub(crate) struct Serve {
     /// The config
@@ -305,6 +324,9 @@ pub(crate) struct Serve {
     /// The address to serve HTTP on
     #[arg(long, value_name = "ADDR", default_value = DEFAULT_ADDRESS, value_parser = address)]
     pub(crate) listen: SocketAddr,
+    /// With failover: where the other dispatchers reach this one [default: --listen]
+    #[arg(long, value_name = "ADDR", value_parser = address)]
+    pub(crate) advertise: Option<SocketAddr>,
     /// Take jobs from this NATS server, and send events to it
     #[arg(long, value_name = "URL")]
     pub(crate) nats: Option<String>,

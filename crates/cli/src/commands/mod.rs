@@ -9,6 +9,8 @@ mod ps;
 mod run;
 mod serve;
 mod show;
+mod tokens;
+mod upkeep;
 mod validate;
 mod warm;
 
@@ -101,6 +103,12 @@ pub(crate) async fn run(Cli { command, global }: Cli) -> anyhow::Result<u8> {
         Command::Link { id } => link(&client()?, id, format).await?,
         Command::Doctor { config, local } => return doctor::run(&global, &config, local).await,
         Command::Serve(options) => serve::run(&global, options).await?,
+        Command::Token(action) => tokens::run(&global, action).await?,
+        Command::Reload => upkeep::reload(&client()?).await?,
+        Command::Backup { file } => upkeep::backup(&client()?, &file, format).await?,
+        Command::Restore { file, config } => {
+            upkeep::restore(&global, &file, config.as_deref()).await?
+        }
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "stoker", &mut script);

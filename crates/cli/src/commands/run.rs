@@ -14,6 +14,7 @@ use stoker_common::{Duration, Job, JobId, JobSpec, exit};
 use stoker_dispatcher::{Dispatcher, Options};
 
 use super::{serve, show};
+use crate::addresses::Addresses;
 use crate::args::{Attendance, Format, Global, Jobs, LogFormat, variable};
 use crate::client::{self, Client};
 use crate::download::Delivery;
@@ -136,15 +137,20 @@ pub(super) async fn locally(
     let (listen, data_dir) = (([127, 0, 0, 1], 0).into(), folder.path().to_owned());
     let dispatcher = Dispatcher::start(Options {
         config,
+        source: None,
         listen,
+        advertise: None,
         data_dir,
         token: None,
         worker: serve::worker(true)?,
     })
     .await;
     let dispatcher = dispatcher.map_err(|error| serve::explain(error, &origin))?;
-    let client =
-        Client::new(&dispatcher.url, Some(dispatcher.token.clone()), global.project.clone())?;
+    let client = Client::new(
+        Addresses::new(&dispatcher.url, None)?,
+        Some(dispatcher.token.clone()),
+        global.project.clone(),
+    );
     let escort = &Escort::new(attendance, true);
 
     say("Running on this machine: routing is as on a cluster, but images are not used.");
@@ -179,9 +185,9 @@ fn require_variables(parcels: &[Parcel]) -> Result<(), Invalid> {
 /// secrets that these jobs do not name.
 fn set_apart(config: &mut Config, global: &Global, parcels: &[Parcel]) {
     (config.nats, config.gitlab, config.encryption_key) = (None, None, None);
-    config.public_url = None;
-    let Storage { max_workdir, max_outputs, .. } = config.storage;
-    config.storage = Storage { max_workdir, max_outputs, ..Storage::default() };
+    (config.public_url, config.tls, config.failover) = (None, None, None);
+    let Storage { max_workdir, max_outputs, max_log, .. } = config.storage;
+    config.storage = Storage { max_workdir, max_outputs, max_log, ..Storage::default() };
     let own = global.project.clone().unwrap_or_default();
     for (project, settings) in config.projects.iter_mut().flatten() {
         let is_named =

@@ -7,19 +7,30 @@ use anyhow::Context;
 use stoker_common::JobSpec;
 use stoker_common::config::{Config, ExecutorKind, Nats, ProjectSettings, SecretSource};
 use stoker_common::document::{Invalid, ensure};
-use stoker_dispatcher::{Dispatcher, Options, TOKEN_FILE, WorkerProgram};
+use stoker_dispatcher::{ConfigSource, Dispatcher, Error, Options, TOKEN_FILE, WorkerProgram};
+use tokio::signal::unix::{SignalKind, signal};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
 use crate::args::{Global, LogFormat, Serve, variable};
+use crate::failure;
 use crate::inputs::{self, Origin};
 use crate::signals::Interrupts;
 
 pub(super) async fn run(global: &Global, options: Serve) -> anyhow::Result<()> {
-    let (mut config, origin) = config(options.config.as_deref(), options.local, options.slots)?;
-    if let Some(url) = options.nats {
-        config.nats = Some(Nats { url, ..config.nats.unwrap_or_default() });
-    }
+    let flags = options.clone();
+    let read = move || {
+        let (mut config, origin) = config(flags.config.as_deref(), flags.local, flags.slots)?;
+        if let Some(url) = flags.nats.clone() {
+            config.nats = Some(Nats { url, ..config.nats.unwrap_or_default() });
+        }
+        Ok::<_, Invalid>((config, origin))
+    };
+    let (config, origin) = read()?;
+    let scheme = if config.tls.is_some() { "https" } else { "http" };
+    // Standard input can be read only once, and would then be an empty config.
+    let is_a_file = options.config.as_deref().is_some_and(Path::is_file);
+    let source: ConfigSource = Box::new(move || Ok(read()?.0));
     let data_dir = data_dir(global)?;
     let token = variable("STOKER_TOKEN");
     let token_is = if token.is_some() {
@@ -29,10 +40,12 @@ pub(super) async fn run(global: &Global, options: Serve) -> anyhow::Result<()> {
     };
     log_to_stderr("stoker=info", options.log_format);
 
-    let mut interrupts = Interrupts::catch()?;
+    let (mut interrupts, mut hangups) = (Interrupts::catch()?, signal(SignalKind::hangup())?);
     let dispatcher = Options {
         config,
+        source: is_a_file.then_some(source),
         listen: options.listen,
+        advertise: options.advertise,
         data_dir,
         token: token.map(Into::into),
         worker: worker(false)?,
@@ -42,8 +55,19 @@ pub(super) async fn run(global: &Global, options: Serve) -> anyhow::Result<()> {
     if options.local {
         tracing::info!("running every pool's jobs on this machine; images are not used");
     }
-    tracing::info!("listening on http://{}; the admin token is {token_is}", dispatcher.address);
-    dispatcher.run_until(interrupts.next()).await?;
+    tracing::info!("listening on {scheme}://{}; the admin token is {token_is}", dispatcher.address);
+    let reloader = dispatcher.reloader();
+    tokio::spawn(async move {
+        while hangups.recv().await.is_some() {
+            tracing::info!(target: "stoker::audit", actor = "signal:SIGHUP", request = "reload", "audit");
+            reloader.reload().await;
+        }
+    });
+    match dispatcher.run_until(interrupts.next()).await {
+        // The runtime would wait for that thread for ever.
+        Err(hung @ Error::Hung) => std::process::exit(failure::report(&hung.into()).into()),
+        outcome => outcome.map_err(|error| explain(error, &origin))?,
+    }
     tracing::info!(
         "stopped; running jobs carry on for one lease, and are adopted at the next start"
     );
@@ -95,9 +119,10 @@ pub(super) fn worker(tethered: bool) -> anyhow::Result<WorkerProgram> {
     Ok(WorkerProgram { path, arguments: vec!["worker".into(), "run".into()], tethered })
 }
 
-pub(super) fn explain(error: stoker_dispatcher::Error, config: &Origin) -> anyhow::Error {
+pub(super) fn explain(error: Error, config: &Origin) -> anyhow::Error {
     match error {
-        stoker_dispatcher::Error::Config(invalid) => config.place(invalid).into(),
+        Error::Config(invalid) if invalid.field.is_none() => invalid.into(),
+        Error::Config(invalid) => config.place(invalid).into(),
         other => other.into(),
     }
 }

@@ -55,7 +55,7 @@ pub(super) async fn run(
 
     for (index, (spec, origin)) in specs.iter().enumerate() {
         let answer = match &dispatcher {
-            Some(client) => Some((client.validate(spec).await, &client.url)),
+            Some(client) => Some((client.validate(spec).await, client.url())),
             None => None,
         };
         let (resolved, rules) = match answer {

@@ -38,7 +38,7 @@ fn every_documented_route_exists_and_needs_the_token() {
     let digest = stoker_common::Digest::of(hash.as_ref()).to_string();
     let document = server.send(server.request(Method::GET, "/openapi.json")).1;
     let paths = document["paths"].as_object().unwrap();
-    assert_eq!(paths.len(), 27);
+    assert_eq!(paths.len(), 31);
     for (path, methods) in paths {
         // Backwards, so that `put` comes before `head`.
         for method in methods.as_object().unwrap().keys().rev() {
@@ -47,7 +47,11 @@ fn every_documented_route_exists_and_needs_the_token() {
             let target =
                 path.replace("{id}", if is_warm { "k" } else { &id }).replace("{name}", name);
             let target = target.replace("{digest}", &digest);
-            let body = if is_warm { "{kind: rl, key: k}" } else { JOB };
+            let body = match path.as_str() {
+                "/v1/tokens" => "{name: ci-rl, role: admin}",
+                _ if is_warm => "{kind: rl, key: k}",
+                _ => JOB,
+            };
             let request =
                 || server.request(method.to_uppercase().parse().unwrap(), &target).body(body);
             assert_eq!(server.send(request()).0, 401, "{path}");

@@ -4,6 +4,7 @@ mod cost;
 mod estimate;
 mod pools;
 mod sweep;
+mod tokens;
 mod warm;
 
 use schemars::JsonSchema;
@@ -13,6 +14,7 @@ pub use cost::{Allowance, Costs, DIMENSIONS, Spend, Spending};
 pub use estimate::{Estimate, Preview};
 pub use pools::{Control, NodeFailure, NodeState, NodeStatus, PausedBy, PoolStatus, Pools};
 pub use sweep::{Found, Sweep};
+pub use tokens::{NewToken, Role, Token, TokenRequest, Tokens};
 pub use warm::{Firing, Firings, Scheduled, Source, WarmRequest};
 
 use crate::document::{Document, Invalid, ensure};
@@ -28,6 +30,13 @@ pub const MAX_WORKDIR_HEADER: &str = "stoker-max-workdir";
 
 /// The response header that says how many bytes of a log have been skipped.
 pub const LOG_OFFSET_HEADER: &str = "stoker-offset";
+
+/// What stands in a log for the bytes that `storage.max_log` has taken out of it.
+pub fn log_gap_note(bytes: u64) -> String {
+    format!(
+        "\nstoker: {bytes} bytes are left out here, because the log is over `storage.max_log`\n"
+    )
+}
 
 /// Jobs that were submitted.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -173,6 +182,10 @@ pub enum RefusalCode {
     Conflict,
     /// The project has spent its `monthly_budget`.
     OverBudget,
+    /// The project has its `max_queued` jobs waiting.
+    QueueFull,
+    /// The token is over `limits.requests_per_second`; try again.
+    RateLimited,
     /// The worker's attempt is over, or what was asked for is past its retention.
     Gone,
     /// Storage failed.

@@ -2,15 +2,19 @@
 
 use std::collections::BTreeMap;
 
-use super::{Config, ExecutorKind, Pool, check_scaling, project};
+use super::{Config, ExecutorKind, Pool, check_scaling, nats, project};
 use crate::document::{Invalid, ensure, nearest};
 use crate::spec::check_image;
 use crate::{Duration, PoolName};
 
 pub(super) fn check(config: &Config) -> Result<(), Invalid> {
-    for (field, url) in [("public_url", &config.public_url), ("worker_url", &config.worker_url)] {
-        url.iter().try_for_each(|url| check_url(field, url))?;
-    }
+    config.public_url.iter().try_for_each(|url| check_url("public_url", url))?;
+    let is_one = config.public_url.as_ref().is_none_or(|url| !url.contains(",http"));
+    ensure(is_one, "public_url", "is for links, so give one; `worker_url` takes several")?;
+    config.worker_urls().try_for_each(|url| check_url("worker_url", url))?;
+    let is_usable = config.limits.requests_per_second >= 10;
+    ensure(is_usable, "limits.requests_per_second", "would starve workers; make it at least 10")?;
+    ensure(config.limits.max_queued > 0, "limits.max_queued", "must be at least 1")?;
     ensure(
         config.attempts.lease >= Duration::seconds(1),
         "attempts.lease",
@@ -35,13 +39,7 @@ pub(super) fn check(config: &Config) -> Result<(), Invalid> {
             "must be an absolute path in the image",
         )?;
     }
-    if let Some(nats) = &config.nats {
-        ensure(
-            nats.user.is_some() == nats.password.is_some(),
-            "nats",
-            "give both `user` and `password`, or neither",
-        )?;
-    }
+    nats::check(config)?;
     for (host, registry) in &config.registries {
         let field = format!("registries.{host}");
         ensure(!host.contains('/'), &field, "name only the host, like `registry.example.com`")?;

@@ -1,8 +1,10 @@
 //! The operator's `stoker.yaml`.
 
+mod access;
 mod check;
 mod check_scaling;
 mod gitlab;
+mod nats;
 mod pool;
 mod project;
 mod provider;
@@ -15,7 +17,9 @@ use std::path::PathBuf;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
+pub use access::{ApiLimits, Tls};
 pub use gitlab::{Expected, Gitlab, Rule, Runner, Webhook};
+pub use nats::{Failover, Nats, NatsTls};
 pub use pool::{ExecutorKind, NodeShape, Pool, Price, Reserved};
 pub use project::{Mount, ProjectSettings, Volume};
 pub use provider::{Provider, ProviderKind};
@@ -32,8 +36,14 @@ use crate::{Duration, KindName, Limits, MountName, PoolName, Project};
 pub struct Config {
     /// Where clients reach the dispatcher.
     pub public_url: Option<String>,
-    /// Where workers reach the dispatcher, if not at `public_url`.
+    /// Where workers reach the dispatcher, if not at `public_url`. They try several in turn, with
+    /// commas between.
     pub worker_url: Option<String>,
+    /// Serves HTTPS rather than HTTP.
+    pub tls: Option<Tls>,
+    /// How much may be asked of the dispatcher.
+    #[serde(default, deserialize_with = "crate::text::or_empty")]
+    pub limits: ApiLimits,
     /// How long a link to the web page works. By default 7 days; null makes and takes none.
     #[serde(default = "a_week")]
     pub link_lifetime: Option<Duration>,
@@ -71,11 +81,23 @@ pub struct Config {
     pub local: Local,
     /// The NATS server to take jobs from and send events to.
     pub nats: Option<Nats>,
+    /// Commits to NATS first, so that another dispatcher can take over.
+    #[serde(default, deserialize_with = "given")]
+    pub failover: Option<Failover>,
     /// The GitLab to take jobs from.
     pub gitlab: Option<Gitlab>,
     /// 64 hex digits that encrypt commands and `env` at rest. By default, a file in the data
     /// folder.
     pub encryption_key: Option<SecretSource>,
+}
+
+/// A block that is there and empty turns its feature on.
+fn given<'de, D, T>(deserializer: D) -> Result<Option<T>, D::Error>
+where
+    D: serde::Deserializer<'de>,
+    T: Deserialize<'de> + Default,
+{
+    crate::text::or_empty(deserializer).map(Some)
 }
 
 fn a_week() -> Option<Duration> {
@@ -112,6 +134,8 @@ impl Document for Config {
         ("gitlab", "write it like `gitlab: {url: URL, runners: {rl: {token: {file: PATH}}}}`"),
         ("runners", "`gitlab` has `runners: {rl: {token: {file: PATH}}}`, by kind"),
         ("rules", "`gitlab` has `rules: [{path: group/project, project: vision}]`"),
+        ("failover", "write it like `failover: {}`, beside `nats`"),
+        ("tls", "write it like `tls: {certificate: PATH, key: PATH}`"),
         ("fallback", "a kind has `fallback: true`"),
     ];
 
@@ -136,6 +160,12 @@ impl Document for Config {
 }
 
 impl Config {
+    /// Where workers reach the dispatcher, in the order that they try.
+    pub fn worker_urls(&self) -> impl Iterator<Item = &str> {
+        let urls = self.worker_url.as_ref().or(self.public_url.as_ref());
+        urls.into_iter().flat_map(|it| it.split(',')).map(|it| it.trim().trim_end_matches('/'))
+    }
+
     /// The pools whose jobs `executor` runs.
     pub fn pools_on(&self, executor: ExecutorKind) -> impl Iterator<Item = (&PoolName, &Pool)> {
         self.pools.iter().filter(move |(_, pool)| pool.executor == executor)
@@ -161,6 +191,11 @@ impl Config {
     /// What the operator has set for a project, if anything.
     pub fn project(&self, project: &Project) -> Option<&ProjectSettings> {
         self.projects.as_ref()?.get(project)?.as_ref()
+    }
+
+    /// Whether a project's jobs may run in a pool.
+    pub fn opens_pool(&self, project: &Project, pool: &PoolName) -> bool {
+        self.project(project).and_then(|it| it.pools.as_ref()).is_none_or(|it| it.contains(pool))
     }
 
     /// A mount that a job was accepted with, unless the config has since taken it away.
@@ -268,23 +303,8 @@ pub struct Local {
     pub pass_env: Vec<String>,
 }
 
-/// A NATS server with JetStream.
-#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct Nats {
-    /// Such as `nats://nats.example.com:4222`.
-    pub url: String,
-    /// The user to sign in as.
-    pub user: Option<String>,
-    /// That user's password.
-    pub password: Option<SecretSource>,
-    /// The server's monitoring port, such as `http://nats.example.com:8222`. Only there can `stoker
-    /// doctor` see whether it syncs on write.
-    pub monitor_url: Option<String>,
-}
-
 /// Where a secret is kept.
-#[derive(Clone, Debug, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, JsonSchema)]
 #[serde(rename_all = "snake_case", deny_unknown_fields)]
 pub enum SecretSource {
     /// In this file.

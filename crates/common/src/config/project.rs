@@ -9,7 +9,7 @@ use serde::Deserialize;
 use super::{Config, SecretSource};
 use crate::document::{Invalid, ensure};
 use crate::text::{count, one_or_many, or_empty};
-use crate::{EnvName, MountName, Priority};
+use crate::{EnvName, MountName, PoolName, Priority, Project};
 
 /// A Kubernetes volume without its name, such as `{persistentVolumeClaim: {claimName: data}}`.
 pub type Volume = serde_json::Map<String, serde_json::Value>;
@@ -31,6 +31,46 @@ pub struct ProjectSettings {
     pub monthly_budget: Option<f64>,
     /// The highest `priority` that its jobs may have.
     pub max_priority: Option<Priority>,
+    /// The most jobs that it may have queued. By default, `limits.max_queued`.
+    #[serde(deserialize_with = "count")]
+    pub max_queued: Option<u32>,
+    /// The only pools that its jobs may run in. By default, any.
+    pub pools: Option<Vec<PoolName>>,
+    /// The only images that its jobs may name, besides their kinds' own. One with no tag stands for
+    /// all its tags, and one may end in `*`. By default, any.
+    pub images: Option<Vec<String>>,
+}
+
+impl ProjectSettings {
+    /// Whether `images` has room for this one.
+    pub fn allows_image(&self, image: &str) -> bool {
+        let matches = |pattern: &String| match pattern.strip_suffix('*') {
+            Some(start) => image.starts_with(start),
+            // What follows `:` would be a port, and another image's name, if it had a `/`.
+            None => image.strip_prefix(pattern).is_some_and(|rest| {
+                rest.is_empty() || (rest.starts_with([':', '@']) && !rest.contains('/'))
+            }),
+        };
+        self.images.as_ref().is_none_or(|patterns| patterns.iter().any(matches))
+    }
+
+    fn check_lists(&self, config: &Config, name: &Project) -> Result<(), Invalid> {
+        for pool in self.pools.iter().flatten() {
+            let missing = format!("there is no pool `{pool}`; add it under `pools`");
+            ensure(config.pools.contains_key(pool), &format!("projects.{name}.pools"), missing)?;
+        }
+        for pattern in self.images.iter().flatten() {
+            // `registry.example.com*` would take in registry.example.com.elsewhere.org.
+            let is_sound = match pattern.split_once('*') {
+                Some((start, rest)) => rest.is_empty() && start.contains('/'),
+                None => !pattern.is_empty(),
+            };
+            let fix = "write each like `registry.example.com/train`, `registry.example.com/train:1` \
+                       or `registry.example.com/team/*`";
+            ensure(is_sound, &format!("projects.{name}.images"), fix)?;
+        }
+        Ok(())
+    }
 }
 
 /// A volume that jobs can ask for by name.
@@ -64,6 +104,7 @@ pub(super) fn check(config: &Config) -> Result<(), Invalid> {
             &format!("projects.{name}.monthly_budget"),
             "must be a number, zero or more",
         )?;
+        project.check_lists(config, name)?;
         let (field, mut paths) = (format!("projects.{name}.mounts"), BTreeSet::new());
         for wanted in &project.mounts {
             let missing = format!("there is no mount `{wanted}`; add it under `mounts`");

@@ -25,6 +25,8 @@ pub struct Storage {
     pub max_workdir: Bytes,
     /// The most that one attempt's outputs may come to.
     pub max_outputs: Bytes,
+    /// The most that is kept of one attempt's log: its first eighth, and the rest from its end.
+    pub max_log: Bytes,
 }
 
 impl Default for Storage {
@@ -35,12 +37,13 @@ impl Default for Storage {
             retention: Retention::default(),
             max_workdir: Bytes(1 << 30),
             max_outputs: Bytes(64 << 30),
+            max_log: Bytes(2 << 30),
         }
     }
 }
 
 /// An S3-compatible bucket.
-#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Bucket {
     /// The bucket's name. It must exist.
@@ -61,6 +64,8 @@ pub struct Bucket {
 #[derive(Clone, Copy, Debug, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Retention {
+    /// Jobs' records and keys, with all else that is left of them. By default, for good.
+    pub jobs: Option<Duration>,
     /// Logs and metric histories. By default, for good.
     pub logs: Option<Duration>,
     /// Outputs, and local jobs' checkpoints. By default, for good.
@@ -74,7 +79,7 @@ pub struct Retention {
 impl Default for Retention {
     fn default() -> Self {
         let month = Some(Duration::minutes(30 * 24 * 60));
-        Self { logs: None, outputs: None, workdirs: month, caches: month }
+        Self { jobs: None, logs: None, outputs: None, workdirs: month, caches: month }
     }
 }
 
@@ -85,10 +90,14 @@ impl Storage {
             "storage",
             "give `path` or `s3`, not both",
         )?;
-        let Retention { logs, outputs, workdirs, caches } = self.retention;
-        for (field, time) in
-            [("logs", logs), ("outputs", outputs), ("workdirs", workdirs), ("caches", caches)]
-        {
+        let Retention { jobs, logs, outputs, workdirs, caches } = self.retention;
+        for (field, time) in [
+            ("jobs", jobs),
+            ("logs", logs),
+            ("outputs", outputs),
+            ("workdirs", workdirs),
+            ("caches", caches),
+        ] {
             ensure(
                 time.is_none_or(|time| time >= Duration::seconds(1)),
                 &format!("storage.retention.{field}"),
@@ -99,6 +108,7 @@ impl Storage {
         {
             ensure(size.0 > 0, &format!("storage.{field}"), "must be more than zero")?;
         }
+        ensure(self.max_log.0 >= 8 << 20, "storage.max_log", "must be at least `8Mi`")?;
         let Some(bucket) = &self.s3 else { return Ok(()) };
         let is_plain = |c: char| c.is_ascii_alphanumeric() || ".-_".contains(c);
         ensure(

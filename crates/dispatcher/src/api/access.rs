@@ -1,19 +1,23 @@
-//! Who is calling, and what they may do. The admin may do anything. A GitLab job may submit within
-//! its rule, and sees only what its own GitLab project has submitted. A link may only look.
+//! Who is calling, and what they may do. A token has a role, and may be held to one project. A
+//! GitLab job may submit within its rule, and sees only what its own GitLab project has submitted. A
+//! link may only look.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use axum::Extension;
 use axum::extract::{Request, State};
 use axum::http::Method;
 use axum::middleware::Next;
 use axum::response::Response;
-use stoker_common::api::{Refusal, RefusalCode};
+use stoker_common::api::{Refusal, RefusalCode, Role};
 use stoker_common::config::Config;
 use stoker_common::document::Invalid;
 use stoker_common::{Job, JobId, JobSpec, Project};
 
 use super::extract::{Id, bearer};
+use super::front::cut_off_when;
+use super::tokens::Key;
 use super::{Answer, App, jobs};
 use crate::engine::{Provenance, Target};
 use crate::gitlab::identity::{Pipeline, is_an_id_token};
@@ -21,7 +25,7 @@ use crate::links;
 
 #[derive(Clone)]
 pub(super) enum Caller {
-    Admin,
+    Token(Arc<Key>),
     Pipeline(Arc<Pipeline>),
     /// It has a link to this job or sweep, or to everything.
     Viewer(Option<JobId>),
@@ -32,24 +36,56 @@ pub(super) type Who = Extension<Caller>;
 impl Caller {
     pub(super) fn pipeline(&self) -> Option<&Pipeline> {
         match self {
-            Self::Admin | Self::Viewer(_) => None,
+            Self::Token(_) | Self::Viewer(_) => None,
             Self::Pipeline(pipeline) => Some(pipeline),
         }
     }
 
-    /// The project to act in, given the one that was `asked` for.
-    pub(super) fn project(&self, asked: Option<Project>) -> Result<Project, Refusal> {
-        match self.pipeline().map(|it| &it.rule.project) {
-            None => Ok(asked.unwrap_or_default()),
-            Some(own) if asked.is_none_or(|asked| asked == *own) => Ok(own.clone()),
-            Some(own) => Err(RefusalCode::Forbidden
-                .because(format!("this pipeline's jobs belong to project {own}; name no other"))),
+    /// What it is logged and throttled as.
+    pub(super) fn name(&self) -> String {
+        match self {
+            Self::Token(key) => key.token.name.to_string(),
+            Self::Pipeline(it) => format!("gitlab:{}", it.job.job),
+            Self::Viewer(id) => {
+                format!("link:{}", id.map_or("all".to_owned(), |id| id.to_string()))
+            }
         }
+    }
+
+    fn role(&self) -> Option<Role> {
+        if let Self::Token(key) = self { Some(key.token.role) } else { None }
+    }
+
+    /// The one project that it is held to.
+    pub(super) fn own_project(&self) -> Option<&Project> {
+        match self {
+            Self::Token(key) => key.token.project.as_ref(),
+            Self::Pipeline(pipeline) => Some(&pipeline.rule.project),
+            Self::Viewer(_) => None,
+        }
+    }
+
+    /// The project to keep to, if any, given the one that was `asked` for.
+    pub(super) fn scope(&self, asked: Option<Project>) -> Result<Option<Project>, Refusal> {
+        let whose = if self.pipeline().is_some() { "pipeline" } else { "token" };
+        match self.own_project() {
+            Some(own) if asked.as_ref().is_some_and(|asked| asked != own) => {
+                Err(RefusalCode::Forbidden
+                    .because(format!("this {whose}'s jobs belong to project {own}; name no other")))
+            }
+            own => Ok(own.cloned().or(asked)),
+        }
+    }
+
+    /// The project to act in.
+    pub(super) fn project(&self, asked: Option<Project>) -> Result<Project, Refusal> {
+        Ok(self.scope(asked)?.unwrap_or_default())
     }
 
     pub(super) fn may_see(&self, job: &Job) -> bool {
         match self {
-            Self::Admin | Self::Viewer(None) => true,
+            Self::Token(_) => self.own_project().is_none_or(|own| *own == job.project),
+            Self::Viewer(None) => true,
             Self::Viewer(id) => [Some(job.id), job.sweep].contains(id),
             Self::Pipeline(it) => {
                 it.rule.project == job.project && it.job.commands(job.gitlab.as_deref())
@@ -77,7 +113,7 @@ impl Caller {
 pub(super) async fn sign_in(State(app): App, mut request: Request, next: Next) -> Answer<Response> {
     let refuse = |why| Err(RefusalCode::Unauthorized.because(why).into());
     let caller = match (bearer(request.headers()), &app.gitlab) {
-        (Some(token), _) if app.admin.is(token) => Caller::Admin,
+        (Some(token), _) if let Some(key) = app.keyring.find(token)? => Caller::Token(key),
         (Some(token), _) if links::is_a_link_s(token) => {
             let job = links::open(&app.engine.config, &app.vault, token)?;
             if !is_for_the_page(&request, job) {
@@ -102,8 +138,41 @@ pub(super) async fn sign_in(State(app): App, mut request: Request, next: Next) -
             );
         }
     };
-    request.extensions_mut().insert(caller);
+    let bodies = app.throttle.admit(caller.name(), Instant::now())?;
+    let _turn = if request.method().is_safe() { None } else { Some(bodies.acquire_owned().await) };
+    request.extensions_mut().insert(caller.clone());
+    let response = next.run(request).await;
+    Ok(match caller {
+        Caller::Token(key) => cut_off_when(response, key.lapsed()),
+        _ => response,
+    })
+}
+
+pub(super) async fn hold_readers_to_reading(
+    Extension(caller): Who,
+    request: Request,
+    next: Next,
+) -> Answer<Response> {
+    let is_reading =
+        request.method().is_safe() || matches!(request.uri().path(), "/validate" | "/preview");
+    allow_if(is_reading || caller.role() != Some(Role::ReadOnly), "this token is read-only")?;
     Ok(next.run(request).await)
+}
+
+pub(super) async fn require_admin(
+    Extension(caller): Who,
+    request: Request,
+    next: Next,
+) -> Answer<Response> {
+    allow_if(
+        caller.role() == Some(Role::Admin),
+        "this takes the admin token, or one with the role `admin`",
+    )?;
+    Ok(next.run(request).await)
+}
+
+fn allow_if(is_allowed: bool, otherwise: &str) -> Result<(), Refusal> {
+    is_allowed.then_some(()).ok_or_else(|| RefusalCode::Forbidden.because(otherwise))
 }
 
 /// All that a link allows. That is not a job's outputs, because a link may be in a public log.
@@ -122,12 +191,9 @@ pub(super) async fn refuse_pipelines(
     request: Request,
     next: Next,
 ) -> Answer<Response> {
-    match caller {
-        Caller::Admin | Caller::Viewer(_) => Ok(next.run(request).await),
-        Caller::Pipeline(_) => Err(RefusalCode::Forbidden
-            .because("this takes the admin token, and not a GitLab job's")
-            .into()),
-    }
+    let refusal = "this takes the admin token or a project's, and not a GitLab job's";
+    allow_if(caller.pipeline().is_none(), refusal)?;
+    Ok(next.run(request).await)
 }
 
 /// A job that the caller may not see does not exist for it.
@@ -138,9 +204,8 @@ pub(super) async fn require_own_job(
     request: Request,
     next: Next,
 ) -> Answer<Response> {
-    if !matches!(caller, Caller::Admin)
-        && !jobs::find(&app, id).await?.into_jobs().iter().all(|job| caller.may_see(job))
-    {
+    let sees_all = caller.role().is_some() && caller.own_project().is_none();
+    if !sees_all && !jobs::find(&app, id).await?.into_jobs().iter().all(|job| caller.may_see(job)) {
         return Err(Target::Id(id, None).not_found().into());
     }
     Ok(next.run(request).await)

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::SystemTime;
 
-use axum::Json;
 use axum::extract::State;
+use axum::{Extension, Json};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use stoker_common::api::{Costs, DIMENSIONS, Spend, Spending};
@@ -12,6 +12,7 @@ use stoker_common::document::ensure;
 use stoker_common::{Day, Project};
 use stoker_planner::Account;
 
+use super::access::Who;
 use super::extract::Parameters;
 use super::{Answer, App};
 use crate::engine::View;
@@ -33,8 +34,10 @@ pub(super) struct Billing {
 
 pub(super) async fn get(
     State(app): App,
+    Extension(caller): Who,
     Parameters(query): Parameters<Billing>,
 ) -> Answer<Json<Costs>> {
+    let query = Billing { project: caller.scope(query.project)?, ..query };
     query.project.iter().try_for_each(|project| app.engine.config.admit_project(project))?;
     let now = SystemTime::now().into();
     let until = query.until.unwrap_or(Day::of(now));

@@ -47,6 +47,7 @@ pub(super) async fn get(
     Parameters(query): Parameters<Following>,
     headers: HeaderMap,
 ) -> Answer<impl IntoResponse> {
+    let query = Following { project: caller.scope(query.project)?, ..query };
     let resumed =
         headers.get("last-event-id").map(|id| id.to_str().unwrap_or_default().parse::<u64>());
     let resumed = resumed

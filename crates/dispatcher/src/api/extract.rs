@@ -12,6 +12,8 @@ use stoker_common::document::MAX_SIZE;
 
 use super::Refused;
 
+const BODY_PATIENCE: std::time::Duration = std::time::Duration::from_secs(60);
+
 pub(super) fn bearer(headers: &HeaderMap) -> Option<&str> {
     let (scheme, token) = headers.get(header::AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
     scheme.eq_ignore_ascii_case("bearer").then_some(token.trim())
@@ -61,7 +63,9 @@ impl<S: Send + Sync> FromRequest<S> for Body {
     type Rejection = Refused;
 
     async fn from_request(request: Request, _: &S) -> Result<Self, Refused> {
-        let bytes = axum::body::to_bytes(request.into_body(), MAX_SIZE).await;
+        let reading = axum::body::to_bytes(request.into_body(), MAX_SIZE);
+        let late = |_| RefusalCode::Invalid.because("the body took over a minute to come");
+        let bytes = tokio::time::timeout(BODY_PATIENCE, reading).await.map_err(late)?;
         Ok(Self(bytes.map_err(|_| {
             RefusalCode::TooLarge.because("the body is larger than 1 MiB, or was cut short")
         })?))

@@ -9,14 +9,14 @@ use axum::http::header;
 use axum::response::IntoResponse;
 use schemars::JsonSchema;
 use serde::Deserialize;
-use stoker_common::api::{Found, LOG_OFFSET_HEADER, Refusal};
+use stoker_common::api::{Found, LOG_OFFSET_HEADER, Refusal, RefusalCode, log_gap_note};
 use stoker_common::document::ensure;
-use stoker_common::{AttemptId, JobId};
+use stoker_common::{AttemptId, Job, JobId};
 use tokio::sync::{broadcast, watch};
 
 use super::extract::{Id, Parameters, flag};
 use super::{Answer, App, Shared, jobs};
-use crate::storage::logs::Cursor;
+use crate::storage::logs::{Cursor, Stretch};
 use crate::storage::{self, retention};
 
 #[derive(Deserialize, JsonSchema)]
@@ -32,6 +32,10 @@ pub(super) struct Reading {
     follow: bool,
     /// Only this attempt's log, counting from 1.
     attempt: Option<u32>,
+    /// Give no note for bytes that `storage.max_log` has left out, but start after them, or else
+    /// cut the response off there. Offsets can then be counted from `stoker-offset`.
+    #[serde(default, deserialize_with = "flag")]
+    contiguous: bool,
 }
 
 pub(super) async fn get(
@@ -55,21 +59,7 @@ pub(super) async fn get(
     let last_to_end = jobs.iter().max_by_key(|job| (job.finished_at.is_none(), job.finished_at));
     let kept = app.engine.config.storage.retention.logs;
     last_to_end.map_or(Ok(()), |job| retention::require_kept(job, "logs", kept))?;
-    let mut offset = query.offset;
-    if let Some(last) = query.last {
-        let mut length = 0;
-        for (job, attempt) in jobs
-            .iter()
-            .flat_map(|job| job.attempts.iter().map(|it| (job.id, it.number)))
-            .collect::<Vec<_>>()
-        {
-            if query.attempt.is_none_or(|number| number == attempt) {
-                let attempt = AttemptId { job, number: attempt };
-                length += app.logs.length(attempt).await.map_err(storage::refusal)?;
-            }
-        }
-        offset = offset.max(length.saturating_sub(last));
-    }
+    let offset = start(&app, &jobs, &query).await.map_err(storage::refusal)?;
     let mut later: Vec<_> = jobs.iter().rev().map(|job| job.id).collect();
     let first = AttemptId { job: later.pop().unwrap_or(id), number: query.attempt.unwrap_or(1) };
     let reader = Reader { app, cursor: Cursor::new(first, offset), later, query, grown, events };
@@ -86,6 +76,29 @@ pub(super) async fn get(
         [("x-accel-buffering", "no".to_owned()), (LOG_OFFSET_HEADER, offset.to_string())],
         Body::from_stream(chunks),
     ))
+}
+
+/// Where in the whole of these jobs' logs the response begins.
+async fn start(app: &Shared, jobs: &[Job], query: &Reading) -> object_store::Result<u64> {
+    let may_be_in_a_gap = |offset| query.contiguous && offset > 0;
+    if query.last.is_none() && !may_be_in_a_gap(query.offset) {
+        return Ok(query.offset);
+    }
+    let (mut starts, mut length) = (Vec::new(), 0);
+    for job in jobs {
+        for number in 1..=job.attempts.len() as u32 {
+            if query.attempt.is_none_or(|only| only == number) {
+                let attempt = AttemptId { job: job.id, number };
+                starts.push((length, attempt));
+                length += app.logs.length(attempt).await?;
+            }
+        }
+    }
+    let offset = query.offset.max(length.saturating_sub(query.last.unwrap_or(u64::MAX)));
+    match starts.into_iter().rfind(|&(start, _)| start <= offset && may_be_in_a_gap(offset)) {
+        Some((start, attempt)) => Ok(offset + app.logs.gap_at(attempt, offset - start).await?),
+        None => Ok(offset),
+    }
 }
 
 struct Reader {
@@ -139,7 +152,14 @@ impl Reader {
     }
 
     async fn read(&mut self) -> Result<Option<Bytes>, Refusal> {
-        self.app.logs.next(&mut self.cursor).await.map_err(storage::refusal)
+        match self.app.logs.next(&mut self.cursor).await.map_err(storage::refusal)? {
+            Some(Stretch::Gap(_)) if self.query.contiguous => {
+                Err(RefusalCode::Gone.because("the next bytes have been left out"))
+            }
+            Some(Stretch::Gap(length)) => Ok(Some(log_gap_note(length).into())),
+            Some(Stretch::Bytes(bytes)) => Ok(Some(bytes)),
+            None => Ok(None),
+        }
     }
 
     /// Returns when this job's log may have grown, or any job's state has changed.

@@ -1,41 +1,53 @@
 //! The HTTP API, for clients under `/v1` and for workers under `/worker/v1`.
 
 mod access;
+mod audit;
 mod cost;
 mod events;
 mod explain;
 mod extract;
 mod files;
+mod front;
 mod gitlab;
 mod jobs;
 mod list;
+mod listener;
 mod logs;
 mod openapi;
 mod page;
 mod pools;
+mod throttle;
+mod tokens;
+mod upkeep;
 mod warm;
 mod worker;
 
+use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Instant;
 
 use axum::extract::State;
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::middleware;
 use axum::response::{IntoResponse, Response};
 use axum::routing::{delete, get, post, put};
-use axum::serve::ListenerExt;
 use axum::{Json, Router};
 use stoker_common::api::{Control, Problem, Refusal, RefusalCode};
 use stoker_common::protocol;
-use tokio::net::TcpListener;
 
+pub(crate) use front::Front;
+pub(crate) use listener::serve;
+pub(crate) use throttle::Throttle;
+pub(crate) use tokens::Keyring;
+
+use crate::Reloader;
 use crate::assignment::LocalFolders;
 use crate::engine::Handle;
 use crate::gitlab::Gitlab;
 use crate::metrics::Snapshot;
 use crate::storage::logs::Logs;
 use crate::store::Store;
-use crate::vault::{Password, Vault};
+use crate::vault::Vault;
 
 /// What every handler may use.
 pub(crate) struct Shared {
@@ -44,14 +56,18 @@ pub(crate) struct Shared {
     pub(crate) logs: Arc<Logs>,
     pub(crate) vault: Arc<Vault>,
     pub(crate) gitlab: Option<Arc<Gitlab>>,
-    pub(crate) admin: Password,
+    pub(crate) keyring: Keyring,
+    pub(crate) throttle: Throttle,
+    pub(crate) reloader: Reloader,
+    /// Where a backup is kept on its way.
+    pub(crate) scratch: PathBuf,
     pub(crate) local: LocalFolders,
 }
 
 type App = State<Arc<Shared>>;
 type Answer<T> = Result<T, Refused>;
 
-pub(crate) async fn serve(listener: TcpListener, shared: Shared) {
+pub(crate) fn router(shared: Shared) -> Router {
     let shared = Arc::new(shared);
     let no_route = async || {
         Refused(RefusalCode::NotFound.because("there is no such route; /openapi.json lists them"))
@@ -70,8 +86,15 @@ pub(crate) async fn serve(listener: TcpListener, shared: Shared) {
         }
     }
     let for_the_admin = controls
-        .route("/jobs/{id}/retry", post(jobs::retry))
         .route("/link", post(page::link_to_all))
+        .route("/tokens", post(tokens::create).get(tokens::list))
+        .route("/tokens/{name}", delete(tokens::revoke))
+        .route("/backup", get(upkeep::backup))
+        .route("/reload", post(upkeep::reload))
+        .route_layer(middleware::from_fn(access::require_admin));
+    let own_job = middleware::from_fn_with_state(shared.clone(), access::require_own_job);
+    let not_for_pipelines = Router::new()
+        .route("/jobs/{id}/retry", post(jobs::retry).route_layer(own_job.clone()))
         .route("/cost", get(cost::get))
         .route("/pools", get(pools::list))
         .route_layer(middleware::from_fn(access::refuse_pipelines));
@@ -84,7 +107,7 @@ pub(crate) async fn serve(listener: TcpListener, shared: Shared) {
         .route("/jobs/{id}/logs", get(logs::get))
         .route("/jobs/{id}/metrics", get(files::metrics))
         .route("/jobs/{id}/outputs", get(files::outputs))
-        .route_layer(middleware::from_fn_with_state(shared.clone(), access::require_own_job));
+        .route_layer(own_job);
     // Each of these handlers asks who is calling.
     let clients = Router::new()
         .route("/jobs", post(jobs::submit).get(list::list))
@@ -95,27 +118,24 @@ pub(crate) async fn serve(listener: TcpListener, shared: Shared) {
         .route("/warm/{id}", delete(warm::retract))
         .route("/events", get(events::get))
         .merge(for_the_admin)
+        .merge(not_for_pipelines)
         .merge(of_a_job)
+        .route_layer(middleware::from_fn(access::hold_readers_to_reading))
         .fallback(no_route)
         .method_not_allowed_fallback(wrong_method)
+        .layer(middleware::from_fn(audit::record))
         .layer(middleware::from_fn_with_state(shared.clone(), access::sign_in));
-    let router = Router::new()
+    Router::new()
         .nest("/v1", clients)
         .nest(protocol::PREFIX, worker::routes().merge(gitlab::worker_routes()))
         .route("/gitlab/webhook", post(gitlab::webhook))
         .merge(page::routes())
-        .route("/healthz", get(async || "ok\n"))
         .route("/readyz", get(ready))
         .route("/metrics", get(metrics))
         .route("/openapi.json", get(async || Json(openapi::document())))
         .fallback(no_route)
         .method_not_allowed_fallback(wrong_method)
-        .with_state(shared);
-    // Without this, a small reply can wait 40 ms for the peer's acknowledgement.
-    let listener = listener.tap_io(|connection| drop(connection.set_nodelay(true)));
-    if let Err(error) = axum::serve(listener, router).await {
-        tracing::error!("the HTTP server failed: {error}");
-    }
+        .with_state(shared)
 }
 
 /// NATS and Kubernetes are left out: workers must reach a dispatcher that has lost either.
@@ -123,12 +143,15 @@ async fn ready(State(app): App) -> Answer<&'static str> {
     Ok(app.engine.ask(None, |_| "ok\n").await?)
 }
 
-async fn metrics(State(app): App) -> Answer<impl IntoResponse> {
-    let text = app.engine.metrics.render(&app.engine.config, &Snapshot::take(&app.engine).await?);
-    Ok((
-        [(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")],
-        text,
-    ))
+async fn metrics(State(app): App) -> Answer<Response> {
+    app.throttle.admit("/metrics".to_owned(), Instant::now())?;
+    let snapshot = Snapshot::take(&app.engine).await?;
+    Ok(open_metrics(app.engine.metrics.render(&app.engine.config, &snapshot)))
+}
+
+fn open_metrics(text: String) -> Response {
+    let kind = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+    ([(header::CONTENT_TYPE, kind)], text).into_response()
 }
 
 /// A refusal on its way to becoming a problem document.
@@ -151,10 +174,12 @@ impl IntoResponse for Refused {
             RefusalCode::MethodNotAllowed => StatusCode::METHOD_NOT_ALLOWED,
             RefusalCode::Conflict => StatusCode::CONFLICT,
             RefusalCode::OverBudget => StatusCode::PAYMENT_REQUIRED,
+            RefusalCode::QueueFull | RefusalCode::RateLimited => StatusCode::TOO_MANY_REQUESTS,
             RefusalCode::Gone => StatusCode::GONE,
             RefusalCode::Storage => StatusCode::INSUFFICIENT_STORAGE,
             RefusalCode::Unavailable | RefusalCode::Unknown => StatusCode::SERVICE_UNAVAILABLE,
         };
+        let will_pass = matches!(self.0.code, RefusalCode::RateLimited | RefusalCode::Unavailable);
         let title = status.canonical_reason().unwrap_or_default().to_owned();
         let problem = Problem {
             r#type: "about:blank".to_owned(),
@@ -165,6 +190,9 @@ impl IntoResponse for Refused {
         let mut response =
             (status, [(header::CONTENT_TYPE, "application/problem+json")], Json(problem))
                 .into_response();
+        if will_pass {
+            response.headers_mut().insert(header::RETRY_AFTER, HeaderValue::from_static("1"));
+        }
         if status == StatusCode::UNAUTHORIZED {
             response
                 .headers_mut()

@@ -4,8 +4,9 @@ use schemars::generate::SchemaSettings;
 use schemars::{JsonSchema, SchemaGenerator};
 use serde_json::{Value, json};
 use stoker_common::api::{
-    Control, Costs, Explanation, Firing, Firings, Found, JobPage, Link, PoolStatus, Pools, Preview,
-    Problem, ProgressUpdate, Resolved, Submitted, WarmRequest,
+    Control, Costs, Explanation, Firing, Firings, Found, JobPage, Link, NewToken, PoolStatus,
+    Pools, Preview, Problem, ProgressUpdate, Resolved, Submitted, Token, TokenRequest, Tokens,
+    WarmRequest,
 };
 use stoker_common::{History, JobId, JobSpec};
 
@@ -74,6 +75,21 @@ impl Builder {
         self.add::<jobs::InProject>("post", "/v1/preview", preview, outlook)["requestBody"] = body;
         let bill = json!({"200": self.json::<Costs>("The bill")});
         self.add::<cost::Billing>("get", "/v1/cost", ["cost", "Read what has been spent"], bill);
+    }
+
+    fn add_upkeep(&mut self) {
+        let (made, body) =
+            (json!({"201": self.json::<NewToken>("With its secret")}), self.body::<TokenRequest>());
+        self.add::<()>("post", "/v1/tokens", ["create_token", "Make a token"], made)["requestBody"] =
+            body;
+        let all = json!({"200": self.json::<Tokens>("Without their secrets")});
+        self.add::<()>("get", "/v1/tokens", ["tokens", "List tokens"], all);
+        let gone = json!({"200": self.json::<Token>("What it was")});
+        self.add::<()>("delete", "/v1/tokens/{name}", ["revoke_token", "Revoke a token"], gone);
+        let file = json!({"200": {"description": "For `stoker restore`", "content": {"application/gzip": {}}}});
+        self.add::<()>("get", "/v1/backup", ["backup", "Back the store up"], file);
+        let done = json!({"204": {"description": "The new config is in use"}});
+        self.add::<()>("post", "/v1/reload", ["reload", "Read the config again"], done);
     }
 
     /// Adds an operation whose query is the fields of `Q`.
@@ -190,6 +206,7 @@ pub(super) fn document() -> Value {
     );
     api.add_scaling();
     api.add_training();
+    api.add_upkeep();
 
     json!({
         "openapi": "3.1.0",

@@ -50,7 +50,6 @@ pub(super) async fn control(
             Input::ControlNode(name.clone(), control)
         }
     };
-    tracing::info!(pool = %pool.name, "an operator asks to {control} {name}");
     let pools = app.engine.ask(Some(input), |view| view.planner.pools()).await?;
     Ok(Json(pools.into_iter().find(|after| after.name == pool.name).unwrap_or(pool)))
 }

@@ -38,6 +38,11 @@ pub(super) async fn announce(
 ) -> Answer<(StatusCode, Json<Firing>)> {
     let (project, now) = (caller.project(query.project)?, SystemTime::now().into());
     let firing = match caller.pipeline() {
+        None if caller.own_project().is_some()
+            && let Some(why) = announce::over_budget(&app.engine, &project, now).await? =>
+        {
+            return Err(why.into());
+        }
         None => announce::admit(&app.engine, project, &source, delivery(&headers)?, now).await??,
         Some(pipeline) => {
             let request: WarmRequest = document::read(&source)?;
@@ -65,6 +70,11 @@ pub(super) async fn announce(
 
 pub(super) async fn list(State(app): App, Extension(caller): Who) -> Answer<Json<Firings>> {
     let mut firings = app.engine.ask(None, |view| view.planner.firings()).await?;
+    if let Some(own) = caller.own_project() {
+        firings.retain(
+            |it| !matches!(&it.source, Source::Announcement { project, .. } if project != own),
+        );
+    }
     if let Some(pipeline) = caller.pipeline() {
         firings.retain(|it| matches!(&it.source, Source::Announcement { id, .. } if *id == own_id(pipeline, id)));
     }

@@ -1,6 +1,7 @@
 //! The dispatcher's side of the worker protocol.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use axum::extract::{FromRequestParts, State};
 use axum::http::request::Parts;
@@ -14,6 +15,7 @@ use stoker_common::gitlab::{Build, Parting};
 use stoker_common::protocol::{self, Assignment, Finished, LogChunk, LogReceipt, Renewed, Report};
 use stoker_common::{AttemptId, History, Job, Reason};
 use stoker_planner::{Input, Standing};
+use tokio::sync::OwnedSemaphorePermit;
 
 use super::extract::{Body, Id, Parameters, bearer};
 use super::{Answer, App, Refused, Shared, files, jobs};
@@ -35,6 +37,8 @@ pub(super) fn routes() -> Router<Arc<Shared>> {
 pub(super) struct Caller {
     pub(super) attempt: AttemptId,
     worker: String,
+    /// Its turn to have a body read.
+    _turn: Option<OwnedSemaphorePermit>,
 }
 
 impl FromRequestParts<Arc<Shared>> for Caller {
@@ -56,7 +60,8 @@ impl FromRequestParts<Arc<Shared>> for Caller {
             RefusalCode::Invalid
                 .because(format!("the {} header is missing", protocol::WORKER_HEADER))
         })?;
-        Ok(Self { attempt, worker: worker.to_owned() })
+        let bodies = app.throttle.admit(format!("attempt:{attempt}"), Instant::now())?;
+        Ok(Self { attempt, worker: worker.to_owned(), _turn: bodies.acquire_owned().await.ok() })
     }
 }
 

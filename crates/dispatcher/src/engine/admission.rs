@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use stoker_common::api::Found;
+use stoker_common::api::{Found, RefusalCode};
 use stoker_common::config::Config;
 use stoker_common::document::Invalid;
 use stoker_common::{Job, JobId, Project, Timestamp};
@@ -12,13 +12,14 @@ use super::handle::{Message, Reply};
 use super::{Admitted, NotAdmitted, Provenance, Submission, Target, View};
 use crate::registry::Pinned;
 use crate::store::{self, Commit, Meta, Receipt, ReceiptKey};
-use crate::vault::{Vault, random};
+use crate::vault::Vault;
 
 pub(super) struct Admission<'a> {
     config: &'a Config,
     view: View<'a>,
     vault: &'a Vault,
     meta: &'a mut Meta,
+    random: &'a mut dyn FnMut() -> u64,
     now: Timestamp,
     pub(super) inputs: Vec<Input>,
     commit: Commit,
@@ -26,6 +27,8 @@ pub(super) struct Admission<'a> {
     receipts: HashMap<ReceiptKey, Receipt>,
     /// For each job or sweep, its project and its jobs.
     made: HashMap<JobId, (Project, Vec<JobId>)>,
+    /// How many jobs each project that has submitted now has in the queue.
+    queued: HashMap<Project, usize>,
 }
 
 impl<'a> Admission<'a> {
@@ -34,6 +37,7 @@ impl<'a> Admission<'a> {
         view: View<'a>,
         vault: &'a Vault,
         meta: &'a mut Meta,
+        random: &'a mut dyn FnMut() -> u64,
         now: Timestamp,
     ) -> Self {
         Self {
@@ -41,11 +45,13 @@ impl<'a> Admission<'a> {
             view,
             vault,
             meta,
+            random,
             now,
             inputs: Vec::new(),
             commit: Commit::default(),
             receipts: HashMap::new(),
             made: HashMap::new(),
+            queued: HashMap::new(),
         }
     }
 
@@ -91,6 +97,15 @@ impl<'a> Admission<'a> {
             Message::Write(commit, sender) => {
                 self.commit.include(commit);
                 Some(Box::new(move |_| sender.send(()).unwrap_or(())))
+            }
+            // A key may have been given to a new job since the janitor looked.
+            Message::Forget(keys) => {
+                for key in keys {
+                    if self.receipt(&key)?.is_none() {
+                        self.commit.remove_receipt(key);
+                    }
+                }
+                None
             }
             // It rides along with the next commit. The stream itself says how far it has got.
             Message::Published(number) => {
@@ -143,7 +158,10 @@ impl<'a> Admission<'a> {
                 Err(invalid) => return Ok(Err(NotAdmitted::Invalid(invalid))),
             };
         if let Some(why) = self.view.planner.over_budget(&project, self.now) {
-            return Ok(Err(NotAdmitted::OverBudget(why)));
+            return Ok(Err(NotAdmitted::Refused(RefusalCode::OverBudget.because(why))));
+        }
+        if let Err(why) = self.make_room(&project, jobs.len()) {
+            return Ok(Err(NotAdmitted::Refused(RefusalCode::QueueFull.because(why))));
         }
         let is_retry = jobs.iter().any(|(_, retry_of)| retry_of.is_some());
         if let (Some(image), Some(digest)) = (&resolved.image, &image_digest)
@@ -181,6 +199,20 @@ impl<'a> Admission<'a> {
         Ok(Ok((id, true)))
     }
 
+    fn make_room(&mut self, project: &Project, jobs: usize) -> Result<(), String> {
+        let own = self.config.project(project).and_then(|it| it.max_queued);
+        let (most, planner) = (own.unwrap_or(self.config.limits.max_queued), self.view.planner);
+        let queued = self.queued.entry(project.clone()).or_insert_with(|| planner.queued(project));
+        if *queued + jobs > most as usize {
+            return Err(format!(
+                "project {project} has {queued} queued, and {jobs} more would pass its `max_queued` \
+                 of {most}; wait for some jobs to start, or cancel some"
+            ));
+        }
+        *queued += jobs;
+        Ok(())
+    }
+
     /// The id of the job or the sweep, and its jobs.
     fn find(&self, target: Target) -> Result<Option<(JobId, Vec<JobId>)>, store::Error> {
         let (id, project) = match target {
@@ -196,7 +228,7 @@ impl<'a> Admission<'a> {
 
     fn reserve_id(&mut self, project: &Project) -> Result<JobId, store::Error> {
         loop {
-            let id = JobId::from_bits(u64::from_ne_bytes(random()));
+            let id = JobId::from_bits((self.random)());
             if self.look_up(id)?.is_none() {
                 self.made.insert(id, (project.clone(), vec![id]));
                 return Ok(id);
@@ -214,9 +246,12 @@ impl<'a> Admission<'a> {
             .map(|first| (first.project.clone(), jobs.iter().map(|job| job.id).collect())))
     }
 
+    /// A receipt counts for as long as its job is kept.
     fn receipt(&self, key: &ReceiptKey) -> Result<Option<Receipt>, store::Error> {
-        self.receipts
-            .get(key)
-            .map_or_else(|| self.view.store.receipt(key), |receipt| Ok(Some(receipt.clone())))
+        if let Some(receipt) = self.receipts.get(key) {
+            return Ok(Some(receipt.clone()));
+        }
+        let Some(receipt) = self.view.store.receipt(key)? else { return Ok(None) };
+        Ok(self.view.store.knows(receipt.job)?.then_some(receipt))
     }
 }

@@ -10,28 +10,31 @@ use stoker_planner::Input;
 use tokio::sync::{broadcast, mpsc, oneshot, watch};
 
 use super::{Admitted, NotAdmitted, Submission, Target, View};
+use crate::failover::Fence;
 use crate::metrics::Metrics;
 use crate::registry::Registries;
 use crate::storage::Files;
-use crate::store::{self, Commit};
+use crate::store::{self, Commit, ReceiptKey};
 
 /// Runs on the engine's thread once the turn's commit is durable.
-pub(super) type Reply = Box<dyn FnOnce(&View) + Send>;
+pub(crate) type Reply = Box<dyn FnOnce(&View) + Send>;
 
-pub(super) enum Message {
+pub(crate) enum Message {
     Submit(Box<Submission>, oneshot::Sender<Result<Admitted, NotAdmitted>>),
     Cancel(Target, oneshot::Sender<Option<Found>>),
     Tell(Input),
     Ask(Option<Input>, Reply),
     /// Records that are an adapter's own.
     Write(Commit, oneshot::Sender<()>),
+    /// Receipts to remove, if their jobs have been.
+    Forget(Vec<ReceiptKey>),
     Published(u64),
     ShutDown,
 }
 
 /// The engine did not answer. Whether it acted is not known, so the caller must try again.
 #[derive(Clone, Copy, Debug, thiserror::Error)]
-#[error("the dispatcher is stopping, or its store has failed; try again")]
+#[error("the dispatcher is stopping, reloading or handing over; try again")]
 pub(crate) struct Stopped;
 
 impl From<Stopped> for Refusal {
@@ -60,6 +63,9 @@ impl<T> Pending<T> {
 #[derive(Clone)]
 pub(crate) struct Handle {
     pub(super) inbox: mpsc::Sender<Message>,
+    /// Tells this store's pods and events from another's.
+    pub(crate) instance: String,
+    pub(crate) fence: Fence,
     /// The number of the last committed event.
     pub(crate) last_event: watch::Receiver<u64>,
     /// A receiver that falls behind loses updates; it never holds the engine up.
@@ -108,6 +114,10 @@ impl Handle {
     /// Returns once `commit` is durable.
     pub(crate) async fn write(&self, commit: Commit) -> Result<(), Stopped> {
         self.request(|sender| Message::Write(commit, sender)).await.answer().await
+    }
+
+    pub(crate) async fn forget(&self, receipts: Vec<ReceiptKey>) {
+        self.send(Message::Forget(receipts)).await;
     }
 
     /// Lets events up to `number` be trimmed.

@@ -6,6 +6,7 @@ use stoker_common::api::{Refusal, RefusalCode};
 use stoker_common::document::{Invalid, ensure};
 use stoker_common::gitlab::GitlabJob;
 use stoker_common::{Combination, Duration, Job, JobId, JobSpec, PoolName, Project};
+use stoker_planner::admit;
 
 use super::Handle;
 use crate::registry::Pin;
@@ -38,7 +39,11 @@ impl Submission {
         spec: JobSpec,
         arrived: Instant,
     ) -> Self {
-        let pin = engine.registries.pin_job(&spec, arrived).await;
+        // The registry of an image that the project may not run is not called.
+        let pin = match spec.image.as_ref().map(|_| admit(&engine.config, &project, &spec)) {
+            Some(Err(invalid)) => Err(invalid),
+            _ => engine.registries.pin_job(&spec, arrived).await,
+        };
         let pin = check_workdir(engine, &project, &spec).await.and(pin);
         let jobs = spec.combinations().into_iter().map(|values| (values, None)).collect();
         Self { project, spec, delivery: None, jobs, pin, provenance: Provenance::default() }
@@ -73,7 +78,8 @@ pub(crate) struct Admitted {
 pub(crate) enum NotAdmitted {
     Invalid(Invalid),
     Conflict(Invalid),
-    OverBudget(String),
+    /// The job is sound, and its project can have no more.
+    Refused(Refusal),
 }
 
 impl NotAdmitted {
@@ -81,7 +87,7 @@ impl NotAdmitted {
     pub(crate) fn refusal(self, source: &[u8]) -> Refusal {
         match self {
             Self::Invalid(invalid) => invalid.located_in(source).into(),
-            Self::OverBudget(why) => RefusalCode::OverBudget.because(why),
+            Self::Refused(refusal) => refusal,
             Self::Conflict(invalid) => {
                 Refusal { code: RefusalCode::Conflict, ..invalid.located_in(source).into() }
             }

@@ -12,6 +12,7 @@ use std::sync::Arc;
 use stoker_common::AttemptId;
 use stoker_common::config::{Config, ExecutorKind, Provider};
 use stoker_common::document::Invalid;
+use stoker_common::protocol::setting::{CA, OTHER_URLS, URL};
 use stoker_planner::{Chore, Effect, Input, Status};
 use tokio::sync::mpsc;
 
@@ -28,6 +29,31 @@ pub(crate) struct Batch {
     pub(crate) effects: Vec<Effect>,
     /// Only an executor that uses images is given any.
     pub(crate) chores: Vec<Chore>,
+}
+
+/// How a worker finds the dispatcher.
+#[derive(Clone, Default)]
+pub(crate) struct Contact {
+    pub(crate) url: String,
+    others: Vec<String>,
+    ca: Option<String>,
+}
+
+impl Contact {
+    /// `None` if there is no URL.
+    pub(crate) fn new<'a>(
+        config: &Config,
+        urls: impl IntoIterator<Item = &'a str>,
+    ) -> Result<Option<Self>, Invalid> {
+        let (mut urls, ca) = (urls.into_iter().map(str::to_owned), crate::tls::authority(config)?);
+        Ok(urls.next().map(|url| Self { url, others: urls.collect(), ca }))
+    }
+
+    fn variables(&self) -> impl Iterator<Item = (&'static str, String)> {
+        let others = (!self.others.is_empty()).then(|| self.others.join(","));
+        let all = [(URL, Some(self.url.clone())), (OTHER_URLS, others), (CA, self.ca.clone())];
+        all.into_iter().filter_map(|(name, value)| Some((name, value?)))
+    }
 }
 
 /// What every executor is given.

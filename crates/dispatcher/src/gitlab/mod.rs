@@ -80,7 +80,6 @@ impl Gitlab {
     pub(crate) async fn open(
         engine: &Handle,
         (store, vault, logs): (&Arc<Store>, &Arc<Vault>, &Arc<Logs>),
-        instance: &str,
         folder: PathBuf,
     ) -> Result<Option<Arc<Self>>, Error> {
         let stored = store.pickups()?;
@@ -89,7 +88,6 @@ impl Gitlab {
                         remove only `gitlab.runners` until they have ended";
             return Ok(ensure(stored.is_empty(), "gitlab", keep).map(|()| None)?);
         };
-        check_secrets(&settings)?;
         if !settings.runners.is_empty() {
             git::check().await?;
         }
@@ -102,7 +100,7 @@ impl Gitlab {
         };
         Ok(Some(Arc::new(Self {
             taken: Mutex::new(stored.into_iter().map(open).collect::<Result<_, Error>>()?),
-            client: Client::new(&settings, instance, engine.metrics.clone())?,
+            client: Client::new(&settings, &engine.instance, engine.metrics.clone())?,
             settings,
             engine: engine.clone(),
             store: store.clone(),
@@ -158,7 +156,7 @@ impl Gitlab {
 }
 
 /// They are read anew at each use, so a rotated file needs no restart.
-fn check_secrets(settings: &config::Gitlab) -> Result<(), Invalid> {
+pub(crate) fn check_secrets(settings: &config::Gitlab) -> Result<(), Invalid> {
     let runners =
         settings.runners.iter().map(|(kind, it)| (format!("runners.{kind}.token"), &it.token));
     let webhook = settings.webhook.iter().flat_map(|it| {

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use stoker_common::api::Refusal;
 use stoker_common::{AttemptId, Job};
 
-use crate::storage::logs::{Cursor, Logs};
+use crate::storage::logs::{Cursor, Logs, Stretch};
 use crate::storage::refusal;
 
 /// The most that one call carries. A proxy's usual limit is twice this.
@@ -99,7 +99,12 @@ impl Trace {
                     while bytes.len() < full
                         && let Some(more) = logs.next(&mut cursor).await.map_err(refusal)?
                     {
-                        bytes.extend_from_slice(&more);
+                        match more {
+                            Stretch::Bytes(more) => bytes.extend_from_slice(&more),
+                            Stretch::Gap(gap) => {
+                                bytes.resize(full.min(bytes.len() + gap as usize), b' ')
+                            }
+                        }
                     }
                     let is_live = job
                         .attempts

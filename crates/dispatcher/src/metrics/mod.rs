@@ -31,6 +31,15 @@ pub(crate) static STORAGE_FAILURES: LazyLock<Counter> = LazyLock::new(Counter::d
 /// The requests that a provider takes.
 const REQUESTS: [&str; 4] = ["list", "grow", "withdraw", "release"];
 
+const LEADER_HELP: &str = "Whether this dispatcher leads";
+
+/// All that a dispatcher serves while it does not lead, so that nothing is counted twice.
+pub(crate) fn of_a_standby() -> String {
+    format!(
+        "# HELP stoker_leader {LEADER_HELP}.\n# TYPE stoker_leader gauge\nstoker_leader 0\n# EOF\n"
+    )
+}
+
 type Labels = Vec<(&'static str, String)>;
 type Counters = Family<Labels, Counter>;
 type Gauges = Family<Labels, Gauge>;

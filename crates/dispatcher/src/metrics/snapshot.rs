@@ -79,6 +79,9 @@ impl Snapshot {
         one("build_info", "Always 1", about, 1.0);
         one("engine_inbox", "Messages waiting for the engine", vec![], self.inbox as f64);
         one("store_size_bytes", "The store's size on disk", vec![], self.store_size as f64);
+        if config.failover.is_some() {
+            one("leader", super::LEADER_HELP, vec![], 1.0);
+        }
         if config.nats.is_some() {
             one(
                 "nats_events_pending",

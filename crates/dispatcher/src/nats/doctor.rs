@@ -2,7 +2,7 @@
 
 use async_nats::jetstream::{self, stream::StorageType};
 use serde_json::Value;
-use stoker_common::config::Nats;
+use stoker_common::config::Config;
 
 use super::Settings;
 use crate::doctor::{self, Check, Finding, PATIENCE};
@@ -10,8 +10,8 @@ use crate::doctor::{self, Check, Finding, PATIENCE};
 const CHECK: Check = Check("nats");
 const SYNC: &str = "put `sync_interval: always` in the server's `jetstream` block";
 
-pub(crate) async fn examine(config: Option<&Nats>) -> Vec<Finding> {
-    let Some(config) = config else { return Vec::new() };
+pub(crate) async fn examine(Config { nats, failover, .. }: &Config) -> Vec<Finding> {
+    let Some(config) = nats else { return Vec::new() };
     let settings = match Settings::resolve(config) {
         Ok(settings) => settings,
         Err(invalid) => return vec![CHECK.invalid(invalid)],
@@ -20,7 +20,7 @@ pub(crate) async fn examine(config: Option<&Nats>) -> Vec<Finding> {
     let client = match opened.unwrap_or_else(|_| Err("it does not answer".into())) {
         Ok(client) => client,
         Err(why) => {
-            let fix = "check `nats.url`, `nats.user` and `nats.password`";
+            let fix = "check `nats.url`, `nats.user` and `nats.password`, or `nats.credentials`, and `nats.tls`";
             return vec![
                 CHECK.failed(format_args!("cannot connect to {}: {why}", config.url), fix),
             ];
@@ -39,15 +39,22 @@ pub(crate) async fn examine(config: Option<&Nats>) -> Vec<Finding> {
         findings.push(CHECK.failed(format_args!("JetStream cannot be used: {why}"), fix));
         return findings;
     }
-    for name in ["STOKER_REQUESTS", "STOKER_EVENTS"] {
-        if jetstream
-            .get_stream(name)
-            .await
-            .is_ok_and(|it| it.cached_info().config.storage != StorageType::File)
-        {
+    for name in ["STOKER_REQUESTS", "STOKER_EVENTS", super::commits::NAME] {
+        let Ok(stream) = jetstream.get_stream(name).await else { continue };
+        let info = stream.cached_info();
+        if info.config.storage != StorageType::File {
             let fix = "delete it while it is empty, and the dispatcher makes it anew";
             findings.push(CHECK.failed(format_args!("stream {name} is kept only in memory"), fix));
         }
+        let others = info.cluster.iter().flat_map(|it| &it.replicas);
+        let copies = 1 + others.filter(|it| it.current && !it.offline).count();
+        findings.extend(failover.map(|it| match copies >= 3.max(it.stream_replicas.into()) {
+            true => CHECK.ok(format_args!("stream {name} is on {copies} servers")),
+            false => CHECK.warning(
+                format_args!("stream {name} is up to date on only {copies} of the servers"),
+                "have three running, and `failover.stream_replicas: 3`",
+            ),
+        }));
     }
     findings.push(durability(config.monitor_url.as_deref()).await);
     findings
@@ -61,7 +68,7 @@ async fn durability(monitor: Option<&str>) -> Finding {
         CHECK.skipped(format_args!("cannot tell whether it syncs on write{why}"), fix)
     };
     let Some(url) = monitor else { return unknown("") };
-    let page = doctor::get(&format!("{}/varz", url.trim_end_matches('/'))).await;
+    let page = doctor::get(&format!("{}/varz", url.trim_end_matches('/')), None).await;
     let page = page
         .and_then(|it| serde_json::from_str::<Value>(&it).map_err(|_| "that is not NATS".into()));
     match page {

@@ -32,7 +32,7 @@ type Outcome = BoxFuture<'static, Result<Option<Refusal>, Stopped>>;
 pub(super) async fn run(jetstream: &Context, engine: &Handle) -> Endless {
     // A new consumer starts at the oldest message, at once. The old one would hold back whatever it
     // had handed out until that timed out, and deliver newer messages first.
-    let queue = streams(jetstream).await?.requests;
+    let queue = streams(jetstream, engine).await?.requests;
     let _ = queue.delete_consumer(CONSUMER).await;
     let config = pull::Config {
         durable_name: Some(CONSUMER.into()),

@@ -1,29 +1,30 @@
 //! NATS: requests come in from a work queue; events, progress and rejections go out.
 //!
-//! The dispatcher does not depend on NATS being up. Both directions resume from durable positions,
+//! Without failover, the dispatcher does not depend on NATS being up. Both directions resume from durable positions,
 //! so each part simply starts again after any failure.
 
+mod commits;
 pub(crate) mod doctor;
 mod intake;
 mod publish;
+mod settings;
 
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
 use async_nats::connection::State;
-use async_nats::jetstream::stream::{self, RetentionPolicy, StorageType, Stream};
+use async_nats::jetstream::stream::{self, RetentionPolicy, Stream};
 use async_nats::jetstream::{self, Context};
-use async_nats::{Client, ConnectOptions, ServerAddr};
-use secrecy::{ExposeSecret, SecretString};
-use stoker_common::config::Nats;
-use stoker_common::document::{Invalid, ensure};
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 
+pub(crate) use commits::Commits;
+pub(crate) use settings::Settings;
+
 use crate::engine::Handle;
 use crate::store::Store;
-use crate::vault::reveal;
+use crate::words::Complaints;
 
 /// How long new event and rejection streams keep a message.
 const HISTORY: Duration = Duration::from_secs(7 * 24 * 60 * 60);
@@ -34,66 +35,33 @@ const FIRST_TRY: Duration = Duration::from_secs(5);
 
 type Failure = async_nats::Error;
 
-pub(crate) struct Settings {
-    servers: Vec<ServerAddr>,
-    login: Option<(String, SecretString)>,
-}
-
-impl Settings {
-    pub(crate) fn resolve(config: &Nats) -> Result<Self, Invalid> {
-        let servers: Result<Vec<ServerAddr>, _> =
-            config.url.split(',').map(|url| url.trim().parse()).collect();
-        let servers = servers.map_err(|_| {
-            Invalid::new("nats.url", "write it like `nats://nats.example.com:4222`")
-        })?;
-        ensure(
-            !config.url.contains('@'),
-            "nats.url",
-            "must not hold a password; use `nats.user` and `nats.password`",
-        )?;
-        let password =
-            config.password.as_ref().map(|source| reveal("nats.password", source)).transpose()?;
-        Ok(Self { servers, login: config.user.clone().zip(password) })
-    }
-
-    async fn open(&self) -> Result<Client, Failure> {
-        let mut options = ConnectOptions::new().name("stoker").max_reconnects(None);
-        if let Some((user, password)) = &self.login {
-            options = options.user_and_password(user.clone(), password.expose_secret().to_owned());
-        }
-        Ok(options.connect(&self.servers[..]).await?)
-    }
-
-    async fn connect(&self) -> Result<Client, Failure> {
-        let client = self.open().await?;
+/// What it gives resolves once the streams are there, or have been waited for long enough.
+pub(crate) fn start(
+    settings: Settings,
+    engine: Handle,
+    store: Arc<Store>,
+    tasks: &mut JoinSet<()>,
+) -> impl Future<Output = ()> + use<> {
+    let (ready, is_ready) = oneshot::channel();
+    tasks.spawn(engine.fence.clone().guard(async move {
+        let client = until_it_works("connect to NATS", || async {
+            let client = settings.open().await?;
+            streams(&jetstream::new(client.clone()), &engine).await.map(|_| client)
+        })
+        .await;
         if !client.is_server_compatible(2, 10, 23) {
             tracing::warn!(
                 "NATS {} can lose acknowledged messages in a crash; upgrade to 2.10.23 or later",
                 client.server_info().version
             );
         }
-        streams(&jetstream::new(client.clone())).await?;
-        Ok(client)
-    }
-}
-
-pub(crate) async fn start(
-    settings: Settings,
-    engine: Handle,
-    store: Arc<Store>,
-    instance: String,
-    tasks: &mut JoinSet<()>,
-) {
-    let (ready, is_ready) = oneshot::channel();
-    tasks.spawn(async move {
-        let client = until_it_works("connect to NATS", || settings.connect()).await;
         tracing::info!("taking jobs from NATS");
         let _ = ready.send(());
         let jetstream = jetstream::new(client.clone());
         tokio::join!(
             until_it_works("take jobs from NATS", || intake::run(&jetstream, &engine)),
             until_it_works("publish events to NATS", || publish::events(
-                &jetstream, &engine, &store, &instance
+                &jetstream, &engine, &store
             )),
             publish::progress(&client, &engine),
             async {
@@ -103,24 +71,19 @@ pub(crate) async fn start(
                 }
             },
         );
-    });
-    let _ = tokio::time::timeout(FIRST_TRY, is_ready).await;
+    }));
+    async { drop(tokio::time::timeout(FIRST_TRY, is_ready).await) }
 }
 
-/// Each different failure is logged once, however long it lasts.
 async fn until_it_works<T, F: Future<Output = Result<T, Failure>>>(
     what: &str,
     attempt: impl Fn() -> F,
 ) -> T {
-    let mut last = String::new();
+    let mut complaints = Complaints::default();
     loop {
-        let failure = match attempt().await {
+        match attempt().await {
             Ok(done) => return done,
-            Err(failure) => failure.to_string(),
-        };
-        if failure != last {
-            tracing::warn!("cannot {what}: {failure}; trying again");
-            last = failure;
+            Err(failure) => complaints.make(what, failure),
         }
         tokio::time::sleep(RETRY).await;
     }
@@ -134,32 +97,47 @@ struct Streams {
     events: Stream,
 }
 
-/// Makes the streams that are missing. One that exists keeps its settings, such as its replicas.
-async fn streams(jetstream: &Context) -> Result<Streams, Failure> {
-    let ensure = async |name: &str, subjects: &[&str], retention, max_age| {
-        let subjects: Vec<_> = subjects.iter().map(ToString::to_string).collect();
-        let config = stream::Config {
-            name: name.into(),
-            subjects: subjects.clone(),
-            retention,
-            max_age,
-            storage: StorageType::File,
-            ..Default::default()
-        };
-        let stream = jetstream
-            .get_or_create_stream(config)
-            .await
-            .map_err(|error| format!("stream {name}: {error} (is JetStream on?)"))?;
-        let found = &stream.cached_info().config;
-        if found.retention != retention
-            || !subjects.iter().all(|subject| found.subjects.contains(subject))
-        {
-            return Err(format!(
-                "stream {name} must have {retention:?} retention and the subjects {}",
-                subjects.join(", ")
-            ));
+/// Makes a stream that is missing. One that exists keeps its settings, unless it has fewer
+/// `replicas` than failover calls for.
+async fn ensure_stream(
+    jetstream: &Context,
+    config: stream::Config,
+    replicas: Option<u8>,
+) -> Result<Stream, String> {
+    let (name, num_replicas) = (&config.name, replicas.map_or(1, usize::from));
+    let advice = match num_replicas {
+        1 => "is JetStream on?".to_owned(),
+        count => {
+            format!("is JetStream on, with the {count} servers of `failover.stream_replicas`?")
         }
-        Ok(stream)
+    };
+    let failed = |error: &dyn std::fmt::Display| format!("stream {name}: {error} ({advice})");
+    let stream = jetstream.get_or_create_stream(stream::Config { num_replicas, ..config.clone() });
+    let stream = stream.await.map_err(|error| failed(&error))?;
+    let found = &stream.cached_info().config;
+    if found.retention != config.retention
+        || !config.subjects.iter().all(|subject| found.subjects.contains(subject))
+    {
+        return Err(format!(
+            "stream {name} must have {:?} retention and the subjects {}",
+            config.retention,
+            config.subjects.join(", ")
+        ));
+    }
+    if found.num_replicas >= num_replicas {
+        return Ok(stream);
+    }
+    let raised = jetstream.update_stream(stream::Config { num_replicas, ..found.clone() }).await;
+    raised.map_err(|error| failed(&error))?;
+    jetstream.get_stream(name).await.map_err(|error| failed(&error))
+}
+
+async fn streams(jetstream: &Context, engine: &Handle) -> Result<Streams, Failure> {
+    let replicas = engine.config.failover.map(|it| it.stream_replicas);
+    let ensure = |name: &str, subjects: &[&str], retention, max_age| {
+        let (name, subjects) = (name.into(), subjects.iter().map(ToString::to_string).collect());
+        let config = stream::Config { name, subjects, retention, max_age, ..Default::default() };
+        ensure_stream(jetstream, config, replicas)
     };
     // Cancels share the queue, so that one never overtakes the job it is for. `>` rather than `*`
     // lets a subject with a dot too many be rejected rather than lost.

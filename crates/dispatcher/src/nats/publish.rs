@@ -20,16 +20,13 @@ const BATCH: usize = 256;
 /// The shortest time between two progress messages for one job.
 const PROGRESS_PACE: Duration = Duration::from_millis(500);
 
-pub(super) async fn events(
-    jetstream: &Context,
-    engine: &Handle,
-    store: &Arc<Store>,
-    instance: &str,
-) -> Endless {
+pub(super) async fn events(jetstream: &Context, engine: &Handle, store: &Arc<Store>) -> Endless {
+    let instance = &engine.instance;
     // NATS forgets a message id after two minutes, so the stream's own end is what prevents
     // repeats.
     let remembered = store.read(Store::meta).await?.map_or(0, |meta| meta.published);
-    let mut published = remembered.max(last_in(&streams(jetstream).await?.events, instance).await?);
+    let mut published =
+        remembered.max(last_in(&streams(jetstream, engine).await?.events, instance).await?);
     let mut last_event = engine.last_event.clone();
     // Ahead of the store only if the data folder was restored from a backup.
     published = published.min(*last_event.borrow());

@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 use futures::FutureExt;
 use futures::future::BoxFuture;
 use stoker_common::PoolName;
-use stoker_common::config::{Pool, ProviderKind};
+use stoker_common::config::{Config, Pool, ProviderKind};
 use stoker_common::document::Invalid;
 use stoker_planner::{Fault, Input, Listing, MachineState, Order};
 use tokio::sync::mpsc;
@@ -52,6 +52,13 @@ pub(crate) struct Link<'a> {
     pub(crate) data_dir: &'a DataDir,
     pub(crate) engine: Handle,
     pub(crate) orders: mpsc::UnboundedReceiver<Order>,
+}
+
+/// Reads every pool's credentials.
+pub(crate) fn check(config: &Config) -> Result<(), Invalid> {
+    let mut kapsules =
+        config.pools.iter().filter(|it| it.1.provider.r#type == ProviderKind::Scaleway);
+    kapsules.try_for_each(|(name, pool)| scaleway::Kapsule::new(name, &pool.provider).map(drop))
 }
 
 /// The pool's task, unless it is static. Credentials are read now, and nothing is contacted yet.

@@ -186,7 +186,7 @@ impl Files {
     }
 
     /// The object appears whole or not at all.
-    async fn receive<E>(
+    pub(super) async fn receive<E>(
         &self,
         path: &Path,
         mut body: impl Stream<Item = Result<Bytes, E>> + Unpin,

@@ -1,11 +1,12 @@
 //! Attempt logs: immutable segments in storage, and a live tail in memory.
 //!
-//! A segment is named by the offset it starts at. The tail is lost in a restart, which is harmless:
-//! the worker keeps every byte that is not in a segment, and is told where to send from.
+//! A segment is named by the offsets of its start and its end. So one that a replaced leader stores
+//! late may overlap another, with the same bytes, and never cuts it short. The tail is lost in a
+//! restart, which is harmless: the worker keeps every byte that is not in a segment, and is told
+//! where to send from. A log that is too long loses segments from its middle, and no byte moves.
 
 use std::collections::{HashMap, VecDeque};
-use std::ops::Range;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -29,6 +30,14 @@ struct Tail {
     /// Where the segments end and `bytes` begins.
     stored: u64,
     bytes: Vec<u8>,
+    /// The segments that may have to go, oldest first.
+    expendable: VecDeque<Segment>,
+}
+
+struct Segment {
+    start: u64,
+    end: u64,
+    path: Path,
 }
 
 impl Tail {
@@ -43,14 +52,17 @@ type SharedTail = Arc<tokio::sync::Mutex<Option<Tail>>>;
 
 pub(crate) struct Logs {
     storage: Objects,
+    /// How much is kept of the start of a log, and of its end.
+    kept: (u64, u64),
     tails: Mutex<HashMap<AttemptId, SharedTail>>,
     /// Jobs whose log has grown.
     pub(crate) grown: broadcast::Sender<JobId>,
 }
 
 impl Logs {
-    pub(crate) fn new(storage: Objects) -> Self {
-        Self { storage, tails: Mutex::default(), grown: broadcast::Sender::new(256) }
+    pub(crate) fn new(storage: Objects, most: stoker_common::Bytes) -> Self {
+        let kept = (most.0 / 8, most.0 - most.0 / 8);
+        Self { storage, kept, tails: Mutex::default(), grown: broadcast::Sender::new(256) }
     }
 
     /// Lets an attempt's worker append.
@@ -104,7 +116,12 @@ impl Logs {
         let mut guard = shared.lock().await;
         let tail = match guard.as_mut() {
             Some(tail) => tail,
-            None => guard.insert(Tail { stored: self.stored(attempt).await?, bytes: Vec::new() }),
+            None => {
+                let mut expendable = self.segments(attempt).await?;
+                let stored = end_of(&expendable);
+                expendable.retain(|segment| segment.start >= self.kept.0);
+                guard.insert(Tail { stored, bytes: Vec::new(), expendable })
+            }
         };
         let known = tail.end().checked_sub(chunk.offset);
         let fresh =
@@ -124,34 +141,53 @@ impl Logs {
     pub(crate) async fn length(&self, attempt: AttemptId) -> Result<u64> {
         match self.in_tail(attempt, |tail| Some(tail.end())).await {
             Some(length) => Ok(length),
-            None => self.stored(attempt).await,
+            None => Ok(end_of(&self.segments(attempt).await?)),
         }
     }
 
-    /// The next bytes after `cursor`, or `None` if there are none yet.
-    pub(crate) async fn next(&self, cursor: &mut Cursor) -> Result<Option<Bytes>> {
+    /// How many bytes from `offset` on have been left out.
+    pub(crate) async fn gap_at(&self, attempt: AttemptId, offset: u64) -> Result<u64> {
+        let next = self.segments(attempt).await?.into_iter().find(|segment| segment.end > offset);
+        Ok(next.map_or(0, |segment| segment.start.saturating_sub(offset)))
+    }
+
+    /// What follows `cursor`, or `None` if nothing does yet.
+    pub(crate) async fn next(&self, cursor: &mut Cursor) -> Result<Option<Stretch>> {
         let offset = cursor.offset;
         let from_tail = |tail: &Tail| {
             Some(Bytes::copy_from_slice(
                 tail.bytes.get(offset.checked_sub(tail.stored)? as usize..).unwrap_or_default(),
             ))
         };
-        let bytes = match self.in_tail(cursor.attempt, from_tail).await {
-            Some(bytes) => bytes,
-            None => {
-                if cursor.segments.back().is_none_or(|last| last.end <= offset) {
-                    cursor.segments = self.segments(cursor.attempt).await?.into();
+        let stretch = match self.in_tail(cursor.attempt, from_tail).await {
+            Some(bytes) => Some(Stretch::Bytes(bytes)),
+            None => match self.in_segments(cursor).await {
+                // It has been left out since it was listed.
+                Err(object_store::Error::NotFound { .. }) => {
+                    cursor.segments.clear();
+                    self.in_segments(cursor).await?
                 }
-                while cursor.segments.pop_front_if(|segment| segment.end <= offset).is_some() {}
-                let Some(segment) = cursor.segments.front() else { return Ok(None) };
-                // Only a segment removed by hand leaves a gap to step over.
-                cursor.offset = offset.max(segment.start);
-                let within = cursor.offset - segment.start..segment.end - segment.start;
-                self.storage.get_range(&segment_path(cursor.attempt, segment.start), within).await?
-            }
+                stretch => stretch?,
+            },
         };
-        cursor.offset += bytes.len() as u64;
-        Ok(Some(bytes).filter(|bytes| !bytes.is_empty()))
+        cursor.offset += stretch.as_ref().map_or(0, Stretch::length);
+        Ok(stretch.filter(|it| it.length() > 0))
+    }
+
+    async fn in_segments(&self, cursor: &mut Cursor) -> Result<Option<Stretch>> {
+        let offset = cursor.offset;
+        while cursor.segments.pop_front_if(|segment| segment.end <= offset).is_some() {}
+        if cursor.segments.is_empty() {
+            cursor.segments = self.segments(cursor.attempt).await?;
+            cursor.segments.retain(|segment| segment.end > offset);
+        }
+        let Some(Segment { start, end, path }) = cursor.segments.front() else { return Ok(None) };
+        Ok(Some(match offset.checked_sub(*start) {
+            Some(within) => {
+                Stretch::Bytes(self.storage.get_range(path, within..end - start).await?)
+            }
+            None => Stretch::Gap(start - offset),
+        }))
     }
 
     async fn in_tail<T>(
@@ -164,34 +200,54 @@ impl Logs {
     }
 
     async fn seal(&self, attempt: AttemptId, tail: &mut Tail) -> Result<()> {
-        if !tail.bytes.is_empty() {
-            self.storage
-                .put(&segment_path(attempt, tail.stored), tail.bytes.clone().into())
-                .await?;
-            tail.stored += std::mem::take(&mut tail.bytes).len() as u64;
+        let (start, end) = (tail.stored, tail.end());
+        if start == end {
+            return Ok(());
+        }
+        let path = Path::from(format!("{}/{start:020}-{end}", folder(attempt)));
+        self.storage.put(&path, tail.bytes.clone().into()).await?;
+        (tail.stored, tail.bytes) = (end, Vec::new());
+        tail.expendable.extend((start >= self.kept.0).then_some(Segment { start, end, path }));
+        while let Some(oldest) = tail.expendable.front().filter(|it| end - it.end >= self.kept.1) {
+            // One that stays is tried again with the next segment.
+            match self.storage.delete(&oldest.path).await {
+                Ok(()) | Err(object_store::Error::NotFound { .. }) => tail.expendable.pop_front(),
+                Err(_) => break,
+            };
         }
         Ok(())
     }
 
-    async fn stored(&self, attempt: AttemptId) -> Result<u64> {
-        Ok(self.segments(attempt).await?.last().map_or(0, |last| last.end))
-    }
-
-    async fn segments(&self, attempt: AttemptId) -> Result<Vec<Range<u64>>> {
+    async fn segments(&self, attempt: AttemptId) -> Result<VecDeque<Segment>> {
         let objects: Vec<_> =
             self.storage.list(Some(&Path::from(folder(attempt)))).try_collect().await?;
-        let start =
-            |object: &object_store::ObjectMeta| object.location.filename()?.parse::<u64>().ok();
-        let mut segments: Vec<_> = objects
-            .iter()
-            .filter_map(|object| start(object).map(|start| start..start + object.size))
-            .collect();
+        let segment = |object: object_store::ObjectMeta| {
+            let start = object.location.filename()?.split('-').next()?.parse().ok()?;
+            Some(Segment { start, end: start + object.size, path: object.location })
+        };
+        let mut segments: Vec<_> = objects.into_iter().filter_map(segment).collect();
         segments.sort_by_key(|segment| segment.start);
-        Ok(segments)
+        Ok(segments.into())
     }
 
     fn tails(&self) -> MutexGuard<'_, HashMap<AttemptId, SharedTail>> {
-        self.tails.lock().unwrap_or_else(PoisonError::into_inner)
+        crate::lock(&self.tails)
+    }
+}
+
+/// A part of a log.
+pub(crate) enum Stretch {
+    Bytes(Bytes),
+    /// This many have been left out.
+    Gap(u64),
+}
+
+impl Stretch {
+    fn length(&self) -> u64 {
+        match self {
+            Self::Bytes(bytes) => bytes.len() as u64,
+            Self::Gap(length) => *length,
+        }
     }
 }
 
@@ -200,7 +256,7 @@ pub(crate) struct Cursor {
     pub(crate) attempt: AttemptId,
     pub(crate) offset: u64,
     /// The segments last listed, so that a long log is listed once.
-    segments: VecDeque<Range<u64>>,
+    segments: VecDeque<Segment>,
 }
 
 impl Cursor {
@@ -213,8 +269,8 @@ fn folder(attempt: AttemptId) -> String {
     format!("{LOGS}/{}/{}", attempt.job, attempt.number)
 }
 
-fn segment_path(attempt: AttemptId, start: u64) -> Path {
-    Path::from(format!("{}/{start:020}", folder(attempt)))
+fn end_of(segments: &VecDeque<Segment>) -> u64 {
+    segments.iter().map(|segment| segment.end).max().unwrap_or(0)
 }
 
 #[cfg(test)]
@@ -228,7 +284,10 @@ mod tests {
     }
 
     fn open(dir: &tempfile::TempDir) -> Logs {
-        let logs = Logs::new(Arc::new(LocalFileSystem::new_with_prefix(dir).unwrap()));
+        let logs = Logs::new(
+            Arc::new(LocalFileSystem::new_with_prefix(dir).unwrap()),
+            stoker_common::Bytes(24),
+        );
         logs.begin(attempt());
         logs
     }
@@ -244,8 +303,11 @@ mod tests {
 
     async fn read(logs: &Logs, offset: u64) -> String {
         let (mut cursor, mut all) = (Cursor::new(attempt(), offset), Vec::new());
-        while let Some(bytes) = logs.next(&mut cursor).await.unwrap() {
-            all.extend(bytes);
+        while let Some(stretch) = logs.next(&mut cursor).await.unwrap() {
+            match stretch {
+                Stretch::Bytes(bytes) => all.extend(bytes),
+                Stretch::Gap(length) => all.extend(format!("[{length}]").bytes()),
+            }
         }
         String::from_utf8(all).unwrap()
     }
@@ -258,6 +320,29 @@ mod tests {
             append(&logs, offset, body, false).await;
         }
         assert_eq!(read(&logs, 0).await, "abcde");
+    }
+
+    #[tokio::test]
+    async fn a_tail_that_a_replaced_leader_stores_late_cuts_nothing_short() {
+        let dir = tempfile::tempdir().unwrap();
+        let (old, new) = (open(&dir), open(&dir));
+        append(&old, 0, "ab", false).await;
+        append(&new, 0, "abcd", true).await;
+        append(&new, 4, "ef", true).await;
+        old.store_tails().await;
+        assert_eq!(read(&open(&dir), 0).await, "abcdef");
+    }
+
+    #[tokio::test]
+    async fn a_long_log_keeps_its_start_and_its_end_across_a_restart() {
+        let dir = tempfile::tempdir().unwrap();
+        for lines in [0..12, 12..20] {
+            let logs = open(&dir);
+            for n in lines {
+                append(&logs, n * 3, &format!("{n:02} "), true).await;
+            }
+        }
+        assert_eq!(read(&open(&dir), 0).await, "00 [36]13 14 15 16 17 18 19 ");
     }
 
     #[tokio::test]

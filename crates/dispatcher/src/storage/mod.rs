@@ -5,9 +5,10 @@
 //! |---|---|
 //! | `artifacts/v1/<job>/<attempt>/<index>` | A GitLab job's artifact, until GitLab has it |
 //! | `caches/v1/<project>/<GitLab project>/<protected or unprotected>/<key's SHA-256>` | A zip |
-//! | `logs/v1/<job>/<attempt>/<offset>` | A segment of a log |
+//! | `logs/v1/<job>/<attempt>/<start>-<end>`, or `<start>` alone | A segment of a log |
 //! | `metrics/v1/<job>/<attempt>` | A [`History`](stoker_common::History), as JSON |
 //! | `outputs/v1/<job>/<attempt>` | A tar |
+//! | `snapshots/v1/<sha256>` | With failover, a [backup](crate::store::backup) of the store |
 //! | `workdirs/v1/<project>/<sha256>` | A tar, plain or gzipped |
 //!
 //! `v1` is the version of each layout.
@@ -15,8 +16,10 @@
 mod builds;
 pub(crate) mod doctor;
 mod files;
+mod history;
 pub(crate) mod logs;
 pub(crate) mod retention;
+mod snapshots;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -41,7 +44,7 @@ const READ_TIMEOUT: Duration = Duration::from_secs(60);
 /// Workers and clients try again themselves, so a request is not held up for long.
 const RETRY_TIMEOUT: Duration = Duration::from_secs(5);
 
-type Objects = Arc<dyn ObjectStore>;
+pub(crate) type Objects = Arc<dyn ObjectStore>;
 
 /// `own_folder` is for a config that names no other place.
 pub(crate) async fn open(

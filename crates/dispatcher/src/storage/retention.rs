@@ -17,12 +17,13 @@ use super::builds::{ARTIFACTS, CACHES};
 use super::files::{METRICS, OUTPUTS, WORKDIRS, workdir_path};
 use super::logs::LOGS;
 use super::{Files, refusal};
+use crate::engine::Handle;
 use crate::store::{SCAN_BATCH, Store};
 
 const INTERVAL: Duration = Duration::minutes(60);
 const FIRST_PAUSE: Duration = Duration::minutes(1);
 
-fn has_expired(job: &Job, retention: Option<Duration>) -> bool {
+pub(super) fn has_expired(job: &Job, retention: Option<Duration>) -> bool {
     let now = Timestamp::from(SystemTime::now());
     job.finished_at.zip(retention).is_some_and(|(finished, kept)| finished + kept <= now)
 }
@@ -43,6 +44,7 @@ pub(crate) fn require_kept(
 }
 
 pub(crate) struct Janitor {
+    pub(crate) engine: Handle,
     pub(crate) files: Arc<Files>,
     pub(crate) store: Arc<Store>,
     /// Has a folder for each local job.
@@ -51,9 +53,11 @@ pub(crate) struct Janitor {
 
 impl Janitor {
     pub(crate) async fn run(self) {
-        let Retention { logs, outputs, workdirs, caches } = self.files.settings.retention;
-        let interval =
-            [logs, outputs, workdirs, caches].into_iter().flatten().fold(INTERVAL, Duration::min);
+        let Retention { jobs, logs, outputs, workdirs, caches } = self.files.settings.retention;
+        let interval = [jobs, logs, outputs, workdirs, caches]
+            .into_iter()
+            .flatten()
+            .fold(INTERVAL, Duration::min);
         tokio::time::sleep(interval.min(FIRST_PAUSE).to_std()).await;
         loop {
             // A failure has been logged, and the next round tries again.
@@ -63,6 +67,9 @@ impl Janitor {
                 if retention.is_some() {
                     let _ = self.sweep_jobs(table, retention).await;
                 }
+            }
+            if let Some(retention) = jobs {
+                let _ = self.sweep_history(retention).await;
             }
             if let Some(retention) = workdirs {
                 let _ = self.sweep_workdirs(retention).await;

@@ -10,8 +10,9 @@
 //! | `payload/<job or sweep id>` | The sealed spec |
 //! | `key/<project>/<key>`, `delivery/<project>/<id>` | A [`Receipt`] |
 //! | `event/<number>` | A job's record at a change of state |
-//! | `node/<name>`, `pool/<name>` | The planner's [`NodeRecord`] and [`PoolRecord`] |
+//! | `node/<name>`, `pool/<name>` | The planner's `NodeRecord` and `PoolRecord` |
 //! | `spent/<day>/<pool>/<project, or nothing>` | A [`Spend`] |
+//! | `token/<name>` | A [`StoredToken`] |
 //! | `image/<reference>` | The digest that a tag last had |
 //! | `gitlab/<id>` | The sealed payload of a job taken from GitLab, until GitLab has its result |
 //! | `journal/<id>` | What GitLab has been told of that job |
@@ -19,21 +20,26 @@
 //! Each value is one byte of format version, then JSON (or, for a payload, ciphertext). Reads
 //! block, and never see a commit that has not been synced.
 
+pub(crate) mod backup;
+mod commit;
 mod disk;
 
 use std::collections::BTreeMap;
-use std::ops::RangeInclusive;
+use std::io::ErrorKind;
+use std::ops::{Range, RangeInclusive};
 use std::path::Path;
 use std::str::FromStr;
-use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard};
+use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard, Weak};
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use stoker_common::api::Spend;
-use stoker_common::{Day, Job, JobId, PoolName, Project};
-use stoker_planner::{Account, Book, Entry, NodeRecord, PoolRecord, Stored};
+use stoker_common::api::{Spend, Token};
+use stoker_common::{Day, Job, JobId, Project, TokenName};
+use stoker_planner::{Account, Book, Entry, Stored};
 
-use disk::{Change, Disk};
+pub(crate) use commit::Commit;
+
+use crate::lock;
 
 const FORMAT: u8 = 1;
 const META: &str = "meta";
@@ -46,13 +52,38 @@ pub(crate) enum Error {
     Sled(#[from] sled::Error),
     #[error("the store failed: {0}")]
     Io(#[from] std::io::Error),
-    #[error("the stored record `{0}` is damaged; restore the data folder from a backup")]
+    #[error("the stored record `{0}` is damaged; put a backup in its place with `stoker restore`")]
     Damaged(String),
+    #[error("the store is damaged: {0}")]
+    Corrupt(&'static str),
+    #[error("the file {0}")]
+    BadBackup(&'static str),
     #[error(
         "the store has format {0} and this Stoker knows only {FORMAT}; run the release that wrote \
          it, or a later one"
     )]
     Newer(u8),
+}
+
+impl Error {
+    fn is_for_lack_of_room(&self) -> bool {
+        matches!(self, Self::Io(error) | Self::Sled(sled::Error::Io(error))
+            if matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded))
+    }
+}
+
+/// One key's new value, or its removal.
+pub(crate) type Change = (String, Option<Vec<u8>>);
+pub(crate) type Pairs<'a> =
+    Box<dyn DoubleEndedIterator<Item = Result<(String, Vec<u8>), Error>> + 'a>;
+
+/// An ordered map that outlasts the process. Every key sorts before `~`.
+pub(crate) trait Map: Send + Sync {
+    /// Makes all of `changes` durable, or after a crash none of them. A key's last change counts.
+    fn apply(&mut self, changes: Vec<Change>) -> Result<(), Error>;
+    fn get(&self, key: &str) -> Result<Option<Vec<u8>>, Error>;
+    fn range(&self, keys: Range<String>) -> Pairs<'_>;
+    fn size(&self) -> Result<u64, Error>;
 }
 
 /// The store's header, rewritten by every commit.
@@ -70,6 +101,34 @@ pub(crate) struct Meta {
     pub(crate) trimmed: u64,
     /// Events up to this one are in NATS.
     pub(crate) published: u64,
+    /// Names the spell of leadership in which the last commit was made, if it went to a stream.
+    #[serde(default)]
+    pub(crate) term: Option<String>,
+    /// It has come from a backup, and no dispatcher has run on it since.
+    #[serde(default)]
+    pub(crate) is_restored: bool,
+}
+
+impl Meta {
+    pub(crate) fn point(&self) -> Point {
+        Point { instance: self.instance.clone(), commit: self.commit, term: self.term.clone() }
+    }
+}
+
+/// A moment in a store's history. Two stores at one point hold the same. An empty one is at the
+/// default.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Point {
+    pub(crate) instance: String,
+    pub(crate) commit: u64,
+    pub(crate) term: Option<String>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct StoredToken {
+    pub(crate) token: Token,
+    /// Of the secret, which is too random to be guessed from it.
+    pub(crate) sha256: String,
 }
 
 /// Proof that a submission has been seen before.
@@ -96,103 +155,31 @@ impl ReceiptKey {
     }
 }
 
-/// Changes that become durable together.
-#[derive(Default)]
-pub(crate) struct Commit {
-    changes: Vec<Change>,
-}
-
-impl Commit {
-    pub(crate) fn is_empty(&self) -> bool {
-        self.changes.is_empty()
-    }
-
-    pub(crate) fn include(&mut self, other: Self) {
-        self.changes.extend(other.changes);
-    }
-
-    pub(crate) fn put_pickup(&mut self, id: u64, sealed: &[u8]) {
-        self.changes.push((format!("gitlab/{id}"), Some([&[FORMAT], sealed].concat())));
-    }
-
-    pub(crate) fn put_journal(&mut self, id: u64, journal: &impl Serialize) {
-        self.put(format!("journal/{id}"), journal);
-    }
-
-    pub(crate) fn remove_pickup(&mut self, id: u64) {
-        self.changes.extend(["gitlab", "journal"].map(|table| (format!("{table}/{id}"), None)));
-    }
-
-    pub(crate) fn admit(&mut self, id: JobId, number: u64) {
-        self.put(format!("id/{id}"), &number);
-        self.put(numbered("live", number), &number);
-    }
-
-    pub(crate) fn put_sweep(&mut self, id: JobId, numbers: RangeInclusive<u64>) {
-        self.put(format!("sweep/{id}"), &numbers);
-    }
-
-    pub(crate) fn put_payload(&mut self, id: JobId, payload: &[u8]) {
-        self.changes.push((format!("payload/{id}"), Some([&[FORMAT], payload].concat())));
-    }
-
-    pub(crate) fn put_spend(&mut self, account: &Account, spend: Spend) {
-        self.put(account_key(account), &spend);
-    }
-
-    pub(crate) fn put_job(&mut self, entry: &Entry) {
-        self.put(numbered("job", entry.number), entry);
-        if entry.job.state.is_final() {
-            self.changes.push((numbered("live", entry.number), None));
-        }
-    }
-
-    pub(crate) fn set_node(&mut self, name: &str, record: Option<&NodeRecord>) {
-        match record {
-            Some(record) => self.put(format!("node/{name}"), record),
-            None => self.changes.push((format!("node/{name}"), None)),
-        }
-    }
-
-    pub(crate) fn put_pool(&mut self, name: &PoolName, record: &PoolRecord) {
-        self.put(format!("pool/{name}"), record);
-    }
-
-    pub(crate) fn put_digest(&mut self, image: &str, digest: &str) {
-        self.put(format!("image/{image}"), &digest);
-    }
-
-    pub(crate) fn put_receipt(&mut self, key: &ReceiptKey, receipt: &Receipt) {
-        self.put(key.0.clone(), receipt);
-    }
-
-    pub(crate) fn put_event(&mut self, number: u64, job: &Job) {
-        self.put(numbered("event", number), job);
-    }
-
-    pub(crate) fn remove_event(&mut self, number: u64) {
-        self.changes.push((numbered("event", number), None));
-    }
-
-    fn put(&mut self, key: String, value: &impl Serialize) {
-        let mut bytes = vec![FORMAT];
-        serde_json::to_writer(&mut bytes, value).expect("stored records have only text keys");
-        self.changes.push((key, Some(bytes)));
-    }
-}
-
 pub(crate) struct Store {
-    disk: RwLock<Disk>,
+    disk: RwLock<Box<dyn Map>>,
+    /// For each backup that is being made, what has changed since it began.
+    taps: Mutex<Vec<Weak<Mutex<Vec<Change>>>>>,
 }
 
 impl Store {
     pub(crate) fn open(dir: &Path) -> Result<Self, Error> {
-        Ok(Self { disk: RwLock::new(Disk::open(dir)?) })
+        Self::on(disk::Disk::open(dir)?)
     }
 
-    pub(crate) fn commit(&self, mut commit: Commit, meta: &Meta) -> Result<(), Error> {
-        commit.put(META.to_owned(), meta);
-        self.disk.write().unwrap_or_else(PoisonError::into_inner).apply(commit.changes)
+    pub(crate) fn on(map: impl Map + 'static) -> Result<Self, Error> {
+        if get::<Meta>(&map, META)?.is_none()
+            && map.range(String::new().."~".into()).next().is_some()
+        {
+            return Err(Error::Corrupt("it has only part of a backup"));
+        }
+        Ok(Self { disk: RwLock::new(Box::new(map)), taps: Mutex::default() })
+    }
+
+    pub(crate) fn apply(&self, changes: Vec<Change>) -> Result<(), Error> {
+        let mut disk = self.disk.write().unwrap_or_else(PoisonError::into_inner);
+        lock(&self.taps)
+            .retain(|tap| tap.upgrade().map(|tap| lock(&tap).extend(changes.clone())).is_some());
+        disk.apply(changes)
     }
 
     /// Runs `read` off the async threads, because it may wait for a commit's sync.
@@ -206,7 +193,11 @@ impl Store {
 
     /// `None` if nothing has ever been committed.
     pub(crate) fn meta(&self) -> Result<Option<Meta>, Error> {
-        get(&self.disk(), META)
+        get(&**self.disk(), META)
+    }
+
+    pub(crate) fn point(&self) -> Result<Point, Error> {
+        Ok(self.meta()?.map(|meta| meta.point()).unwrap_or_default())
     }
 
     /// All that the planner starts from.
@@ -217,7 +208,7 @@ impl Store {
     }
 
     pub(crate) fn spend(&self, account: &Account) -> Result<Spend, Error> {
-        Ok(get(&self.disk(), &account_key(account))?.unwrap_or_default())
+        Ok(get(&**self.disk(), &account_key(account))?.unwrap_or_default())
     }
 
     pub(crate) fn spent(&self, days: RangeInclusive<Day>) -> Result<Book, Error> {
@@ -252,20 +243,61 @@ impl Store {
     }
 
     pub(crate) fn digest(&self, image: &str) -> Result<Option<String>, Error> {
-        get(&self.disk(), &format!("image/{image}"))
+        get(&**self.disk(), &format!("image/{image}"))
     }
 
     pub(crate) fn job(&self, id: JobId) -> Result<Option<Job>, Error> {
         let disk = self.disk();
         let entry =
-            get(&disk, &format!("id/{id}"))?.map(|number| entry(&disk, number)).transpose()?;
+            get(&**disk, &format!("id/{id}"))?.map(|number| entry(&**disk, number)).transpose()?;
         Ok(entry.map(|entry| entry.job))
     }
 
     /// A sweep's jobs, in order. None if `id` is not a sweep's.
     pub(crate) fn sweep(&self, id: JobId) -> Result<Vec<Job>, Error> {
-        let numbers: Option<RangeInclusive<u64>> = get(&self.disk(), &format!("sweep/{id}"))?;
-        numbers.into_iter().flatten().map(|number| Ok(entry(&self.disk(), number)?.job)).collect()
+        Ok(self.sweep_entries(id)?.into_iter().map(|entry| entry.job).collect())
+    }
+
+    pub(crate) fn sweep_entries(&self, id: JobId) -> Result<Vec<Entry>, Error> {
+        let numbers: Option<RangeInclusive<u64>> = get(&**self.disk(), &format!("sweep/{id}"))?;
+        // It may pass its retention between two of these.
+        let read = |number| get(&**self.disk(), &numbered("job", number));
+        let entries: Option<_> =
+            numbers.into_iter().flatten().map(read).collect::<Result<_, _>>()?;
+        Ok(entries.unwrap_or_default())
+    }
+
+    /// Whether a job or a sweep has that id.
+    pub(crate) fn knows(&self, id: JobId) -> Result<bool, Error> {
+        let disk = self.disk();
+        Ok(disk.get(&format!("id/{id}"))?.is_some() || disk.get(&format!("sweep/{id}"))?.is_some())
+    }
+
+    /// Up to [`SCAN_BATCH`] jobs numbered above `after`, oldest first.
+    pub(crate) fn jobs_after(&self, after: u64) -> Result<Vec<Entry>, Error> {
+        let keys = numbered("job", after + 1)..numbered("job", u64::MAX);
+        let read = |(key, value): (String, Vec<u8>)| decode(&key, &value);
+        self.disk().range(keys).take(SCAN_BATCH).map(|pair| read(pair?)).collect()
+    }
+
+    /// Up to [`SCAN_BATCH`] receipts that follow `after`.
+    pub(crate) fn receipts(
+        &self,
+        after: Option<&ReceiptKey>,
+    ) -> Result<Vec<(ReceiptKey, Receipt)>, Error> {
+        let (disk, start) =
+            (self.disk(), after.map(|it| format!("{}\0", it.0)).unwrap_or_default());
+        let tables =
+            ["delivery", "key"].map(|it| format!("{it}/").max(start.clone())..format!("{it}0"));
+        let pairs = tables.into_iter().filter(|it| !it.is_empty()).flat_map(|it| disk.range(it));
+        let read = |(key, value): (String, Vec<u8>)| {
+            decode(&key, &value).map(|receipt| (ReceiptKey(key), receipt))
+        };
+        pairs.take(SCAN_BATCH).map(|pair| read(pair?)).collect()
+    }
+
+    pub(crate) fn tokens(&self) -> Result<BTreeMap<TokenName, StoredToken>, Error> {
+        self.table("token")
     }
 
     /// Up to `count` jobs numbered below `before`, newest first.
@@ -278,7 +310,11 @@ impl Store {
         let disk = self.disk();
         let table = if unfinished_only { "live" } else { "job" };
         let read = |(key, value): (String, Vec<u8>)| {
-            if unfinished_only { entry(&disk, decode(&key, &value)?) } else { decode(&key, &value) }
+            if unfinished_only {
+                entry(&**disk, decode(&key, &value)?)
+            } else {
+                decode(&key, &value)
+            }
         };
         disk.range(numbered(table, 0)..numbered(table, before))
             .rev()
@@ -304,12 +340,16 @@ impl Store {
             .collect()
     }
 
+    pub(crate) fn has_pickup(&self, id: u64) -> Result<bool, Error> {
+        Ok(self.disk().get(&format!("gitlab/{id}"))?.is_some())
+    }
+
     pub(crate) fn journal<T: DeserializeOwned>(&self, id: u64) -> Result<Option<T>, Error> {
-        get(&self.disk(), &format!("journal/{id}"))
+        get(&**self.disk(), &format!("journal/{id}"))
     }
 
     pub(crate) fn receipt(&self, key: &ReceiptKey) -> Result<Option<Receipt>, Error> {
-        get(&self.disk(), &key.0)
+        get(&**self.disk(), &key.0)
     }
 
     /// Up to `count` of the events that are still kept and are numbered above `after`, in order.
@@ -326,7 +366,7 @@ impl Store {
         self.disk().size()
     }
 
-    fn disk(&self) -> RwLockReadGuard<'_, Disk> {
+    fn disk(&self) -> RwLockReadGuard<'_, Box<dyn Map>> {
         self.disk.read().unwrap_or_else(PoisonError::into_inner)
     }
 }
@@ -340,12 +380,12 @@ fn account_key(Account { day, project, pool }: &Account) -> String {
     format!("spent/{day}/{pool}/{}", project.as_ref().map_or("", Project::as_str))
 }
 
-fn entry(disk: &Disk, number: u64) -> Result<Entry, Error> {
+fn entry(disk: &dyn Map, number: u64) -> Result<Entry, Error> {
     let key = numbered("job", number);
     get(disk, &key)?.ok_or(Error::Damaged(key))
 }
 
-fn get<T: DeserializeOwned>(disk: &Disk, key: &str) -> Result<Option<T>, Error> {
+fn get<T: DeserializeOwned>(disk: &dyn Map, key: &str) -> Result<Option<T>, Error> {
     disk.get(key)?.map(|value| decode(key, &value)).transpose()
 }
 

@@ -24,6 +24,7 @@ use stoker_planner::{Stage, Status};
 use super::calls::{CALL_TIMEOUT, Failure, RETRY, persist, unless, within_deadline};
 use super::nodes::{self, CORDON_ANNOTATION};
 use super::pod::{INSTANCE_LABEL, TOKEN_KEY};
+use crate::executor::Contact;
 use crate::gitlab::Login;
 
 /// The server ends a watch after this long, so a longer silence means a dead connection.
@@ -33,7 +34,7 @@ const WATCH_SECONDS: u32 = 60;
 pub(crate) struct Site {
     pub(super) namespace: String,
     pub(super) instance: String,
-    pub(super) worker_url: String,
+    pub(super) contact: Contact,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -53,6 +54,8 @@ pub(super) struct Credentials {
 
 pub(crate) struct Cluster {
     client: Client,
+    /// The API server's.
+    pub(super) url: String,
     pub(crate) site: Site,
 }
 
@@ -64,15 +67,18 @@ impl Cluster {
         instance: String,
         listening: SocketAddr,
     ) -> Result<Self, Invalid> {
+        let scheme = if config.tls.is_some() { "https" } else { "http" };
         let own_address = (!listening.ip().is_loopback() && !listening.ip().is_unspecified())
-            .then(|| format!("http://{listening}"));
-        let worker_url = config.worker_url.clone().or(config.public_url.clone()).or(own_address);
-        let worker_url = worker_url.ok_or_else(|| {
+            .then(|| format!("{scheme}://{listening}"))
+            .filter(|_| config.worker_urls().next().is_none() && config.failover.is_none());
+        let contact = Contact::new(config, config.worker_urls().chain(own_address.as_deref()))?;
+        let contact = contact.ok_or_else(|| {
             Invalid::new(
                 "worker_url",
                 "is missing; give the URL at which pods reach this dispatcher, or pass --local",
             )
         })?;
+        let worker_url = &contact.url;
         let is_loopback =
             ["://localhost", "://127.", "://[::1]"].iter().any(|host| worker_url.contains(host));
         if is_loopback
@@ -87,8 +93,7 @@ impl Cluster {
         check_worker_source(config)?;
 
         let (client, namespace, url) = sign_in(&config.kubernetes).await?;
-        tracing::info!(namespace, "running pods on {url}");
-        Ok(Self { client, site: Site { namespace, instance, worker_url } })
+        Ok(Self { client, url, site: Site { namespace, instance, contact } })
     }
 
     pub(super) fn watch<K>(&self) -> BoxStream<'static, watcher::Result<watcher::Event<K>>>

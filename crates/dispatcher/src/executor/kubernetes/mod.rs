@@ -79,6 +79,7 @@ struct Executor {
 }
 
 pub(crate) async fn run(link: Link, cluster: Arc<Cluster>, mut orders: Orders) {
+    tracing::info!(namespace = cluster.site.namespace, "running pods on {}", cluster.url);
     let (launched, mut launch_news) = mpsc::unbounded_channel();
     let (mut node_events, mut pod_events) = (cluster.watch::<Node>(), cluster.watch::<Pod>());
     let mut executor = Executor {
@@ -321,10 +322,11 @@ impl Executor {
         if self.removals.get(&attempt) < Some(&removal) {
             self.removals.insert(attempt, removal);
             let (cluster, uid) = (self.cluster.clone(), pod.uid.clone());
-            self.calls.spawn(async move {
+            // The fence is passed after the pod was seen, so it cannot be a later leader's.
+            self.calls.spawn(self.link.engine.fence.clone().guard(async move {
                 cluster.remove(&pod::name(attempt), uid, removal).await;
                 attempt
-            });
+            }));
         }
     }
 }

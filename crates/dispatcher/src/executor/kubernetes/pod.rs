@@ -187,8 +187,10 @@ fn job_container(
         "name": JOB_CONTAINER,
         "image": image,
         "command": [worker, "run"],
+        "env": site.contact.variables().map(|it| variable(it.0, &it.1)).collect::<Value>(),
+    });
+    let rest = json!({
         "env": [
-            variable(setting::URL, &site.worker_url),
             variable(setting::ATTEMPT, &attempt.to_string()),
             variable(setting::TOKEN_FILE, &format!("{TOKEN_DIR}/{TOKEN_KEY}")),
             variable(setting::DIR, &format!("{WORK_DIR}/attempt")),
@@ -206,6 +208,7 @@ fn job_container(
             {"name": "stoker-token", "mountPath": TOKEN_DIR, "readOnly": true},
         ],
     });
+    add(&mut container, rest);
     add(
         &mut container,
         match resources.gpus {
@@ -324,7 +327,10 @@ pools:
         let site = Site {
             namespace: "ml".into(),
             instance: "abc123".into(),
-            worker_url: "http://stoker:7117".into(),
+            contact: crate::executor::Contact {
+                url: "http://stoker:7117".into(),
+                ..Default::default()
+            },
         };
         render(&config, &site, &effect.pool, &job, terms).unwrap()
     }

@@ -102,7 +102,7 @@ pub(super) fn view(
         (!pod.status.as_ref().is_some_and(status::has_ended)).then(|| quantity::held_by(spec));
     let is_terminating = pod.metadata.deletion_timestamp.is_some();
     let ours = own_id(pod, site, pod::ATTEMPT_LABEL).and_then(|id| {
-        let (attempt, status) = (id.parse().ok()?, status::status(pod, &site.worker_url));
+        let (attempt, status) = (id.parse().ok()?, status::status(pod, &site.contact.url));
         Some(Box::new(OurPod { attempt, uid: uid.clone(), status, is_terminating }))
     });
     let task = own_id(pod, site, task_pod::LABEL).map(|id| {
@@ -122,7 +122,8 @@ mod tests {
     use super::*;
 
     fn keeps_its_node(metadata: Value, is_responsive: bool) -> bool {
-        let site = Site { namespace: "ml".into(), instance: "abc".into(), worker_url: "".into() };
+        let site =
+            Site { namespace: "ml".into(), instance: "abc".into(), contact: Default::default() };
         let pod = serde_json::from_value(json!({"metadata": metadata})).unwrap();
         role(&pod, &site).is_guest(is_responsive)
     }

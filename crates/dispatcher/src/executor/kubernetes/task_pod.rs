@@ -197,7 +197,8 @@ pools:
 ";
 
     fn spec(task: Task) -> Value {
-        let site = Site { namespace: "ml".into(), instance: "abc".into(), worker_url: "".into() };
+        let site =
+            Site { namespace: "ml".into(), instance: "abc".into(), contact: Default::default() };
         let config = read(CONFIG.as_bytes()).unwrap();
         let pod = render(&config, &site, &"ci-rl".parse().unwrap(), "n1", ("id", &task)).unwrap();
         serde_json::to_value(serde_json::from_value::<Pod>(pod).unwrap().spec).unwrap()

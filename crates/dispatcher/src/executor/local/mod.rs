@@ -16,7 +16,7 @@ use stoker_planner::{Action, Effect, Input, Node};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
-use super::{Link, Orders};
+use super::{Contact, Link, Orders};
 use process::{Tender, Wish};
 
 /// How to start a worker on this machine.
@@ -31,7 +31,7 @@ pub struct WorkerProgram {
 }
 
 pub(crate) struct Machine {
-    pub(crate) url: String,
+    pub(crate) contact: Contact,
     /// Holds a folder for each attempt.
     pub(crate) dir: PathBuf,
     pub(crate) worker: WorkerProgram,
@@ -146,6 +146,8 @@ impl Executor {
                     .collect();
                 self.tend(attempt, gpus);
             }
+            // It is on another dispatcher's machine, and is known by its worker's calls alone.
+            Action::Adopt { .. } if self.link.config.failover.is_some() => {}
             // Its folder is gone. The worker started here is refused its claim, which ends the
             // attempt.
             Action::Adopt { .. } => self.tend(attempt, Vec::new()),

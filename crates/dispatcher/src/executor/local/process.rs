@@ -80,7 +80,12 @@ impl Tender {
                     format!("the worker ended without a result{}", last_words.unwrap_or_default())
                 }
             });
-            self.link.observe(self.attempt, Status::ended(cause)).await;
+            // With failover, a worker on another machine may have claimed it, and be running it.
+            let status = match self.link.config.failover {
+                Some(_) => Status::Disrupted(cause),
+                None => Status::ended(cause),
+            };
+            self.link.observe(self.attempt, status).await;
         }
         // If the dispatcher stops first, the folder stays for the next one.
         if self.wishes.wait_for(|&wish| wish == Wish::Release).await.is_ok() {
@@ -142,7 +147,7 @@ impl Tender {
             .args(&machine.worker.arguments)
             .env_clear()
             .envs(environment::for_job(&self.link.config.local.pass_env, gpus));
-        command.env(setting::URL, &machine.url).env(setting::ATTEMPT, self.attempt.to_string());
+        command.envs(machine.contact.variables()).env(setting::ATTEMPT, self.attempt.to_string());
         command
             .env(setting::TOKEN_FILE, token_file)
             .env(setting::DIR, &self.dir)

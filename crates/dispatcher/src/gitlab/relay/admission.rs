@@ -70,7 +70,7 @@ impl Relay {
         };
         Ok(match engine.submit(submission).await.answer().await? {
             Ok(admitted) => Ok(admitted.jobs.into_iter().next().ok_or(Stopped)?),
-            Err(NotAdmitted::OverBudget(why)) => Err(Refused(why, false)),
+            Err(NotAdmitted::Refused(refusal)) => Err(Refused(refusal.detail, false)),
             Err(NotAdmitted::Invalid(invalid) | NotAdmitted::Conflict(invalid)) => {
                 let is_the_image_s = invalid.field.as_deref() == Some("image");
                 Err(Refused(translate::in_gitlab_s_terms(invalid), is_the_image_s))

@@ -1,0 +1,69 @@
+//! Takes connections, with or without TLS, and bounds what each may hold.
+
+use std::time::Duration;
+
+use axum::Router;
+use hyper::server::conn::http1;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
+use rustix::process::{Resource, getrlimit};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::task::JoinSet;
+use tokio_rustls::TlsAcceptor;
+
+const MOST_CONNECTIONS: u64 = 8192;
+/// It is also the limit on a request's headers.
+const BUFFER: usize = 64 * 1024;
+/// For a request's headers, and so also between requests. Proxies give a connection up sooner.
+const SILENCE: Duration = Duration::from_secs(120);
+const HANDSHAKE: Duration = Duration::from_secs(10);
+const TLS_HANDSHAKE_RECORD: u8 = 0x16;
+const USE_HTTPS: &[u8] = b"HTTP/1.1 400 Bad Request\r\nconnection: close\r\n\
+    content-type: application/problem+json\r\n\r\n\
+    {\"type\":\"about:blank\",\"title\":\"Bad Request\",\"status\":400,\"code\":\"invalid\",\
+    \"detail\":\"this dispatcher serves TLS; write its address with https://\"}";
+
+pub(crate) async fn serve(listener: TcpListener, tls: Option<TlsAcceptor>, router: Router) {
+    // Files are left for the store and for storage. Further connections wait their turn.
+    let files = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+    let (most, mut connections) = (MOST_CONNECTIONS.min(files / 4 * 3) as usize, JoinSet::new());
+    loop {
+        tokio::select! {
+            Some(_) = connections.join_next() => {}
+            accepted = listener.accept(), if connections.len() < most => match accepted {
+                Ok((stream, _)) => drop(connections.spawn(greet(stream, tls.clone(), router.clone()))),
+                Err(error) => {
+                    tracing::warn!("cannot take a connection: {error}");
+                    tokio::time::sleep(Duration::from_millis(100)).await;
+                }
+            },
+        }
+    }
+}
+
+async fn greet(mut stream: TcpStream, tls: Option<TlsAcceptor>, router: Router) {
+    // Without this, a small reply can wait 40 ms for the peer's acknowledgement.
+    let _ = stream.set_nodelay(true);
+    let Some(tls) = tls else { return converse(stream, router).await };
+    let handshake = async {
+        let mut first = [0];
+        stream.peek(&mut first).await.ok()?;
+        if first != [TLS_HANDSHAKE_RECORD] {
+            stream.write_all(USE_HTTPS).await.and(stream.shutdown().await).ok()?;
+            // Closing with the request unread would reset the connection, and lose the reply.
+            let _ = tokio::io::copy(&mut stream, &mut tokio::io::sink()).await;
+            return None;
+        }
+        tls.accept(stream).await.ok()
+    };
+    if let Ok(Some(stream)) = tokio::time::timeout(HANDSHAKE, handshake).await {
+        converse(stream, router).await;
+    }
+}
+
+async fn converse(stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static, router: Router) {
+    let mut http = http1::Builder::new();
+    http.timer(TokioTimer::new()).header_read_timeout(SILENCE).max_buf_size(BUFFER);
+    let _ = http.serve_connection(TokioIo::new(stream), TowerToHyperService::new(router)).await;
+}

@@ -1,0 +1,212 @@
+//! One turn of the engine: admit, plan, commit, act and reply, in that order.
+//!
+//! It reads no clock and starts no task, so the simulation runs it just as it is.
+
+use std::sync::Arc;
+
+use stoker_common::api::{Control, Found, Sweep};
+use stoker_common::config::Config;
+use stoker_common::document::Invalid;
+use stoker_common::{Day, Duration, Job, JobId, State, Timestamp};
+use stoker_planner::{Entry, Input, Plan, Planner, Stored};
+
+use super::admission::Admission;
+use super::handle::Message;
+use crate::store::{self, Change, Commit, Meta, Point, Store};
+use crate::vault::Vault;
+
+/// How many events can be replayed over HTTP.
+const EVENTS_KEPT: u64 = 10_000;
+/// A clock that is out by more than this was set, or the process was paused.
+const CLOCK_JUMP: Duration = Duration::seconds(2);
+
+/// Committed state, for replies to read.
+pub(crate) struct View<'a> {
+    pub(crate) planner: &'a Planner,
+    pub(crate) store: &'a Store,
+}
+
+impl View<'_> {
+    pub(crate) fn job(&self, id: JobId) -> Result<Option<Job>, store::Error> {
+        self.planner.job(id).map_or_else(|| self.store.job(id), |job| Ok(Some(job)))
+    }
+
+    /// Adds to stored jobs what only the planner has: the latest progress, and why a job waits.
+    pub(crate) fn freshen(&self, stored: Vec<Job>) -> Vec<Job> {
+        let fresh =
+            |job: Job| self.planner.job(job.id).filter(|it| it.state == job.state).unwrap_or(job);
+        stored.into_iter().map(fresh).collect()
+    }
+
+    pub(super) fn find(&self, id: JobId) -> Result<Option<Found>, store::Error> {
+        Ok(match self.job(id)? {
+            Some(job) => Some(Found::Job(Box::new(job))),
+            None => Sweep::of(self.freshen(self.store.sweep(id)?)).map(Found::Sweep),
+        })
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Clocks {
+    pub(crate) wall: Timestamp,
+    /// Since any fixed moment, on a clock that cannot be set.
+    pub(crate) steady: Duration,
+}
+
+/// Why there can be no more turns. Memory may be ahead of what is durable.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Halt {
+    #[error(transparent)]
+    Store(#[from] store::Error),
+    #[error("another dispatcher leads")]
+    Deposed,
+}
+
+/// What a turn needs of the world.
+pub(crate) trait Surroundings {
+    /// Returns once the changes, which lead to `point`, are in the stream, if there is one.
+    fn replicate(&mut self, changes: &[Change], point: Point) -> Result<(), Halt>;
+
+    /// Returns once it is sure that no other dispatcher led when the turn's messages came.
+    fn confirm(&mut self) -> Result<(), Halt>;
+
+    /// Carries out a plan that is durable.
+    fn act(&mut self, plan: Plan, last_event: u64, is_first: bool);
+}
+
+pub(crate) struct Core {
+    config: Arc<Config>,
+    store: Arc<Store>,
+    vault: Arc<Vault>,
+    meta: Meta,
+    planner: Planner,
+    /// The bits that ids are made of.
+    random: Box<dyn FnMut() -> u64 + Send>,
+    clocks: Clocks,
+    /// Until the first turn, what it has to begin with.
+    opening: Option<Vec<Input>>,
+}
+
+impl Core {
+    pub(crate) fn new(
+        config: Arc<Config>,
+        (store, vault): (Arc<Store>, Arc<Vault>),
+        term: Option<String>,
+        random: Box<dyn FnMut() -> u64 + Send>,
+        clocks: Clocks,
+    ) -> Result<Self, crate::Error> {
+        let mut meta = Meta { term, ..vault.vouch_for(store.meta()?)? };
+        let stored = store.for_planner(Day::of(clocks.wall))?;
+        check_fit(&config, &stored)?;
+        let mut opening = Vec::new();
+        // They may have run since the backup was made, and only the operator can tell.
+        if std::mem::take(&mut meta.is_restored) && !stored.jobs.is_empty() {
+            let pools = config.pools.keys().cloned();
+            opening.extend(pools.map(|pool| Input::ControlPool(pool, Control::Pause)));
+        }
+        let planner = Planner::new(config.clone(), stored, clocks.wall);
+        Ok(Self { config, store, vault, meta, planner, random, clocks, opening: Some(opening) })
+    }
+
+    pub(crate) fn meta(&self) -> &Meta {
+        &self.meta
+    }
+
+    /// How long after the last turn there must be another, even if no message comes.
+    pub(crate) fn patience(&self) -> Option<Duration> {
+        self.planner.next_deadline().map(|deadline| deadline.since(self.clocks.wall))
+    }
+
+    pub(crate) fn turn(
+        &mut self,
+        messages: Vec<Message>,
+        clocks: Clocks,
+        world: &mut impl Surroundings,
+    ) -> Result<(), Halt> {
+        let (is_first, has_jumped) = (self.opening.is_some(), self.set_clocks(clocks));
+        let view = View { planner: &self.planner, store: &self.store };
+        let Self { config, vault, meta, random, .. } = self;
+        let mut admission = Admission::new(config, view, vault, meta, random, clocks.wall);
+        admission.inputs.extend(self.opening.take().into_iter().flatten());
+        admission.inputs.extend(has_jumped.then_some(Input::ClockJumped));
+        let mut replies = Vec::new();
+        for message in messages {
+            replies.extend(admission.take(message)?);
+        }
+        let (inputs, mut commit) = admission.finish();
+
+        let plan = self.planner.step(inputs, clocks.wall);
+        self.record(&plan, &mut commit);
+        for (account, &more) in &plan.spent {
+            let mut spend = self.store.spend(account)?;
+            spend += more;
+            commit.put_spend(account, spend);
+        }
+        // The first turn stores the instance's name before any pod can carry it.
+        if !commit.is_empty() || is_first {
+            self.meta.commit += 1;
+            let changes = commit.close(&self.meta);
+            world.replicate(&changes, self.meta.point())?;
+            self.store.apply(changes)?;
+        } else {
+            // A renewal is not stored, yet its answer lets a job run on.
+            world.confirm()?;
+        }
+
+        world.act(plan, self.meta.event, is_first);
+        let view = View { planner: &self.planner, store: &self.store };
+        replies.into_iter().for_each(|reply| reply(&view));
+        Ok(())
+    }
+
+    /// Returns whether time has passed, or seems to have, in which no worker could be heard.
+    fn set_clocks(&mut self, now: Clocks) -> bool {
+        let before = std::mem::replace(&mut self.clocks, now);
+        let expected = before.wall + (now.steady - before.steady);
+        let error = now.wall.since(expected).max(expected.since(now.wall));
+        let overslept = self.planner.next_deadline().map(|deadline| now.wall.since(deadline));
+        error.max(overslept.unwrap_or_default()) > CLOCK_JUMP
+    }
+
+    fn record(&mut self, plan: &Plan, commit: &mut Commit) {
+        plan.changed.values().for_each(|entry| commit.put_job(entry));
+        plan.nodes.iter().for_each(|(name, record)| commit.set_node(name, record.as_ref()));
+        plan.pools.iter().for_each(|(name, record)| commit.put_pool(name, record));
+        if plan.events.is_empty() {
+            return;
+        }
+        // Events that NATS has yet to take are kept however many there are.
+        let expendable = if self.config.nats.is_some() { self.meta.published } else { u64::MAX };
+        while self.meta.trimmed < self.meta.event.saturating_sub(EVENTS_KEPT).min(expendable) {
+            self.meta.trimmed += 1;
+            commit.remove_event(self.meta.trimmed);
+        }
+        for job in &plan.events {
+            self.meta.event += 1;
+            commit.put_event(self.meta.event, job);
+        }
+    }
+}
+
+/// Refuses a config that would strand a job or a node.
+fn check_fit(config: &Config, stored: &Stored) -> Result<(), Invalid> {
+    // No executor would adopt such an attempt, and each removes what it has not adopted.
+    if let Some(Entry { job, .. }) = stored.jobs.iter().find(|entry| {
+        entry.job.state != State::Queued && !config.pools.contains_key(&entry.job.pool)
+    }) {
+        let message = format!(
+            "has no pool `{}`, but job {} is running in it; keep the pool until its jobs have \
+                 ended",
+            job.pool, job.id
+        );
+        return Err(Invalid::new("pools", message));
+    }
+    if let Some((node, pool)) = stored.purchases().find(|(_, it)| !config.pools.contains_key(it)) {
+        let message = format!(
+            "has no pool `{pool}`, but that pool is paying for node {node}; put it back and \
+                 drain it, or put it back as `static` and remove the node by hand"
+        );
+        return Err(Invalid::new("pools", message));
+    }
+    Ok(())
+}

@@ -1,0 +1,142 @@
+//! Where a turn's commit and its plan go.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Instant;
+
+use stoker_common::api::ProgressUpdate;
+use stoker_common::config::{Config, ExecutorKind};
+use stoker_common::{Job, PoolName, State};
+use stoker_planner::{Action, Notice, Order, Plan};
+use tokio::runtime;
+use tokio::sync::{broadcast, mpsc, watch};
+
+use super::core::{Halt, Surroundings};
+use crate::executor::{Batch, Orders};
+use crate::failover::Leadership;
+use crate::metrics::Metrics;
+use crate::storage::logs::Logs;
+use crate::store::{Change, Point};
+
+pub(crate) struct Outlets {
+    pub(super) config: Arc<Config>,
+    pub(super) leadership: Option<Arc<Leadership>>,
+    pub(super) logs: Arc<Logs>,
+    pub(super) executors: BTreeMap<ExecutorKind, mpsc::UnboundedSender<Batch>>,
+    pub(super) providers: BTreeMap<PoolName, mpsc::UnboundedSender<Order>>,
+    pub(super) lookups: Option<mpsc::UnboundedSender<String>>,
+    pub(super) progress: broadcast::Sender<ProgressUpdate>,
+    pub(super) metrics: Arc<Metrics>,
+    pub(super) last_event: watch::Sender<u64>,
+    /// When the turn's commit began.
+    pub(super) committing: Option<Instant>,
+}
+
+impl Surroundings for Outlets {
+    fn replicate(&mut self, changes: &[Change], point: Point) -> Result<(), Halt> {
+        self.committing = Some(Instant::now());
+        let Some(leadership) = &self.leadership else { return Ok(()) };
+        runtime::Handle::current()
+            .block_on(leadership.commit(changes, point))
+            .or(Err(Halt::Deposed))
+    }
+
+    fn confirm(&mut self) -> Result<(), Halt> {
+        let Some(leadership) = &self.leadership else { return Ok(()) };
+        runtime::Handle::current().block_on(leadership.confirm()).or(Err(Halt::Deposed))
+    }
+
+    fn act(&mut self, plan: Plan, last_event: u64, is_first: bool) {
+        if let Some(started) = self.committing.take() {
+            self.metrics.committed(started.elapsed());
+        }
+        self.metrics.spent(&plan.spent);
+        for effect in &plan.effects {
+            match effect.action {
+                Action::Start(..) | Action::Adopt { .. } => self.logs.begin(effect.attempt),
+                Action::Release => self.logs.end(effect.attempt),
+                Action::Stop => {}
+            }
+        }
+        for (&kind, executor) in &self.executors {
+            let is_its = |pool| self.config.pools.get(pool).is_some_and(|it| it.executor == kind);
+            let batch = Batch {
+                effects: plan.effects.iter().filter(|it| is_its(&it.pool)).cloned().collect(),
+                chores: plan.chores.iter().filter(|it| is_its(&it.pool)).cloned().collect(),
+            };
+            if !batch.effects.is_empty() || !batch.chores.is_empty() || is_first {
+                let _ = executor.send(batch);
+            }
+        }
+        for (pool, order) in plan.orders {
+            let _ = self.providers.get(&pool).map(|provider| provider.send(order));
+        }
+        for image in plan.lookups {
+            let _ = self.lookups.as_ref().map(|lookups| lookups.send(image));
+        }
+        for (pool, notice) in &plan.notices {
+            self.tell_operator(pool, notice);
+        }
+        for update in plan.progress {
+            let _ = self.progress.send(update);
+        }
+        for job in &plan.events {
+            let message = job.message.as_deref().unwrap_or(if job.state == State::Queued {
+                "accepted"
+            } else {
+                "the command has started"
+            });
+            let attempt = job
+                .attempts
+                .last()
+                .map(|attempt| attempt.number)
+                .filter(|_| job.state != State::Queued);
+            let Job { id, project, pool, state, .. } = job;
+            tracing::info!(job = %id, attempt, %project, %pool, %state, "{message}");
+            self.metrics.changed(job);
+        }
+        self.last_event.send_if_modified(|last| std::mem::replace(last, last_event) != last_event);
+    }
+}
+
+impl Outlets {
+    /// The effects for one kind of executor. The engine must never wait for an executor, which may
+    /// be waiting for it, so the channel is bounded only by the number of attempts.
+    pub(crate) fn attach(&mut self, kind: ExecutorKind) -> Orders {
+        let (sender, receiver) = mpsc::unbounded_channel();
+        self.executors.insert(kind, sender);
+        receiver
+    }
+
+    /// The orders for one pool's provider. There is never more than one outstanding.
+    pub(crate) fn attach_provider(&mut self, pool: &PoolName) -> mpsc::UnboundedReceiver<Order> {
+        let (sender, receiver) = mpsc::unbounded_channel();
+        self.providers.insert(pool.clone(), sender);
+        receiver
+    }
+
+    /// The tags that the planner wants looked up.
+    pub(crate) fn attach_registries(&mut self) -> mpsc::UnboundedReceiver<String> {
+        let (sender, receiver) = mpsc::unbounded_channel();
+        self.lookups = Some(sender);
+        receiver
+    }
+
+    fn tell_operator(&self, pool: &PoolName, notice: &Notice) {
+        if self.config.pools.get(pool).is_some_and(|pool| pool.executor == ExecutorKind::Local) {
+            return;
+        }
+        match notice {
+            Notice::NodeIs { node, state } => {
+                tracing::info!(%pool, node, %state, "the node is {state}")
+            }
+            Notice::Released(node) => tracing::info!(%pool, node, "the node is released"),
+            Notice::NodeFailed(it) => {
+                tracing::warn!(%pool, node = it.node, "the node {}", it.message)
+            }
+            Notice::Pulled { .. } => {}
+            Notice::Trouble(cause) => tracing::warn!(%pool, "{}", cause.message),
+        }
+        self.metrics.noticed(pool, notice);
+    }
+}

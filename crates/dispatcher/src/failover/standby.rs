@@ -1,0 +1,212 @@
+//! Follows the stream, and claims the lead when its leader falls silent.
+
+use std::fs::File;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use stoker_common::config::Failover;
+use stoker_common::document::Invalid;
+
+use super::entry::{Base, Header, Leader};
+use super::follower::{Follower, Standing};
+use super::writer::Writer;
+use super::{Failure, Leadership, Snapshots, TAKEOVER};
+use crate::Error;
+use crate::data_dir::DataDir;
+use crate::nats::Commits;
+use crate::store::{Point, Store};
+use crate::vault::{Vault, random};
+use crate::words::Complaints;
+
+const POLL: Duration = Duration::from_millis(200);
+const RETRY: Duration = Duration::from_millis(500);
+/// A NATS server that has only just been elected may answer from a moment ago.
+const DOUBTS: u32 = 10;
+
+pub(crate) struct Standby {
+    pub(crate) settings: Failover,
+    pub(crate) stream: Commits,
+    pub(crate) store: Arc<Store>,
+    pub(crate) vault: Arc<Vault>,
+    pub(crate) snapshots: Snapshots,
+}
+
+/// Why a round of following came to nothing.
+enum Setback {
+    Failed(Failure),
+    Fatal(Error),
+}
+
+impl<E: Into<Failure>> From<E> for Setback {
+    fn from(failure: E) -> Self {
+        Self::Failed(failure.into())
+    }
+}
+
+/// What has been seen of the stream.
+struct Watch {
+    follower: Follower,
+    /// The last message, and since when it has been that, with the stream in sight throughout.
+    silence: Option<(u64, Instant)>,
+    doubts: u32,
+}
+
+impl Watch {
+    fn has_been_silent(&mut self, sequence: u64) -> bool {
+        self.silence.take_if(|(last, _)| *last != sequence);
+        self.silence.get_or_insert((sequence, Instant::now())).1.elapsed() >= TAKEOVER
+    }
+}
+
+impl Standby {
+    /// Returns when this dispatcher leads. `tell` is told of the leader whenever the store is found
+    /// to be up to date, and of none when that cannot be found out.
+    pub(crate) async fn stand_by(
+        &self,
+        data_dir: &DataDir,
+        own: impl Fn() -> Leader,
+        tell: impl Fn(Option<&Leader>),
+    ) -> Result<Arc<Leadership>, Error> {
+        let follower = Follower::new(self.store.clone(), self.vault.clone());
+        let mut watch = Watch { follower, silence: None, doubts: 0 };
+        let mut complaints = Complaints::default();
+        loop {
+            match self.look(&mut watch, data_dir, &tell).await {
+                Ok(None) => complaints = Complaints::default(),
+                Ok(Some(place)) => {
+                    if let Ok(leadership) = Leadership::claim(self.writer(Some(own()), place)).await
+                    {
+                        return Ok(leadership);
+                    }
+                }
+                Err(Setback::Failed(Failure::Passing(why))) => {
+                    // The leader may be cut off too, and gets its whole time again.
+                    watch.silence = None;
+                    tell(None);
+                    complaints.make("follow the stream of commits", why);
+                    tokio::time::sleep(RETRY).await;
+                }
+                Err(Setback::Failed(failure)) => return Err(fatal(failure)),
+                Err(Setback::Fatal(error)) => return Err(error),
+            }
+            tokio::time::sleep(POLL).await;
+        }
+    }
+
+    /// Gives the place for a claim, if it is time for one.
+    async fn look(
+        &self,
+        watch: &mut Watch,
+        data_dir: &DataDir,
+        tell: &impl Fn(Option<&Leader>),
+    ) -> Result<Option<(u64, Base, Point)>, Setback> {
+        let standing = watch.follower.catch_up(&self.stream).await?;
+        let (own, doubts) =
+            (self.store.read(Store::point).await?, std::mem::take(&mut watch.doubts));
+        match standing {
+            Standing::InStep(sequence, Header { leader, base, .. }) => {
+                tell(leader.as_ref());
+                let is_vacant = watch.has_been_silent(sequence) || leader.is_none();
+                return Ok(is_vacant.then_some((sequence, base, own)));
+            }
+            // If the stream has been lost, a leader's lease may not have run out.
+            Standing::Empty(sequence) if own.term.is_some() && !watch.has_been_silent(sequence) => {
+            }
+            Standing::Empty(sequence) if own.commit > 0 => {
+                let base = self.snapshots.take(&self.store, sequence).await?;
+                tracing::info!("starting the stream of commits from this data folder");
+                return Ok(Some((sequence, base, own)));
+            }
+            Standing::Empty(sequence) => {
+                if data_dir.has_a_damaged_store() || !self.snapshots.list().await?.is_empty() {
+                    return Err(Failure::passing(
+                        "it is empty, and so is this data folder, yet there have been jobs; start a \
+                         dispatcher that has its folder, or give `stoker restore` a backup or the \
+                         file in storage under snapshots/v1",
+                    )
+                    .into());
+                }
+                return Ok(Some((sequence, Base { sequence, ..Base::default() }, own)));
+            }
+            Standing::Astray(_) if doubts < DOUBTS => watch.doubts = doubts + 1,
+            Standing::Astray(head) if own == head.base.point => {
+                let why = "a commit is missing from it; delete it, and a dispatcher that is up to \
+                           date starts it anew";
+                return Err(Failure::passing(why).into());
+            }
+            Standing::Astray(head) => {
+                require_kinship(&own, &head)?;
+                let path = data_dir.set_aside("astray.backup");
+                let file = File::create_new(&path).map_err(Failure::passing)?;
+                self.store.read(move |store| store.back_up(file)).await?;
+                tracing::error!(
+                    "the stream lacks commits that this data folder has, as after a restore; going \
+                     by the stream, and keeping the folder's as {}",
+                    path.display()
+                );
+                self.snapshots.load(&self.store, &head.base).await?;
+            }
+            Standing::Behind(head) => {
+                require_kinship(&own, &head)?;
+                self.snapshots.load(&self.store, &head.base).await?;
+                tracing::info!(
+                    commit = head.base.point.commit,
+                    "rebuilt the store from a snapshot"
+                );
+            }
+        }
+        tell(None);
+        Ok(None)
+    }
+
+    /// Does what a leader must do besides committing, until its term ends.
+    pub(crate) async fn keep(&self, leadership: &Leadership, own: impl Fn() -> Leader) {
+        let every = self.settings.snapshot_every;
+        tokio::select! {
+            () = leadership.keep(own) => {}
+            () = leadership.take_snapshots(&self.store, &self.snapshots, every) => {}
+        }
+    }
+
+    /// Starts an empty stream from the store, and leaves the lead to whoever comes.
+    pub(crate) async fn found(&self) -> Result<(), Error> {
+        let mut follower = Follower::new(self.store.clone(), self.vault.clone());
+        let in_use = || {
+            let fix = "stop every dispatcher, and delete it with `nats stream rm STOKER_COMMITS`";
+            Error::Failed(format!("the stream of commits is in use; {fix}"))
+        };
+        let sequence = match follower.catch_up(&self.stream).await {
+            Ok(Standing::Empty(sequence)) => sequence,
+            Ok(_) => return Err(in_use()),
+            Err(failure) => return Err(fatal(failure)),
+        };
+        let base = self.snapshots.take(&self.store, sequence).await.map_err(fatal)?;
+        let place = (sequence, base, self.store.point()?);
+        Leadership::claim(self.writer(None, place)).await.map(drop).map_err(|_| in_use())
+    }
+
+    fn writer(&self, leader: Option<Leader>, place: (u64, Base, Point)) -> Writer<Commits> {
+        let term = hex::encode(random::<8>());
+        Writer::new((self.stream.clone(), self.vault.clone()), (term, leader), place)
+    }
+}
+
+/// A store is replaced only if it is empty, or is itself a copy of this stream's.
+fn require_kinship(own: &Point, head: &Header) -> Result<(), Setback> {
+    if own.commit == 0 || (own.term.is_some() && own.instance == head.outcome().instance) {
+        return Ok(());
+    }
+    Err(Setback::Fatal(Error::Failed(
+        "this data folder and the stream STOKER_COMMITS have different histories, and both are left \
+         as they are; to go by the stream, move the folder's `store` away, and to go by the folder, \
+         stop every dispatcher and delete the stream"
+            .to_owned(),
+    )))
+}
+
+fn fatal(failure: Failure) -> Error {
+    match failure {
+        Failure::WrongKey => Invalid::new("encryption_key", failure.to_string()).into(),
+        failure => Error::Failed(failure.to_string()),
+    }
+}

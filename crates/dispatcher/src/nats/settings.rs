@@ -1,0 +1,77 @@
+//! How to reach NATS and sign in.
+
+use std::time::Duration;
+
+use async_nats::{Client, ConnectOptions, ServerAddr};
+use secrecy::ExposeSecret;
+use stoker_common::config::{Nats, NatsTls};
+use stoker_common::document::{Invalid, ensure};
+
+use super::Failure;
+use crate::tls;
+use crate::vault::reveal;
+
+/// A server that has lost its power closes no connection. Three of these show it.
+const PING: Duration = Duration::from_secs(2);
+
+#[derive(Clone)]
+pub(crate) struct Settings {
+    servers: Vec<ServerAddr>,
+    config: Nats,
+}
+
+impl Settings {
+    /// Reads every file once, and contacts nothing.
+    pub(crate) fn resolve(config: &Nats) -> Result<Self, Invalid> {
+        let servers: Result<Vec<ServerAddr>, _> =
+            config.url.split(',').map(|url| url.trim().parse()).collect();
+        let servers = servers.map_err(|_| {
+            Invalid::new("nats.url", "write it like `nats://nats.example.com:4222`")
+        })?;
+        ensure(
+            !config.url.contains('@'),
+            "nats.url",
+            "must not hold a password; use `nats.user` and `nats.password`",
+        )?;
+        let settings = Self { servers, config: config.clone() };
+        settings.options().map(|_| settings)
+    }
+
+    fn options(&self) -> Result<ConnectOptions, Invalid> {
+        let mut options =
+            ConnectOptions::new().name("stoker").max_reconnects(None).ping_interval(PING);
+        let Nats { user, password, credentials, tls, .. } = &self.config;
+        if let Some((user, password)) = user.clone().zip(password.as_ref()) {
+            let password = reveal("nats.password", password)?;
+            options = options.user_and_password(user, password.expose_secret().to_owned());
+        }
+        if let Some(source) = credentials {
+            let text = reveal("nats.credentials", source)?;
+            let text = text.expose_secret();
+            let is_a_seed = text.starts_with("SU") && !text.contains(char::is_whitespace);
+            options = match is_a_seed {
+                true => options.nkey(text.to_owned()),
+                false => options.credentials(&format!("{text}\n")).map_err(|_| {
+                    Invalid::new(
+                        "nats.credentials",
+                        "is neither a .creds file nor a user's NKey seed",
+                    )
+                })?,
+            };
+        }
+        let Some(NatsTls { ca, certificate, key }) = tls.clone() else { return Ok(options) };
+        if let Some(ca) = ca {
+            tls::certificates("nats.tls.ca", &ca)?;
+            options = options.add_root_certificates(ca);
+        }
+        if let Some((certificate, key)) = certificate.zip(key) {
+            tls::key_pair("nats.tls", &certificate, &key)?;
+            options = options.add_client_certificate(certificate, key);
+        }
+        Ok(options.require_tls(true))
+    }
+
+    pub(super) async fn open(&self) -> Result<Client, Failure> {
+        Ok(self.options()?.connect(&self.servers[..]).await?)
+    }
+}

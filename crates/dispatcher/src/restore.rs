@@ -1,0 +1,78 @@
+//! Putting a backup in the place of a store that is lost.
+
+use std::fs::{self, File};
+use std::path::Path;
+use std::sync::Arc;
+
+use serde::Serialize;
+use stoker_common::config::Config;
+use stoker_common::document::{Invalid, ensure};
+
+use crate::data_dir::{DataDir, create_private};
+use crate::store::{self, Meta, Store, backup};
+use crate::vault::Vault;
+use crate::{Error, host, storage};
+
+/// What a backup has.
+#[derive(Serialize)]
+pub struct Contents {
+    /// The number of its last commit.
+    pub commit: u64,
+    /// How many jobs had been submitted by then.
+    pub jobs_submitted: u64,
+}
+
+/// Reads a backup to its end.
+pub fn check_backup(file: &Path) -> Result<Contents, Error> {
+    read(file).map(|meta| Contents { commit: meta.commit, jobs_submitted: meta.job })
+}
+
+fn read(path: &Path) -> Result<Meta, Error> {
+    let mistake = |why: String| Error::Config(Invalid::whole(why).in_file(path.display()));
+    let file = File::open(path).map_err(|error| mistake(format!("cannot be read: {error}")))?;
+    backup::check(file).map_err(|error| match error {
+        store::Error::BadBackup(why) => mistake(why.to_owned()),
+        error => error.into(),
+    })
+}
+
+/// Fills a data folder that has no store, or with failover a stream that is empty. Gives the number
+/// of jobs that were unfinished.
+pub async fn restore(config: &Config, data_dir: &Path, file: &Path) -> Result<usize, Error> {
+    let (meta, data_dir) = (read(file)?, DataDir::open(data_dir).await?);
+    let key = data_dir.encryption_key(config.encryption_key.as_ref(), false).map_err(|error| {
+        let fix = "a backup needs the key that it was written with: put that file back, or pass \
+                   the --config that names it";
+        Error::Config(Invalid::whole(format!("{error}; {fix}")))
+    })?;
+    let vault = Arc::new(Vault::new(&key)?);
+    let wrong = "is not the key that the backup was written with";
+    ensure(meta.key_check == vault.check, "encryption_key", wrong)?;
+    let place = data_dir.store();
+    if config.failover.is_none() && fs::read_dir(&place).is_ok_and(|mut it| it.next().is_some()) {
+        let fix = format!("{} has a store already; move it away first", place.display());
+        return Err(Invalid::whole(fix).into());
+    }
+
+    let unusable = || Error::when::<std::io::Error>("cannot write to the data folder");
+    let scratch = tempfile::tempdir_in(&data_dir.root).map_err(unusable())?;
+    let draft = scratch.path().join("store");
+    create_private(&draft).map_err(unusable())?;
+    let store = Arc::new(Store::open(&draft)?);
+    let source =
+        File::open(file).map_err(Error::when(format!("cannot read {}", file.display())))?;
+    store.load(source, |meta| (meta.term, meta.is_restored) = (None, true))?;
+    let unfinished = store.jobs(u64::MAX, usize::MAX, true)?.len();
+
+    let objects = storage::open(&config.storage, &data_dir.objects()).await?;
+    match host::standby(config, (&store, &vault), &objects, scratch.path())? {
+        Some(standby) => standby.found().await?,
+        None => {
+            drop(store);
+            let moved =
+                fs::rename(&draft, &place).and_then(|()| File::open(&data_dir.root)?.sync_all());
+            moved.map_err(unusable())?;
+        }
+    }
+    Ok(unfinished)
+}

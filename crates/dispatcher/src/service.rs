@@ -1,0 +1,209 @@
+//! The engine and its adapters, for one config and one term as leader.
+//!
+//! A restart, a reload and a takeover all start one of these, which adopts whatever is running.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use stoker_common::config::{Config, ExecutorKind};
+use stoker_common::document::Invalid;
+use tokio::task::{JoinHandle, JoinSet};
+
+use crate::engine::{Engine, Halt, Handle};
+use crate::executor::kubernetes::Cluster;
+use crate::executor::{self, Contact};
+use crate::failover::Leadership;
+use crate::gitlab::{self, Gitlab};
+use crate::host::Host;
+use crate::registry::{self, Registries};
+use crate::storage::Files;
+use crate::storage::logs::Logs;
+use crate::storage::retention::Janitor;
+use crate::{Error, api, assignment, nats, provider, tls};
+
+/// How long the ends of logs are given to be stored. Their workers still have them.
+const TAIL_PATIENCE: Duration = Duration::from_secs(5);
+/// A leader whose engine has not answered for this many seconds makes way for a standby.
+const HUNG_SECONDS: u32 = 60;
+
+pub(crate) struct Service {
+    engine: Handle,
+    logs: Arc<Logs>,
+    gitlab: Option<Arc<Gitlab>>,
+    engine_thread: JoinHandle<Result<(), Halt>>,
+    adapters: JoinSet<()>,
+}
+
+/// Reads every secret and credential that a config names, and contacts nothing. So a mistake is
+/// found before a working service is stopped, and before a standby is needed.
+pub(crate) async fn rehearse(host: &Host, config: &Config) -> Result<(), Invalid> {
+    assignment::check_secrets(config)?;
+    config.nats.iter().try_for_each(|it| nats::Settings::resolve(it).map(drop))?;
+    config.gitlab.iter().try_for_each(gitlab::check_secrets)?;
+    config.tls.iter().try_for_each(|it| tls::Identity::load(it).map(drop))?;
+    tls::authority(config)?;
+    Registries::new(Arc::new(config.clone()), None)?;
+    if config.pools_on(ExecutorKind::Kubernetes).next().is_some() {
+        Cluster::connect(config, String::new(), host.address).await?;
+    }
+    provider::check(config)
+}
+
+impl Service {
+    pub(crate) async fn start(
+        host: &Host,
+        config: &Config,
+        leadership: Option<&Arc<Leadership>>,
+    ) -> Result<Self, Error> {
+        let (Host { store, vault, data_dir, .. }, mut config) = (host, config.clone());
+        let kinds: BTreeSet<_> = config.pools.values().map(|pool| pool.executor).collect();
+        let gpus = match kinds.contains(&ExecutorKind::Local) {
+            true => executor::local::fit_to_machine(&mut config).await,
+            false => Vec::new(),
+        };
+        let config = Arc::new(config);
+        let logs = Arc::new(Logs::new(host.objects.clone(), config.storage.max_log));
+        let files = Arc::new(Files::new(host.objects.clone(), config.storage.clone()));
+        let (state, storage) = ((store.clone(), vault.clone()), (logs.clone(), files.clone()));
+        // Reading a long queue back must not hold a heartbeat up.
+        let making = (config.clone(), leadership.cloned());
+        let making =
+            tokio::task::spawn_blocking(|| Engine::new(making.0, state, storage, making.1));
+        let (mut engine, handle) = making.await.map_err(Error::when("the engine failed"))??;
+        let gitlab = Gitlab::open(&handle, (store, vault, &logs), data_dir.checkouts()).await?;
+        let nats = config.nats.as_ref().map(nats::Settings::resolve).transpose()?;
+        let keyring = api::Keyring::load(store, &host.token)?;
+
+        let link = executor::Link {
+            config: config.clone(),
+            engine: handle.clone(),
+            vault: vault.clone(),
+            gitlab: gitlab.clone(),
+        };
+        let mut tasks = Vec::new();
+        for kind in kinds {
+            tasks.extend(executor_tasks(host, &mut engine, link.clone(), kind, &gpus).await?);
+        }
+        tasks.push(registry::serve(handle.clone(), engine.outlets.attach_registries()).boxed());
+        let (store, checkpoints) = (store.clone(), data_dir.checkpoints());
+        let janitor = Janitor { engine: handle.clone(), files, store: store.clone(), checkpoints };
+        tasks.push(janitor.run().boxed());
+        tasks.extend(gitlab.clone().map(|gitlab| gitlab.run().boxed()));
+
+        let engine_thread = engine.start().await;
+        let mut adapters = JoinSet::new();
+        tasks.into_iter().for_each(|task| drop(adapters.spawn(handle.fence.clone().guard(task))));
+        adapters.spawn(logs.clone().store_tails_regularly());
+        let shared = api::Shared {
+            engine: handle.clone(),
+            store: store.clone(),
+            logs: logs.clone(),
+            vault: vault.clone(),
+            gitlab: gitlab.clone(),
+            keyring,
+            throttle: api::Throttle::new(config.limits.requests_per_second),
+            reloader: host.reloader.clone(),
+            scratch: data_dir.root.clone(),
+            local: assignment::LocalFolders {
+                checkpoints: data_dir.checkpoints(),
+                caches: data_dir.caches(),
+                are_temporary: host.worker.tethered,
+            },
+        };
+        host.front.open(api::router(shared), handle.fence.clone());
+        if let Some(settings) = nats {
+            nats::start(settings, handle.clone(), store, &mut adapters).await;
+        }
+        Ok(Self { engine: handle, logs, gitlab, engine_thread, adapters })
+    }
+
+    /// Returns when the engine has stopped, or with why the service must be.
+    pub(crate) async fn failure(&mut self) -> Option<Error> {
+        let (engine, has_failover) = (&self.engine, self.engine.config.failover.is_some());
+        tokio::select! {
+            biased;
+            () = engine.stopped() => None,
+            Some(ended) = self.adapters.join_next() => Some(Error::Failed(
+                ended.map_or_else(|panic| panic.to_string(), |()| "an adapter stopped".to_owned()),
+            )),
+            () = hangs(engine), if has_failover => Some(Error::Hung),
+        }
+    }
+
+    /// Workers are left running, to be adopted. Requests that are under way get `patience`.
+    pub(crate) async fn stop(mut self, host: &Host, patience: Duration) -> Result<(), Error> {
+        if let Some(gitlab) = self.gitlab.as_ref().filter(|_| self.engine.fence.is_open()) {
+            gitlab.stop_polling().await;
+        }
+        host.front.close(patience).await;
+        self.engine.shut_down().await;
+        let ended = self.engine_thread.await;
+        self.adapters.shutdown().await;
+        match ended.map_err(Error::when("the engine failed"))? {
+            Ok(()) => drop(tokio::time::timeout(TAIL_PATIENCE, self.logs.store_tails()).await),
+            Err(Halt::Deposed) => {}
+            Err(Halt::Store(error)) => return Err(error.into()),
+        }
+        Ok(())
+    }
+}
+
+/// An executor, and the providers of its pools.
+async fn executor_tasks(
+    host: &Host,
+    engine: &mut Engine,
+    link: executor::Link,
+    kind: ExecutorKind,
+    gpus: &[String],
+) -> Result<Vec<BoxFuture<'static, ()>>, Invalid> {
+    let (config, orders) = (link.config.clone(), engine.outlets.attach(kind));
+    match kind {
+        ExecutorKind::Local => {
+            let others = config.worker_urls().filter(|_| config.failover.is_some());
+            let contact = Contact::new(&config, [host.url.as_str()].into_iter().chain(others))?;
+            let machine = executor::local::Machine {
+                contact: contact.unwrap_or_default(),
+                dir: host.data_dir.attempts(),
+                worker: host.worker.clone(),
+                gpus: gpus.to_vec(),
+            };
+            Ok(vec![executor::local::run(link, machine, orders).boxed()])
+        }
+        ExecutorKind::Kubernetes => {
+            let instance = link.engine.instance.clone();
+            let cluster = Arc::new(Cluster::connect(&config, instance, host.address).await?);
+            let mut tasks = Vec::new();
+            for (name, pool) in config.pools_on(kind) {
+                tasks.extend(provider::task(provider::Link {
+                    name,
+                    pool,
+                    cluster: &cluster,
+                    data_dir: &host.data_dir,
+                    engine: link.engine.clone(),
+                    orders: engine.outlets.attach_provider(name),
+                })?);
+            }
+            tasks.push(executor::kubernetes::run(link, cluster, orders).boxed());
+            Ok(tasks)
+        }
+    }
+}
+
+/// Time in which it may be waiting for NATS does not count.
+async fn hangs(engine: &Handle) {
+    loop {
+        let silence = async {
+            for _ in 0..HUNG_SECONDS {
+                tokio::time::sleep(Duration::from_secs(1)).await;
+                engine.fence.pass().await;
+            }
+        };
+        tokio::select! {
+            () = silence => return,
+            _ = engine.ask(None, |_| ()) => tokio::time::sleep(Duration::from_secs(5)).await,
+        }
+    }
+}

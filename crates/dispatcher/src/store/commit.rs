@@ -1,0 +1,118 @@
+//! Changes that become durable together.
+
+use std::ops::RangeInclusive;
+
+use serde::Serialize;
+use stoker_common::api::Spend;
+use stoker_common::{Job, JobId, PoolName, TokenName};
+use stoker_planner::{Account, Entry, NodeRecord, PoolRecord};
+
+use super::{Change, FORMAT, META, Meta, Receipt, ReceiptKey, StoredToken, account_key, numbered};
+
+#[derive(Default)]
+pub(crate) struct Commit {
+    changes: Vec<Change>,
+}
+
+impl Commit {
+    pub(crate) fn is_empty(&self) -> bool {
+        self.changes.is_empty()
+    }
+
+    pub(crate) fn include(&mut self, other: Self) {
+        self.changes.extend(other.changes);
+    }
+
+    pub(crate) fn put_pickup(&mut self, id: u64, sealed: &[u8]) {
+        self.changes.push((format!("gitlab/{id}"), Some([&[FORMAT], sealed].concat())));
+    }
+
+    pub(crate) fn put_journal(&mut self, id: u64, journal: &impl Serialize) {
+        self.put(format!("journal/{id}"), journal);
+    }
+
+    pub(crate) fn remove_pickup(&mut self, id: u64) {
+        self.changes.extend(["gitlab", "journal"].map(|table| (format!("{table}/{id}"), None)));
+    }
+
+    pub(crate) fn admit(&mut self, id: JobId, number: u64) {
+        self.put(format!("id/{id}"), &number);
+        self.put(numbered("live", number), &number);
+    }
+
+    pub(crate) fn put_sweep(&mut self, id: JobId, numbers: RangeInclusive<u64>) {
+        self.put(format!("sweep/{id}"), &numbers);
+    }
+
+    pub(crate) fn put_payload(&mut self, id: JobId, payload: &[u8]) {
+        self.changes.push((format!("payload/{id}"), Some([&[FORMAT], payload].concat())));
+    }
+
+    pub(crate) fn put_spend(&mut self, account: &Account, spend: Spend) {
+        self.put(account_key(account), &spend);
+    }
+
+    pub(crate) fn put_job(&mut self, entry: &Entry) {
+        self.put(numbered("job", entry.number), entry);
+        if entry.job.state.is_final() {
+            self.changes.push((numbered("live", entry.number), None));
+        }
+    }
+
+    pub(crate) fn set_node(&mut self, name: &str, record: Option<&NodeRecord>) {
+        match record {
+            Some(record) => self.put(format!("node/{name}"), record),
+            None => self.changes.push((format!("node/{name}"), None)),
+        }
+    }
+
+    pub(crate) fn put_pool(&mut self, name: &PoolName, record: &PoolRecord) {
+        self.put(format!("pool/{name}"), record);
+    }
+
+    pub(crate) fn put_digest(&mut self, image: &str, digest: &str) {
+        self.put(format!("image/{image}"), &digest);
+    }
+
+    pub(crate) fn put_receipt(&mut self, key: &ReceiptKey, receipt: &Receipt) {
+        self.put(key.0.clone(), receipt);
+    }
+
+    pub(crate) fn put_event(&mut self, number: u64, job: &Job) {
+        self.put(numbered("event", number), job);
+    }
+
+    pub(crate) fn remove_event(&mut self, number: u64) {
+        self.changes.push((numbered("event", number), None));
+    }
+
+    pub(crate) fn set_token(&mut self, name: &TokenName, token: Option<&StoredToken>) {
+        match token {
+            Some(token) => self.put(format!("token/{name}"), token),
+            None => self.changes.push((format!("token/{name}"), None)),
+        }
+    }
+
+    /// A sweep's jobs must go in one commit.
+    pub(crate) fn remove_job(&mut self, Entry { number, job, .. }: &Entry) {
+        let whole = job.sweep.unwrap_or(job.id);
+        let own = [numbered("job", *number), format!("id/{}", job.id)];
+        let shared = [format!("payload/{whole}"), format!("sweep/{whole}")];
+        self.changes.extend(own.into_iter().chain(shared).map(|key| (key, None)));
+    }
+
+    pub(crate) fn remove_receipt(&mut self, key: ReceiptKey) {
+        self.changes.push((key.0, None));
+    }
+
+    pub(crate) fn close(mut self, meta: &Meta) -> Vec<Change> {
+        self.put(META.to_owned(), meta);
+        self.changes
+    }
+
+    fn put(&mut self, key: String, value: &impl Serialize) {
+        let mut bytes = vec![FORMAT];
+        serde_json::to_writer(&mut bytes, value).expect("stored records have only text keys");
+        self.changes.push((key, Some(bytes)));
+    }
+}
