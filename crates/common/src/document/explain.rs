@@ -3,10 +3,18 @@
 use serde_path_to_error::{Path, Segment};
 use serde_saphyr::Error;
 
-use super::{Document, Invalid};
+use super::{Document, Invalid, limits};
+
+/// No name is longer, and comparing a word with each known one takes time.
+const MAX_WORD: usize = 255;
+/// How many characters are kept at each end of a message that quotes a long value.
+const MESSAGE_END: usize = 200;
 
 /// The known word that `word` is most likely a slip for, if any is close.
 pub fn nearest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    if word.len() > MAX_WORD {
+        return None;
+    }
     let word = word.to_lowercase().replace('-', "_");
     let likeness = |candidate: &str| {
         let candidate = candidate.replace('-', "_");
@@ -74,10 +82,12 @@ pub(super) fn explain<T: Document>(error: &Error, path: &Path, text: &str) -> In
         Error::UnknownAnchor { .. } => {
             "unknown alias; put quotes around text that starts with `*`".to_owned()
         }
-        Error::Budget { .. } | Error::AliasReplayLimitExceeded { .. } => {
-            format!("the {} is too deeply nested, or has too many values or aliases", T::NOUN)
+        error if let Some(limit) = limits::breached(error) => {
+            // The rest of the path may be thirty levels long.
+            field.truncate(field.find(['.', '[']).unwrap_or(field.len()));
+            format!("the {} {limit}", T::NOUN)
         }
-        Error::Message { msg, .. } => msg.replace(char::is_control, " "),
+        Error::Message { msg, .. } => abridge(&msg.replace(char::is_control, " ")),
         Error::ExternalMessage { msg, .. } => {
             // The parser reads ahead, so the field being filled is not where the mistake is.
             field.clear();
@@ -107,6 +117,15 @@ fn unknown<T: Document>(what: &str, word: &str, known: &[&str]) -> String {
         Some(guess) => format!("{what}; did you mean `{guess}`?"),
         None if known.is_empty() => format!("{what}; none is expected here"),
         None => format!("{what}; the known ones are {}", known.join(", ")),
+    }
+}
+
+/// Cuts the middle out, because the fix comes last.
+fn abridge(message: &str) -> String {
+    let starts = || message.char_indices().map(|(at, _)| at);
+    match starts().nth(MESSAGE_END).zip(starts().nth_back(MESSAGE_END)) {
+        Some((head, tail)) if head < tail => format!("{}…{}", &message[..head], &message[tail..]),
+        _ => message.to_owned(),
     }
 }
 

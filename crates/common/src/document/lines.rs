@@ -7,7 +7,7 @@ use serde_saphyr::Spanned;
 
 /// The line of `field`, or of its nearest parent that is written in `source`.
 pub(super) fn line_of(source: &[u8], field: &str) -> Option<u64> {
-    let text = super::encoding::decode(source).ok()?;
+    let text = super::affordable(source)?;
     let mut line = None;
     let search = Search { rest: field, line: &mut line };
     // A mistake further down the file does not undo what was found before it.

@@ -5,6 +5,7 @@
 
 mod encoding;
 mod explain;
+mod limits;
 mod lines;
 
 use std::fmt;
@@ -46,6 +47,7 @@ pub fn parse<T: Document>(source: &[u8]) -> Result<T, Invalid> {
         )));
     }
     let text = encoding::decode(source)?;
+    limits::check_copies(&text, T::NOUN)?;
     let mut track = serde_path_to_error::Track::new();
     let parsed = serde_saphyr::with_deserializer_from_str_with_options(&text, options(), |yaml| {
         T::deserialize(serde_path_to_error::Deserializer::new(yaml, &mut track))
@@ -55,18 +57,19 @@ pub fn parse<T: Document>(source: &[u8]) -> Result<T, Invalid> {
 
 /// Reads what it can of a document that may be invalid, ignoring fields that `T` does not have.
 pub fn glean<T: DeserializeOwned>(source: &[u8]) -> Option<T> {
-    serde_saphyr::from_str_with_options(&encoding::decode(source).ok()?, options()).ok()
+    serde_saphyr::from_str_with_options(&affordable(source)?, options()).ok()
+}
+
+/// The text of a document that may have been refused, unless it would cost too much to look into.
+fn affordable(source: &[u8]) -> Option<String> {
+    let text = encoding::decode((source.len() <= limits::MAX_TEXT).then_some(source)?).ok()?;
+    limits::check_copies(&text, "document").is_ok().then_some(text)
 }
 
 fn options() -> serde_saphyr::Options {
     serde_saphyr::options! {
-        budget: serde_saphyr::budget! {
-            max_depth: 32,
-            max_nodes: 50_000,
-            max_aliases: 1000,
-            max_total_scalar_bytes: 2 * MAX_SIZE,
-        },
-        alias_limits: serde_saphyr::alias_limits! { max_total_replayed_events: 50_000 },
+        budget: limits::budget(),
+        alias_limits: limits::aliases(),
         strict_booleans: true,
         non_finite_float_policy: serde_saphyr::NonFiniteFloatPolicy::PassThrough,
         // A tag such as `!secret` promises something that Stoker would not do.

@@ -2,11 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use super::{Command, JobSpec, check_text};
+use super::{Command, JobSpec, MAX_TEXT, check_text};
 use crate::document::{Invalid, ensure};
 
 const MAX_JOBS: usize = 1000;
 const MAX_VARIABLES: usize = 16;
+// Each job's record has its own copy of its names and values. Limits that let those come to more
+// than 8 MiB would need a check of the sum.
+const _: () = assert!(MAX_JOBS * MAX_VARIABLES * 2 * MAX_TEXT <= 8 << 20);
 
 /// One value for each of a sweep's variables.
 pub type Combination = BTreeMap<String, String>;

@@ -217,14 +217,6 @@ fn errors_never_repeat_a_private_value() {
     }
 }
 
-#[test]
-fn aliases_cannot_blow_a_small_file_up() {
-    let aliases: String = (0..500).map(|n| format!("  V{n}: *big\n")).collect();
-    let source =
-        format!("model: ppo\ncommand: x\nenv:\n  A: &big {}\n{aliases}", "x".repeat(100_000));
-    assert!(error(source).contains("too many values or aliases"));
-}
-
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 

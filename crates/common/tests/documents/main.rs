@@ -4,3 +4,4 @@
 
 mod config;
 mod job;
+mod limits;
