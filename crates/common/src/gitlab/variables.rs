@@ -79,16 +79,26 @@ impl Variables {
 
     /// A path, key or name, with each variable in it as the job's script sees that.
     pub fn expand(&self, text: &str) -> String {
-        self.replace(text, |variable| self.text_of(variable))
+        // A long value may expand to nothing, so the bound on the result does not bound the work.
+        let mut known = BTreeMap::new();
+        self.replace(text, |variable| {
+            known.entry(&variable.key).or_insert_with(|| self.text_of(variable)).clone()
+        })
     }
 
     /// Replaces `$NAME` and `${NAME}` once, and `$$` with `$`. An unknown name is empty.
-    fn replace(&self, text: &str, text_of: impl Fn(&Variable) -> String) -> String {
+    fn replace<'a>(
+        &'a self,
+        text: &str,
+        mut text_of: impl FnMut(&'a Variable) -> String,
+    ) -> String {
         let (mut expanded, mut rest) = (String::new(), text);
+        // Found once, or each `${` that is never closed would search to the end.
+        let after_last_brace = text.rsplit('}').next().map_or(0, str::len);
         while let Some((before, after)) = rest.split_once('$')
             && expanded.len() <= MAX_EXPANSION
         {
-            let (name, tail) = name_at(after);
+            let (name, tail) = name_at(after, after.len() > after_last_brace);
             (expanded, rest) = (expanded + before, tail);
             match (name, name.and_then(|name| self.all.get(name))) {
                 (None | Some("$"), _) => expanded.push('$'),
@@ -102,9 +112,10 @@ impl Variables {
 }
 
 /// The name that follows a `$`, if one does, and the text after it.
-fn name_at(text: &str) -> (Option<&str>, &str) {
+fn name_at(text: &str, has_a_brace: bool) -> (Option<&str>, &str) {
     if let Some(braced) = text.strip_prefix('{') {
-        let (name, rest) = braced.split_once('}').unwrap_or(("", braced));
+        let (name, rest) =
+            has_a_brace.then(|| braced.split_once('}')).flatten().unwrap_or(("", braced));
         return (Some(name), rest);
     }
     // As in a shell, these are names of one character.
@@ -117,6 +128,9 @@ fn name_at(text: &str) -> (Option<&str>, &str) {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
     use super::*;
 
     fn variables() -> Variables {
@@ -148,5 +162,36 @@ mod tests {
         let mut variables = variables();
         variables.set("BIG", &"x".repeat(100_000));
         assert!(variables.expand(&"$BIG".repeat(100_000)).len() < 2 * MAX_EXPANSION);
+    }
+
+    /// Each would take minutes if the work grew with the square of the length.
+    #[test]
+    fn text_that_expands_to_nothing_is_read_once() {
+        let hollow =
+            Variable { key: "A".into(), value: "$E".repeat(50_000), ..Variable::default() };
+        let variables = Variables::from_iter([hollow]);
+        assert_eq!(variables.expand(&"$A".repeat(50_000)), "");
+        assert_eq!(variables.expand(&"${          ".repeat(200_000)).trim(), "");
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn text_with_its_dollars_doubled_comes_back_as_it_was(text in "[$A{}1é ]{0,20}") {
+            prop_assert_eq!(variables().expand(&text.replace('$', "$$")), text);
+        }
+
+        #[test]
+        fn a_raw_value_is_put_in_as_it_is_and_what_is_around_it_is_kept(
+            value in "[$AV{}é]{0,10}",
+            before in "[A{}é ]{0,5}",
+            after in "[A{}é ]{0,5}",
+        ) {
+            let mut variables = variables();
+            variables.set("V", &value);
+            let expanded = variables.expand(&format!("{before}${{V}}{after}$V"));
+            prop_assert_eq!(expanded, format!("{before}{value}{after}{value}"));
+        }
     }
 }
