@@ -5,3 +5,5 @@
 mod config;
 mod job;
 mod limits;
+mod reader;
+mod values;
