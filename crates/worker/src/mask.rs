@@ -164,5 +164,29 @@ mod tests {
             prop_assert_eq!(&shown, &masked(&secrets, &text, 100));
             prop_assert_eq!(shown.replace("[MASKED]", ""), public);
         }
+
+        #[test]
+        fn secrets_and_tokens_both_go_however_the_stream_is_cut(
+            words in prop::collection::vec(
+                "(glpat-|GLCBT-|[?&]private_token=)[0-9]{1,5}|[0-9]{0,3}s3cret|glpat|é",
+                0..8,
+            ),
+            read_size in 1..20usize,
+        ) {
+            let mut mask = Mask::new(["s3cret".to_owned()].iter()).with_tokens(&["glcbt-".into()]);
+            let hide = |word: &String| match word.strip_suffix("s3cret") {
+                Some(before) => format!("{before}[MASKED]"),
+                None if word.ends_with(char::is_numeric) => {
+                    format!("{}[MASKED]", word.trim_end_matches(char::is_numeric))
+                }
+                None => word.clone(),
+            };
+            let text = words.join(" ");
+            let reads = text.as_bytes().chunks(read_size);
+            let mut shown: Vec<u8> = reads.flat_map(|part| mask.feed(part).into_owned()).collect();
+            shown.extend(mask.finish());
+            let expected = words.iter().map(hide).collect::<Vec<_>>().join(" ");
+            prop_assert_eq!(String::from_utf8(shown).unwrap(), expected);
+        }
     }
 }

@@ -164,6 +164,9 @@ impl Glob {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
     use super::*;
 
     fn found(paths: &[&str], exclude: &[&str], untracked: bool) -> (String, Vec<String>) {
@@ -215,5 +218,45 @@ mod tests {
     fn a_path_that_is_empty_outside_or_unmatched_gets_a_warning() {
         let (files, warnings) = found(&["../x", "/etc/passwd", "", "none[", "a.pt"], &[], false);
         assert_eq!((files.as_str(), warnings.len()), ("a.pt", 4));
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn braces_stand_for_each_of_their_choices_up_to_the_limit(
+            groups in prop::collection::vec(prop::collection::vec("[ab/*é]{0,2}", 1..6), 0..7),
+        ) {
+            let glob: String = groups.iter().map(|it| format!("{{{}}}-", it.join(","))).collect();
+            let all = groups.iter().fold(vec![String::new()], |heads, group| {
+                let join = |head| group.iter().map(move |choice| format!("{head}{choice}-"));
+                heads.iter().flat_map(join).collect()
+            });
+            let spelled = alternatives(&glob);
+            prop_assert_eq!(spelled.len(), all.len().min(MAX_ALTERNATIVES));
+            prop_assert!(BTreeSet::from_iter(spelled).is_subset(&BTreeSet::from_iter(all)));
+        }
+
+        #[test]
+        fn no_glob_starts_its_walk_outside_the_folder(
+            text in "(/|/top/)?((\\.\\.|\\.|a|top|\\*|\\*\\*|\\[)/{1,2}){0,6}",
+        ) {
+            if let Some(glob) = Glob::new(&text, Path::new("/top")) {
+                prop_assert!(glob.fixed.components().all(|it| matches!(it, Component::Normal(_))));
+            }
+        }
+
+        #[test]
+        fn a_star_stays_in_one_folder_and_two_cross_any_number(
+            parts in prop::collection::vec("\\.?[a-cé]{1,3}", 1..5),
+        ) {
+            let path = parts.join("/");
+            let matches =
+                |text: &str| Glob::new(text, Path::new("/top")).unwrap().matches(Path::new(&path));
+            prop_assert!(matches(&path) && matches("./**/*"));
+            for stars in 1..5 {
+                prop_assert_eq!(matches(&"*/".repeat(stars)), stars == parts.len());
+            }
+        }
     }
 }

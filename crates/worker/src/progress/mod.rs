@@ -6,6 +6,8 @@
 mod bars;
 mod explicit;
 mod lines;
+#[cfg(test)]
+mod properties;
 mod steps;
 mod tables;
 #[cfg(test)]
