@@ -1,12 +1,16 @@
 //! Adds files to a tar, and unpacks one that someone else has made without writing outside the
 //! folder that it is given.
 
+use std::cell::Cell;
 use std::fs::File;
 use std::io::{self, BufRead, Read, Seek, Write};
 use std::path::{Component, Path, PathBuf};
 
 use stoker_common::printable;
 use tar::EntryType;
+
+/// The tar reader holds an entry's name and attributes in memory, however long they claim to be.
+const MAX_HEADERS: u64 = 16 << 20;
 
 /// Whether an archive may have symbolic and hard links. Nothing is ever written through one.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -32,6 +36,23 @@ pub fn append(
     if is_whole { Ok(()) } else { Err(io::Error::other("it shrank while it was read")) }
 }
 
+/// Fails once it has given as many bytes as are `left`, which its owner may set at any time.
+struct Rationed<'a, R> {
+    source: R,
+    left: &'a Cell<u64>,
+}
+
+impl<R: Read> Read for Rationed<'_, R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if self.left.get() == 0 {
+            return Err(io::ErrorKind::QuotaExceeded.into());
+        }
+        let count = self.source.by_ref().take(self.left.get()).read(buffer)?;
+        self.left.update(|left| left - count as u64);
+        Ok(count)
+    }
+}
+
 /// Unpacks a tar, plain or gzipped, as it is read. `unpacked` is told each file's path and size.
 pub fn unpack(
     mut source: impl BufRead,
@@ -44,12 +65,19 @@ pub fn unpack(
         _ => Box::new(source),
     };
     std::fs::create_dir_all(folder)?;
-    let mut archive = tar::Archive::new(source);
+    let left = Cell::new(MAX_HEADERS);
+    let mut archive = tar::Archive::new(Rationed { source, left: &left });
     archive.set_preserve_mtime(false);
     archive.set_mask(0o022);
     for entry in archive.entries()? {
         // The reader's own words would quote the archive, and end up in the job's record.
-        let mut entry = entry.map_err(|_| io::Error::other("it is not a whole tar"))?;
+        let mut entry = entry.map_err(|_| match left.get() {
+            0 => io::Error::other(format!(
+                "an entry's name and attributes are over {} MiB; pack it again",
+                MAX_HEADERS >> 20
+            )),
+            _ => io::Error::other("it is not a whole tar"),
+        })?;
         let (path, size) = (entry.path()?.into_owned(), entry.size());
         let refuse = |why: &dyn std::fmt::Display| {
             io::Error::other(format!("`{}` {why}", printable(&path.to_string_lossy(), 200)))
@@ -64,6 +92,7 @@ pub fn unpack(
             EntryType::XGlobalHeader => continue,
             _ => return Err(refuse(&"is not a plain file or folder")),
         }
+        left.set(u64::MAX);
         // It refuses a path that leads out through a link, and replaces a link rather than follow
         // it.
         entry.unpack_in(folder).map_err(|error| {
@@ -71,6 +100,7 @@ pub fn unpack(
                 std::iter::successors(Some(&error as &dyn std::error::Error), |it| it.source());
             refuse(&format_args!("cannot be written: {}", causes.last().unwrap_or(&error)))
         })?;
+        left.set(MAX_HEADERS);
         if kind != EntryType::Directory {
             unpacked(path, size);
         }
@@ -128,6 +158,25 @@ mod tests {
             fs::remove_dir_all(folder).unwrap();
             assert_eq!(fs::read_to_string(&victim).unwrap(), "old");
             assert_eq!((fs::read_dir(&outer).unwrap().count(), mode()), (1, mode_before.clone()));
+        }
+    }
+
+    #[test]
+    fn a_name_is_read_only_up_to_a_limit_that_a_file_s_content_does_not_have() {
+        let folder = tempfile::tempdir().unwrap();
+        let outcome = |kind| {
+            let (mut header, size) = (tar::Header::new_gnu(), MAX_HEADERS + 512);
+            header.set_path("large").unwrap();
+            header.set_entry_type(kind);
+            header.set_size(size);
+            header.set_cksum();
+            let next = tar(&[(EntryType::Regular, "next", "")]);
+            let archive = header.as_bytes().chain(io::repeat(b'a').take(size)).chain(&next[..]);
+            unpack(io::BufReader::new(archive), folder.path(), Links::Refused, |_, _| {})
+        };
+        outcome(EntryType::Regular).unwrap();
+        for kind in [EntryType::GNULongName, EntryType::GNULongLink, EntryType::XHeader] {
+            assert!(outcome(kind).unwrap_err().to_string().contains("over 16 MiB"), "{kind:?}");
         }
     }
 
