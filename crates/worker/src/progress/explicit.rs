@@ -14,6 +14,11 @@ pub(super) fn read(line: &[u8], is_redrawn: bool) -> Option<Result<Progress, Str
     (json.starts_with(b" ") || json.starts_with(b"{")).then(|| parse(json))
 }
 
+/// What looks like a bar's frame, on a line that it shares with a report.
+pub(super) fn frame_before(line: &[u8]) -> Option<&[u8]> {
+    Some(&line[..memchr::memmem::find(line, MARK)?]).filter(|frame| frame.ends_with(b"]"))
+}
+
 /// Takes what is sound from a line, so that one odd metric does not hide the step.
 fn parse(json: &[u8]) -> Result<Progress, String> {
     #[derive(Deserialize)]

@@ -63,6 +63,13 @@ impl Reader {
     /// Calls `found` with the step and total as they then stand, and the metrics that are new.
     pub(crate) fn feed(&mut self, bytes: &[u8], mut found: impl FnMut(Result<Progress, String>)) {
         self.splitter.feed(bytes, |line, edge| {
+            // It has been seen only if a read happened to end with it.
+            if edge.is_redrawn
+                && let Some(frame) = explicit::frame_before(line)
+            {
+                let open = Edge { is_final: false, is_open: true, ..edge };
+                self.interpreter.read(frame, open).into_iter().for_each(&mut found);
+            }
             self.interpreter.read(line, edge).into_iter().for_each(&mut found);
         });
     }

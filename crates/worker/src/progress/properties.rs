@@ -88,6 +88,14 @@ proptest! {
     }
 
     #[test]
+    fn a_frame_and_a_report_that_share_a_line_are_both_read(size in 1..100usize) {
+        let output = "\r0/9 [00:00<?, ?it/s]\
+                      \r4/9 [00:01<00:02, 3it/s, loss=1]::progress {\"metrics\": {\"a\": 2}}\n";
+        let progress = outcome(output, &[size]);
+        prop_assert_eq!((progress.step, progress.metrics.len()), (Some(4), 2));
+    }
+
+    #[test]
     fn no_library_overwrites_what_the_job_has_said(
         lines in prop::collection::vec(line(), 0..12),
         end in "[\r\n]",
