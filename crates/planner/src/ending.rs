@@ -3,7 +3,7 @@
 use stoker_common::protocol::{Report, Stage, Timing};
 use stoker_common::{Budget, Cause, Cost, Duration, Reason, Route, RouteReason, State, Timestamp};
 
-use crate::entry::Phase;
+use crate::entry::{Fence, Phase};
 use crate::lifecycle::Change;
 use crate::{Action, hints, share};
 
@@ -111,6 +111,12 @@ impl Change<'_> {
 
     fn pause(&mut self, cause: &Cause, backoff_ends: Timestamp, safe_at: Timestamp) {
         let until = backoff_ends.max(safe_at);
+        let fence = match &self.entry.phase {
+            Phase::Running(running) if safe_at > self.now => {
+                Some(Fence { worker: running.worker.clone(), length: safe_at.since(self.now) })
+            }
+            _ => None,
+        };
         if until <= self.now {
             return self.enter(Phase::Queued { since: self.now }, State::Queued, None);
         }
@@ -126,7 +132,7 @@ impl Change<'_> {
                 until.since(self.now)
             ))
         };
-        self.enter(Phase::Paused { until }, State::Queued, Some(cause));
+        self.enter(Phase::Paused { until, fence }, State::Queued, Some(cause));
     }
 
     pub(crate) fn end_job(&mut self, cause: Cause, exit_code: Option<i32>) {

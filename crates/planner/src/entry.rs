@@ -42,10 +42,21 @@ pub(crate) enum Phase {
     /// Between attempts, and not yet allowed back into the queue.
     Paused {
         until: Timestamp,
+        #[serde(default)]
+        fence: Option<Fence>,
     },
     Launching(Launching),
     Running(Running),
     Done,
+}
+
+/// Keeps a job from its next attempt while its last, which has been given up, may still be running.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Fence {
+    /// Its word that it has ended lifts the fence.
+    pub(crate) worker: String,
+    /// How long after the attempt was given up its worker is sure to have killed it.
+    pub(crate) length: Duration,
 }
 
 /// An attempt that has a node, and that no worker has claimed.
@@ -198,6 +209,8 @@ impl Entry {
         self.attend(now);
         match &mut self.phase {
             Phase::Launching(launching) => (launching.since, launching.stage_since) = (now, now),
+            // The clock that it was set by may not be this one.
+            Phase::Paused { until, fence: Some(fence) } => *until = now + fence.length,
             Phase::Running(running) => {
                 running.heard = now;
                 if let Some(stop) = &mut running.stop {
@@ -221,7 +234,7 @@ impl Entry {
             |a: (Timestamp, Reason), b: (Timestamp, Reason)| Some(if b.0 < a.0 { b } else { a });
         match &self.phase {
             Phase::Queued { since } => queue_limit(*since),
-            Phase::Paused { until } => Some((*until, Reason::Backoff)),
+            Phase::Paused { until, .. } => Some((*until, Reason::Backoff)),
             Phase::Launching(launching) => {
                 let allowed =
                     config.pools.get(&self.job.pool).map_or(STOP_MARGIN, |pool| pool.start_timeout);

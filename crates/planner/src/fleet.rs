@@ -11,7 +11,7 @@ pub struct Node {
     pub name: String,
     /// The pools it is in, each with what keeps that pool's jobs off it, if anything does.
     pub pools: BTreeMap<PoolName, Option<String>>,
-    /// Whether it is in touch, and so would stop an attempt when told to.
+    /// Whether it is in touch.
     pub responsive: bool,
     /// What it offers in all.
     pub allocatable: Resources,
@@ -149,10 +149,6 @@ impl Fleet {
     /// The pool's nodes in order of name.
     pub(crate) fn nodes_of(&self, pool: &PoolName) -> impl Iterator<Item = &Node> {
         self.nodes().filter(move |node| node.pools.contains_key(pool))
-    }
-
-    pub(crate) fn is_responsive(&self, node: &str) -> bool {
-        self.nodes.get(node).is_some_and(|node| node.responsive)
     }
 
     pub(crate) fn allocated(&self, node: &Node) -> Resources {

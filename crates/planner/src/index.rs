@@ -46,7 +46,6 @@ impl Planner {
             booting_since: self.booting_since(id).filter(|_| entry.is_in_queue()),
             entry: &mut entry,
             config: &self.config,
-            fleet: &self.fleet,
             plan: &mut self.plan,
             now,
         });

@@ -15,7 +15,6 @@ use stoker_common::{
 };
 
 use crate::entry::{Entry, Launching, Phase, Running, Stop};
-use crate::fleet::Fleet;
 use crate::pace::Pace;
 use crate::{Action, Plan, Stage, Status, times};
 
@@ -23,7 +22,6 @@ use crate::{Action, Plan, Stage, Status, times};
 pub(crate) struct Change<'a> {
     pub(crate) entry: &'a mut Entry,
     pub(crate) config: &'a Config,
-    pub(crate) fleet: &'a Fleet,
     pub(crate) plan: &'a mut Plan,
     pub(crate) now: Timestamp,
     /// When the node that it is waiting for was asked for.
@@ -149,6 +147,11 @@ impl Change<'_> {
     }
 
     pub(crate) fn finish(&mut self, attempt: AttemptId, worker: &str, report: Report) {
+        if let Phase::Paused { fence: Some(fence), .. } = &self.entry.phase
+            && (self.entry.job.last_attempt(), fence.worker.as_str()) == (Some(attempt), worker)
+        {
+            return self.requeue();
+        }
         if self.entry.standing(attempt, worker).is_none() {
             return;
         }
@@ -208,16 +211,9 @@ impl Change<'_> {
                 self.store();
             }
             (Status::Vanished(cause), Phase::Running(running)) => {
-                // A healthy node kills what it has been told is gone. A silent one has not been
-                // told.
+                // Even a node that seems healthy may have been cut off a moment ago.
                 let fenced_at = running.fenced_at();
-                let killed_at = self.now + running.terms.grace;
-                let node = self.entry.live_attempt().and_then(|attempt| attempt.node.as_deref());
-                let listening = node.is_some_and(|node| self.fleet.is_responsive(node));
-                self.end_attempt(
-                    cause.into(),
-                    if listening { killed_at.min(fenced_at) } else { fenced_at },
-                );
+                self.end_attempt(cause.into(), fenced_at);
             }
             // With no claim there is no command, and a claim from now on is refused.
             (Status::Disrupted(cause) | Status::Vanished(cause), _) => {
@@ -254,11 +250,7 @@ impl Change<'_> {
             .map(|news| format!(": {news}"))
             .unwrap_or_default();
         let cause = reason.because(match reason {
-            Reason::Backoff => {
-                self.entry.phase = Phase::Queued { since: self.now };
-                self.entry.job.set_cause(None);
-                return self.store();
-            }
+            Reason::Backoff => return self.requeue(),
             Reason::Timeout => {
                 return self.stop(
                     reason
@@ -283,6 +275,12 @@ impl Change<'_> {
             Phase::Launching(_) => self.end_attempt(cause.into(), self.now),
             _ => self.end_job(cause, None),
         }
+    }
+
+    fn requeue(&mut self) {
+        self.entry.phase = Phase::Queued { since: self.now };
+        self.entry.job.set_cause(None);
+        self.store();
     }
 
     fn stop(&mut self, cause: Cause) {

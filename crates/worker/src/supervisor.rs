@@ -78,6 +78,8 @@ pub(crate) struct Heard {
     pub(crate) lease_ends: Option<Instant>,
     pub(crate) stalled: Option<stoker_common::Duration>,
     pub(crate) output_closed: bool,
+    /// A process has outlasted every SIGKILL.
+    has_survivors: bool,
     signalled: bool,
     shipped: Option<bool>,
 }
@@ -231,6 +233,7 @@ impl Supervisor {
                 }
             }
         }
+        self.heard.has_survivors = true;
         exit
     }
 
@@ -259,6 +262,11 @@ impl Supervisor {
             let _ = send_history(client);
             client.finish(&report)
         };
-        Ok(self.persist(deadline, PARTING_PATIENCE, finish)?.is_some_and(|it| it.succeeded))
+        let finished = self.persist(deadline, PARTING_PATIENCE, finish)?;
+        if self.heard.dismissed && !self.heard.has_survivors {
+            // The result is not wanted, but the next attempt need no longer wait out the lease.
+            let _ = self.client.finish(&report);
+        }
+        Ok(finished.is_some_and(|it| it.succeeded))
     }
 }

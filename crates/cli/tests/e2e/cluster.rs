@@ -254,7 +254,7 @@ fn a_second_dispatcher_s_pods_are_left_alone() {
 fn f12_a_pod_deleted_unseen_ends_its_attempt_and_frees_its_gpu() {
     let mut corner = Corner::new();
     corner.node("ci-rl", 1);
-    let mut server = corner.serve(|_| {});
+    let mut server = corner.serve(|config| config["attempts"]["lease"] = "15s".into());
     let id = server.submit(json!({"command": format!("trap '' TERM; {}", gate("go"))}));
 
     // With the dispatcher down too, only its new list can tell it that the pod has gone.

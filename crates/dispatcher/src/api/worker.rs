@@ -177,7 +177,8 @@ async fn log(
 }
 
 async fn finish(State(app): App, caller: Caller, Body(body): Body) -> Answer<Json<Finished>> {
-    caller.standing(&app, None).await?;
+    // Of an attempt that has been given up, this still says that the next can begin.
+    let standing = caller.standing(&app, None).await;
     let input = Input::Finish {
         attempt: caller.attempt,
         worker: caller.worker,
@@ -185,5 +186,6 @@ async fn finish(State(app): App, caller: Caller, Body(body): Body) -> Answer<Jso
     };
     let state = move |view: &View| view.job(caller.attempt.job).ok().flatten().map(|job| job.state);
     let state = app.engine.ask(Some(input), state).await?;
+    standing?;
     Ok(Json(Finished { succeeded: state == Some(stoker_common::State::Succeeded) }))
 }

@@ -1,6 +1,6 @@
 use stoker_common::protocol::Renewal;
 use stoker_common::{Metric, Progress, Reason, State};
-use stoker_planner::{Input, Node, Stage, Status};
+use stoker_planner::{Input, Stage, Status};
 
 use crate::world::{CONFIG, World, node};
 
@@ -155,18 +155,24 @@ fn f12_a_vanished_pod_frees_its_gpu_and_is_retried_once_it_must_be_dead() {
     world.observe(id, Status::Vanished(Reason::Lost.because("the pod is gone")));
     assert_eq!(world.job(id).attempts[0].reason, Some(Reason::Lost));
     world.exit(other, 0);
-    world.pass("29s");
+    world.pass("9m");
+    let (attempt, report) = (world.attempt(id), Reason::Evicted.because("").into());
+    world.send(Input::Finish { attempt, worker: "a stranger".into(), report });
     assert_eq!(world.status(id), (State::Queued, Some(Reason::Fencing)));
-    world.pass("1s");
-    assert_eq!(world.attempt(id).number, 2);
+    world.report(id, Reason::Completed, 0);
+    assert_eq!(
+        (world.attempt(id).number, world.job(id).attempts[0].reason),
+        (2, Some(Reason::Lost))
+    );
 }
 
 #[test]
-fn a_pod_that_vanishes_from_a_silent_node_is_fenced_for_its_whole_lease() {
+fn a_vanished_pod_whose_worker_is_silent_is_fenced_for_its_whole_lease_on_any_clock() {
     let mut world = World::new(CONFIG, &[("a", "small"), ("b", "small")]);
     let id = world.run("kind: small");
-    world.see(Node { responsive: false, ..node("a", "small") });
     world.observe(id, Status::Vanished(Reason::Lost.because("the pod is gone")));
+    world.now = world.now + "1h".parse::<stoker_common::Duration>().unwrap();
+    world.send(Input::ClockJumped);
     world.pass("10m30s");
     assert_eq!(world.attempt(id).number, 1);
     world.pass("2s");

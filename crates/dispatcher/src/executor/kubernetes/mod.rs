@@ -230,7 +230,6 @@ impl Executor {
         }
         let nodes = std::mem::take(&mut self.inventory.stale_nodes);
         let mut attempts = std::mem::take(&mut self.inventory.stale_attempts);
-        // Nodes first: whether a node is in touch decides how long a vanished pod is fenced for.
         for name in &nodes {
             let pods = self.inventory.pods_on(name);
             attempts.extend(pods.filter_map(|pod| Some(pod.ours.as_ref()?.attempt)));
