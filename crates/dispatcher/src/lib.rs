@@ -23,6 +23,8 @@ mod provider;
 mod registry;
 mod restore;
 mod service;
+#[cfg(test)]
+mod simulation;
 mod storage;
 mod store;
 mod tls;

@@ -1,0 +1,155 @@
+//! Holds the promises. It shares no logic with the planner, and knows only what clients were told,
+//! what is in the event log, and what really ran.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use stoker_common::{AttemptId, Job, JobId, PoolName, State};
+
+use super::fate::Fate;
+use crate::store::Store;
+
+#[derive(Default)]
+pub(super) struct Checker {
+    /// The jobs that each client has been told are its own.
+    acknowledged: BTreeMap<String, Vec<JobId>>,
+    events: Vec<(JobId, State)>,
+    latest: BTreeMap<JobId, Job>,
+    started: BTreeSet<AttemptId>,
+    running: BTreeSet<AttemptId>,
+    completed: BTreeSet<AttemptId>,
+    broken: Option<String>,
+}
+
+impl Checker {
+    pub(super) fn verdict(&self) -> Result<(), String> {
+        self.broken.clone().map_or(Ok(()), Err)
+    }
+
+    fn require(&mut self, holds: bool, promise: u8, otherwise: impl std::fmt::Display) {
+        if !holds {
+            self.broken.get_or_insert(format!("promise {promise}: {otherwise}"));
+        }
+    }
+
+    pub(super) fn acknowledged(&mut self, jobs: &[Job]) {
+        let (name, ids) = (&jobs[0].name, jobs.iter().map(|job| job.id).collect::<Vec<_>>());
+        let is_same = *self.acknowledged.entry(name.clone()).or_insert(ids.clone()) == ids;
+        self.require(is_same, 1, format_args!("{name} was told of two different jobs"));
+    }
+
+    /// Reads what a leader would now publish, from the last event that was read before.
+    pub(super) fn read_events(&mut self, fate: &Fate, store: &Store, last: u64) {
+        let known = self.events.len() as u64;
+        self.require(last >= known, 1, format_args!("events {last} to {known} are lost"));
+        if last <= known {
+            return;
+        }
+        for (number, job) in store.events(known.saturating_sub(1), usize::MAX).unwrap() {
+            let Job { id, state, reason, .. } = job;
+            if let Some(&earlier) = self.events.get(number as usize - 1) {
+                self.require(earlier == (id, state), 1, format_args!("event {number} has changed"));
+                continue;
+            }
+            fate.tell(format_args!(
+                "{id} is {state}: {}",
+                job.message.as_deref().unwrap_or_default()
+            ));
+            self.events.push((id, state));
+            let had_ended = self.latest.get(&id).is_some_and(|before| before.state.is_final());
+            self.require(!had_ended, 1, format_args!("{id} is {state} after its end"));
+            let open = job.attempts.iter().filter(|attempt| attempt.finished_at.is_none()).count();
+            self.require(
+                open <= usize::from(!state.is_final()),
+                2,
+                format_args!("{id} has {open} open attempts"),
+            );
+            let has_worked = job.last_attempt().is_some_and(|it| self.completed.contains(&it));
+            let is_earned = state != State::Succeeded || has_worked;
+            self.require(
+                is_earned,
+                2,
+                format_args!("{id} is {reason:?} on the strength of another attempt"),
+            );
+            if state.is_final() {
+                fate.count("jobs");
+            }
+            self.latest.insert(id, job);
+        }
+    }
+
+    pub(super) fn command_started(&mut self, fate: &Fate, attempt: AttemptId) {
+        fate.count("commands");
+        fate.tell(format_args!("{attempt} starts its command"));
+        let is_new = self.started.insert(attempt);
+        self.require(is_new, 2, format_args!("{attempt} is run twice"));
+        if let Some(other) = self.running.iter().find(|other| other.job == attempt.job).copied() {
+            self.require(false, 2, format_args!("{attempt} starts while {other} still runs"));
+        }
+        self.running.insert(attempt);
+    }
+
+    pub(super) fn command_ended(&mut self, attempt: AttemptId, has_completed: bool) {
+        self.running.remove(&attempt);
+        self.completed.extend(has_completed.then_some(attempt));
+    }
+
+    /// A command whose attempt has been given up is no running job.
+    fn is_given_up(&self, attempt: AttemptId) -> bool {
+        let known = self
+            .latest
+            .get(&attempt.job)
+            .and_then(|job| job.attempts.get(attempt.number as usize - 1));
+        known.is_some_and(|it| it.finished_at.is_some())
+    }
+
+    pub(super) fn released_under(&mut self, node: &str, attempt: AttemptId) {
+        self.require(
+            self.is_given_up(attempt),
+            3,
+            format_args!("{node} is released under {attempt}"),
+        );
+    }
+
+    /// An executor has taken the pod for one that is left over.
+    pub(super) fn swept(&mut self, attempt: AttemptId) {
+        self.require(
+            self.is_given_up(attempt),
+            3,
+            format_args!("the pod of {attempt} is removed under it"),
+        );
+    }
+
+    pub(super) fn pool_has(&mut self, pool: &PoolName, machines: usize, max: u32) {
+        self.require(
+            machines <= max as usize,
+            3,
+            format_args!("{pool} has {machines} machines of {max}"),
+        );
+    }
+
+    pub(super) fn has_only_finished_jobs(&self) -> bool {
+        self.latest.values().all(|job| job.state.is_final())
+    }
+
+    pub(super) fn at_the_end(&mut self, stores: &[Store], leftovers: Vec<String>) {
+        self.require(leftovers.is_empty(), 3, format_args!("{leftovers:?} are never released"));
+        let told: BTreeSet<_> = self.acknowledged.values().flatten().copied().collect();
+        for store in stores {
+            let stored = store.jobs(u64::MAX, usize::MAX, false).unwrap();
+            let ids: BTreeSet<_> = stored.iter().map(|entry| entry.job.id).collect();
+            self.require(
+                ids == told,
+                1,
+                format_args!("clients were told of {told:?}, and there are {ids:?}"),
+            );
+            for Job { id, state, .. } in stored.into_iter().map(|entry| entry.job) {
+                let is_as_told = self.latest.get(&id).is_some_and(|last| last.state == state);
+                self.require(
+                    state.is_final() && is_as_told,
+                    1,
+                    format_args!("{id} is left {state}"),
+                );
+            }
+        }
+    }
+}

@@ -1,0 +1,248 @@
+//! Kubelets, workers and the commands that they run, as the worker protocol has them behave.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+
+use stoker_common::protocol::{Report, Terms};
+use stoker_common::{AttemptId, Reason};
+use stoker_planner::{Input, Standing};
+
+use super::checker::Checker;
+use super::cloud::Cloud;
+use super::dispatchers::Dispatchers;
+use super::fate::{Bug, Fate, Fault, Wire};
+use crate::engine::{Message, View};
+use crate::lock;
+
+/// How long a worker that has been signalled keeps trying to deliver.
+const PARTING: u64 = 10;
+
+#[derive(Clone)]
+struct Call {
+    worker: u32,
+    attempt: AttemptId,
+    asked: u64,
+    input: Input,
+}
+
+enum Stage {
+    Claiming,
+    Running { ends_at: u64, ending: Reason, lease_ends: u64 },
+    Delivering(Report),
+    Exited(Report),
+}
+
+struct Worker {
+    attempt: AttemptId,
+    node: String,
+    terms: Terms,
+    stage: Stage,
+    calls_at: u64,
+    signalled_at: Option<u64>,
+}
+
+#[derive(Default)]
+pub(super) struct Workers {
+    all: BTreeMap<u32, Worker>,
+    started: u32,
+    calls: Wire<Call>,
+    /// What engines have answered in this tick. `None` is `410 Gone`.
+    answers: Arc<Mutex<Vec<(Call, Option<Standing>)>>>,
+    replies: Wire<(Call, Option<Standing>)>,
+}
+
+fn report(reason: Reason) -> Report {
+    let exit_code = Some(if reason == Reason::Completed { 0 } else { 1 });
+    Report { exit_code, ..reason.because("it ended").into() }
+}
+
+impl Worker {
+    fn seconds(&self) -> (u64, u64) {
+        (self.terms.lease.millis() / 1000, self.terms.grace.millis() / 1000)
+    }
+
+    /// The command may take all its grace to end.
+    fn stop(&mut self, fate: &Fate, reason: Reason) {
+        let dies_at = fate.now() + fate.between(0..=self.seconds().1);
+        if let Stage::Running {
+            ends_at,
+            ending: ending @ (Reason::Completed | Reason::ExitCode),
+            ..
+        } = &mut self.stage
+        {
+            (*ends_at, *ending) = (dies_at, reason);
+        }
+    }
+
+    fn exit(&mut self, checker: &mut Checker, report: Report) {
+        if let Stage::Running { .. } = std::mem::replace(&mut self.stage, Stage::Exited(report)) {
+            checker.command_ended(self.attempt, false);
+        }
+    }
+
+    fn hear(&mut self, fate: &Fate, checker: &mut Checker, call: Call, standing: Option<Standing>) {
+        let lease_ends = call.asked + self.seconds().0;
+        match (call.input, standing, &mut self.stage) {
+            (Input::Claim { .. }, Some(_), Stage::Claiming) if lease_ends <= fate.now() => {
+                self.stage = Stage::Delivering(report(Reason::LeaseExpired));
+            }
+            (Input::Claim { .. }, Some(_), Stage::Claiming) => {
+                checker.command_started(fate, self.attempt);
+                let ending = fate.pick(&[Reason::Completed, Reason::Completed, Reason::ExitCode]);
+                let ends_at = fate.now() + fate.pick(&[1, 5, 20, 60, 150]);
+                self.stage = Stage::Running { ends_at, ending, lease_ends };
+            }
+            (Input::Renew { .. }, Some(standing), Stage::Running { lease_ends: old, .. }) => {
+                *old = lease_ends.max(*old);
+                standing.stop.iter().for_each(|_| self.stop(fate, Reason::Evicted));
+            }
+            (Input::Finish { report, .. }, ..) => self.exit(checker, report),
+            (_, None, Stage::Running { .. }) => {
+                checker.command_ended(self.attempt, false);
+                self.stage = Stage::Delivering(report(Reason::Evicted));
+            }
+            (_, None, Stage::Claiming) => self.exit(checker, report(Reason::WorkerFailed)),
+            _ => {}
+        }
+    }
+
+    /// Gives what it has to say now.
+    fn tick(&mut self, fate: &Fate, id: u32, checker: &mut Checker) -> Option<Input> {
+        let (now, attempt, worker) = (fate.now(), self.attempt, id.to_string());
+        if !matches!(self.stage, Stage::Exited(_)) && fate.strikes(Fault::WorkerKilled) {
+            self.exit(checker, report(Reason::WorkerFailed));
+        }
+        if matches!(self.stage, Stage::Running { lease_ends, .. } if lease_ends <= now)
+            && !fate.has(Bug::WorkerIgnoresItsLease)
+        {
+            self.stop(fate, Reason::LeaseExpired);
+        }
+        match &self.stage {
+            &Stage::Running { ends_at, ending, .. } if ends_at <= now => {
+                checker.command_ended(attempt, ending == Reason::Completed);
+                (self.stage, self.calls_at) = (Stage::Delivering(report(ending)), now);
+            }
+            Stage::Claiming if self.signalled_at.is_some() => {
+                self.exit(checker, report(Reason::WorkerFailed))
+            }
+            Stage::Delivering(report)
+                if self.signalled_at.is_some_and(|at| at + self.seconds().1 + PARTING <= now) =>
+            {
+                self.exit(checker, report.clone());
+            }
+            _ => {}
+        }
+        if self.calls_at > now {
+            return None;
+        }
+        self.calls_at = now + self.seconds().0 / 5;
+        match &self.stage {
+            Stage::Claiming => Some(Input::Claim { attempt, worker }),
+            Stage::Running { .. } => {
+                Some(Input::Renew { attempt, worker, renewal: Default::default() })
+            }
+            Stage::Delivering(report) => {
+                Some(Input::Finish { attempt, worker, report: report.clone() })
+            }
+            Stage::Exited(_) => None,
+        }
+    }
+}
+
+impl Workers {
+    pub(super) fn are_gone(&self) -> bool {
+        self.all.is_empty() && self.calls.is_empty()
+    }
+
+    pub(super) fn commands_on(&self, node: &str) -> impl Iterator<Item = AttemptId> {
+        let is_running =
+            move |it: &&Worker| it.node == node && matches!(it.stage, Stage::Running { .. });
+        self.all.values().filter(is_running).map(|it| it.attempt)
+    }
+
+    pub(super) fn cut_power(&mut self, node: &str, checker: &mut Checker) {
+        for (_, mut worker) in self.all.extract_if(.., |_, it| it.node == node) {
+            worker.exit(checker, report(Reason::WorkerFailed));
+        }
+    }
+
+    pub(super) fn tick(
+        &mut self,
+        fate: &Fate,
+        cloud: &mut Cloud,
+        dispatchers: &mut Dispatchers,
+        checker: &mut Checker,
+    ) {
+        if cloud.api_is_up(fate) {
+            self.run_kubelets(fate, cloud);
+        }
+        std::mem::take(&mut *lock(&self.answers))
+            .into_iter()
+            .for_each(|it| self.replies.send(fate, it));
+        for (call, standing) in self.replies.arrived(fate) {
+            if let Some(worker) =
+                self.all.get_mut(&call.worker).filter(|it| cloud.is_connected(fate, &it.node))
+            {
+                worker.hear(fate, checker, call, standing);
+            }
+        }
+        for (&id, worker) in &mut self.all {
+            if let Some(input) =
+                worker.tick(fate, id, checker).filter(|_| cloud.is_connected(fate, &worker.node))
+            {
+                self.calls.send(
+                    fate,
+                    Call { worker: id, attempt: worker.attempt, asked: fate.now(), input },
+                );
+            }
+        }
+        for call in self.calls.arrived(fate) {
+            let (answers, input) = (self.answers.clone(), call.input.clone());
+            let reply = move |view: &View| {
+                let entry = view.planner.entry(call.attempt.job);
+                let standing =
+                    entry.and_then(|it| it.standing(call.attempt, &call.worker.to_string()));
+                lock(&answers).push((call, standing));
+            };
+            dispatchers.deliver(fate, Message::Ask(Some(input), Box::new(reply)));
+        }
+    }
+
+    fn run_kubelets(&mut self, fate: &Fate, cloud: &mut Cloud) {
+        self.all.retain(|_, worker| {
+            if !cloud.is_connected(fate, &worker.node) {
+                return true;
+            }
+            let pod = cloud.pods.get_mut(&worker.attempt).filter(|pod| pod.has_started);
+            if let Stage::Exited(report) = &worker.stage {
+                pod.into_iter().for_each(|pod| pod.ended = Some(report.clone()));
+                return false;
+            }
+            if pod.is_none_or(|pod| pod.is_terminating) && worker.signalled_at.is_none() {
+                worker.signalled_at = Some(fate.now());
+                worker.stop(fate, Reason::Evicted);
+            }
+            true
+        });
+        for attempt in cloud.pods.keys().copied().collect::<Vec<_>>() {
+            let pod = &cloud.pods[&attempt];
+            // A pod that is made again under one name waits for the last to go.
+            if !cloud.is_connected(fate, &pod.node)
+                || self.all.values().any(|it| it.attempt == attempt)
+            {
+                continue;
+            }
+            if pod.is_terminating {
+                cloud.pods.remove(&attempt);
+            } else if !pod.has_started {
+                let (node, terms, stage) = (pod.node.clone(), pod.terms, Stage::Claiming);
+                self.started += 1;
+                self.all.insert(
+                    self.started,
+                    Worker { attempt, node, terms, stage, calls_at: 0, signalled_at: None },
+                );
+                cloud.pods.entry(attempt).and_modify(|pod| pod.has_started = true);
+            }
+        }
+    }
+}
