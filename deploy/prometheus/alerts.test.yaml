@@ -229,3 +229,18 @@ tests:
             exp_annotations:
               summary: "GitLab does not answer the rl runner, or refuses it."
               runbook_url: docs/runbook.md#stokergitlabunreachable
+
+  - name: a standby restarts, and later is lost
+    interval: 1m
+    input_series:
+      - {series: 'stoker_leader{pod="a"}', values: 1x40}
+      - {series: 'stoker_leader{pod="b"}', values: 0x4 stale _x2 0x9 stale}
+    alert_rule_test:
+      - {alertname: StokerNoStandby, eval_time: 22m}
+      - alertname: StokerNoStandby
+        eval_time: 36m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: "Failover is on, and no dispatcher stands by."
+              runbook_url: docs/runbook.md#stokernostandby

@@ -126,3 +126,11 @@ groups:
         annotations:
           summary: "GitLab does not answer the {{ $labels.kind }} runner, or refuses it."
           runbook_url: docs/runbook.md#stokergitlabunreachable
+
+      - alert: StokerNoStandby
+        expr: count(stoker_leader) < 2
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Failover is on, and no dispatcher stands by."
+          runbook_url: docs/runbook.md#stokernostandby

@@ -51,6 +51,14 @@ rbac:
   # For Karpenter, which leaves a node whose GPUs never came.
   deleteNodes: false
 
+# More than one needs `config.failover` (docs/reliability.md), and keeps no data volume.
+replicas: 1
+
+# With a Secret of the type kubernetes.io/tls, the dispatcher serves HTTPS. The certificate must be
+# made out to <release>.<namespace>.svc, and the Secret must have its authority as `ca.crt`.
+tls:
+  secret: ""
+
 # The data folder. It is kept when the release is uninstalled.
 persistence:
   size: 20Gi

@@ -35,13 +35,18 @@
 {{- if not $config.kinds }}{{ fail "no kind has a pool: list your pools under config.kinds.<kind>.pools" }}{{ end -}}
 
 {{- $known := dict
-  "worker_url" (printf "http://%s.%s.svc:7117" $name .Release.Namespace)
+  "worker_url" (printf "%s://%s.%s.svc:7117" (include "stoker.scheme" .) $name .Release.Namespace)
   "encryption_key" (dict "file" "/etc/stoker/keys/encryption-key")
   "images" $images
   "kubernetes" (dict "namespace" (include "stoker.jobs" .) "worker_image" (include "stoker.image" (list . "stoker-worker")))
 -}}
 {{- if $config.encryption_key }}{{ fail "config.encryption_key is the chart's to set: use existingKeys" }}{{ end -}}
 {{- if dig "kubernetes" "namespace" "" $config }}{{ fail "config.kubernetes.namespace is the chart's to set: use jobs.namespace" }}{{ end -}}
+{{- if $config.tls }}{{ fail "config.tls is the chart's to set: use tls.secret" }}{{ end -}}
+{{- if .Values.tls.secret -}}
+  {{- $_ := set $known "tls" (dict "certificate" "/etc/stoker/tls/tls.crt" "key" "/etc/stoker/tls/tls.key" "ca" "/etc/stoker/tls/ca.crt") -}}
+{{- end -}}
+{{- if and (gt (int .Values.replicas) 1) (not (hasKey $config "failover")) }}{{ fail "replicas above 1 needs config.failover" }}{{ end -}}
 {{- with .Values.ingress.host }}{{ $_ := set $known "public_url" (printf "https://%s" .) }}{{ end -}}
 {{- with .Values.images.login.user -}}
   {{- $login := dict "user" . "password" (dict "file" "/etc/stoker/secrets/registry-password") -}}
@@ -49,6 +54,7 @@
 {{- end -}}
 {{- if .Values.nats.builtIn -}}
   {{- if $config.nats }}{{ fail "config.nats names your own server: set nats.builtIn to false" }}{{ end -}}
+  {{- if hasKey $config "failover" }}{{ $_ := set $known "failover" (dict "stream_replicas" 1) }}{{ end -}}
   {{- $host := printf "%s-nats.%s.svc" $name .Release.Namespace -}}
   {{- $_ := set $known "nats" (dict
     "url" (printf "nats://%s:4222" $host)

@@ -6,6 +6,10 @@
 {{- .Values.jobs.namespace | default (printf "%s-jobs" .Release.Namespace) -}}
 {{- end }}
 
+{{- define "stoker.scheme" -}}
+{{- .Values.tls.secret | empty | ternary "http" "https" -}}
+{{- end }}
+
 {{- define "stoker.keys" -}}
 {{- .Values.existingKeys | default (printf "%s-keys" (include "stoker.name" .)) -}}
 {{- end }}

@@ -1,12 +1,20 @@
 {{- $name := include "stoker.name" . }}
 {{- $selector := include "stoker.selector" (list . "dispatcher") }}
+{{- $isAlone := eq (int .Values.replicas) 1 }}
+{{- $hasFailover := hasKey .Values.config "failover" }}
+{{- $probe := printf "port: http, scheme: %s" (include "stoker.scheme" . | upper) }}
 apiVersion: apps/v1
 kind: Deployment
 metadata: {{- include "stoker.metadata" (list . "") | nindent 2 }}
 spec:
+  replicas: {{ .Values.replicas }}
+  {{- if $isAlone }}
   # One process owns the data folder. Jobs run on while it restarts.
-  replicas: 1
   strategy: {type: Recreate}
+  {{- else }}
+  # A pod is ready once it has caught up, so there is always one to take over.
+  strategy: {type: RollingUpdate, rollingUpdate: {maxSurge: 1, maxUnavailable: 0}}
+  {{- end }}
   selector:
     matchLabels: {{- $selector | nindent 6 }}
   template:
@@ -18,6 +26,14 @@ spec:
     spec: {{- include "stoker.pod" . | nindent 6 }}
       serviceAccountName: {{ $name }}
       hostAliases: {{ toJson .Values.hostAliases }}
+      {{- if not $isAlone }}
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {{- $selector | nindent 14 }}
+      {{- end }}
       # The sandbox's first process then reaps whatever git or a provider's program leaves.
       shareProcessNamespace: true
       containers:
@@ -25,21 +41,25 @@ spec:
           image: {{ include "stoker.image" (list . "stoker") | quote }}
           imagePullPolicy: {{ .Values.images.pullPolicy }}
           command: [stoker, serve, --config, /etc/stoker/config/stoker.yaml, --listen, "0.0.0.0:7117"]
+          {{- if $hasFailover }}
+          args: [--advertise, "$(POD_IP):7117"]
+          {{- end }}
           workingDir: /var/lib/stoker
           env:
             - {name: STOKER_DATA_DIR, value: /var/lib/stoker/data}
             - {name: STOKER_LOG_FORMAT, value: {{ .Values.logFormat }}}
             - name: STOKER_TOKEN
               valueFrom: {secretKeyRef: {name: {{ include "stoker.keys" . | quote }}, key: token}}
-            # For `kubectl exec`.
-            - {name: STOKER_URL, value: "http://127.0.0.1:7117"}
+            - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+            # For `kubectl exec`, which finds the address in the data folder.
             - {name: STOKER_CONFIG, value: /etc/stoker/config/stoker.yaml}
             {{- with .Values.extraEnv }}{{ toYaml . | nindent 12 }}{{ end }}
           ports: [{name: http, containerPort: 7117}]
-          startupProbe: {httpGet: {path: /readyz, port: http}, periodSeconds: 1, failureThreshold: 600}
-          readinessProbe: {httpGet: {path: /readyz, port: http}, periodSeconds: 5, timeoutSeconds: 5, failureThreshold: 6}
-          # An engine that has hung releases no node, so it is this and not /healthz.
-          livenessProbe: {httpGet: {path: /readyz, port: http}, periodSeconds: 20, timeoutSeconds: 15, failureThreshold: 6}
+          startupProbe: {httpGet: {path: {{ ternary "/healthz" "/readyz" $hasFailover }}, {{ $probe }}}, periodSeconds: 1, failureThreshold: 600}
+          readinessProbe: {httpGet: {path: /readyz, {{ $probe }}}, periodSeconds: 5, timeoutSeconds: 5, failureThreshold: {{ ternary 6 2 $isAlone }}}
+          # An engine that has hung releases no node, so it is /readyz. With failover that also fails
+          # while NATS is away, and a leader watches its own engine.
+          livenessProbe: {httpGet: {path: {{ ternary "/healthz" "/readyz" $hasFailover }}, {{ $probe }}}, periodSeconds: 20, timeoutSeconds: 15, failureThreshold: 6}
           resources: {{ toJson .Values.resources }}
           {{- include "stoker.container" . | nindent 10 }}
           volumeMounts:
@@ -48,9 +68,20 @@ spec:
             - {name: config, mountPath: /etc/stoker/config, readOnly: true}
             - {name: keys, mountPath: /etc/stoker/keys, readOnly: true}
             - {name: secrets, mountPath: /etc/stoker/secrets, readOnly: true}
+            {{- if .Values.tls.secret }}
+            - {name: tls, mountPath: /etc/stoker/tls, readOnly: true}
+            {{- end }}
             {{- with .Values.extraVolumeMounts }}{{ toYaml . | nindent 12 }}{{ end }}
       volumes:
+        {{- if $isAlone }}
         - {name: data, persistentVolumeClaim: {claimName: {{ .Values.persistence.existingClaim | default $name | quote }}}}
+        {{- else }}
+        # It is rebuilt from the stream.
+        - {name: data, emptyDir: {}}
+        {{- end }}
+        {{- with .Values.tls.secret }}
+        - {name: tls, secret: {secretName: {{ quote . }}}}
+        {{- end }}
         - {name: tmp, emptyDir: {}}
         - {name: config, configMap: {name: {{ $name }}}}
         - {name: keys, secret: {secretName: {{ include "stoker.keys" . | quote }}}}
@@ -69,7 +100,16 @@ metadata: {{- include "stoker.metadata" (list . "") | nindent 2 }}
 spec:
   selector: {{- $selector | nindent 4 }}
   ports: [{name: http, port: 7117, targetPort: http}]
-{{- if not .Values.persistence.existingClaim }}
+{{- if not $isAlone }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata: {{- include "stoker.metadata" (list . "") | nindent 2 }}
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels: {{- $selector | nindent 6 }}
+{{- else if not .Values.persistence.existingClaim }}
 ---
 apiVersion: v1
 kind: PersistentVolumeClaim

@@ -12,10 +12,18 @@ spec:
   endpoints:
     - port: http
       interval: 15s
+      {{- with $.Values.tls.secret }}
+      scheme: https
+      tlsConfig:
+        serverName: {{ include "stoker.name" $ }}.{{ $.Release.Namespace }}.svc
+        ca: {secret: {name: {{ quote . }}, key: ca.crt}}
+      {{- end }}
+      {{- if eq (int $.Values.replicas) 1 }}
       # So that a counter is one series across restarts of the pod.
       relabelings:
         - {action: replace, targetLabel: instance, replacement: {{ include "stoker.name" $ }}}
         - {action: labeldrop, regex: pod}
+      {{- end }}
 {{- end }}
 {{- if get $wanted (toString .rules) }}
 ---

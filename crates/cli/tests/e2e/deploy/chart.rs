@@ -95,6 +95,7 @@ fn a_mistake_in_the_values_is_named_before_anything_is_installed() {
         (json!({"config": {"pools": {"ci-rl": {"maks": 2}}}}), "'maks' not allowed"),
         (json!({"config": {"pools": {"ci-rl": {"max": "many"}}}}), "/config/pools/ci-rl/max"),
         (json!({"config": {"nats": {"url": "nats://own"}}}), "set nats.builtIn to false"),
+        (json!({"replicas": 2}), "needs config.failover"),
         (json!({"jobs": {"namespace": "ml"}}), "jobs.namespace must differ"),
     ] {
         template("ml", values, &[]).exited(1).saying(complaint);
@@ -113,7 +114,9 @@ fn with_everything_on_the_api_server_takes_it_and_no_secret_is_outside_a_secret(
         "ingress": {"host": "stoker.example.com", "className": "traefik"},
         "networkPolicy": {"clients": [{"podSelector": {}}], "natsClients": [{"podSelector": {}}]},
         "monitoring": {"labels": {"release": "monitoring"}, "runbookUrl": "https://example.com/run"},
-        "config": {"currency": "USD"},
+        "config": {"currency": "USD", "failover": {}},
+        "replicas": 2,
+        "tls": {"secret": "own-tls"},
     });
     let flags = ["--api-versions", "monitoring.coreos.com/v1"];
     let release = Release::of(template(&corner.namespace, values, &flags));

@@ -8,6 +8,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
 use super::helm;
+use crate::support::certificates::Authority;
 use crate::support::lab::{Corner, HUB, lab};
 use crate::support::proxy::Proxy;
 use crate::support::{Desk, assert_has, eventually, reasons, run_with_input, until};
@@ -103,6 +104,11 @@ fn the_chart_runs_a_job_and_an_upgrade_does_not_disturb_one() {
     let verb = ["upgrade", "--install", "--wait", "--timeout", "170s"];
     let install = |values: &Value| {
         helm(&verb, &namespace, &values.to_string()).succeeded();
+        until("the old pods have gone", || {
+            let pods = corner.get("pods --selector app.kubernetes.io/component=dispatcher");
+            pods["items"].as_array().unwrap().len() as u64
+                == values["replicas"].as_u64().unwrap_or(1)
+        });
         route(&corner, "stoker", &http);
     };
     install(&values);
@@ -157,4 +163,39 @@ fn the_chart_runs_a_job_and_an_upgrade_does_not_disturb_one() {
             .lines()
             .any(|it| it.starts_with("stoker_nats_events_pending") && it.ends_with(" 0.0"))
     });
+
+    // To failover, first alone on the old data folder, and then as two with none.
+    let id = stoker(&["submit", "--model", "ppo", "--", &crate::support::gate("/tmp/go")]);
+    let id = id.stdout.trim().to_owned();
+    until("the job runs", || {
+        stoker(&["show", &id, "-o", "json"]).objects()[0]["state"] == "running"
+    });
+    add_volume(&corner, &desk, "shared");
+    let size =
+        json!({"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}});
+    let claim = json!({"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": "shared"}, "spec": size});
+    corner.apply(&claim.to_string());
+    values["extraVolumes"] =
+        json!([{"name": "shared", "persistentVolumeClaim": {"claimName": "shared"}}]);
+    values["extraVolumeMounts"] = json!([{"name": "shared", "mountPath": "/shared"}]);
+    (values["config"]["failover"], values["config"]["storage"]) =
+        (json!({}), json!({"path": "/shared"}));
+    install(&values);
+    values["replicas"] = 2.into();
+    install(&values);
+    corner.kubectl(&format!("exec --namespace {namespace}-jobs stoker-{id}-1 -- touch /tmp/go"));
+    assert_eq!(reasons(&stoker(&["wait", &id, "-o", "json"]).objects()[0]), ["completed"]);
+
+    let authority = Authority::new();
+    authority.issue("tls", &format!("DNS:stoker.{namespace}.svc"));
+    let files =
+        ["tls.crt", "tls.key", "ca.crt"].map(|it| format!("--from-file {}", authority.path(it)));
+    corner.kubectl(&format!("create secret generic own-tls {}", files.join(" ")));
+    values["tls"] = json!({"secret": "own-tls"});
+    install(&values);
+    assert_eq!(
+        corner.kubectl("exec deploy/stoker -- stoker run --model ppo -- echo hello"),
+        "hello\n"
+    );
+    assert_has(&corner.kubectl("exec deploy/stoker -- stoker ps"), &id);
 }
