@@ -1,5 +1,5 @@
 //! Runs the real `stoker` binary. The tests in `nats`, `cluster` and `scaling`, and some in
-//! `training`, `gitlab` and `deploy`, need services, so they are marked as ignored. `scripts/test`
+//! `training`, `gitlab`, `deploy` and `faults`, need services, so they are marked as ignored. `scripts/test`
 //! runs them.
 
 #![cfg(test)]
@@ -7,6 +7,7 @@
 mod cluster;
 mod commands;
 mod deploy;
+mod faults;
 mod gitlab;
 mod http;
 mod local;

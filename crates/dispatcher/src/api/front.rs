@@ -158,6 +158,9 @@ impl Other {
         }
         parts.headers.insert(FORWARDED, HeaderValue::from_static("1"));
         let url = format!("{scheme}://{address}{}", path.unwrap_or("/"));
+        // A path with `..` in it would come to another route than a proxy in front has allowed.
+        let url = reqwest::Url::parse(&url).ok().filter(|url| url.path() == parts.uri.path());
+        let url = url.ok_or_else(|| RefusalCode::NotFound.because("there is no such route"))?;
         let mut request = self.http.request(parts.method, url).headers(parts.headers);
         if !body.is_end_stream() {
             request = request.body(reqwest::Body::wrap_stream(body.into_data_stream()));

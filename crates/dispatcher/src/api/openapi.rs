@@ -52,10 +52,10 @@ impl Builder {
 
     fn add_training(&mut self) {
         let tar = json!({"application/x-tar": {}});
+        let bytes = json!({"schema": {"type": "string", "format": "binary"}});
         let (path, stored) = ("/v1/workdirs/{digest}", json!({"201": {"description": "Stored"}}));
         let upload = ["upload_workdir", "Upload a tar, plain or gzipped, under its SHA-256"];
-        self.add::<jobs::InProject>("put", path, upload, stored)["requestBody"] =
-            json!({"required": true, "content": tar});
+        self.add::<jobs::InProject>("put", path, upload, stored)["requestBody"] = json!({"required": true, "content": {"application/x-tar": bytes, "application/octet-stream": bytes}});
         let known = json!({"200": {"description": "It is"}, "404": {"description": "It is not"}});
         self.add::<jobs::InProject>(
             "head",

@@ -19,6 +19,10 @@ fn next_number() -> u16 {
     NEXT.fetch_add(1, Ordering::Relaxed)
 }
 
+pub(crate) fn next_port() -> u16 {
+    20_000 + next_number()
+}
+
 /// A node's number. Those from 70 are `scripts/lab-provider`'s.
 pub(crate) fn next_node() -> String {
     static NEXT: AtomicU16 = AtomicU16::new(1);
@@ -81,7 +85,10 @@ impl Corner {
 
     /// Starts a dispatcher with the pools `ci-rl` and `ci-training`. `amend` edits its config.
     pub(crate) fn serve(&self, amend: impl FnOnce(&mut Value)) -> Server {
-        let (desk, port) = (Desk::new(), 20_000 + next_number());
+        self.serve_at(Desk::new(), next_port(), amend)
+    }
+
+    pub(crate) fn serve_at(&self, desk: Desk, port: u16, amend: impl FnOnce(&mut Value)) -> Server {
         let token = self.kubectl("create token dispatcher");
         let mut access: Value =
             serde_json::from_str(&self.kubectl("config view --raw --output json")).unwrap();

@@ -1,5 +1,6 @@
 //! What the tests stand on. They wait for conditions, never for a length of time.
 
+pub(crate) mod certificates;
 pub(crate) mod gitlab;
 pub(crate) mod kapsule;
 pub(crate) mod lab;
@@ -7,6 +8,7 @@ pub(crate) mod nats;
 pub(crate) mod prometheus;
 pub(crate) mod proxy;
 mod server;
+pub(crate) mod weed;
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -15,7 +17,7 @@ use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::time::{Duration, Instant};
 
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Resource, Rlimit, Signal, kill_process, prlimit};
 use serde_json::Value;
 
 pub(crate) use server::{Server, TOKEN};
@@ -152,6 +154,12 @@ pub(crate) struct Process(Child);
 impl Process {
     pub(crate) fn signal(&self, signal: Signal) {
         send(self.0.id(), signal);
+    }
+
+    /// An allocation beyond that many bytes then fails, which ends it.
+    pub(crate) fn cap_memory(&self, bytes: u64) {
+        let limit = Rlimit { current: Some(bytes), maximum: Some(bytes) };
+        prlimit(Pid::from_raw(self.0.id() as i32), Resource::Data, limit).unwrap();
     }
 
     pub(crate) fn has_ended(&mut self) -> bool {

@@ -1,4 +1,4 @@
-//! A NATS server of the test's own, and a client's view of it.
+//! A NATS server or cluster of the test's own, and a client's view of it.
 
 use std::process::Command;
 
@@ -10,11 +10,11 @@ use serde_json::Value;
 use super::{Desk, Process, block_on, eventually, private_address, until};
 
 pub(crate) struct Nats {
-    process: Option<Process>,
+    processes: Vec<Option<Process>>,
     desk: Desk,
     pub(crate) url: String,
     client: Client,
-    jetstream: Context,
+    pub(crate) jetstream: Context,
 }
 
 impl Nats {
@@ -24,37 +24,70 @@ impl Nats {
 
     /// `settings` may name a user `u` with the password `hunter2`.
     pub(crate) fn with(settings: &str) -> Self {
-        let (desk, address) = (Desk::new(), private_address());
-        desk.write(
-            "nats.conf",
-            format!(
-                "listen: '{address}'\njetstream {{store_dir: '{}', sync_interval: \
-                 always}}\n{settings}",
-                desk.path("store").display()
-            ),
-        );
-        let (process, url) = (Self::launch(&desk), format!("nats://{address}"));
-        let client = eventually("NATS answers", || {
-            block_on(
-                ConnectOptions::with_user_and_password("u".into(), "hunter2".into()).connect(&url),
-            )
-            .ok()
-        });
-        let jetstream = block_on(async { jetstream::new(client.clone()) });
-        Self { process: Some(process), desk, url, client, jetstream }
+        Self::of(&[settings.to_owned()])
     }
 
-    fn launch(desk: &Desk) -> Process {
-        desk.start("nats", Command::new("nats-server").arg("--config").arg(desk.path("nats.conf")))
+    /// Three servers.
+    pub(crate) fn cluster() -> Self {
+        let routes = [(); 3].map(|()| private_address());
+        let all = routes.clone().map(|route| format!("'nats://{route}'")).join(", ");
+        Self::of(
+            &routes.map(|own| format!("cluster {{name: test, listen: '{own}', routes: [{all}]}}")),
+        )
+    }
+
+    fn of(settings: &[String]) -> Self {
+        let desk = Desk::new();
+        let urls: Vec<_> =
+            settings.iter().map(|_| format!("nats://{}", private_address())).collect();
+        for (index, (url, settings)) in urls.iter().zip(settings).enumerate() {
+            let (address, store) = (&url["nats://".len()..], desk.path(&format!("store-{index}")));
+            let jetstream =
+                format!("jetstream {{store_dir: '{}', sync_interval: always}}", store.display());
+            let text =
+                format!("server_name: n{index}\nlisten: '{address}'\n{jetstream}\n{settings}");
+            desk.write(&format!("nats-{index}.conf"), text);
+        }
+        let processes = (0..urls.len()).map(|index| Some(Self::launch(&desk, index))).collect();
+        let client = eventually("NATS answers", || {
+            let options = ConnectOptions::with_user_and_password("u".into(), "hunter2".into());
+            block_on(options.connect(&urls)).ok()
+        });
+        let jetstream = block_on(async { jetstream::new(client.clone()) });
+        Self { processes, desk, url: urls.join(","), client, jetstream }
+    }
+
+    fn launch(desk: &Desk, index: usize) -> Process {
+        let config = desk.path(&format!("nats-{index}.conf"));
+        desk.start(
+            &format!("nats-{index}"),
+            Command::new("nats-server").arg("--config").arg(config),
+        )
     }
 
     pub(crate) fn kill(&mut self) {
-        self.process = None;
+        self.processes.iter_mut().for_each(|process| *process = None);
     }
 
+    pub(crate) fn kill_the_leader_of(&mut self, stream: &str) {
+        let leader = eventually("the stream has a leader", || self.info(stream)?.cluster?.leader);
+        self.processes[leader[1..].parse::<usize>().unwrap()] = None;
+    }
+
+    /// Starts the servers that are down.
     pub(crate) fn restart(&mut self) {
-        self.process = Some(Self::launch(&self.desk));
+        for (index, process) in self.processes.iter_mut().enumerate() {
+            process.get_or_insert_with(|| Self::launch(&self.desk, index));
+        }
         until("JetStream is back", || block_on(self.jetstream.query_account()).is_ok());
+    }
+
+    pub(crate) fn info(&self, stream: &str) -> Option<jetstream::stream::Info> {
+        Some(block_on(self.jetstream.get_stream(stream)).ok()?.cached_info().clone())
+    }
+
+    pub(crate) fn delete(&self, stream: &str) {
+        block_on(self.jetstream.delete_stream(stream)).unwrap();
     }
 
     /// Publishes, and returns the sequence number in JetStream's acknowledgement.

@@ -150,6 +150,23 @@ impl Server {
         self.send(self.request(Method::GET, path).bearer_auth(TOKEN)).1
     }
 
+    /// Whether it answers, and has not said that it is a standby.
+    pub(crate) fn leads(&self) -> bool {
+        let request =
+            self.request(Method::GET, "/readyz").timeout(std::time::Duration::from_secs(2));
+        block_on(async { request.send().await?.text().await }).is_ok_and(|text| text == "ok\n")
+    }
+
+    pub(crate) fn log_has(&self, words: &str) {
+        until(&format!("the log has `{words}`"), || self.read("serve.err").contains(words));
+    }
+
+    /// Runs `stoker` with another token.
+    pub(crate) fn stoker_as(&self, token: &str, words: &str) -> Ran {
+        let words: Vec<_> = words.split(' ').collect();
+        run_with_input(self.command(&words).env("STOKER_TOKEN", token), "")
+    }
+
     pub(crate) fn jobs(&self) -> Vec<Value> {
         self.stoker(&["ps", "--all", "-o", "json"]).succeeded().objects()
     }

@@ -1,0 +1,154 @@
+//! The faults. Each strikes while the job that it is given runs, lasts until it has been felt, and
+//! says what came of it.
+
+use std::io::Write;
+use std::time::Instant;
+
+use reqwest::Method;
+use rustix::process::Signal;
+
+use super::{Site, answer};
+use crate::support::lab::lab;
+use crate::support::{eventually, until};
+
+type Blow = fn(&mut Site, &str) -> String;
+
+pub(super) const ALL: [(&str, Blow); 8] = [
+    ("kill -9 of the leader", kill),
+    ("SIGSTOP of the leader", pause),
+    ("one NATS server lost", lose_one_server),
+    ("every NATS server lost", lose_every_server),
+    ("API server restarted", restart_the_api_server),
+    ("node partitioned", partition),
+    ("leader's disk full", fill_the_disk),
+    ("bucket unreachable", cut_the_bucket_off),
+];
+
+fn takeover(site: &Site, old: usize, struck: Instant) -> String {
+    until("the standby leads", || site.dispatchers[1 - old].leads());
+    format!("the standby served after {:.1} s", struck.elapsed().as_secs_f64())
+}
+
+/// Waits for a commit, of an announcement that is far off, and takes that back.
+fn commits_again(site: &Site, struck: Instant) -> String {
+    let ask = |method: Method, path: &str, body: &'static str| {
+        site.dispatchers
+            .iter()
+            .any(|it| answer(it.request(method.clone(), path).body(body)).is_some())
+    };
+    until("a commit is made", || ask(Method::POST, "/v1/warm", "{kind: rl, in: 5h, key: probe}"));
+    let took = struck.elapsed();
+    until("it is taken back", || {
+        ask(Method::DELETE, "/v1/warm/probe", "") || site.get("/v1/warm")["firings"][0].is_null()
+    });
+    format!("commits went on after {:.1} s", took.as_secs_f64())
+}
+
+fn until_it_stands_by(site: &Site, index: usize) {
+    let ready =
+        || site.dispatchers[index].send(site.dispatchers[index].request(Method::GET, "/readyz"));
+    until("it stands by", || ready().1 == "standby\n");
+}
+
+fn kill(site: &mut Site, _: &str) -> String {
+    let old = site.leader();
+    site.dispatchers[old].kill();
+    let outcome = takeover(site, old, Instant::now());
+    site.dispatchers[old].restart();
+    until_it_stands_by(site, old);
+    outcome
+}
+
+/// It wakes to pods that the new leader has made, and that it knows nothing of.
+fn pause(site: &mut Site, _: &str) -> String {
+    let old = site.leader();
+    site.dispatchers[old].process().signal(Signal::STOP);
+    let outcome = takeover(site, old, Instant::now());
+    let starts =
+        |site: &Site| site.dispatchers[1 - old].read("serve.err").matches("placed on").count();
+    let before = starts(site);
+    until("the new leader has made a pod, or has none to make", || {
+        starts(site) > before || site.jobs("queued").is_empty()
+    });
+    site.dispatchers[old].process().signal(Signal::CONT);
+    until_it_stands_by(site, old);
+    outcome
+}
+
+fn lose_one_server(site: &mut Site, _: &str) -> String {
+    site.nats.kill_the_leader_of("STOKER_COMMITS");
+    let outcome = commits_again(site, Instant::now());
+    restore_nats(site);
+    outcome
+}
+
+fn lose_every_server(site: &mut Site, _: &str) -> String {
+    site.nats.kill();
+    until("no dispatcher leads", || !site.dispatchers.iter().any(|it| it.leads()));
+    let back = Instant::now();
+    site.nats.restart();
+    let outcome = commits_again(site, back);
+    restore_nats(site);
+    format!("{outcome} from their restart")
+}
+
+fn restore_nats(site: &mut Site) {
+    site.nats.restart();
+    until("every server has every commit", || {
+        let cluster = site.nats.info("STOKER_COMMITS").and_then(|it| it.cluster);
+        cluster.is_some_and(|it| it.replicas.iter().filter(|it| it.current).count() == 2)
+    });
+}
+
+fn restart_the_api_server(_: &mut Site, _: &str) -> String {
+    let struck = Instant::now();
+    lab(&["api-restart"]);
+    format!("it was away for {:.1} s", struck.elapsed().as_secs_f64())
+}
+
+fn partition(site: &mut Site, name: &str) -> String {
+    let job = |site: &Site| site.get(&format!("/v1/jobs?key={name}"))["jobs"][0].clone();
+    let attempts = job(site)["attempts"].as_array().unwrap().clone();
+    let node = attempts.last().unwrap()["node"].as_str().unwrap().replace("node-", "");
+    lab(&["link", &node, "down"]);
+    let reason = eventually("the attempt is given up", || {
+        job(site)["attempts"][attempts.len() - 1]["reason"].as_str().map(str::to_owned)
+    });
+    // It may have been released by now.
+    crate::support::run_with_input(
+        &mut crate::support::lab::lab_command(&["link", &node, "up"]),
+        "",
+    );
+    format!("its attempt ended as {reason}")
+}
+
+fn fill_the_disk(site: &mut Site, _: &str) -> String {
+    let old = site.leader();
+    let (path, zeros) = (site.disks[old].join("filler"), vec![0; 1 << 20]);
+    let mut filler = std::fs::File::create(&path).unwrap();
+    while filler.write_all(&zeros).is_ok() {}
+    until("the leader has made way", || {
+        commits_again(site, Instant::now());
+        site.dispatchers[old].process().has_ended()
+    });
+    let outcome = takeover(site, old, Instant::now());
+    drop(filler);
+    std::fs::remove_file(path).unwrap();
+    site.dispatchers[old].restart();
+    until_it_stands_by(site, old);
+    format!("it exited, and {outcome}")
+}
+
+fn cut_the_bucket_off(site: &mut Site, _: &str) -> String {
+    let failures = |site: &Site| -> usize {
+        site.dispatchers
+            .iter()
+            .map(|it| it.read("serve.err").matches("storage failed").count())
+            .sum()
+    };
+    let (before, struck) = (failures(site), Instant::now());
+    site.bucket.set_open(false);
+    until("storage has failed again and again", || failures(site) >= before + 10);
+    site.bucket.set_open(true);
+    format!("it was away for {:.1} s", struck.elapsed().as_secs_f64())
+}

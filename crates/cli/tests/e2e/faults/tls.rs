@@ -1,0 +1,56 @@
+//! TLS for clients and workers.
+
+use serde_json::json;
+
+use crate::support::certificates::{Authority, host_of};
+use crate::support::lab::{Corner, HUB};
+use crate::support::{Desk, Ran, Server, private_address, run_with_input};
+
+/// Runs `stoker` over TLS, trusting that authority alone.
+pub(super) fn securely(server: &Server, authority: &Authority, words: &str) -> Ran {
+    let mut command = server.command(&words.split(' ').collect::<Vec<_>>());
+    command.env("STOKER_URL", format!("https://{}", server.address));
+    run_with_input(command.env("STOKER_CA_FILE", authority.path("ca.crt")), "")
+}
+
+#[test]
+fn clients_and_workers_trust_the_operator_s_authority_and_no_other() {
+    let (authority, other, address) = (Authority::new(), Authority::new(), private_address());
+    let config = |authority: &Authority, address: &str| {
+        json!({"tls": authority.issue("s", &host_of(address))}).to_string()
+    };
+    let server =
+        Server::start(Desk::new(), address.clone(), &config(&authority, &address), &["--local"]);
+    assert_eq!(
+        securely(&server, &authority, "run --model ppo -- echo hello").succeeded().stdout,
+        "hello\n"
+    );
+    securely(&server, &other, "ps").exited(125).saying("STOKER_CA_FILE");
+    server.stoker(&["ps"]).exited(123).saying("write its address with https://");
+    // On the dispatcher's own machine, the data folder has all that a client needs.
+    run_with_input(server.command(&["ps"]).env_remove("STOKER_URL"), "").succeeded();
+
+    let mut mismatched: serde_json::Value = config(&other, &address).parse().unwrap();
+    mismatched["tls"]["key"] = authority.path("s.key").into();
+    server.write("stoker.yaml", mismatched.to_string());
+    securely(&server, &authority, "reload")
+        .exited(123)
+        .saying("tls.key: does not go with the certificate");
+    server.write("stoker.yaml", config(&other, &address));
+    securely(&server, &authority, "reload").succeeded();
+    securely(&server, &other, "run --model ppo -- true").succeeded();
+}
+
+#[test]
+#[ignore = "needs the lab; run scripts/test faults"]
+fn a_pod_s_worker_reaches_the_dispatcher_over_tls_at_the_address_that_answers() {
+    let (mut corner, authority) = (Corner::new(), Authority::new());
+    corner.node("ci-rl", 1);
+    let server = corner.serve(|config| {
+        let url = config["worker_url"].as_str().unwrap().replace("http:", "https:");
+        config["worker_url"] = format!("https://stoker.test:9,{url}").into();
+        config["tls"] = authority.issue("s", &format!("DNS:stoker.test,IP:{HUB}"));
+    });
+    let ran = securely(&server, &authority, "run --model ppo -- echo hello").succeeded();
+    assert_eq!(ran.stdout, "hello\n");
+}
