@@ -23,7 +23,7 @@ use crate::render::say;
 /// How long a dispatcher that was there is waited for. Jobs outlive it by a lease, which is this
 /// long by default.
 const PATIENCE: Duration = Duration::from_secs(15 * 60);
-/// How long a single look waits for a standby to take over.
+/// How long a single request waits for a standby to take over, or for its turn.
 const TAKEOVER: Duration = Duration::from_secs(20);
 pub(crate) const RETRY: Duration = Duration::from_millis(250);
 /// How often in a row a log may be cut off before its first byte.
@@ -115,14 +115,7 @@ impl Client {
     }
 
     pub(crate) async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T, Error> {
-        let started = Instant::now();
-        loop {
-            match self.json(self.request(Method::GET, path)).await {
-                Err(error) if error.is_a_moment_s() && started.elapsed() < TAKEOVER => {}
-                outcome => return outcome,
-            }
-            tokio::time::sleep(RETRY).await;
-        }
+        self.json(self.request(Method::GET, path)).await
     }
 
     pub(crate) async fn job(&self, id: JobId) -> Result<Job, Error> {
@@ -282,6 +275,16 @@ impl Client {
         &self,
         request: RequestBuilder,
     ) -> Result<T, Error> {
+        let copy = request.try_clone().and_then(|it| it.build().ok());
+        let (only_looks, started) = (copy.is_some_and(|it| it.method().is_safe()), Instant::now());
+        while let Some(copy) = request.try_clone().filter(|_| started.elapsed() < TAKEOVER) {
+            match self.send(copy).await {
+                Err(Error::Refused(it)) if it.code == RefusalCode::RateLimited => {}
+                Err(error) if only_looks && error.is_a_moment_s() => {}
+                outcome => return self.read(outcome?).await,
+            }
+            tokio::time::sleep(RETRY).await;
+        }
         self.read(self.send(request).await?).await
     }
 

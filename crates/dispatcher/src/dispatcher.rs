@@ -156,7 +156,7 @@ impl Life {
                     return leadership.map(Some);
                 }
                 Some(reply) = self.reloads.recv() => {
-                    let outcome = self.reread().await.and_then(|config| self.adopt(config));
+                    let outcome = self.reread().await.map(|config| self.adopt(config));
                     answer(reply, outcome);
                 }
             }
@@ -217,7 +217,10 @@ impl Life {
         let mut outcome = Ok(());
         if let Some(config) = newer {
             match Service::start(&self.host, &config, leadership).await {
-                Ok(service) => return Ok((service, self.adopt(config))),
+                Ok(service) => {
+                    self.adopt(config);
+                    return Ok((service, Ok(())));
+                }
                 Err(error) => outcome = Err(error),
             }
         }
@@ -232,14 +235,20 @@ impl Life {
         Ok(config)
     }
 
-    fn adopt(&mut self, config: Config) -> Result<(), Error> {
-        self.config = config;
-        if let Some((identity, settings)) =
-            self.host.identity.as_ref().zip(self.config.tls.as_ref())
-        {
-            identity.replace(settings)?;
+    /// It has been rehearsed and may be in use, so nothing here undoes it.
+    fn adopt(&mut self, config: Config) {
+        let Host { identity, data_dir, url, .. } = &*self.host;
+        let follow = || {
+            identity
+                .iter()
+                .zip(&config.tls)
+                .try_for_each(|(identity, tls)| identity.replace(tls))?;
+            data_dir.announce(url, tls::authority(&config)?.as_deref())
+        };
+        if let Err(error) = follow() {
+            tracing::warn!("{error}");
         }
-        self.host.data_dir.announce(&self.host.url, tls::authority(&self.config)?.as_deref())
+        self.config = config;
     }
 }
 

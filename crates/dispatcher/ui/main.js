@@ -16,8 +16,8 @@ function signIn(complaint) {
     type: "password",
     required: true,
     pattern: "[ -~]+",
-    ariaLabel: "Admin token",
-    placeholder: "Admin token",
+    ariaLabel: "Token",
+    placeholder: "Token",
   });
   const advice = "Or open the address that `stoker link` prints.";
   const form = h(

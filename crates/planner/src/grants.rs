@@ -63,8 +63,10 @@ pub fn confine(config: &Config, rule: &Rule, mut spec: JobSpec) -> Result<JobSpe
         return refuse("priority", format!("may have at most {most}"), "max_priority");
     }
     let Some(allowed) = &rule.pools else { return Ok(spec) };
-    within(config, allowed, spec)?.or_else(|pool| {
-        refuse("pool", format!("may use only {}, not {pool}", list(allowed)), "pools")
+    let mut allowed = allowed.clone();
+    allowed.retain(|pool| config.opens_pool(&rule.project, pool));
+    within(config, &allowed, spec)?.or_else(|pool| {
+        refuse("pool", format!("may use only {}, not {pool}", list(&allowed)), "pools")
     })
 }
 

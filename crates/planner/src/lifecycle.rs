@@ -187,7 +187,7 @@ impl Change<'_> {
             return;
         }
         let cause = match &status {
-            Status::Starting(..) => None,
+            Status::Starting(..) | Status::FalseStart(_) => None,
             Status::Disrupted(cause) | Status::Vanished(cause) => Some(cause),
             Status::Ended(report) => Some(&report.cause),
         };
@@ -205,7 +205,7 @@ impl Change<'_> {
                 let reason = if stage == Stage::Quota { Reason::Quota } else { Reason::Launching };
                 self.entry.job.set_cause(Some(reason.because(message)));
             }
-            (Status::Starting(..), _) => {}
+            (Status::Starting(..), _) | (Status::FalseStart(_), Phase::Running(_)) => {}
             (Status::Disrupted(cause), Phase::Running(running)) => {
                 running.disruption = Some(cause);
                 self.store();
@@ -216,7 +216,7 @@ impl Change<'_> {
                 self.end_attempt(cause.into(), fenced_at);
             }
             // With no claim there is no command, and a claim from now on is refused.
-            (Status::Disrupted(cause) | Status::Vanished(cause), _) => {
+            (Status::Disrupted(cause) | Status::Vanished(cause) | Status::FalseStart(cause), _) => {
                 self.end_attempt(cause.into(), self.now)
             }
             (Status::Ended(report), _) => self.end_attempt(*report, self.now),

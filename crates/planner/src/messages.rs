@@ -133,6 +133,8 @@ pub enum Status {
     Starting(Stage, String),
     /// Something other than Stoker is stopping it. However it ends, that is the cause.
     Disrupted(Cause),
+    /// What was to start it has failed. If a worker has claimed it all the same, that one runs on.
+    FalseStart(Cause),
     /// It has ended, and none of its processes is left.
     Ended(Box<Report>),
     /// The executor has lost sight of it, and its processes may still be running.

@@ -51,7 +51,7 @@ rbac:
   # For Karpenter, which leaves a node whose GPUs never came.
   deleteNodes: false
 
-# More than one needs `config.failover` (docs/reliability.md), and keeps no data volume.
+# More than one needs `config.failover` (docs/failover.md), and keeps no data volume.
 replicas: 1
 
 # With a Secret of the type kubernetes.io/tls, the dispatcher serves HTTPS. The certificate must be

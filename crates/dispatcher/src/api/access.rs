@@ -138,14 +138,21 @@ pub(super) async fn sign_in(State(app): App, mut request: Request, next: Next) -
             );
         }
     };
-    let bodies = app.throttle.admit(caller.name(), Instant::now())?;
-    let _turn = if request.method().is_safe() { None } else { Some(bodies.acquire_owned().await) };
+    let places = app.throttle.admit(caller.name(), Instant::now())?;
+    let place = match (request.method().is_safe(), caller.role()) {
+        (false, _) => Some(places.for_a_body().await),
+        // A whole team may share it.
+        (true, Some(Role::Admin)) => None,
+        (true, _) => Some(places.for_a_response()?),
+    };
     request.extensions_mut().insert(caller.clone());
-    let response = next.run(request).await;
-    Ok(match caller {
-        Caller::Token(key) => cut_off_when(response, key.lapsed()),
-        _ => response,
-    })
+    Ok(cut_off_when(next.run(request).await, async move {
+        let _place = place;
+        match caller {
+            Caller::Token(key) => key.lapsed().await,
+            _ => std::future::pending().await,
+        }
+    }))
 }
 
 pub(super) async fn hold_readers_to_reading(

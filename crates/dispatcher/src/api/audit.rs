@@ -29,7 +29,10 @@ pub(super) async fn record(Extension(caller): Who, request: Request, next: Next)
     let (method, path) = (request.method(), request.uri().path());
     let is_routine = match *method {
         Method::GET | Method::HEAD => path != "/backup",
-        _ => matches!(path, "/validate" | "/preview") || path.ends_with("/lease"),
+        _ => {
+            matches!(path, "/validate" | "/preview")
+                || path.starts_with("/jobs/") && path.ends_with("/lease")
+        }
     };
     if is_routine {
         return next.run(request).await;

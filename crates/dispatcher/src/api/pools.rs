@@ -1,11 +1,12 @@
 //! Reading pools, and pausing, resuming, draining and checking them and their nodes.
 
-use axum::Json;
 use axum::extract::State;
+use axum::{Extension, Json};
 use stoker_common::api::{Control, NodeState, PoolStatus, Pools, RefusalCode};
 use stoker_common::document::nearest;
 use stoker_planner::Input;
 
+use super::access::Who;
 use super::extract::Id;
 use super::{Answer, App, Shared};
 
@@ -16,8 +17,13 @@ pub(super) enum Aim {
     Node,
 }
 
-pub(super) async fn list(State(app): App) -> Answer<Json<Pools>> {
-    Ok(Json(Pools { pools: app.engine.ask(None, |view| view.planner.pools()).await? }))
+pub(super) async fn list(State(app): App, Extension(caller): Who) -> Answer<Json<Pools>> {
+    let mut pools = app.engine.ask(None, |view| view.planner.pools()).await?;
+    if caller.own_project().is_some() {
+        // The image may be another project's.
+        pools.iter_mut().flat_map(|pool| &mut pool.nodes).for_each(|node| node.pulling = None);
+    }
+    Ok(Json(Pools { pools }))
 }
 
 /// Answers with the pool, as the control has left it.

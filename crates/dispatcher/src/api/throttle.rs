@@ -1,4 +1,4 @@
-//! Holds each caller to its rate, and to a number of bodies at once, so that none can crowd another
+//! Holds each caller to its rate, and to a number of bodies and responses at once, so that none can crowd another
 //! out or fill the memory.
 
 use std::collections::HashMap;
@@ -6,18 +6,48 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use stoker_common::api::{Refusal, RefusalCode};
-use tokio::sync::Semaphore;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::lock;
 
 /// How far ahead of its rate a caller may get.
 const BURST: Duration = Duration::from_secs(5);
 const BODIES: usize = 64;
+const RESPONSES: usize = 512;
 
 struct Account {
     /// When its requests so far would have ended at the steady rate.
     due: Instant,
+    places: Arc<Places>,
+}
+
+/// What one caller may have under way.
+pub(super) struct Places {
     bodies: Arc<Semaphore>,
+    responses: Arc<Semaphore>,
+}
+
+impl Places {
+    /// Waits for its turn to have a body read.
+    pub(super) async fn for_a_body(self: Arc<Self>) -> Place {
+        Place { _permit: self.bodies.clone().acquire_owned().await.ok(), _places: self }
+    }
+
+    /// A response that follows a log or events holds its connection for hours.
+    pub(super) fn for_a_response(self: Arc<Self>) -> Result<Place, Refusal> {
+        let permit = self.responses.clone().try_acquire_owned().map_err(|_| {
+            let fix =
+                format!("this token has {RESPONSES} responses open, which is the most; close some");
+            RefusalCode::RateLimited.because(fix)
+        })?;
+        Ok(Place { _permit: Some(permit), _places: self })
+    }
+}
+
+/// It keeps its caller's account from being forgotten.
+pub(super) struct Place {
+    _permit: Option<OwnedSemaphorePermit>,
+    _places: Arc<Places>,
 }
 
 pub(crate) struct Throttle {
@@ -30,16 +60,20 @@ impl Throttle {
         Self { rate, accounts: Mutex::default() }
     }
 
-    /// Counts a request. One with a body is then to wait for a permit.
-    pub(super) fn admit(&self, caller: String, now: Instant) -> Result<Arc<Semaphore>, Refusal> {
+    /// Counts a request.
+    pub(super) fn admit(&self, caller: String, now: Instant) -> Result<Arc<Places>, Refusal> {
         let mut accounts = lock(&self.accounts);
         if accounts.len() == accounts.capacity() {
-            accounts.retain(|_, it| it.due > now || Arc::strong_count(&it.bodies) > 1);
+            accounts.retain(|_, it| it.due > now || Arc::strong_count(&it.places) > 1);
             // So that the next clearing is a long way off.
             let kept = accounts.len();
             accounts.reserve(kept + 16);
         }
-        let fresh = || Account { due: now, bodies: Arc::new(Semaphore::new(BODIES)) };
+        let fresh = || {
+            let [bodies, responses] =
+                [BODIES, RESPONSES].map(|count| Arc::new(Semaphore::new(count)));
+            Account { due: now, places: Arc::new(Places { bodies, responses }) }
+        };
         let account = accounts.entry(caller).or_insert_with(fresh);
         let due = account.due.max(now) + Duration::from_secs(1) / self.rate;
         if due > now + BURST {
@@ -50,13 +84,25 @@ impl Throttle {
             )));
         }
         account.due = due;
-        Ok(account.bodies.clone())
+        Ok(account.places.clone())
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_caller_has_only_so_many_responses_open() {
+        let throttle = Throttle::new(1000);
+        let open = |caller: &str| {
+            throttle.admit(caller.into(), Instant::now()).unwrap().for_a_response().ok()
+        };
+        let mut responses: Vec<_> = std::iter::from_fn(|| open("a")).take(600).collect();
+        assert!(responses.len() == RESPONSES && open("b").is_some());
+        responses.pop();
+        assert!(open("a").is_some());
+    }
 
     #[test]
     fn a_caller_gets_its_burst_and_then_its_rate_whatever_others_do() {

@@ -15,9 +15,9 @@ use stoker_common::gitlab::{Build, Parting};
 use stoker_common::protocol::{self, Assignment, Finished, LogChunk, LogReceipt, Renewed, Report};
 use stoker_common::{AttemptId, History, Job, Reason};
 use stoker_planner::{Input, Standing};
-use tokio::sync::OwnedSemaphorePermit;
 
 use super::extract::{Body, Id, Parameters, bearer};
+use super::throttle::Place;
 use super::{Answer, App, Refused, Shared, files, jobs};
 use crate::engine::{Stopped, View};
 use crate::{assignment, storage};
@@ -38,7 +38,7 @@ pub(super) struct Caller {
     pub(super) attempt: AttemptId,
     worker: String,
     /// Its turn to have a body read.
-    _turn: Option<OwnedSemaphorePermit>,
+    _turn: Place,
 }
 
 impl FromRequestParts<Arc<Shared>> for Caller {
@@ -60,8 +60,8 @@ impl FromRequestParts<Arc<Shared>> for Caller {
             RefusalCode::Invalid
                 .because(format!("the {} header is missing", protocol::WORKER_HEADER))
         })?;
-        let bodies = app.throttle.admit(format!("attempt:{attempt}"), Instant::now())?;
-        Ok(Self { attempt, worker: worker.to_owned(), _turn: bodies.acquire_owned().await.ok() })
+        let places = app.throttle.admit(format!("attempt:{attempt}"), Instant::now())?;
+        Ok(Self { attempt, worker: worker.to_owned(), _turn: places.for_a_body().await })
     }
 }
 

@@ -7,8 +7,8 @@ use std::sync::Arc;
 use stoker_common::api::{Control, Found, Sweep};
 use stoker_common::config::Config;
 use stoker_common::document::Invalid;
-use stoker_common::{Day, Duration, Job, JobId, State, Timestamp};
-use stoker_planner::{Entry, Input, Plan, Planner, Stored};
+use stoker_common::{Day, Duration, Job, JobId, Reason, State, Timestamp};
+use stoker_planner::{Entry, Input, Plan, Planner, Status, Stored};
 
 use super::admission::Admission;
 use super::handle::Message;
@@ -103,6 +103,13 @@ impl Core {
         if std::mem::take(&mut meta.is_restored) && !stored.jobs.is_empty() {
             let pools = config.pools.keys().cloned();
             opening.extend(pools.map(|pool| Input::ControlPool(pool, Control::Pause)));
+            let status = Status::FalseStart(
+                Reason::Lost.because("it was starting when the backup was made"),
+            );
+            let attempts = stored.jobs.iter().filter_map(|entry| entry.job.last_attempt());
+            opening.extend(
+                attempts.map(|attempt| Input::Observed { attempt, status: status.clone() }),
+            );
         }
         let planner = Planner::new(config.clone(), stored, clocks.wall);
         Ok(Self { config, store, vault, meta, planner, random, clocks, opening: Some(opening) })

@@ -55,7 +55,7 @@ pub(crate) struct Leader {
 pub(crate) struct Base {
     pub(crate) sequence: u64,
     pub(crate) point: Point,
-    /// The SHA-256 of the snapshot at `point`, which is also its name. An empty store needs none.
+    /// The name of the snapshot at `point`, which ends in its SHA-256. An empty store needs none.
     pub(crate) snapshot: Option<String>,
 }
 

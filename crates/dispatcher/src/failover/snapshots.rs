@@ -26,7 +26,8 @@ impl Snapshots {
     pub(super) async fn take(&self, store: &Arc<Store>, sequence: u64) -> Result<Base, Failure> {
         let mut file = tempfile::tempfile_in(&self.scratch).map_err(Failure::passing)?;
         let write = move |store: &Store| Ok((store.back_up(&file)?, sha256(&mut file)?, file));
-        let (meta, name, file) = store.read(write).await.map_err(Failure::passing)?;
+        let (meta, digest, file) = store.read(write).await.map_err(Failure::passing)?;
+        let name = format!("{}-{digest}", meta.commit);
         let body = ReaderStream::with_capacity(tokio::fs::File::from_std(file), 256 * 1024);
         self.files.put_snapshot(&name, body).await.map_err(Failure::passing)?;
         Ok(Base { sequence, point: meta.point(), snapshot: Some(name) })
@@ -43,7 +44,7 @@ impl Snapshots {
         while let Some(bytes) = parts.try_next().await.map_err(cut_short)? {
             block_in_place(|| file.write_all(&bytes)).map_err(Failure::passing)?;
         }
-        block_in_place(|| match sha256(&mut file).map_err(Failure::passing)? == *name {
+        block_in_place(|| match name.ends_with(&sha256(&mut file).map_err(Failure::passing)?) {
             true => Ok(store.load(file, |_| {})?),
             false => Err(Failure::passing(format_args!("snapshot {name} is damaged"))),
         })
@@ -51,6 +52,13 @@ impl Snapshots {
 
     pub(super) async fn list(&self) -> Result<Vec<String>, Failure> {
         self.files.snapshots().await.map_err(Failure::passing)
+    }
+
+    /// The name of the one with the latest commit, if that is later than `commit`.
+    pub(super) async fn later_than(&self, commit: u64) -> Result<Option<String>, Failure> {
+        let commit_of = |name: &String| name.split_once('-')?.0.parse::<u64>().ok();
+        let latest = self.list().await?.into_iter().max_by_key(commit_of);
+        Ok(latest.filter(|name| commit_of(name) > Some(commit)))
     }
 
     pub(super) async fn remove(&self, names: Vec<String>) -> Result<(), Failure> {

@@ -22,6 +22,7 @@ const POLL: Duration = Duration::from_millis(200);
 const RETRY: Duration = Duration::from_millis(500);
 /// A NATS server that has only just been elected may answer from a moment ago.
 const DOUBTS: u32 = 10;
+const BIDDING: Duration = Duration::from_secs(15);
 
 pub(crate) struct Standby {
     pub(crate) settings: Failover,
@@ -49,6 +50,8 @@ struct Watch {
     /// The last message, and since when it has been that, with the stream in sight throughout.
     silence: Option<(u64, Instant)>,
     doubts: u32,
+    /// The snapshot that it offers an empty stream, and since when.
+    bid: Option<(Base, Instant)>,
 }
 
 impl Watch {
@@ -68,7 +71,7 @@ impl Standby {
         tell: impl Fn(Option<&Leader>),
     ) -> Result<Arc<Leadership>, Error> {
         let follower = Follower::new(self.store.clone(), self.vault.clone());
-        let mut watch = Watch { follower, silence: None, doubts: 0 };
+        let mut watch = Watch { follower, silence: None, doubts: 0, bid: None };
         let mut complaints = Complaints::default();
         loop {
             match self.look(&mut watch, data_dir, &tell).await {
@@ -106,32 +109,18 @@ impl Standby {
         match standing {
             Standing::InStep(sequence, Header { leader, base, .. }) => {
                 tell(leader.as_ref());
+                watch.bid = None;
                 let is_vacant = watch.has_been_silent(sequence) || leader.is_none();
                 return Ok(is_vacant.then_some((sequence, base, own)));
             }
-            // If the stream has been lost, a leader's lease may not have run out.
-            Standing::Empty(sequence) if own.term.is_some() && !watch.has_been_silent(sequence) => {
-            }
-            Standing::Empty(sequence) if own.commit > 0 => {
-                let base = self.snapshots.take(&self.store, sequence).await?;
-                tracing::info!("starting the stream of commits from this data folder");
-                return Ok(Some((sequence, base, own)));
-            }
             Standing::Empty(sequence) => {
-                if data_dir.has_a_damaged_store() || !self.snapshots.list().await?.is_empty() {
-                    return Err(Failure::passing(
-                        "it is empty, and so is this data folder, yet there have been jobs; start a \
-                         dispatcher that has its folder, or give `stoker restore` a backup or the \
-                         file in storage under snapshots/v1",
-                    )
-                    .into());
-                }
-                return Ok(Some((sequence, Base { sequence, ..Base::default() }, own)));
+                tell(None);
+                return Ok(self.start_anew(watch, data_dir, sequence, own).await?);
             }
             Standing::Astray(_) if doubts < DOUBTS => watch.doubts = doubts + 1,
             Standing::Astray(head) if own == head.base.point => {
-                let why = "a commit is missing from it; delete it, and a dispatcher that is up to \
-                           date starts it anew";
+                let why = "a commit is missing from it; delete it while a dispatcher that is up to \
+                           date is running, and that one starts it anew";
                 return Err(Failure::passing(why).into());
             }
             Standing::Astray(head) => {
@@ -157,6 +146,44 @@ impl Standby {
         }
         tell(None);
         Ok(None)
+    }
+
+    /// The place for an empty stream's first claim, if it is this dispatcher's to make.
+    ///
+    /// If the stream has been lost, the data folder that has the most must start it. So each puts its
+    /// store among the snapshots, and gives the others time to do so too.
+    async fn start_anew(
+        &self,
+        watch: &mut Watch,
+        data_dir: &DataDir,
+        sequence: u64,
+        own: Point,
+    ) -> Result<Option<(u64, Base, Point)>, Failure> {
+        if let Some(name) = self.snapshots.later_than(own.commit).await? {
+            return Err(Failure::passing(format_args!(
+                "it is empty, and storage has more than this data folder; start the dispatcher that \
+                 is up to date, or give `stoker restore` the file snapshots/v1/{name}"
+            )));
+        }
+        if own.commit == 0 {
+            let why = "it is empty, and the store was damaged; give `stoker restore` a backup";
+            let place = (sequence, Base { sequence, ..Base::default() }, own);
+            return if data_dir.has_a_damaged_store() {
+                Err(Failure::passing(why))
+            } else {
+                Ok(Some(place))
+            };
+        }
+        let (base, since) = match watch.bid.take().filter(|(base, _)| base.point == own) {
+            Some(bid) => bid,
+            None => (self.snapshots.take(&self.store, sequence).await?, Instant::now()),
+        };
+        if own.term.is_some() && since.elapsed() < BIDDING {
+            watch.bid = Some((base, since));
+            return Ok(None);
+        }
+        tracing::info!("starting the stream of commits from this data folder");
+        Ok(Some((sequence, Base { sequence, ..base }, own)))
     }
 
     /// Does what a leader must do besides committing, until its term ends.

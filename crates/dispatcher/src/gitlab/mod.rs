@@ -117,17 +117,22 @@ impl Gitlab {
     /// Runs the pollers and the relays.
     pub(crate) async fn run(self: Arc<Self>) {
         let (handover, mut handed) = mpsc::unbounded_channel::<Handover>();
-        let mut tasks = JoinSet::new();
+        let (mut tasks, fence) = (JoinSet::new(), &self.engine.fence);
         for taken in self.all_taken().values() {
-            tasks.spawn(relay::run(self.clone(), taken.clone(), None));
+            tasks.spawn(fence.clone().guard(relay::run(self.clone(), taken.clone(), None)));
         }
         for (kind, runner) in self.settings.runners.clone() {
-            tasks.spawn(poller::run(self.clone(), kind, runner, handover.clone()));
+            tasks.spawn(fence.clone().guard(poller::run(
+                self.clone(),
+                kind,
+                runner,
+                handover.clone(),
+            )));
         }
         loop {
             tokio::select! {
                 Some((taken, admitted)) = handed.recv() => {
-                    tasks.spawn(relay::run(self.clone(), taken, admitted));
+                    tasks.spawn(fence.clone().guard(relay::run(self.clone(), taken, admitted)));
                 }
                 Some(ended) = tasks.join_next() => {
                     if let Err(panic) = ended {

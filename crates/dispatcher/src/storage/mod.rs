@@ -8,7 +8,7 @@
 //! | `logs/v1/<job>/<attempt>/<start>-<end>`, or `<start>` alone | A segment of a log |
 //! | `metrics/v1/<job>/<attempt>` | A [`History`](stoker_common::History), as JSON |
 //! | `outputs/v1/<job>/<attempt>` | A tar |
-//! | `snapshots/v1/<sha256>` | With failover, a [backup](crate::store::backup) of the store |
+//! | `snapshots/v1/<commit>-<sha256>` | With failover, a [backup](crate::store::backup) of the store |
 //! | `workdirs/v1/<project>/<sha256>` | A tar, plain or gzipped |
 //!
 //! `v1` is the version of each layout.

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use stoker_common::api::Control;
-use stoker_common::{Job, JobId, Reason, Resources, State};
+use stoker_common::{AttemptId, Job, JobId, Reason, Resources, State};
 use stoker_planner::{Input, Status};
 
 use crate::cloud::{self, Cloud, Stock};
@@ -89,6 +89,41 @@ proptest! {
         prop_assert!(jobs.iter().all(|&id| world.job(id).state.is_final()));
         prop_assert_eq!(world.planner.next_deadline(), None);
         prop_assert!(world.planner.pools()[0].nodes.iter().all(|node| node.allocated == Resources::default()));
+    }
+
+    #[test]
+    fn a_job_keeps_to_its_state_machine_and_heeds_no_stranger_or_earlier_attempt(
+        moves in prop::collection::vec((0..9u8, 0..3u32, any::<bool>()), 0..60),
+    ) {
+        let mut world = World::new(CONFIG, &NODES);
+        let id = world.submit("kind: big, retries: 3");
+        for (choice, age, is_a_stranger) in moves {
+            let (before, latest) = (world.job(id), world.attempt(id));
+            let attempt = AttemptId { number: latest.number.saturating_sub(age / 2), ..latest };
+            // Whoever claims first is the attempt's worker.
+            let is_a_stranger = is_a_stranger && (choice > 1 || before.state != State::Starting);
+            let worker = if is_a_stranger { "stranger" } else { "worker" }.to_owned();
+            let lost = Reason::Lost.because("");
+            let ending = [Reason::ExitCode, Reason::Evicted, Reason::Completed][age as usize].because("");
+            match choice {
+                0 | 1 => world.send(Input::Claim { attempt, worker }),
+                2 => world.send(Input::Renew { attempt, worker, renewal: Default::default() }),
+                3 | 4 => world.send(Input::Finish { attempt, worker, report: ending.into() }),
+                5 => world.send(Input::Observed { attempt, status: Status::Vanished(lost) }),
+                6 => world.send(Input::Observed { attempt, status: Status::Disrupted(lost) }),
+                _ => world.pass(["5s", "1m", "11m"][age as usize]),
+            }
+            if before.state.is_final() || (choice < 7 && attempt != latest) || (choice < 5 && is_a_stranger) {
+                // Its times grow with the clock alone.
+                prop_assert_eq!(Job { times: before.times, ..world.job(id) }, before);
+            }
+        }
+        for pair in world.events.windows(2) {
+            use State::{Failed, Queued, Running, Starting, Succeeded};
+            let step = (pair[0].state, pair[1].state);
+            let is_allowed = matches!(step, (Queued, Starting) | (Starting, Running | Queued | Failed) | (Running, Queued | Succeeded | Failed));
+            prop_assert!(is_allowed, "{:?}", step);
+        }
     }
 
     #[test]

@@ -180,3 +180,13 @@ fn an_announcement_falls_back_as_its_job_will_or_says_why_it_has_no_node() {
     let job = cloud.submit("kind: rl");
     assert_eq!((cloud.status(job).0, cloud.job(job).times.pull_s), (State::Running, 0.0));
 }
+
+#[test]
+fn a_job_falls_back_only_to_a_pool_that_its_project_may_use() {
+    let config = crate::cloud::config("").replace("image: slim", "image: slim, fallback: true");
+    let mut cloud = Cloud::new(&(config + "\nprojects: {default: , held: {pools: [l4]}}"));
+    cloud.stock("l4", Stock::Quota(0));
+    let jobs = [cloud.submit_as("held", "kind: rl")[0], cloud.submit("kind: rl")];
+    cloud.pass("1m");
+    assert_eq!(jobs.map(|id| cloud.job(id).pool.to_string()), ["l4", "l40s"]);
+}

@@ -3,10 +3,8 @@
 use reqwest::Method;
 use serde_json::{Value, json};
 
-use super::{call, contents, token};
+use super::{JOB, call, contents, token};
 use crate::support::{Server, TOKEN, assert_has, block_on, gate, until};
-
-const JOB: &str = "{model: ppo, command: 'true'}";
 
 /// Each documented operation, aimed at the job `id`.
 fn operations(server: &Server, id: &str) -> Vec<String> {
@@ -49,6 +47,7 @@ fn a_project_cannot_read_cancel_or_impersonate_another_by_any_route() {
             !seen.contains("private") && !seen.contains("monthly_budget"),
             "{operation}: {seen}"
         );
+        assert!(operation.contains(&id) || !seen.contains(&id), "{operation}: {seen}");
         assert!(!seen.contains(r#""project":"vision""#), "{operation}: {seen}");
     }
     for (fields, expected) in [
@@ -160,6 +159,7 @@ fn changes_are_logged_with_who_asked_for_them() {
     server.stoker_as(&member, "pools resume ci-rl").exited(123).saying("the role `admin`");
     server.stoker_as(&ops, "backup file").succeeded();
     server.stoker_as(&ops, "ps").succeeded();
+    server.stoker_as(&ops, "token revoke lease").exited(123);
     let log = server.read("serve.err");
     let lines = log.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
     let deeds = lines
@@ -171,6 +171,7 @@ fn changes_are_logged_with_who_asked_for_them() {
         ["ops", "POST /v1/pools/ci-rl/pause", 200],
         ["ci", "POST /v1/pools/ci-rl/resume", 403],
         ["ops", "GET /v1/backup", 200],
+        ["ops", "DELETE /v1/tokens/lease", 404],
     ]);
     assert_eq!(deeds.collect::<Value>(), expected);
     assert_has(&log, r#""token":"ops","role":"admin""#);

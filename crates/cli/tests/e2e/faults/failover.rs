@@ -1,12 +1,13 @@
 //! Two dispatchers on a real NATS cluster, with local jobs.
 
+use std::io::Write;
 use std::path::PathBuf;
 
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use super::tls::securely;
-use super::{contents, token};
+use super::{JOB, contents, half_a_submission, token};
 use crate::support::certificates::Authority;
 use crate::support::nats::{Nats, states};
 use crate::support::{
@@ -110,7 +111,10 @@ fn a_paused_leader_commits_nothing_when_it_wakes() {
     let (mut leader, standby) = site.pair();
     let spec =
         json!({"model": "ppo", "key": "k", "command": format!("echo run >>{}", site.file("runs"))});
+    // This request is past every check of the lead but the stream's own.
+    let mut inside = half_a_submission(&leader);
     leader.process().signal(Signal::STOP);
+    inside.write_all(JOB.as_bytes()).unwrap();
     site.desk.write("job.json", spec.to_string());
     let mut waiting =
         site.desk.start("late", &mut leader.command(&["submit", &site.file("job.json")]));
@@ -121,6 +125,7 @@ fn a_paused_leader_commits_nothing_when_it_wakes() {
     leader.process().signal(Signal::CONT);
     assert_eq!((waiting.exit_code(), site.desk.read("late.out").trim()), (Some(0), &*id));
     leader.log_has("another dispatcher has taken the lead");
+    assert_has(&std::io::read_to_string(inside).unwrap(), "503 Service Unavailable");
     assert_eq!((leader.jobs().len(), site.desk.read("runs")), (1, "run\n".into()));
     assert!(standby.leads() && !leader.read("serve.err").contains(&format!("job={id}")));
 }
@@ -197,7 +202,7 @@ fn a_lone_dispatcher_s_folder_starts_the_stream_and_no_history_is_ever_overwritt
     old.kill();
     site.nats.delete(STREAM);
     stranger.restart();
-    stranger.log_has("yet there have been jobs");
+    stranger.log_has("storage has more than this data folder");
     old.restart();
     until("the stream is back", || stranger.job(&id)["state"] == "succeeded");
 }
@@ -243,4 +248,24 @@ fn a_standby_passes_requests_on_over_tls_whatever_name_the_leader_s_certificate_
     );
     assert_has(&ran.succeeded().stdout, "hello\n");
     assert_eq!(standby.read("out/in"), "hello\n");
+}
+
+#[test]
+#[ignore = "needs nats-server; run scripts/test faults"]
+fn a_lost_stream_is_started_anew_from_the_folder_that_has_the_most() {
+    let mut site = Site::new(Nats::start());
+    site.config["failover"]["snapshot_every"] = 10_000.into();
+    let (mut leader, mut stale) = site.pair();
+    until("there is a first snapshot", || site.snapshots().len() == 1);
+    stale.process().signal(Signal::STOP);
+    let job = leader.finished(&leader.submit(json!({"command": "true"})));
+    leader.process().signal(Signal::STOP);
+    site.nats.delete(STREAM);
+    stale.process().signal(Signal::CONT);
+    until("the stale one has found it gone", || site.nats.info(STREAM).is_some());
+    leader.process().signal(Signal::CONT);
+    until("the leader leads again", || {
+        leader.read("serve.err").matches("this dispatcher leads").count() == 2
+    });
+    assert_eq!(stale.jobs(), [job]);
 }

@@ -6,10 +6,8 @@ use std::process::Command;
 
 use serde_json::json;
 
-use super::{call, contents, token};
+use super::{JOB, call, contents, token};
 use crate::support::{Server, TOKEN, assert_has, gate, in_repository, run_with_input, until};
-
-const JOB: &str = "{model: ppo, command: 'true'}";
 
 #[test]
 fn a_full_queue_refuses_its_own_project_and_still_knows_a_key() {

@@ -9,9 +9,14 @@ mod storm;
 mod tls;
 mod upkeep;
 
+use std::io::Write;
+use std::net::TcpStream;
+
 use serde_json::Value;
 
 use crate::support::{Server, TOKEN};
+
+const JOB: &str = "{model: ppo, command: 'true'}";
 
 /// `words` follow `stoker token create`.
 fn token(server: &Server, words: &str) -> String {
@@ -34,4 +39,17 @@ fn contents(folder: &std::path::Path) -> std::collections::BTreeMap<std::path::P
         false => [(path.clone(), std::fs::read(path).unwrap_or_default())].into(),
     };
     paths.flat_map(of).collect()
+}
+
+/// A submission whose handler is waiting for [`JOB`], as its body.
+fn half_a_submission(server: &Server) -> TcpStream {
+    let mut client = TcpStream::connect(&server.address).unwrap();
+    let headers = format!(
+        "authorization: Bearer {TOKEN}\r\nexpect: 100-continue\r\ncontent-length: {}",
+        JOB.len()
+    );
+    write!(client, "POST /v1/jobs HTTP/1.1\r\nhost: x\r\nconnection: close\r\n{headers}\r\n\r\n")
+        .unwrap();
+    client.peek(&mut [0]).unwrap();
+    client
 }

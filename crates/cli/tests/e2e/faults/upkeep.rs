@@ -1,13 +1,16 @@
 //! Backups, damaged stores, reloads, shutdowns and retention.
 
 use std::io::{Read, Write};
-use std::net::TcpStream;
 
 use rustix::process::Signal;
 use serde_json::json;
 
-use super::{contents, token};
-use crate::support::{Server, TOKEN, assert_has, gate, reasons, run_with_input, until};
+use super::tls::securely;
+use super::{JOB, contents, half_a_submission, token};
+use crate::support::certificates::{Authority, host_of};
+use crate::support::{
+    Desk, Server, TOKEN, assert_has, gate, private_address, reasons, run_with_input, until,
+};
 
 #[test]
 fn a_backup_brings_back_jobs_keys_and_tokens_and_runs_nothing_unasked() {
@@ -48,6 +51,26 @@ fn a_backup_brings_back_jobs_keys_and_tokens_and_runs_nothing_unasked() {
         (reasons(&server.finished(&queued)), server.read("runs")),
         (vec!["completed"], "run\n".into())
     );
+}
+
+#[test]
+fn a_job_that_was_starting_in_a_backup_is_not_started_again_unasked() {
+    // Its worker is told of an address that does not answer, and so never claims it.
+    let (desk, authority) = (Desk::new(), Authority::new());
+    let (address, tls) =
+        (private_address(), |address: &str| authority.issue("s", &host_of(address)));
+    let config =
+        json!({"tls": tls(&address), "worker_url": format!("https://{}", private_address())});
+    let mut server = Server::start(desk, address, &config.to_string(), &["--local"]);
+    let id = securely(&server, &authority, "submit --model ppo -- true").succeeded().stdout;
+    securely(&server, &authority, "backup saved").succeeded();
+    server.kill();
+    std::fs::remove_dir_all(server.path("data/store")).unwrap();
+    server.stoker(&["restore", "saved"]).succeeded();
+    server.write("stoker.yaml", "");
+    server.restart();
+    let job = server.job(id.trim());
+    assert_eq!((&job["state"], reasons(&job)), (&json!("queued"), vec!["lost"]));
 }
 
 #[test]
@@ -124,18 +147,11 @@ fn a_reload_takes_a_good_config_and_keeps_the_old_one_over_a_bad_one() {
 #[test]
 fn a_request_that_is_under_way_at_a_shutdown_is_answered() {
     let mut server = Server::local("", &[]);
-    let (job, mut client) =
-        ("{model: ppo, command: 'true'}", TcpStream::connect(&server.address).unwrap());
-    let headers = format!(
-        "authorization: Bearer {TOKEN}\r\nexpect: 100-continue\r\ncontent-length: {}",
-        job.len()
-    );
-    write!(client, "POST /v1/jobs HTTP/1.1\r\nhost: x\r\n{headers}\r\n\r\n").unwrap();
-    client.peek(&mut [0]).unwrap();
+    let mut client = half_a_submission(&server);
     server.process().signal(Signal::TERM);
     until("new requests are held", || !server.leads());
     let mut answer = String::new();
-    client.write_all(job.as_bytes()).and_then(|()| client.read_to_string(&mut answer)).unwrap();
+    client.write_all(JOB.as_bytes()).and_then(|()| client.read_to_string(&mut answer)).unwrap();
     assert_has(&answer, "201 Created");
     assert_eq!(server.process().exit_code(), Some(0));
     server.restart();

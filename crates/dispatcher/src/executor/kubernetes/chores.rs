@@ -67,7 +67,7 @@ impl Chores {
     fn create(&mut self, id: &str, node: &str, pod: Value) -> AbortHandle {
         let (cluster, engine) = (self.cluster.clone(), self.link.engine.clone());
         let (id, node) = (id.to_owned(), node.to_owned());
-        self.calls.spawn(async move {
+        self.calls.spawn(self.link.engine.fence.clone().guard(async move {
             let refusal = persist("make a pod", || async {
                 match cluster.add_pod(&pod).await {
                     Err(failure) if failure.is_final() => Ok(Some(failure.message)),
@@ -78,7 +78,7 @@ impl Chores {
                 let outcome = Err(format!("Kubernetes refused its pod: {refusal}"));
                 engine.tell(Input::TaskEnded { node, id, outcome }).await;
             }
-        })
+        }))
     }
 
     /// Cordons and then reports with `since`, or without it uncordons.
@@ -86,7 +86,7 @@ impl Chores {
         self.cordons.retain(|_, call| !call.is_finished());
         let (cluster, engine, name) =
             (self.cluster.clone(), self.link.engine.clone(), node.clone());
-        let call = self.calls.spawn(async move {
+        let call = self.calls.spawn(self.link.engine.fence.clone().guard(async move {
             let tell = async |guests| {
                 if let Some(since) = since {
                     engine.tell(Input::Cordoned { node: node.clone(), since, guests }).await;
@@ -109,7 +109,7 @@ impl Chores {
             let is_responsive = nodes::has_condition(&found, "Ready");
             let is_guest = |pod: &&_| residents::role(pod, &cluster.site).is_guest(is_responsive);
             tell(Ok(pods.iter().filter(is_guest).count() as u32)).await;
-        });
+        }));
         self.cordons.insert(name, call).into_iter().for_each(|earlier| earlier.abort());
     }
 
@@ -135,9 +135,9 @@ impl Chores {
                 }
                 (Some(pod), None) if self.removals.insert(id.clone()) => {
                     let (cluster, uid) = (self.cluster.clone(), pod.uid.clone());
-                    self.calls.spawn(async move {
+                    self.calls.spawn(self.link.engine.fence.clone().guard(async move {
                         cluster.remove(&task_pod::name(&id), uid, Removal::Forced).await;
-                    });
+                    }));
                 }
                 (None, None) => drop(self.removals.remove(&id)),
                 _ => {}

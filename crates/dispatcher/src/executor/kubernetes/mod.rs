@@ -139,12 +139,12 @@ impl Executor {
                     token: self.link.vault.token(attempt),
                     login: taken.zip(image).and_then(|(taken, image)| taken.login(image)),
                 };
-                let launch = self.calls.spawn(async move {
+                let launch = self.calls.spawn(self.link.engine.fence.clone().guard(async move {
                     cluster
                         .launch(pod, &credentials, |status| drop(news.send((attempt, status))))
                         .await;
                     attempt
-                });
+                }));
                 let node = job.attempts.last().and_then(|last| last.node.clone());
                 self.track(attempt, node, Some(launch));
             }

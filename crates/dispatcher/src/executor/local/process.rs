@@ -82,7 +82,7 @@ impl Tender {
             });
             // With failover, a worker on another machine may have claimed it, and be running it.
             let status = match self.link.config.failover {
-                Some(_) => Status::Disrupted(cause),
+                Some(_) => Status::FalseStart(cause),
                 None => Status::ended(cause),
             };
             self.link.observe(self.attempt, status).await;

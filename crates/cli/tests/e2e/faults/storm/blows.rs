@@ -131,12 +131,12 @@ fn fill_the_disk(site: &mut Site, _: &str) -> String {
         commits_again(site, Instant::now());
         site.dispatchers[old].process().has_ended()
     });
-    let outcome = takeover(site, old, Instant::now());
+    takeover(site, old, Instant::now());
     drop(filler);
     std::fs::remove_file(path).unwrap();
     site.dispatchers[old].restart();
     until_it_stands_by(site, old);
-    format!("it exited, and {outcome}")
+    "it handed over and exited".to_owned()
 }
 
 fn cut_the_bucket_off(site: &mut Site, _: &str) -> String {
