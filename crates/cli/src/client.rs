@@ -40,15 +40,22 @@ pub(crate) enum Error {
          or use `stoker run --local`"
     )]
     Unreachable(String, String),
-    #[error(
-        "cannot trust {0}: {1}. Use a name that is in its certificate, and give its authority as STOKER_CA_FILE"
-    )]
+    #[error("cannot trust {0}: {1}. {fix}", fix = how_to_trust(.1))]
     Untrusted(String, String),
     /// The request may or may not have been acted on.
     #[error("no answer from {0}: {1}")]
     Interrupted(String, String),
     #[error("{0} does not answer as Stoker does ({1}); check STOKER_URL")]
     Stranger(String, String),
+}
+
+fn how_to_trust(cause: &str) -> &'static str {
+    match cause.to_lowercase() {
+        it if it.contains("expired") => "The operator must renew it",
+        it if it.contains("causedasendentity") => "It must be signed by a separate authority",
+        it if it.contains("name") => "Use a name that is in its certificate",
+        _ => "Give its authority as STOKER_CA_FILE",
+    }
 }
 
 impl Error {

@@ -125,9 +125,13 @@ pub(crate) fn when(time: Timestamp) -> String {
     let now = Timestamp::from(SystemTime::now());
     // Rounded, so that what was asked for as `8m` does not read back as `7m59s`.
     let half = Duration::from_millis(500);
+    let words = |span: Duration| match (span.millis() as f64 / 86_400_000.0).round() {
+        days if days > 3.0 => format!("{days}d"),
+        _ => span.approximate().to_string(),
+    };
     match (time.since(now) + half, now.since(time) + half) {
-        (ahead, _) if ahead.millis() >= 1000 => format!("in {}", ahead.approximate()),
-        (_, behind) if behind.millis() >= 2000 => format!("{} ago", behind.approximate()),
+        (ahead, _) if ahead.millis() >= 1000 => format!("in {}", words(ahead)),
+        (_, behind) if behind.millis() >= 2000 => format!("{} ago", words(behind)),
         _ => "now".to_owned(),
     }
 }

@@ -141,6 +141,13 @@ impl Life {
                 && let Some(leader) = other
             {
                 tracing::info!("standing by for the leader at {}", leader.address);
+                // No refusal, because that is how the token is changed without a break.
+                if leader.admin != host.as_leader().admin {
+                    tracing::warn!(
+                        "the leader has another STOKER_TOKEN, which stops working when this \
+                         dispatcher takes over"
+                    );
+                }
             }
         };
         let mut waiting = pin!(standby.stand_by(&host.data_dir, || host.as_leader(), tell));

@@ -134,18 +134,21 @@ fn settings(config: &Config) -> Vec<Finding> {
             "move it, and set `encryption_key`",
         )
     });
+    let identity = config.tls.as_ref().map(tls::Identity::load);
+    let misfit = identity.iter().flatten().find_map(|it| it.misfit(config));
+    let misfit = misfit.map(|it| check.warning(it, "add that name, unless a proxy answers there"));
     let mistakes = [
         assignment::check_secrets(config).err(),
         crate::check_worker_source(config).err(),
         key.and_then(Result::err),
-        config.tls.as_ref().and_then(|it| tls::Identity::load(it).err()),
+        identity.and_then(Result::err),
         tls::authority(config).err(),
     ];
     let mut findings: Vec<_> = mistakes.into_iter().flatten().map(|it| check.invalid(it)).collect();
     if findings.is_empty() {
         findings.push(check.ok("it is valid, and its secrets can be read"));
     }
-    findings.into_iter().chain(in_the_folder).collect()
+    findings.into_iter().chain(misfit).chain(in_the_folder).collect()
 }
 
 /// Reads a page of a server that the config names.

@@ -93,7 +93,7 @@ impl Host {
 
     pub(crate) fn as_leader(&self) -> Leader {
         let certificate = self.identity.as_ref().and_then(|it| it.fingerprint());
-        Leader { address: self.advertised, certificate }
+        Leader { address: self.advertised, certificate, admin: Some(self.vault.mark(&self.token)) }
     }
 }
 

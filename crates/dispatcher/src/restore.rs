@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use serde::Serialize;
 use stoker_common::config::Config;
-use stoker_common::document::{Invalid, ensure};
+use stoker_common::document::Invalid;
 
 use crate::data_dir::{DataDir, create_private};
 use crate::store::{self, Meta, Store, backup};
@@ -29,6 +29,9 @@ pub fn check_backup(file: &Path) -> Result<Contents, Error> {
 
 fn read(path: &Path) -> Result<Meta, Error> {
     let mistake = |why: String| Error::Config(Invalid::whole(why).in_file(path.display()));
+    if path.is_dir() {
+        return Err(mistake("is a folder; give the backup or snapshot that is in it".to_owned()));
+    }
     let file = File::open(path).map_err(|error| mistake(format!("cannot be read: {error}")))?;
     backup::check(file).map_err(|error| match error {
         store::Error::BadBackup(why) => mistake(why.to_owned()),
@@ -46,8 +49,13 @@ pub async fn restore(config: &Config, data_dir: &Path, file: &Path) -> Result<us
         Error::Config(Invalid::whole(format!("{error}; {fix}")))
     })?;
     let vault = Arc::new(Vault::new(&key)?);
-    let wrong = "is not the key that the backup was written with";
-    ensure(meta.key_check == vault.check, "encryption_key", wrong)?;
+    if meta.key_check != vault.check {
+        let wrong = "is not the key that the backup was written with";
+        return Err(Error::Config(match config.encryption_key {
+            Some(_) => Invalid::new("encryption_key", wrong),
+            None => Invalid::whole(format!("the data folder's `encryption-key` {wrong}")),
+        }));
+    }
     let place = data_dir.store();
     if config.failover.is_none() && fs::read_dir(&place).is_ok_and(|mut it| it.next().is_some()) {
         let fix = format!("{} has a store already; move it away first", place.display());

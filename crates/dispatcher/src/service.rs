@@ -43,7 +43,10 @@ pub(crate) async fn rehearse(host: &Host, config: &Config) -> Result<(), Invalid
     assignment::check_secrets(config)?;
     config.nats.iter().try_for_each(|it| nats::Settings::resolve(it).map(drop))?;
     config.gitlab.iter().try_for_each(gitlab::check_secrets)?;
-    config.tls.iter().try_for_each(|it| tls::Identity::load(it).map(drop))?;
+    let identity = config.tls.as_ref().map(tls::Identity::load).transpose()?;
+    if let Some(misfit) = identity.and_then(|it| it.misfit(config)) {
+        tracing::warn!("{misfit}; unless a proxy answers there, no job can start");
+    }
     tls::authority(config)?;
     Registries::new(Arc::new(config.clone()), None)?;
     if config.pools_on(ExecutorKind::Kubernetes).next().is_some() {

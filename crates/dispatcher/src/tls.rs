@@ -5,12 +5,16 @@ use std::sync::{Arc, Mutex};
 
 use ring::digest;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::client::{WebPkiServerVerifier, verify_server_name};
 use rustls::crypto::{self, CryptoProvider};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
-use rustls::server::{ClientHello, ResolvesServerCert};
+use rustls::server::{ClientHello, ParsedCertificate, ResolvesServerCert};
 use rustls::sign::CertifiedKey;
-use rustls::{ClientConfig, DigitallySignedStruct, ServerConfig, SignatureScheme};
+use rustls::{
+    CertificateError, ClientConfig, DigitallySignedStruct, RootCertStore, ServerConfig,
+    SignatureScheme,
+};
 use stoker_common::config::{Config, Tls};
 use stoker_common::document::{Invalid, ensure};
 
@@ -49,8 +53,42 @@ pub(crate) fn key_pair(block: &str, chain: &Path, key: &Path) -> Result<Certifie
     let none = format!("{} has no private key; give a PEM file with no passphrase", key.display());
     let key =
         PrivateKeyDer::from_pem_slice(&read(&field, key)?).or(Err(Invalid::new(&field, none)))?;
-    CertifiedKey::from_der(chain, key, &provider())
-        .map_err(|error| Invalid::new(field, format!("does not go with the certificate: {error}")))
+    CertifiedKey::from_der(chain, key, &provider()).map_err(|error| match error {
+        rustls::Error::InvalidCertificate(_) => Invalid::new(
+            format!("{block}.certificate"),
+            "is not an X.509 version 3 certificate; make one with a `subjectAltName`",
+        ),
+        error => Invalid::new(field, format!("does not go with the certificate: {error}")),
+    })
+}
+
+/// Refuses a certificate that no client would take, whatever name it asked for.
+fn vet(chain: &[CertificateDer<'static>], ca: Option<&Path>) -> Result<(), Invalid> {
+    let mut roots = RootCertStore::empty();
+    // Whom clients trust is then unknown, but all else is checked before the signer.
+    roots
+        .add_parsable_certificates(ca.map_or(Ok(chain.to_vec()), |ca| certificates("tls.ca", ca))?);
+    let verifier = WebPkiServerVerifier::builder_with_provider(roots.into(), provider()).build();
+    let verifier = verifier.or(Err(Invalid::new("tls.ca", "has no usable certificate")))?;
+    let any_name = ServerName::from(std::net::Ipv4Addr::UNSPECIFIED);
+    let verdict =
+        verifier.verify_server_cert(&chain[0], &chain[1..], &any_name, &[], UnixTime::now());
+    use CertificateError::*;
+    let Err(rustls::Error::InvalidCertificate(fault)) = verdict else { return Ok(()) };
+    let why = match fault {
+        Expired | ExpiredContext { .. } => "has expired; renew it",
+        Other(fault) if fault.to_string().contains("CaUsedAsEndEntity") => {
+            "is an authority's own; have the authority sign one for the dispatcher"
+        }
+        InvalidPurpose | InvalidPurposeContext { .. } => {
+            "is not for servers; make one with `extendedKeyUsage=serverAuth`"
+        }
+        UnknownIssuer | BadSignature if ca.is_some() => {
+            "is not signed by `tls.ca`; give its authority, and put any intermediate ones after it"
+        }
+        _ => return Ok(()),
+    };
+    Err(Invalid::new("tls.certificate", why))
 }
 
 /// What workers are to trust, as PEM. Only certificates are taken, because a file may have a key
@@ -78,7 +116,19 @@ pub(crate) struct Identity(Mutex<(Tls, Arc<CertifiedKey>)>);
 impl Identity {
     pub(crate) fn load(settings: &Tls) -> Result<Self, Invalid> {
         let pair = key_pair("tls", &settings.certificate, &settings.key)?;
+        vet(&pair.cert, settings.ca.as_deref())?;
         Ok(Self(Mutex::new((settings.clone(), Arc::new(pair)))))
+    }
+
+    /// Names a host of workers' that it is not made out to. That is right only behind a proxy.
+    pub(crate) fn misfit(&self, config: &Config) -> Option<String> {
+        let pair = lock(&self.0).1.clone();
+        let certificate = ParsedCertificate::try_from(pair.cert.first()?).ok()?;
+        config.worker_urls().find_map(|url| {
+            let host = reqwest::Url::parse(url).ok()?.host_str()?.replace(['[', ']'], "");
+            verify_server_name(&certificate, &host.as_str().try_into().ok()?).err()?;
+            Some(format!("the certificate is not made out to {host}, which workers call"))
+        })
     }
 
     pub(crate) fn replace(&self, settings: &Tls) -> Result<(), Invalid> {
@@ -91,9 +141,11 @@ impl Identity {
         let mut complaints = Complaints::default();
         loop {
             tokio::time::sleep(RENEWAL_CHECK).await;
-            let settings = lock(&self.0).0.clone();
-            if let Err(invalid) = self.replace(&settings) {
-                complaints.make("read the certificate anew", invalid);
+            let (before, settings) = (self.fingerprint(), lock(&self.0).0.clone());
+            match self.replace(&settings) {
+                Ok(()) if self.fingerprint() == before => {}
+                Ok(()) => tracing::info!("serving a renewed certificate"),
+                Err(invalid) => complaints.make("read the certificate anew", invalid),
             }
         }
     }
@@ -138,7 +190,7 @@ impl ServerCertVerifier for Pinned {
     ) -> Result<ServerCertVerified, rustls::Error> {
         match fingerprint(shown) == self.0 {
             true => Ok(ServerCertVerified::assertion()),
-            false => Err(rustls::CertificateError::UnknownIssuer.into()),
+            false => Err(CertificateError::UnknownIssuer.into()),
         }
     }
 

@@ -92,7 +92,8 @@ impl Vault {
             Some(meta) if meta.key_check == self.check => Ok(meta),
             Some(_) => Err(Invalid::new(
                 "encryption_key",
-                "is not the key that this data folder was written with; restore that key",
+                "is not the key that this data folder was written with; give that one, which \
+                 unless a config named it is the folder's `encryption-key`",
             )
             .into()),
         }
@@ -130,6 +131,11 @@ impl Vault {
     /// it.
     pub(crate) fn fingerprint(&self, spec: &JobSpec) -> String {
         hex::encode(hmac::sign(&self.fingerprints, &json(spec)))
+    }
+
+    /// Tells one admin token from another, and gives nothing away.
+    pub(crate) fn mark(&self, token: &SecretString) -> String {
+        hex::encode(hmac::sign(&self.fingerprints, token.expose_secret().as_bytes()))
     }
 
     /// Derived rather than stored, so that starting an attempt again gives the same token.

@@ -325,7 +325,7 @@ pub(crate) struct Serve {
     #[arg(long, value_name = "ADDR", default_value = DEFAULT_ADDRESS, value_parser = address)]
     pub(crate) listen: SocketAddr,
     /// With failover: where the other dispatchers reach this one [default: --listen]
-    #[arg(long, value_name = "ADDR", value_parser = address)]
+    #[arg(long, value_name = "ADDR", value_parser = peer_address)]
     pub(crate) advertise: Option<SocketAddr>,
     /// Take jobs from this NATS server, and send events to it
     #[arg(long, value_name = "URL")]
@@ -347,6 +347,10 @@ fn address(text: &str) -> Result<SocketAddr, String> {
     found.ok_or_else(|| {
         format!("write it like {DEFAULT_ADDRESS}, or 0.0.0.0:7117 for every interface")
     })
+}
+
+fn peer_address(text: &str) -> Result<SocketAddr, &'static str> {
+    address(text).or(Err("write it like stoker-1:7117, with a host that can be looked up"))
 }
 
 #[derive(Args)]

@@ -24,7 +24,11 @@ pub(super) async fn backup(client: &Client, path: &Path, format: Format) -> anyh
     let shown = path.display();
     let is_a_file = path != Path::new("-") && (!path.exists() || path.is_file());
     ensure(is_a_file, "FILE", format!("{shown} is not a file; give one, like stoker.backup"))?;
+    let is_another = path.metadata().is_ok_and(|it| it.len() > 0)
+        && stoker_dispatcher::check_backup(path).is_err();
+    ensure(!is_another, "FILE", format!("{shown} is there, and is no backup; give another name"))?;
     let folder = path.parent().filter(|it| *it != Path::new("")).unwrap_or(Path::new("."));
+    ensure(folder.is_dir(), "FILE", format!("there is no folder {}", folder.display()))?;
     let unwritable = |error: std::io::Error| {
         Invalid::new("FILE", format!("cannot write in {}: {}", folder.display(), error.kind()))
     };

@@ -12,6 +12,8 @@ pub(super) fn check(config: &Config) -> Result<(), Invalid> {
     let is_one = config.public_url.as_ref().is_none_or(|url| !url.contains(",http"));
     ensure(is_one, "public_url", "is for links, so give one; `worker_url` takes several")?;
     config.worker_urls().try_for_each(|url| check_url("worker_url", url))?;
+    let is_plain = config.worker_url.as_ref().is_some_and(|urls| urls.contains("http://"));
+    ensure(config.tls.is_none() || !is_plain, "worker_url", "must have `https://` with `tls`")?;
     let is_usable = config.limits.requests_per_second >= 10;
     ensure(is_usable, "limits.requests_per_second", "would starve workers; make it at least 10")?;
     ensure(config.limits.max_queued > 0, "limits.max_queued", "must be at least 1")?;

@@ -135,7 +135,10 @@ impl Document for Config {
         ("runners", "`gitlab` has `runners: {rl: {token: {file: PATH}}}`, by kind"),
         ("rules", "`gitlab` has `rules: [{path: group/project, project: vision}]`"),
         ("failover", "write it like `failover: {}`, beside `nats`"),
-        ("tls", "write it like `tls: {certificate: PATH, key: PATH}`"),
+        (
+            "tls",
+            "write it like `tls: {certificate: PATH, key: PATH}`, or in `nats` `tls: {ca: PATH}`",
+        ),
         ("fallback", "a kind has `fallback: true`"),
     ];
 
@@ -212,7 +215,9 @@ impl Config {
         document::ensure(
             listed,
             "project",
-            format!("`{project}` is not a project here; the operator lists them under `projects`"),
+            format!(
+                "`{project}` is not a project here; pass --project with one that is under `projects`"
+            ),
         )
     }
 }

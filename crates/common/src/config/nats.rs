@@ -78,6 +78,12 @@ pub(super) fn check(config: &Config) -> Result<(), Invalid> {
     ensure(
         config.encryption_key.is_some(),
         "failover",
-        "needs one key for every dispatcher; set `encryption_key`",
+        "needs one key for every dispatcher; set `encryption_key`, to the file `encryption-key` \
+         of a data folder that is in use",
+    )?;
+    ensure(
+        config.worker_urls().next().is_some(),
+        "failover",
+        "needs workers to find the next leader; list every dispatcher in `worker_url`",
     )
 }

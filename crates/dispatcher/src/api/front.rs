@@ -148,7 +148,7 @@ impl Other {
     }
 
     async fn forward(&self, request: Request) -> Answer<Response> {
-        let (Leader { address, certificate }, (mut parts, body)) =
+        let (Leader { address, certificate, .. }, (mut parts, body)) =
             (&self.leader, request.into_parts());
         let scheme = if certificate.is_some() { "https" } else { "http" };
         let path =

@@ -74,6 +74,7 @@ pub(super) async fn list(
     let (states, labels, limit) =
         (query.states()?, query.labels()?, query.limit.unwrap_or(DEFAULT_PAGE));
     ensure((1..=MAX_PAGE).contains(&limit), "limit", format!("must be 1 to {MAX_PAGE}"))?;
+    caller.scope(query.project.clone())?;
     let cursor = query.cursor.as_deref().map_or(Ok(u64::MAX), str::parse);
     let before =
         cursor.map_err(|_| Invalid::new("cursor", "is not the `next` of an earlier page"))?;

@@ -48,6 +48,8 @@ pub(crate) struct Leader {
     pub(crate) address: SocketAddr,
     /// The SHA-256 of its certificate, if it serves TLS.
     pub(crate) certificate: Option<String>,
+    /// The mark of its admin token.
+    pub(crate) admin: Option<String>,
 }
 
 /// A store that is at `point` needs no message up to the one numbered `sequence`.

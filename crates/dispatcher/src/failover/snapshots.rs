@@ -36,7 +36,8 @@ impl Snapshots {
     /// Replaces all that the store has. It is not touched until the snapshot is here and whole.
     pub(super) async fn load(&self, store: &Store, base: &Base) -> Result<(), Failure> {
         let Some(name) = &base.snapshot else { return Ok(block_in_place(|| store.clear())?) };
-        let missing = || Failure::passing(format_args!("storage has no snapshot {name}"));
+        let fix = "every dispatcher needs the same `storage`";
+        let missing = || Failure::passing(format_args!("storage has no snapshot {name} ({fix})"));
         let snapshot = self.files.snapshot(name).await.map_err(Failure::passing)?;
         let mut parts = snapshot.ok_or_else(missing)?.parts;
         let mut file = tempfile::tempfile_in(&self.scratch).map_err(Failure::passing)?;

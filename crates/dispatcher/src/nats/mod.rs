@@ -111,7 +111,9 @@ async fn ensure_stream(
             format!("is JetStream on, with the {count} servers of `failover.stream_replicas`?")
         }
     };
-    let failed = |error: &dyn std::fmt::Display| format!("stream {name}: {error} ({advice})");
+    let failed = |error: &dyn std::fmt::Display| {
+        format!("stream {name}: {error} ({advice} May this user publish to `$JS.API.>`?)")
+    };
     let stream = jetstream.get_or_create_stream(stream::Config { num_replicas, ..config.clone() });
     let stream = stream.await.map_err(|error| failed(&error))?;
     let found = &stream.cached_info().config;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use async_nats::{Client, ConnectOptions, ServerAddr};
+use async_nats::{Client, ConnectErrorKind, ConnectOptions, ServerAddr};
 use secrecy::ExposeSecret;
 use stoker_common::config::{Nats, NatsTls};
 use stoker_common::document::{Invalid, ensure};
@@ -10,6 +10,7 @@ use stoker_common::document::{Invalid, ensure};
 use super::Failure;
 use crate::tls;
 use crate::vault::reveal;
+use crate::words::root_cause;
 
 /// A server that has lost its power closes no connection. Three of these show it.
 const PING: Duration = Duration::from_secs(2);
@@ -72,6 +73,15 @@ impl Settings {
     }
 
     pub(super) async fn open(&self) -> Result<Client, Failure> {
-        Ok(self.options()?.connect(&self.servers[..]).await?)
+        self.options()?.connect(&self.servers[..]).await.map_err(|error| {
+            let field = match error.kind() {
+                ConnectErrorKind::Authentication | ConnectErrorKind::AuthorizationViolation => {
+                    "`nats.user` and `nats.password`, or `nats.credentials`"
+                }
+                _ if error.to_string().contains("certificate") => "`nats.tls`, and its `ca`",
+                _ => "`nats.url`",
+            };
+            format!("{} (check {field})", root_cause(&error)).into()
+        })
     }
 }

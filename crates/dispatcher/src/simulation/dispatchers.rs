@@ -302,7 +302,7 @@ impl Standby {
             }
         };
         let term = format!("{:016x}", fate.between(0..=u64::MAX));
-        let leader = Leader { address: ([127, 0, 0, 1], 1).into(), certificate: None };
+        let leader = Leader { address: ([127, 0, 0, 1], 1).into(), certificate: None, admin: None };
         let place = (sequence, base, self.store.point()?);
         Ok(Some(Writer::new((stream.clone(), shared.vault.clone()), (term, Some(leader)), place)))
     }

@@ -41,14 +41,17 @@ struct Worker {
     signalled_at: Option<u64>,
 }
 
+/// `None` is `410 Gone`.
+type Answered = (Call, Option<Standing>);
+
 #[derive(Default)]
 pub(super) struct Workers {
     all: BTreeMap<u32, Worker>,
     started: u32,
     calls: Wire<Call>,
-    /// What engines have answered in this tick. `None` is `410 Gone`.
-    answers: Arc<Mutex<Vec<(Call, Option<Standing>)>>>,
-    replies: Wire<(Call, Option<Standing>)>,
+    /// What engines have answered in this tick.
+    answers: Arc<Mutex<Vec<Answered>>>,
+    replies: Wire<Answered>,
 }
 
 fn report(reason: Reason) -> Report {

@@ -76,6 +76,7 @@ fn with_the_example_s_permissions_a_project_reaches_only_its_own() {
     desk.write("key", "ab".repeat(32));
     let url = format!("tls://{address}");
     let config = json!({
+        "worker_url": "http://127.0.0.1:9",
         "nats": {"url": url, "user": "stoker", "password": {"file": desk.path("password")}, "tls": {"ca": authority.path("ca.crt")}},
         "failover": {"stream_replicas": 1},
         "storage": {"path": desk.path("objects")},

@@ -4,7 +4,7 @@ use serde_json::json;
 
 use crate::support::certificates::{Authority, host_of};
 use crate::support::lab::{Corner, HUB};
-use crate::support::{Desk, Ran, Server, private_address, run_with_input};
+use crate::support::{Desk, Ran, Server, assert_has, private_address, run_with_input};
 
 /// Runs `stoker` over TLS, trusting that authority alone.
 pub(super) fn securely(server: &Server, authority: &Authority, words: &str) -> Ran {
@@ -30,12 +30,25 @@ fn clients_and_workers_trust_the_operator_s_authority_and_no_other() {
     // On the dispatcher's own machine, the data folder has all that a client needs.
     run_with_input(server.command(&["ps"]).env_remove("STOKER_URL"), "").succeeded();
 
-    let mut mismatched: serde_json::Value = config(&other, &address).parse().unwrap();
-    mismatched["tls"]["key"] = authority.path("s.key").into();
-    server.write("stoker.yaml", mismatched.to_string());
-    securely(&server, &authority, "reload")
-        .exited(123)
-        .saying("tls.key: does not go with the certificate");
+    let [key, ca] = ["ca.key", "ca.crt"].map(|name| authority.path(name));
+    let expired = other.path("expired.crt");
+    for (files, mistake) in [
+        (vec![("key", &key)], "tls.key: does not go with the certificate"),
+        (vec![("ca", &ca)], "tls.certificate: is not signed by `tls.ca`"),
+        (vec![("key", &key), ("certificate", &ca)], "tls.certificate: is an authority's own"),
+        (vec![("certificate", &expired)], "tls.certificate: has expired"),
+    ] {
+        let mut wrong: serde_json::Value = config(&other, &address).parse().unwrap();
+        other.backdate("s", "expired");
+        files.into_iter().for_each(|(field, path)| wrong["tls"][field] = path.as_str().into());
+        server.write("stoker.yaml", wrong.to_string());
+        securely(&server, &authority, "reload").exited(123).saying(mistake);
+    }
+    let mut elsewhere: serde_json::Value = config(&other, &address).parse().unwrap();
+    elsewhere["worker_url"] = "https://127.0.0.1:9".into();
+    server.write("stoker.yaml", elsewhere.to_string());
+    let doctor = server.stoker(&["doctor", "--local", "--config", "stoker.yaml"]);
+    assert_has(&doctor.stdout, "not made out to 127.0.0.1");
     server.write("stoker.yaml", config(&other, &address));
     securely(&server, &authority, "reload").succeeded();
     securely(&server, &other, "run --model ppo -- true").succeeded();

@@ -21,6 +21,9 @@ fn a_backup_brings_back_jobs_keys_and_tokens_and_runs_nothing_unasked() {
     let running = server.submit(json!({"command": gate("go")}));
     let queued = server.submit(json!({"command": "echo run >>runs"}));
     server.running(&running, 1);
+    server.write("notes", "mine");
+    server.stoker(&["backup", "notes"]).exited(123).saying("is no backup");
+    server.stoker(&["backup", "saved"]).succeeded();
     server.stoker(&["backup", "saved"]).succeeded();
     server.stoker(&["restore", "saved"]).exited(125).saying("another dispatcher is using");
     server.kill();

@@ -26,11 +26,22 @@ impl Authority {
         serde_json::json!({"certificate": certificate, "key": key, "ca": self.path("ca.crt")})
     }
 
+    /// Issues `copy` for the key of `name`, with an end that has passed.
+    pub(crate) fn backdate(&self, name: &str, copy: &str) {
+        let names = "-subj /CN=old -addext subjectAltName=DNS:old";
+        self.openssl(&format!("req -new -key {name}.key {names} -out {copy}.csr"));
+        let signed = "-copy_extensions copy -CA ca.crt -CAkey ca.key -days -1";
+        self.openssl(&format!("x509 -req -in {copy}.csr {signed} -out {copy}.crt"));
+    }
+
     fn make(&self, name: &str, more: &str) {
-        let words = format!(
+        self.openssl(&format!(
             "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2 -subj /CN={name} \
              -keyout {name}.key -out {name}.crt {more}"
-        );
+        ));
+    }
+
+    fn openssl(&self, words: &str) {
         let mut openssl = Command::new("openssl");
         run_with_input(openssl.args(words.split_whitespace()).current_dir(self.0.path("")), "")
             .succeeded();

@@ -61,7 +61,9 @@ impl Corner {
             "this test must run in the lab; use `scripts/test cluster`"
         );
         let api = Proxy::new(&format!("{HUB}:0"), &format!("{HUB}:6443"));
-        let corner = Self { namespace: format!("test-{}", next_number()), nodes: Vec::new(), api };
+        // An earlier run in the same lab may have left its own behind.
+        let namespace = format!("test-{}-{}", std::process::id(), next_number());
+        let corner = Self { namespace, nodes: Vec::new(), api };
         let rights = std::fs::read_to_string(in_repository("examples/cluster/rbac.yaml")).unwrap();
         corner.apply(&rights.replace("stoker", &corner.namespace));
         until("the namespace can have pods", || {

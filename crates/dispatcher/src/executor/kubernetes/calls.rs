@@ -1,13 +1,17 @@
 //! What every call to the API server shares: a deadline, a failure in words, and trying again.
 
-use std::time::Duration;
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
 
 use kube::runtime::watcher;
 
+use crate::lock;
 use crate::words::{quote, root_cause};
 
 pub(super) const CALL_TIMEOUT: Duration = Duration::from_secs(30);
 pub(super) const RETRY: Duration = Duration::from_secs(2);
+/// A watch may have backed off for half of this when the API server returns.
+const RECOVERY: Duration = Duration::from_secs(60);
 
 pub(crate) struct Failure {
     /// Its HTTP status, or 0 if there was none.
@@ -24,6 +28,23 @@ impl Failure {
     /// Whether asking again would get the same answer until an operator does something.
     pub(crate) fn is_final(&self) -> bool {
         matches!(self.code, 400 | 403 | 404 | 422) && !self.is_quota()
+    }
+}
+
+/// When the API server was last out of reach. One that has just started answers before it has read
+/// its roles, and so for a moment refuses everything.
+#[derive(Default)]
+pub(super) struct Outage(Mutex<Option<Instant>>);
+
+impl Outage {
+    pub(super) fn note(&self, failure: &Failure, now: Instant) {
+        if failure.code == 0 {
+            *lock(&self.0) = Some(now);
+        }
+    }
+
+    pub(super) fn may_explain(&self, failure: &Failure, now: Instant) -> bool {
+        failure.code == 403 && lock(&self.0).is_some_and(|last| now < last + RECOVERY)
     }
 }
 
@@ -66,12 +87,31 @@ fn describe(error: &kube::Error) -> Failure {
     }
 }
 
-pub(super) fn describe_watch(error: &watcher::Error) -> String {
+pub(super) fn describe_watch(error: &watcher::Error) -> Failure {
     match error {
         watcher::Error::InitialListFailed(error)
         | watcher::Error::WatchStartFailed(error)
-        | watcher::Error::WatchFailed(error) => describe(error).message,
-        watcher::Error::WatchError(status) => quote(Some(&status.message)),
-        other => other.to_string(),
+        | watcher::Error::WatchFailed(error) => describe(error),
+        watcher::Error::WatchError(status) => {
+            Failure { code: status.code, message: quote(Some(&status.message)) }
+        }
+        other => Failure { code: 0, message: other.to_string() },
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_refusal_is_doubted_only_just_after_the_api_server_was_away() {
+        let (outage, now) = (Outage::default(), Instant::now());
+        let [silence, refusal, invalid] =
+            [0, 403, 422].map(|code| Failure { code, message: String::new() });
+        outage.note(&refusal, now);
+        assert!(!outage.may_explain(&refusal, now));
+        outage.note(&silence, now);
+        assert!(outage.may_explain(&refusal, now + RETRY) && !outage.may_explain(&invalid, now));
+        assert!(!outage.may_explain(&refusal, now + RECOVERY));
     }
 }

@@ -70,7 +70,7 @@ impl Chores {
         self.calls.spawn(self.link.engine.fence.clone().guard(async move {
             let refusal = persist("make a pod", || async {
                 match cluster.add_pod(&pod).await {
-                    Err(failure) if failure.is_final() => Ok(Some(failure.message)),
+                    Err(failure) if cluster.means_it(&failure) => Ok(Some(failure.message)),
                     other => other.map(|()| None),
                 }
             });

@@ -2,7 +2,7 @@
 
 use std::fmt::Debug;
 use std::net::SocketAddr;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures::StreamExt;
 use futures::stream::BoxStream;
@@ -21,7 +21,7 @@ use stoker_common::config::{Config, ExecutorKind, Kubernetes};
 use stoker_common::document::{Invalid, ensure};
 use stoker_planner::{Stage, Status};
 
-use super::calls::{CALL_TIMEOUT, Failure, RETRY, persist, unless, within_deadline};
+use super::calls::{CALL_TIMEOUT, Failure, Outage, RETRY, persist, unless, within_deadline};
 use super::nodes::{self, CORDON_ANNOTATION};
 use super::pod::{INSTANCE_LABEL, TOKEN_KEY};
 use crate::executor::Contact;
@@ -57,6 +57,7 @@ pub(crate) struct Cluster {
     /// The API server's.
     pub(super) url: String,
     pub(crate) site: Site,
+    pub(super) outage: Outage,
 }
 
 impl Cluster {
@@ -93,7 +94,17 @@ impl Cluster {
         check_worker_source(config)?;
 
         let (client, namespace, url) = sign_in(&config.kubernetes).await?;
-        Ok(Self { client, url, site: Site { namespace, instance, contact } })
+        Ok(Self {
+            client,
+            url,
+            site: Site { namespace, instance, contact },
+            outage: Outage::default(),
+        })
+    }
+
+    /// Whether it is no use trying again.
+    pub(super) fn means_it(&self, failure: &Failure) -> bool {
+        failure.is_final() && !self.outage.may_explain(failure, Instant::now())
     }
 
     pub(super) fn watch<K>(&self) -> BoxStream<'static, watcher::Result<watcher::Event<K>>>
@@ -134,7 +145,7 @@ impl Cluster {
                 return;
             };
             let message = &failure.message;
-            match (failure.is_quota(), failure.is_final()) {
+            match (failure.is_quota(), self.means_it(&failure)) {
                 (true, _) => {
                     news(Status::Starting(Stage::Quota, format!("waiting for quota: {message}")));
                 }

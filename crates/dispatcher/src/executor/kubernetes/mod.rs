@@ -178,7 +178,9 @@ impl Executor {
     ) -> Option<Event<K>> {
         match &event {
             Err(error) => {
-                let trouble = format!("cannot watch {what}: {}", calls::describe_watch(error));
+                let failure = calls::describe_watch(error);
+                self.cluster.outage.note(&failure, std::time::Instant::now());
+                let trouble = format!("cannot watch {what}: {}", failure.message);
                 if self.troubles.insert(what, trouble.clone()).as_ref() != Some(&trouble) {
                     tracing::warn!("{trouble}");
                 }
