@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use reqwest::Method;
 use rustix::process::Signal;
+use serde_json::json;
 
 use super::{Site, answer};
 use crate::support::lab::lab;
@@ -127,8 +128,12 @@ fn fill_the_disk(site: &mut Site, _: &str) -> String {
     let (path, zeros) = (site.disks[old].join("filler"), vec![0; 1 << 20]);
     let mut filler = std::fs::File::create(&path).unwrap();
     while filler.write_all(&zeros).is_ok() {}
+    // sled may have room to spare in its own file, so the store is made to grow. These never run.
+    let ballast = ["A", "B", "C", "D"].map(|name| (name.to_owned(), "x".repeat(100_000).into()));
+    let env = serde_json::Map::from_iter(ballast);
+    let job = json!({"model": "cnn", "command": "true", "queue_timeout": "1s", "env": env});
     until("the leader has made way", || {
-        commits_again(site, Instant::now());
+        answer(site.dispatchers[old].request(Method::POST, "/v1/jobs").json(&job));
         site.dispatchers[old].process().has_ended()
     });
     takeover(site, old, Instant::now());
