@@ -83,10 +83,10 @@ impl<'a> Attempt<'a> {
     pub(crate) fn run(mut self) -> Ending {
         let (client, latest) = (self.supervisor.client.clone(), self.latest.clone());
         let lease = self.assignment.terms.lease.to_std();
-        self.supervisor.spawn(move |events| lease::keep(&client, lease, &latest, events));
+        self.supervisor.spawn_later(move |events| lease::keep(&client, lease, &latest, events));
         let courier = Arc::new(Courier::new(self.latest.clone()));
         let (client, regular) = (self.supervisor.client.clone(), courier.clone());
-        self.supervisor.spawn(move |_| regular.send_regularly(&client));
+        self.supervisor.spawn_later(move |_| regular.send_regularly(&client));
 
         let (mut report, has_saved_all) = match &self.assignment.build {
             Some(build) => build::run(&mut self, build),
@@ -139,7 +139,7 @@ impl<'a> Attempt<'a> {
             gpus: self.gpus.clone(),
             spool: supervisor.spool.clone(),
         };
-        supervisor.spawn(|events| watch.keep(events));
+        supervisor.spawn_later(|events| watch.keep(events));
     }
 
     fn run_commands(&mut self) -> Report {

@@ -11,14 +11,18 @@ use stoker_common::History;
 use stoker_common::protocol::{self, Assignment, Finished, LogReceipt, Renewal, Renewed, Report};
 use ureq::http::Response;
 use ureq::tls::{self, PemItem, RootCerts, TlsConfig};
+use ureq::unversioned::transport::DefaultConnector;
 use ureq::{AsSendBody, Body, SendBody};
 
+use crate::resolver::Resolver;
 use crate::settings::Settings;
 use crate::{json, warn};
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(30);
 const DOWNLOAD_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+/// Each connection fills two of these, and most calls are a few hundred bytes.
+const BUFFER: usize = 32 * 1024;
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Failure {
@@ -57,6 +61,8 @@ impl Client {
         let config = ureq::Agent::config_builder()
             .proxy(None)
             .max_redirects(0)
+            .input_buffer_size(BUFFER)
+            .output_buffer_size(BUFFER)
             .http_status_as_error(false)
             .timeout_connect(Some(CONNECT_TIMEOUT))
             .user_agent(concat!("stoker-worker/", env!("CARGO_PKG_VERSION")));
@@ -68,7 +74,11 @@ impl Client {
             format!("{}{}/{}", url.trim_end_matches('/'), protocol::PREFIX, settings.attempt)
         };
         Self {
-            agent: config.build().into(),
+            agent: ureq::Agent::with_parts(
+                config.build(),
+                DefaultConnector::new(),
+                Resolver::default(),
+            ),
             bases: settings.urls.iter().map(base).collect(),
             moves: Arc::default(),
             authorization: format!("Bearer {}", settings.token),

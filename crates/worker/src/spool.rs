@@ -131,11 +131,14 @@ impl Spool {
         self.changed.notify_all();
     }
 
-    pub(crate) fn close(&self) {
+    /// Gives the log's length.
+    pub(crate) fn close(&self) -> u64 {
         self.set_bounded(false);
         self.append(&[]);
-        lock(&self.state).closed = true;
+        let mut state = lock(&self.state);
+        state.closed = true;
         self.changed.notify_all();
+        state.written
     }
 
     /// Waits until the log is longer than `offset` or is closed, or for `patience`.

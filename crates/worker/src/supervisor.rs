@@ -15,6 +15,7 @@ use stoker_common::{Cause, Reason};
 
 use crate::attempt::{Attempt, Ending};
 use crate::client::{Backoff, Client, Failure};
+use crate::later::Later;
 use crate::processes::{self, Exit};
 use crate::settings::Settings;
 use crate::shipper;
@@ -61,6 +62,7 @@ pub(crate) struct Supervisor {
     pub(crate) spool: Arc<Spool>,
     sender: Sender<Event>,
     events: Receiver<Event>,
+    later: Later,
     pub(crate) heard: Heard,
 }
 
@@ -102,7 +104,8 @@ pub(crate) fn run(settings: Settings) -> io::Result<ExitCode> {
     let identity = settings.identity()?;
     let (client, spool) =
         (Client::new(&settings, identity.id), Arc::new(Spool::open(&settings.dir)?));
-    let mut supervisor = Supervisor { client, spool, sender, events, heard: Heard::default() };
+    let (later, heard) = (Later::new(), Heard::default());
+    let mut supervisor = Supervisor { client, spool, sender, events, later, heard };
     supervisor.listen(settings.tethered)?;
 
     if identity.inherited {
@@ -148,13 +151,13 @@ impl Supervisor {
             signals.forever().for_each(|_| drop(events.send(Event::Signalled)))
         });
         if tethered {
-            self.spawn(|events| {
+            self.spawn_later(|events| {
                 let _ = io::copy(&mut io::stdin(), &mut io::sink());
                 let _ = events.send(Event::Untethered);
             });
         }
         let (client, spool) = (self.client.clone(), self.spool.clone());
-        self.spawn(move |events| {
+        self.spawn_later(move |events| {
             let _ = events.send(Event::Shipped(shipper::ship(&client, &spool)));
         });
         Ok(())
@@ -163,6 +166,11 @@ impl Supervisor {
     pub(crate) fn spawn(&self, work: impl FnOnce(&Sender<Event>) + Send + 'static) {
         let events = self.sender.clone();
         thread::spawn(move || work(&events));
+    }
+
+    pub(crate) fn spawn_later(&self, work: impl FnOnce(&Sender<Event>) + Send + 'static) {
+        let events = self.sender.clone();
+        self.later.spawn(move || work(&events));
     }
 
     /// The next event before `deadline`, noted on its way.
@@ -244,7 +252,10 @@ impl Supervisor {
         mut report: Report,
         send_history: impl Fn(&Client) -> Result<(), Failure>,
     ) -> io::Result<bool> {
-        self.spool.close();
+        match self.spool.close() {
+            0 => self.heard.shipped = Some(true),
+            _ => self.later.start_now(),
+        }
         let mut deadline = Instant::now() + DELIVERY_PATIENCE;
         while self.heard.shipped.is_none() && !self.heard.unwanted {
             if self.heard.signalled {

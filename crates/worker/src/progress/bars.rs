@@ -65,6 +65,7 @@ fn pairs(text: &str) -> (String, Metrics) {
 /// `Epoch 1: 40%|██ | 4/10 [00:01<00:02, 3it/s, loss=0.5]`, or with no total `4it [00:01, …]`.
 /// A bar that counts bytes is a download, and is left out.
 pub(super) fn tqdm(line: &str, is_nested: bool) -> Option<Bar> {
+    memchr::memchr(b']', line.as_bytes())?;
     line.match_indices(" [").find_map(|(at, _)| {
         let (before, (inside, _)) = (line[..at].trim_end(), line[at + 2..].rsplit_once(']')?);
         let (time, rest) = inside.split_once(',')?;
@@ -91,7 +92,7 @@ pub(super) fn tqdm(line: &str, is_nested: bool) -> Option<Bar> {
 
 /// `Epoch 0/2 ━━━╺━━ 4/10 0:00:01 • 0:00:02 3.1it/s`, and the text after that, which has metrics.
 pub(super) fn rich(line: &str) -> Option<(Bar, &str)> {
-    let (before, after) = line.split_once(" • ")?;
+    let (before, after) = Some(line).filter(|it| !it.is_ascii())?.split_once(" • ")?;
     let (head, counts) = before.trim_end().rsplit_once(' ')?.0.trim_end().rsplit_once(' ')?;
     let ((done, total), (_, rest)) = (fraction(counts)?, after.split_once("it/s")?);
     let (label, metrics) = (head.trim_end_matches([' ', '━', '╸', '╺']).to_owned(), Metrics::new());

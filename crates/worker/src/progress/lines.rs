@@ -51,8 +51,9 @@ impl Splitter {
 
 /// A line as text, without colours, cursor moves or other control characters.
 pub(crate) fn plain(line: &[u8]) -> Cow<'_, str> {
-    let text = String::from_utf8_lossy(line);
-    if !line.iter().any(u8::is_ascii_control) {
+    // Both are written for speed: a check is faster than a repair, and a fold than an early exit.
+    let text = str::from_utf8(line).map_or_else(|_| String::from_utf8_lossy(line), Cow::from);
+    if !line.iter().fold(false, |found, byte| found | byte.is_ascii_control()) {
         return text;
     }
     let (mut chars, mut kept) = (text.chars(), String::new());

@@ -79,8 +79,9 @@ impl Steps {
         if let Some(bar) = bars::tqdm(line, is_nested).or_else(|| bars::keras(line)) {
             return Some(self.take(bar, edge));
         }
-        let is_a_heading = line.split_whitespace().count() == 2;
-        self.announced = epoch_in(line).filter(|_| is_a_heading).or(self.announced);
+        if line.split_whitespace().take(3).count() == 2 {
+            self.announced = epoch_in(line).or(self.announced);
+        }
         None
     }
 
