@@ -10,6 +10,7 @@ use stoker_common::config::Pool;
 use stoker_common::{Cause, Job, JobId, Needs, PoolName, Reason, Resources, Timestamp};
 
 use crate::blockage::cannot_get_nodes;
+use crate::entry::Phase;
 use crate::queue::Class;
 use crate::roster::{Life, NodeRecord, Purchase};
 use crate::turns::Turns;
@@ -31,14 +32,19 @@ enum Blocked {
     Stuck(Cause),
 }
 
-type Outlook = BTreeMap<PoolName, Vec<Prospect>>;
+#[derive(Default)]
+struct Outlook {
+    coming: BTreeMap<PoolName, Vec<Prospect>>,
+    /// The room that running jobs will leave, and when, the soonest first.
+    leaving: BTreeMap<PoolName, Vec<(Timestamp, Prospect)>>,
+}
 
 impl Planner {
     /// Returns whether placement could now do more.
     pub(crate) fn forecast(&mut self, now: Timestamp) -> bool {
         let before = self.bindings_that_matter();
         self.bound.clear();
-        let (mut outlook, mut may_place) = (Outlook::new(), false);
+        let (mut outlook, mut may_place) = (Outlook::default(), false);
         let (mut tally, mut turns) = (self.tally.clone(), Turns::of(self, &self.queue));
         let mut deferred = Vec::new();
         for is_last_pass in [false, true] {
@@ -96,7 +102,7 @@ impl Planner {
         if self.imminent_room(id).is_some() {
             return Some(false);
         }
-        let (node, has_moved) = match self.provide(class, outlook, now) {
+        let (node, has_moved) = match self.provide(id, class, outlook, now) {
             Ok(node) => (node, false),
             Err(Blocked::Stuck(cause)) => match self.fall_back(id, &cause, outlook, now) {
                 Some(node) => (node, true),
@@ -140,6 +146,7 @@ impl Planner {
     /// The node that will have room for one more job of the class, bought now if need be.
     fn provide(
         &mut self,
+        id: JobId,
         class: &Class,
         outlook: &mut Outlook,
         now: Timestamp,
@@ -151,7 +158,7 @@ impl Planner {
             Err(_) => return Err(Blocked::Waiting(None)),
         };
         let prospects =
-            outlook.entry(name.clone()).or_insert_with(|| self.prospects(name, pool, now));
+            outlook.coming.entry(name.clone()).or_insert_with(|| self.prospects(name, pool, now));
         if let Some(node) = prospects.iter_mut().find_map(|it| it.take(class.needs, pool)) {
             return Ok(node);
         }
@@ -165,6 +172,25 @@ impl Planner {
                  this job; ask for less, or mend the pool and run `stoker pools resume {name}`",
                 fresh.size.allocatable
             ))));
+        }
+        // A job waits for another's end only if that is no later than a new node would have been
+        // ready, so a wrong guess costs it one boot at most.
+        let can_grow = pool.max.is_none_or(|max| self.owned_by(name).count() < max as usize);
+        if let Some(Phase::Queued { since }) =
+            self.jobs.get(&id).map(|it| &it.phase).filter(|_| can_grow)
+        {
+            let latest = *since + self.cold_start(name);
+            let leaving = outlook
+                .leaving
+                .entry(name.clone())
+                .or_insert_with(|| self.endings(name, pool, now));
+            let mut in_time = leaving.iter_mut().take_while(|(end, _)| *end <= latest);
+            if let Some((end, node)) =
+                in_time.find_map(|(end, it)| Some((*end, it.take(class.needs, pool)?)))
+            {
+                self.alarm.has_come(end, now);
+                return Ok(node);
+            }
         }
         fresh.name = self.buy(name, pool, now)?;
         let node = fresh.name.clone();
@@ -203,6 +229,24 @@ impl Planner {
         }
         found.sort_by_key(|&(order, _)| order);
         found.into_iter().map(|(_, prospect)| prospect).collect()
+    }
+
+    fn endings(&self, name: &PoolName, pool: &Pool, now: Timestamp) -> Vec<(Timestamp, Prospect)> {
+        let nodes = self.fleet.busy_nodes(name).filter_map(|node| self.fleet.node(node));
+        let usable = nodes.filter(|node| {
+            self.has_learned(name, pool) && self.obstacle(name, &node.name).is_none()
+        });
+        let ending = |node: &Node, id| {
+            let entry = self.jobs.get(&id)?;
+            let (end, free) =
+                (self.foreseen_end(&entry.job, pool, now)?, entry.live_attempt()?.resources);
+            let size = Node { allocatable: node.allocatable, other: node.other, ..Node::default() };
+            Some((end, Prospect { name: node.name.clone(), size, free }))
+        };
+        let jobs = usable.flat_map(|node| self.fleet.jobs_on(&node.name).map(move |id| (node, id)));
+        let mut endings: Vec<_> = jobs.filter_map(|(node, id)| ending(node, id)).collect();
+        endings.sort_by_key(|&(end, _)| end);
+        endings
     }
 
     fn room_on(&self, node: &Node, pool: &PoolName, now: Timestamp) -> Option<Prospect> {
@@ -286,7 +330,7 @@ impl Planner {
         let class = Class::of(job);
         routing::fallbacks(&config, job).into_iter().find_map(|name| {
             let there = Class { pool: name.clone(), ..class.clone() };
-            let node = self.provide(&there, outlook, now).ok()?;
+            let node = self.provide(id, &there, outlook, now).ok()?;
             self.change(id, now, |job| job.reroute(name.clone(), why));
             Some(node)
         })
@@ -309,7 +353,8 @@ impl Planner {
         let mut spare: Vec<_> =
             requests.filter(|node| is_paused || !wanted.contains(node)).cloned().collect();
         let serving = self.owned_by(name).filter(|(_, record)| record.is_in_service()).count();
-        for _ in serving.saturating_sub(spare.len())..self.floor(name, pool) as usize {
+        let floor = self.floor(name, pool).max(self.learned_floors(name, pool, now).0);
+        for _ in serving.saturating_sub(spare.len())..floor as usize {
             let recallable = self
                 .owned_by(name)
                 .find(|(node, record)| record.is_recallable() && !self.is_unfit(node, record));

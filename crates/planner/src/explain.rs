@@ -62,6 +62,13 @@ impl Planner {
         }
         let pool = &entry.job.pool;
         let Some((node, record)) = self.awaited_node(entry.job.id) else {
+            if let Some(node) = self.bound.get(&entry.job.id).filter(|it| self.fleet.is_loaded(it))
+            {
+                let message = format!(
+                    "a job on {node} should end sooner than a new node of {pool} could start"
+                );
+                return Some(Reason::PoolFull.because(message));
+            }
             return self.queue.wait(&Class::of(&entry.job)).cloned();
         };
         if record.life == Life::Requested {

@@ -56,6 +56,7 @@ impl Planner {
             let mut book = Book::new();
             self.enter_attempt(&mut book, &entry.job.project, ended, now);
             self.post(book);
+            self.note_run(&entry.job, ended);
             if let Some(record) = self.roster.get_mut(&node) {
                 record.freed_at = now;
             }

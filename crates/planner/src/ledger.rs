@@ -8,6 +8,7 @@ use stoker_common::api::{NodeFailure, PausedBy};
 use stoker_common::config::Pool;
 use stoker_common::{Cause, Duration, PoolName, Resources, Timestamp};
 
+use crate::learning::Lessons;
 use crate::meters::Meter;
 use crate::{Announcement, Planner, past};
 
@@ -39,6 +40,7 @@ pub struct PoolRecord {
     pub(crate) announcements: Vec<Announcement>,
     /// By machine, or by name for a node that the pool did not buy.
     pub(crate) meters: BTreeMap<String, Meter>,
+    pub(crate) lessons: Lessons,
 }
 
 /// The provider's last refusal to add nodes.

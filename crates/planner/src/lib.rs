@@ -23,6 +23,7 @@ mod hints;
 mod holds;
 mod images;
 mod index;
+mod learning;
 mod ledger;
 mod lifecycle;
 mod load;
@@ -42,6 +43,7 @@ mod routing;
 mod saving;
 mod schedule;
 mod share;
+pub mod simulator;
 mod status;
 mod supply;
 mod tally;
@@ -103,6 +105,9 @@ pub struct Planner {
     /// What each project has been charged in the month that starts on that day.
     spent: BTreeMap<(Day, Project), f64>,
 
+    /// For each pool that scales. Its ledger has what it had learned a little while ago.
+    learners: BTreeMap<PoolName, learning::Learner>,
+
     // These are found again after a restart.
     supplies: BTreeMap<PoolName, supply::Supply>,
     caches: BTreeMap<String, images::Cache>,
@@ -144,6 +149,7 @@ impl Planner {
             roster: BTreeMap::new(),
             ledgers: BTreeMap::new(),
             saved: stored,
+            learners: BTreeMap::new(),
             supplies: BTreeMap::new(),
             caches: BTreeMap::new(),
             digests: BTreeMap::new(),
@@ -207,6 +213,7 @@ impl Planner {
                 break;
             }
         }
+        self.learn(now);
         self.release_idle(now);
         // A node that has just been given up as unfit leaves a gap.
         self.keep_floors(now);
@@ -250,6 +257,7 @@ impl Planner {
                 }
                 let (id, own_end) = (job.id, self.supersede(&job, now));
                 self.fulfil_announcement(&job);
+                self.note_arrival(&job.pool, now);
                 let entry = Entry::new(number, *job, now);
                 self.plan.events.push(entry.job.clone());
                 self.plan.changed.insert(entry.job.id, entry.clone());
@@ -300,6 +308,7 @@ impl Planner {
                     self.change(id, now, |job| job.entry.restart_clocks(now));
                 }
                 self.restart_node_clocks(now);
+                self.forget_recent(now);
                 self.timers.iter_mut().for_each(|timer| timer.rewind(now));
             }
         }

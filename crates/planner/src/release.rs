@@ -8,6 +8,7 @@ use stoker_common::{Duration, PoolName, Reason, Timestamp};
 use crate::roster::{Exit, Life, NodeRecord};
 use crate::{Notice, Planner, meters};
 
+/// For a pool that has yet to learn, and for a node that has gone quiet.
 const DEFAULT_IDLE_TIMEOUT: Duration = Duration::minutes(5);
 /// The least time that a cordon, a look at the pods and a call to the provider take.
 const LEAST_MARGIN: Duration = Duration::seconds(3);
@@ -41,6 +42,7 @@ impl Planner {
         if !self.is_known(name) {
             return Vec::new();
         }
+        let has_learned = self.has_learned(name, pool);
         let wanted: BTreeSet<_> = self.bound.values().collect();
         let (mut leavers, mut idle, mut serving) = (Vec::new(), Vec::new(), 0u32);
         for (node, record) in self.owned_by(name).filter(|(_, record)| record.exit.is_none()) {
@@ -53,12 +55,18 @@ impl Planner {
                 serving += u32::from(!is_unfit);
                 if is_empty && record.ready_at.is_some() && record.step.is_none() {
                     let list = if is_unfit { &mut leavers } else { &mut idle };
-                    list.push((release_time(record, pool, now), node.clone()));
+                    let timeout =
+                        if has_learned && !is_unfit { Duration::ZERO } else { idle_timeout(pool) };
+                    list.push((
+                        release_time(record, pool, now.max(record.freed_at + timeout)),
+                        node.clone(),
+                    ));
                 }
             }
         }
         idle.sort();
-        idle.truncate(serving.saturating_sub(self.floor(name, pool)) as usize);
+        let floor = self.floor(name, pool).max(self.learned_floors(name, pool, now).1);
+        idle.truncate(serving.saturating_sub(floor) as usize);
         leavers.extend(idle);
         leavers
     }
@@ -89,9 +97,12 @@ impl Planner {
     }
 }
 
-/// Just before the end of the time that is paid for when the idle timeout has run out.
-fn release_time(record: &NodeRecord, pool: &Pool, now: Timestamp) -> Timestamp {
-    let earliest = now.max(record.freed_at + pool.idle_timeout.unwrap_or(DEFAULT_IDLE_TIMEOUT));
+pub(crate) fn idle_timeout(pool: &Pool) -> Duration {
+    pool.idle_timeout.unwrap_or(DEFAULT_IDLE_TIMEOUT)
+}
+
+/// Just before the end of the time that is paid for at `earliest`.
+fn release_time(record: &NodeRecord, pool: &Pool, earliest: Timestamp) -> Timestamp {
     let (Some(price), Some(purchase)) = (pool.price, &record.purchase) else { return earliest };
     let paid = meters::billed(price, earliest.since(purchase.billed_from));
     // Leaving a moment too late costs a whole increment, so a longer one gets more margin.

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use stoker_common::{PoolName, Reason, Timestamp};
 
+use crate::learning::Learner;
 use crate::roster::{Hold, Life};
 use crate::{Book, Entry, NodeRecord, Notice, Planner, PoolRecord};
 
@@ -30,8 +31,11 @@ impl Stored {
 impl Planner {
     /// Fits the stored records to the config, which may have changed.
     pub(crate) fn restore(&mut self) {
-        for name in self.config.pools.keys() {
+        for (name, pool) in &self.config.pools {
             let ledger = self.saved.pools.entry(name.clone()).or_default();
+            if pool.provider.r#type.scales() {
+                self.learners.insert(name.clone(), Learner::new(ledger.lessons.clone(), self.now));
+            }
             self.ledgers.insert(name.clone(), ledger.clone());
         }
         for (name, mut record) in self.saved.nodes.clone() {

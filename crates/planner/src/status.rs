@@ -32,6 +32,7 @@ impl Planner {
             has_check: pool.check.is_some(),
             nodes: self.nodes_status(name, pool),
             failures: self.ledger(name).failures.clone(),
+            policy: self.policy(name, pool),
             message: self.pool_message(name, pool),
         };
         self.config.pools.iter().map(status).collect()
@@ -93,6 +94,11 @@ impl Planner {
         match node.guests {
             _ if !is_kept => None,
             0 if self.bound.values().any(|name| *name == node.name) => None,
+            0 if let Some(pool) = self.config.pools.get(&record.pool)
+                && let Some(why) = self.why_spare(&record.pool, pool) =>
+            {
+                Some(format!("is kept, because {why}"))
+            }
             0 => Some("is kept for `min`, a window or an announcement".to_owned()),
             _ => Some("is kept for pods that are not Stoker's".to_owned()),
         }

@@ -1,6 +1,7 @@
 //! The command line.
 
 mod jobs;
+mod simulate;
 mod tokens;
 
 use std::net::SocketAddr;
@@ -11,6 +12,7 @@ use stoker_common::api::DIMENSIONS;
 use stoker_common::{Day, Duration, GpuMemory, JobId, KindName, PoolName, Project, Ranking, State};
 
 pub(crate) use jobs::{Fields, Jobs};
+pub(crate) use simulate::Simulate;
 pub(crate) use tokens::TokenAction;
 
 pub(crate) const DEFAULT_ADDRESS: &str = "127.0.0.1:7117";
@@ -137,6 +139,8 @@ pub(crate) enum Command {
     Warm(Warm),
     /// Show what has been spent on training, overhead, boots and idle nodes
     Cost(Billing),
+    /// Replay jobs through the planner, and compare its wait and waste with an autoscaler's
+    Simulate(Simulate),
     /// Check jobs or a config, print each job's route, and run nothing
     Validate {
         #[command(flatten)]

@@ -9,6 +9,7 @@ mod ps;
 mod run;
 mod serve;
 mod show;
+mod simulate;
 mod tokens;
 mod upkeep;
 mod validate;
@@ -59,6 +60,7 @@ pub(crate) async fn run(Cli { command, global }: Cli) -> anyhow::Result<u8> {
             download::run(&client()?, id, to.as_deref(), attempt, format).await?
         }
         Command::Cost(billing) => cost::run(&client()?, &billing, format).await?,
+        Command::Simulate(options) => simulate::run(&global, &options).await?,
         Command::Explain { id } => render::result(
             format,
             &client()?.get(&format!("jobs/{id}/explain")).await?,

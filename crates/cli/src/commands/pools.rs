@@ -30,7 +30,7 @@ pub(super) async fn run(client: &Client, format: Format) -> anyhow::Result<()> {
     for pool in &pools {
         let failures =
             pool.failures.iter().map(|it| format!("{}, {} {}", when(it.at), it.node, it.message));
-        let notes = pool.message.iter().cloned().chain(failures);
+        let notes = pool.message.iter().cloned().chain(failures).chain(pool.policy.clone());
         let is_named = |note: &str| note.starts_with(&format!("{} ", pool.name));
         let notes = notes.map(|it| {
             if is_named(&it) { format!("\n{it}") } else { format!("\n{}: {it}", pool.name) }

@@ -14,5 +14,6 @@ mod local;
 mod nats;
 mod restart;
 mod scaling;
+mod simulate;
 mod support;
 mod training;

@@ -48,6 +48,9 @@ pub struct PoolStatus {
     pub nodes: Vec<NodeStatus>,
     /// The last few nodes that failed, oldest first.
     pub failures: Vec<NodeFailure>,
+    /// How it decides which nodes to keep, and what that comes to now. Null if it does not scale.
+    #[serde(default)]
+    pub policy: Option<String>,
     /// What keeps it from being seen, used or grown.
     pub message: Option<String>,
 }

@@ -31,6 +31,7 @@ pub(super) fn check(at: &str, pool: &Pool) -> Result<(), Invalid> {
     let max = pool.max.unwrap_or(u32::MAX);
     require(pool.min <= max, "min", "is more than `max`; lower it")?;
     require(pool.boot_timeout > Duration::ZERO, "boot_timeout", "must be more than zero")?;
+    require((0.0..=1000.0).contains(&pool.wait_worth), "wait_worth", "must be 0 to 1000")?;
     require(pool.max_boot_failures > 0, "max_boot_failures", "must be at least 1")?;
     let is_billable = pool.price.is_none_or(|price| price.increment > Duration::ZERO);
     require(is_billable, "price.increment", "must be more than zero; `1s` is by the second")?;

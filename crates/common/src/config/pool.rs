@@ -58,7 +58,11 @@ pub struct Pool {
     /// How long smaller jobs may pass one that does not fit, before a node is held for it.
     #[serde(default = "five_minutes")]
     pub hold_after: Duration,
-    /// How long an idle node is kept, and then to the end of the time paid for. By default `5m`.
+    /// How many minutes of a node's price it is worth to spare one job a minute of waiting.
+    #[serde(default = "seven")]
+    pub wait_worth: f64,
+    /// How long an idle node is kept, and then to the end of the time paid for. By default that is
+    /// learned, and so are spare nodes.
     pub idle_timeout: Option<Duration>,
     /// How long a new node may take from being asked for to showing its GPUs.
     #[serde(default = "quarter_hour")]
@@ -91,6 +95,10 @@ fn quarter_hour() -> Duration {
 
 fn five_minutes() -> Duration {
     Duration::minutes(5)
+}
+
+fn seven() -> f64 {
+    7.0
 }
 
 fn three() -> u32 {

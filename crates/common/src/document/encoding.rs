@@ -3,7 +3,7 @@
 use super::Invalid;
 
 /// Takes UTF-8 with or without a byte order mark, and the UTF-16 that PowerShell's `>` writes.
-pub(super) fn decode(source: &[u8]) -> Result<String, Invalid> {
+pub fn decode(source: &[u8]) -> Result<String, Invalid> {
     let text = match source {
         [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes)?,
         [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes)?,

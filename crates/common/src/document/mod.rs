@@ -13,6 +13,7 @@ use std::fmt;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+pub use encoding::decode;
 pub use explain::nearest;
 
 /// The largest job or config that is read. It is also NATS's default limit for a message.
