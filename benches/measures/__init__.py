@@ -1,0 +1,1 @@
+"""Benchmarks of a release build, each beside its peers in the same run."""
