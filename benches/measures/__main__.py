@@ -2,13 +2,16 @@
 
 import sys
 
-from . import intake, jobs, log, memory, pods
+from . import cold, intake, jobs, log, memory, warm
 
-LOCAL = {"jobs": jobs.run, "nats": intake.run, "memory": memory.run, "log": log.run}
-ALL = {**LOCAL, "pods": pods.run}
+GROUPS = {
+    "dispatch": {"jobs": jobs.run, "nats": intake.run, "memory": memory.run, "log": log.run},
+    "kubernetes": {"warm": warm.run, "cold": cold.run},
+}
 
-names = sys.argv[1:] or list(LOCAL)
-if unknown := set(names) - set(ALL):
-    sys.exit(f"there is no measure {unknown.pop()}; choose from {', '.join(LOCAL)}")
+measures = GROUPS[sys.argv[1]]
+names = sys.argv[2:] or list(measures)
+if unknown := set(names) - set(measures):
+    sys.exit(f"there is no measure {unknown.pop()}; choose from {', '.join(measures)}")
 for name in names:
-    ALL[name]()
+    measures[name]()

@@ -37,7 +37,8 @@ def ratios(results: list[Outcomes], policy: str) -> str:
 
 def main(traces: list[Path], more: list[str]) -> None:
     results = {
-        name: [simulate(trace, flags + more) for trace in traces] for name, flags in SETTINGS.items()
+        name: [simulate(trace, flags + more) for trace in traces]
+        for name, flags in SETTINGS.items()
     }
     rows = [["Wait, waste", "Jobs", "`stock`", "`stoker`", "Ratios", "`clairvoyant`"]]
     for trace, it in zip(traces, results["Default"], strict=True):

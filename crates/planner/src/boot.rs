@@ -44,7 +44,10 @@ impl Planner {
             self.recognise_machines(name);
         }
         self.register_unowned(now);
-        for name in self.roster.keys().cloned().collect::<Vec<_>>() {
+        let moving = self.roster.iter().filter(|(name, record)| {
+            record.life < Life::Ready || record.step.is_some() || self.fleet.node(name).is_none()
+        });
+        for name in moving.map(|(name, _)| name.clone()).collect::<Vec<_>>() {
             let Some(mut record) = self.roster.get(&name).cloned() else { continue };
             let Some(pool) = config.pools.get(&record.pool) else { continue };
             let is_gone = record.life >= Life::Joined

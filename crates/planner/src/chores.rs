@@ -93,7 +93,7 @@ impl Planner {
 
     pub(crate) fn hand_out_chores(&mut self) {
         let (mut tasks, mut cordons) = (BTreeMap::new(), BTreeMap::new());
-        for (name, record) in &self.roster {
+        for (name, record) in self.roster.iter() {
             let chore = |work| Chore { pool: record.pool.clone(), node: name.clone(), work };
             let pull = self.caches.get(name).and_then(|cache| cache.pull.as_ref());
             for step in record.step.iter().chain(pull) {

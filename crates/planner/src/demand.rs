@@ -202,7 +202,7 @@ impl Planner {
     fn prospects(&self, name: &PoolName, pool: &Pool, now: Timestamp) -> Vec<Prospect> {
         let asked_at = self.requests(name).map(|(_, record)| record.since).min();
         let mut found = Vec::new();
-        for (node_name, record) in &self.roster {
+        for (node_name, record) in self.roster.iter() {
             let node = self.fleet.node(node_name);
             let is_its = (record.is_owned() && record.pool == *name)
                 || node.is_some_and(|node| node.pools.contains_key(name));

@@ -4,6 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use stoker_common::{Attempt, JobId, PoolName, Resources};
 
+use crate::directory::Directory;
+
 /// A machine that an executor can see, whether or not it is in a pool.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Node {
@@ -58,10 +60,10 @@ struct Load {
 /// Attempts are counted apart from nodes, because after a restart they are known first.
 #[derive(Default)]
 pub(crate) struct Fleet {
-    nodes: BTreeMap<String, Node>,
-    loads: BTreeMap<String, Load>,
+    nodes: Directory<Node>,
+    loads: Directory<Load>,
     /// For each pool, how many of its attempts each node has. No count is zero.
-    busy: BTreeMap<PoolName, BTreeMap<String, u32>>,
+    busy: BTreeMap<PoolName, Directory<u32>>,
     trouble: BTreeMap<PoolName, Option<String>>,
 }
 
@@ -119,15 +121,15 @@ impl Fleet {
     }
 
     pub(crate) fn busy_nodes(&self, pool: &PoolName) -> impl Iterator<Item = &String> {
-        self.busy.get(pool).into_iter().flat_map(BTreeMap::keys)
+        self.busy.get(pool).into_iter().flat_map(|busy| busy.keys())
     }
 
     pub(crate) fn hold(&mut self, job: JobId, attempt: &Attempt) {
         let Some(node) = &attempt.node else { return };
-        let load = self.loads.entry(node.clone()).or_default();
+        let load = self.loads.get_or_default(node);
         load.resources = load.resources + attempt.resources;
         load.jobs.insert(job);
-        *self.busy.entry(attempt.pool.clone()).or_default().entry(node.clone()).or_default() += 1;
+        *self.busy.entry(attempt.pool.clone()).or_default().get_or_default(node) += 1;
     }
 
     pub(crate) fn release(&mut self, job: JobId, attempt: &Attempt) {

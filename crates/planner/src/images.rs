@@ -70,6 +70,10 @@ impl Cache {
         self.listed.contains(&key) || self.unlisted.contains_key(&key)
     }
 
+    fn is_at_rest(&self) -> bool {
+        self.pull.is_none() && self.unlisted.is_empty() && self.stale.is_empty()
+    }
+
     fn gain(&mut self, image: &str, now: Timestamp) {
         let key = key(image);
         self.losses.get_mut(&key).into_iter().for_each(|loss| loss.failure = None);
@@ -178,7 +182,20 @@ impl Planner {
         for (entry, node) in waiting {
             awaited.entry(node.clone()).or_default().extend(entry.job.exact_image());
         }
-        for name in self.roster.keys().cloned().collect::<Vec<_>>() {
+        // Most nodes have all that they are to have.
+        let keys = |stock: &[Option<String>]| stock.iter().flatten().map(|it| key(it)).collect();
+        let keys: BTreeMap<_, _> = stocks.iter().map(|(&name, it)| (name, keys(it))).collect();
+        let is_stocked = |name: &String, record: &NodeRecord| {
+            let (cache, node) = (self.caches.get(name)?, self.fleet.node(name)?);
+            let mut keys = node.pools.keys().chain([&record.pool]).filter_map(|it| keys.get(it));
+            Some(cache.is_at_rest() && keys.all(|it: &BTreeSet<_>| it.is_subset(&cache.listed)))
+        };
+        let wanting = self.roster.iter().filter(|&(name, record)| {
+            record.ready_at.is_none()
+                || awaited.contains_key(name)
+                || is_stocked(name, record) != Some(true)
+        });
+        for name in wanting.map(|(name, _)| name.clone()).collect::<Vec<_>>() {
             self.expire(&name, now);
             let choice = self.roster.get(&name).and_then(|record| {
                 let (pool, node) = (config.pools.get(&record.pool)?, self.fleet.node(&name)?);

@@ -13,6 +13,7 @@ mod boot;
 mod chores;
 mod control;
 mod demand;
+mod directory;
 mod ending;
 mod entry;
 mod estimate;
@@ -75,6 +76,7 @@ pub use schedule::check_schedules;
 pub use warm::Announcement;
 
 use alarm::Alarm;
+use directory::Directory;
 use fleet::Fleet;
 use queue::{Class, Queue};
 
@@ -98,7 +100,7 @@ pub struct Planner {
     stopping: BTreeSet<JobId>,
     groups: BTreeMap<(Project, String), BTreeSet<JobId>>,
 
-    roster: BTreeMap<String, NodeRecord>,
+    roster: Directory<NodeRecord>,
     ledgers: BTreeMap<PoolName, PoolRecord>,
     /// Those two as they were last committed.
     saved: Stored,
@@ -110,7 +112,7 @@ pub struct Planner {
 
     // These are found again after a restart.
     supplies: BTreeMap<PoolName, supply::Supply>,
-    caches: BTreeMap<String, images::Cache>,
+    caches: foldhash::HashMap<String, images::Cache>,
     /// What each tag that is kept warm points to. `None` if it could not be looked up.
     digests: BTreeMap<String, Option<String>>,
     timers: Vec<warm::Timer>,
@@ -146,12 +148,12 @@ impl Planner {
             stopping: BTreeSet::new(),
             groups: BTreeMap::new(),
             spent: BTreeMap::new(),
-            roster: BTreeMap::new(),
+            roster: Directory::default(),
             ledgers: BTreeMap::new(),
             saved: stored,
             learners: BTreeMap::new(),
             supplies: BTreeMap::new(),
-            caches: BTreeMap::new(),
+            caches: Default::default(),
             digests: BTreeMap::new(),
             timers: warm::Timer::all(&config, now),
             told: chores::Told::default(),
@@ -202,6 +204,7 @@ impl Planner {
 
     fn settle(&mut self, now: Timestamp) {
         self.alarm = Alarm::default();
+        self.queue.start_looking();
         self.advance_nodes(now);
         self.time_boots(now);
         self.follow_timers(now);
@@ -242,30 +245,18 @@ impl Planner {
     }
 
     fn apply(&mut self, input: Input, now: Timestamp) {
-        // What a worker or its executor says unsettles things only if it changes the job's phase.
+        // These unsettle things only if they turn out to change something.
         let is_routine = matches!(
             input,
-            Input::Claim { .. } | Input::Renew { .. } | Input::Observed { .. } | Input::Attend(_)
+            Input::Submit { .. }
+                | Input::Claim { .. }
+                | Input::Renew { .. }
+                | Input::Observed { .. }
+                | Input::Attend(_)
         );
         self.unsettled |= !is_routine;
         match input {
-            Input::Submit { number, job } => {
-                if let (Some(image), Some(digest), None) =
-                    (&job.image, &job.image_digest, job.retry_of)
-                {
-                    self.resolved(image.clone(), Some(digest.clone()));
-                }
-                let (id, own_end) = (job.id, self.supersede(&job, now));
-                self.fulfil_announcement(&job);
-                self.note_arrival(&job.pool, now);
-                let entry = Entry::new(number, *job, now);
-                self.plan.events.push(entry.job.clone());
-                self.plan.changed.insert(entry.job.id, entry.clone());
-                self.insert(entry);
-                if let Some(cause) = own_end {
-                    self.change(id, now, |job| job.halt(cause));
-                }
-            }
+            Input::Submit { number, job } => self.submit(Entry::new(number, *job, now), now),
             Input::Cancel(id) => {
                 let cause = Reason::Cancelled.because("cancelled on request");
                 self.change(id, now, |job| job.halt(cause));
@@ -311,6 +302,24 @@ impl Planner {
                 self.forget_recent(now);
                 self.timers.iter_mut().for_each(|timer| timer.rewind(now));
             }
+        }
+    }
+
+    fn submit(&mut self, entry: Entry, now: Timestamp) {
+        let job = &entry.job;
+        if let (Some(image), Some(_), None) = (&job.image, &job.image_digest, job.retry_of) {
+            self.unsettled |= self.digests.get(image) != Some(&job.image_digest);
+            self.resolved(image.clone(), job.image_digest.clone());
+        }
+        let (id, own_end) = (job.id, self.supersede(job, now));
+        self.fulfil_announcement(job);
+        self.note_arrival(&job.pool, now);
+        self.unsettled |= !self.queue.would_hide(&entry);
+        self.plan.events.push(job.clone());
+        self.plan.changed.insert(id, entry.clone());
+        self.insert(entry);
+        if let Some(cause) = own_end {
+            self.change(id, now, |job| job.halt(cause));
         }
     }
 

@@ -3,6 +3,8 @@
 //! The provider's list is the truth about what is owned: whatever is on it is adopted, and nothing
 //! is written off until it has left it.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use stoker_common::{Cause, PoolName, Reason, Timestamp};
 
 use crate::roster::{Exit, Hold, Life, NodeRecord, Purchase};
@@ -16,16 +18,18 @@ impl Planner {
         listing: &Listing,
         now: Timestamp,
     ) -> Option<Cause> {
-        let unlisted = self.owned_by(pool).filter(|(_, record)| {
-            record.machine().is_some_and(|machine| listing.machine(machine).is_none())
-        });
-        for name in unlisted.map(|(name, _)| name.clone()).collect::<Vec<_>>() {
+        let machines =
+            self.owned_by(pool).filter_map(|(name, it)| Some((it.machine()?.into(), name.clone())));
+        let mut names: BTreeMap<String, String> = machines.collect();
+        let listed: BTreeSet<_> = listing.machines.iter().map(|machine| &machine.id).collect();
+        for (_, name) in names.extract_if(.., |id, _| !listed.contains(id)) {
             self.write_off(&name, now);
         }
         let mut shortage = None;
         for machine in &listing.machines {
-            let name = self.adopt(pool, machine, now);
-            let Some(record) = self.roster.get_mut(&name) else { continue };
+            let name =
+                names.entry(machine.id.clone()).or_insert_with(|| self.adopt(pool, machine, now));
+            let Some(record) = self.roster.get_mut(name) else { continue };
             if machine.state != MachineState::Present && record.exit != Some(Exit::Terminating) {
                 (record.exit, record.step) = (Some(Exit::Terminating), None);
                 if let MachineState::Unobtainable(why) = &machine.state {
@@ -59,12 +63,8 @@ impl Planner {
         }
     }
 
-    /// The name of a machine's record. A new machine fills the oldest request, if there is one.
+    /// Gives a new machine a record, and that record's name. It fills the oldest request, if any.
     fn adopt(&mut self, pool: &PoolName, machine: &Machine, now: Timestamp) -> String {
-        let is_it = |(_, record): &(_, &NodeRecord)| record.machine() == Some(&machine.id);
-        if let Some((name, _)) = self.owned_by(pool).find(is_it) {
-            return name.clone();
-        }
         let request = self
             .requests(pool)
             .min_by_key(|(_, record)| record.since)

@@ -46,8 +46,9 @@ impl Planner {
         let (config, today) = (self.config.clone(), Day::of(now).start());
         let is_posting = !self.plan.spent.is_empty();
         for (name, pool) in config.pools.iter().filter(|(_, pool)| pool.executor.uses_images()) {
-            let mut old = std::mem::take(&mut self.ledger_mut(name).meters);
-            let (mut meters, mut book, mut boots) = (BTreeMap::new(), Book::new(), Vec::new());
+            let meters = std::mem::take(&mut self.ledger_mut(name).meters);
+            let mut old: foldhash::HashMap<_, _> = meters.into_iter().collect();
+            let (mut meters, mut book, mut boots) = (Vec::new(), Book::new(), Vec::new());
             let shared = Charge { pool: name, project: None, fraction: 1.0 };
             for (node, record) in self.roster.iter().filter(|(_, record)| record.pool == *name) {
                 // A machine keeps its id when it joins and gets its name.
@@ -72,16 +73,16 @@ impl Planner {
                     self.enter(&mut book, &shared, Part::Idle, (meter.booked_until, today));
                     meter.booked_until = today;
                 }
-                meters.insert(key, meter);
+                meters.push((key, meter));
             }
-            for meter in old.into_values() {
+            for meter in BTreeMap::from_iter(old).into_values() {
                 self.enter(&mut book, &shared, meter.part(), (meter.booked_until, now));
                 if let Some((price, from)) = pool.price.zip(meter.billed_from) {
                     let unused = from + billed(price, now.since(from));
                     self.enter(&mut book, &shared, Part::Idle, (now, unused));
                 }
             }
-            self.ledger_mut(name).meters = meters;
+            self.ledger_mut(name).meters = meters.into_iter().collect();
             self.post(book);
             for ((id, boot), price) in boots.into_iter().zip(pool.price.iter().cycle()) {
                 self.change(id, now, |job| job.pay_for_boot(price.hourly * boot.as_hours()));

@@ -3,6 +3,7 @@
 //! If the first job of a class does not fit, none of it does. So placement looks at one job per
 //! class, however long the queue is.
 
+use std::cell::Cell;
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound::{Excluded, Unbounded};
@@ -56,6 +57,8 @@ struct Line {
     ranks: BTreeSet<Rank>,
     /// Why the last placement left these jobs here.
     wait: Option<Cause>,
+    /// The furthest job that the last settling looked at, unless it went on past the end.
+    reach: Cell<Option<Rank>>,
 }
 
 #[derive(Default)]
@@ -100,7 +103,20 @@ impl Queue {
     }
 
     pub(crate) fn after(&self, class: &Class, rank: Rank) -> Option<Rank> {
-        self.lines.get(class)?.ranks.range((Excluded(rank), Unbounded)).next().copied()
+        let Line { ranks, reach, .. } = self.lines.get(class)?;
+        let next = ranks.range((Excluded(rank), Unbounded)).next().copied();
+        reach.set(reach.get().zip(next).map(|(reach, next)| reach.max(next)));
+        next
+    }
+
+    pub(crate) fn start_looking(&mut self) {
+        self.lines.values().for_each(|line| line.reach.set(line.ranks.first().copied()));
+    }
+
+    /// Whether a new job would stand behind all that were looked at, where it changes nothing.
+    pub(crate) fn would_hide(&self, entry: &Entry) -> bool {
+        let reach = self.lines.get(&Class::of(&entry.job)).and_then(|line| line.reach.get());
+        reach.is_some_and(|reach| reach < Rank::of(entry))
     }
 
     pub(crate) fn wait(&self, class: &Class) -> Option<&Cause> {

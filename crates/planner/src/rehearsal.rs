@@ -151,7 +151,7 @@ impl Planner {
 
     fn bays(&self, job: &Job, pool: &Pool) -> Vec<Bay> {
         let mut bays = Vec::new();
-        for (name, record) in &self.roster {
+        for (name, record) in self.roster.iter() {
             let node = self.fleet.node(name).filter(|node| node.obstacle(&job.pool).is_none());
             let is_usable = (record.is_in_service() || record.is_recallable())
                 && self.is_member(&job.pool, name);

@@ -66,19 +66,21 @@ impl Planner {
 
     pub(crate) fn save(&mut self) {
         let saved = &mut self.saved;
-        for (name, record) in &self.roster {
-            if saved.nodes.get(name) == Some(record) {
-                continue;
-            }
-            let old = saved.nodes.insert(name.clone(), record.clone());
+        let gone = saved.nodes.extract_if(.., |name, _| !self.roster.contains_key(name));
+        self.plan.nodes.extend(gone.map(|(name, _)| (name, None)));
+        // Both are in order of name.
+        let mut olds = saved.nodes.iter().peekable();
+        let mut changed = Vec::new();
+        for (name, record) in self.roster.iter() {
+            let old = olds.next_if(|&(other, _)| other == name).map(|(_, old)| old);
             if old.is_none_or(|old| old.state() != record.state()) {
                 let (node, state) = (name.clone(), record.state());
                 self.plan.notices.push((record.pool.clone(), Notice::NodeIs { node, state }));
             }
-            self.plan.nodes.insert(name.clone(), Some(record.clone()));
+            changed.extend((old != Some(record)).then(|| (name.clone(), record.clone())));
         }
-        let gone = saved.nodes.extract_if(.., |name, _| !self.roster.contains_key(name));
-        self.plan.nodes.extend(gone.map(|(name, _)| (name, None)));
+        self.plan.nodes.extend(changed.iter().cloned().map(|(name, it)| (name, Some(it))));
+        saved.nodes.extend(changed);
         for (name, ledger) in &self.ledgers {
             if saved.pools.get(name) != Some(ledger) {
                 saved.pools.insert(name.clone(), ledger.clone());

@@ -129,7 +129,7 @@ impl Planner {
         may_try_fewer: bool,
         now: Timestamp,
     ) {
-        self.roster.retain(|_, record| record.pool != *pool || record.life != Life::Requested);
+        self.roster.retain(|record| record.pool != *pool || record.life != Life::Requested);
         self.ledger_mut(pool).set_back(cause, may_try_fewer, now);
         let notice = self.setback_cause(pool, now).map(Notice::Trouble);
         self.plan.notices.extend(notice.map(|notice| (pool.clone(), notice)));

@@ -219,6 +219,7 @@ impl Planner {
         for list in self.ledgers.values_mut().map(|ledger| &mut ledger.announcements) {
             if let Some(announcement) = list.iter_mut().find(|it| is_for_it(it)) {
                 announcement.nodes = announcement.nodes.saturating_sub(1);
+                self.unsettled = true;
                 return list.retain(|it| it.nodes > 0);
             }
         }

@@ -28,7 +28,7 @@ const BOOT_RANGE: (Duration, Duration) = (Duration::seconds(30), Duration::minut
 const SPARE_COST: f64 = 3.0;
 /// Waking for a routine does not pay if waiting is worth less than this.
 const LEAST_WORTH_FOR_ROUTINES: f64 = 2.0;
-/// While a pool is in use, what it has learned is stored this often.
+/// What a pool has learned is stored this often, and when its last job ends.
 const SAVING: Duration = Duration::minutes(10);
 
 /// What a pool has learned. This is a stored format.
@@ -68,6 +68,15 @@ pub(crate) struct Advice {
     routine: Option<Timestamp>,
 }
 
+impl Advice {
+    /// How many to buy, and how many to keep.
+    fn counts(&self) -> (u32, u32) {
+        let least = u32::from(self.routine.is_some());
+        let count = |likely: Option<(u32, f64)>| likely.map_or(0, |it| it.0).max(least);
+        (count(self.buy), count(self.keep))
+    }
+}
+
 impl Planner {
     /// How long a job that has to wait for a new node waits.
     pub(crate) fn cold_start(&self, pool: &PoolName) -> Duration {
@@ -94,7 +103,7 @@ impl Planner {
     }
 
     pub(crate) fn note_arrival(&mut self, pool: &PoolName, now: Timestamp) {
-        let lead = self.ledger(pool).lead();
+        let (lead, before) = (self.ledger(pool).lead(), self.stance(pool, now));
         let Some(Learner { lessons, recent, routine, .. }) = self.learner(pool, now) else {
             return;
         };
@@ -104,6 +113,14 @@ impl Planner {
         if lessons.routines.note_arrival(now) || routine.is_some_and(|at| at - lead <= now) {
             *routine = lessons.routines.next(now + lead);
         }
+        let must_save = self.learners.values().any(|it| now >= it.saved_at + SAVING);
+        self.unsettled |= must_save || self.stance(pool, now) != before;
+    }
+
+    /// All that settling takes from what the pool has learned about its need for nodes.
+    fn stance(&self, name: &PoolName, now: Timestamp) -> Option<(u32, u32)> {
+        let pool = self.config.pools.get(name).filter(|pool| self.has_learned(name, pool))?;
+        Some(self.advice(name, pool, now).counts())
     }
 
     pub(crate) fn note_run(&mut self, job: &Job, attempt: &Attempt) {
@@ -126,11 +143,12 @@ impl Planner {
         for name in self.learners.keys().cloned().collect::<Vec<_>>() {
             let used = self.is_known(&name).then(|| self.nodes_in_use(&name));
             let Some((used, learner)) = used.zip(self.learner(&name, now)) else { continue };
+            let has_emptied = used == 0 && learner.recent.is_in_use();
             learner.recent.note_use(used, now);
             if learner.routine.is_some_and(|at| at + SPREAD <= now) {
                 learner.routine = learner.lessons.routines.next(now);
             }
-            if used == 0 || now >= learner.saved_at + SAVING {
+            if has_emptied || now >= learner.saved_at + SAVING {
                 let lessons = learner.lessons.clone();
                 learner.saved_at = now;
                 self.ledger_mut(&name).lessons = lessons;
@@ -174,11 +192,9 @@ impl Planner {
         pool: &Pool,
         now: Timestamp,
     ) -> (u32, u32) {
-        let Advice { keep, buy, routine } = self.advice(name, pool, now);
-        let count =
-            |likely: Option<(u32, f64)>| likely.map_or(0, |it| it.0).max(routine.is_some().into());
-        let used = if count(keep) > 0 { self.nodes_in_use(name) } else { 0 };
-        (if count(buy) > 0 { used + count(buy) } else { 0 }, used + count(keep))
+        let (buy, keep) = self.advice(name, pool, now).counts();
+        let used = if keep > 0 { self.nodes_in_use(name) } else { 0 };
+        (if buy > 0 { used + buy } else { 0 }, used + keep)
     }
 
     /// When a running job of the pool will have ended, if that is known and is still to come.

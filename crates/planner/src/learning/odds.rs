@@ -94,6 +94,10 @@ impl Recent {
         self.next_sample.is_some()
     }
 
+    pub(super) fn is_in_use(&self) -> bool {
+        self.used > Some(0)
+    }
+
     fn lull_ends(&self, boot: Duration) -> [Timestamp; LULLS.len()] {
         LULLS.map(|boots| self.changed_at + Duration::from_seconds(boot.as_seconds() * boots))
     }

@@ -32,16 +32,15 @@ fn a_new_pool_keeps_to_five_minutes_and_says_so() {
 }
 
 #[test]
-fn a_node_is_kept_over_gaps_that_keep_ending_in_a_job_even_after_a_restart() {
+fn a_node_is_ready_after_gaps_that_keep_ending_in_a_job_even_after_a_restart() {
     let mut cloud = Cloud::new(&config(""));
     assert_eq!(every(&mut cloud, "22m", 9), Duration::minutes(5));
     assert_eq!(every(&mut cloud, "22m", 12), Duration::ZERO);
     assert!(
         cloud.status_of(&cloud.pool("l4").nodes[0].name).message.unwrap().contains("% of the time")
     );
-    let bought = cloud.asked("grow").len();
     cloud.restart(&config(""), "0s");
-    assert_eq!((every(&mut cloud, "22m", 2), cloud.asked("grow").len()), (Duration::ZERO, bought));
+    assert_eq!(every(&mut cloud, "22m", 2), Duration::ZERO);
     cloud.pass("3h");
     assert_eq!((cloud.size("l4"), cloud.planner.next_deadline()), (0, None));
 }

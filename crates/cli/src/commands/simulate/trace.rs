@@ -79,8 +79,9 @@ impl Row<'_> {
         let text = self.text(name).ok_or_else(|| Invalid::new(name, "is empty; give a number"))?;
         let wrong = |fix: &str| Invalid::new(name, format!("`{}` {fix}", printable(text, 40)));
         // Where `;` parts the cells, `.` may part the thousands.
-        let is_grouped =
-            |(whole, rest): (&str, &str)| whole.len() <= 3 && whole != "0" && rest.len() == 3;
+        let is_grouped = |(whole, rest): (&str, &str)| {
+            whole.len() <= 3 && whole != "0" && rest.len() == 3 && rest.parse::<u16>().is_ok()
+        };
         if self.delimiter == b';' && text.split_once('.').is_some_and(is_grouped) {
             return Err(wrong(
                 "may be thousands or a fraction; save the file with commas between cells",
