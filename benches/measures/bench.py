@@ -88,14 +88,13 @@ class Stoker:
     def sweep(self, size: int, **job: object) -> str:
         return str(self.submit(**job, matrix={"N": list(range(size))})[0]["sweep"])
 
-    def wait(self, job: str, pause: float = 0.005) -> Any:
-        """Gives the job or the sweep, which must succeed."""
+    def wait(self, job: str, pause: float = 0.005) -> None:
+        """For a job or a sweep, which must succeed."""
         unfinished = "/v1/jobs?state=queued,starting,running&limit=1"
         until(lambda: not json.loads(self.text("GET", unfinished))["jobs"], pause)
         found = json.loads(self.text("GET", f"/v1/jobs/{job}"))
         if found["state"] != "succeeded":
             raise RuntimeError(str(found)[:2000])
-        return found
 
     def is_ready(self) -> bool:
         try:

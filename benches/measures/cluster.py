@@ -1,4 +1,4 @@
-"""Stoker and plain Jobs, side by side in the lab. Commands leave marks in a folder that both mount."""
+"""Stoker and plain Jobs, side by side in the lab. Commands leave marks in a folder."""
 
 import http.client
 import json
@@ -17,12 +17,12 @@ NUMBERS = count()
 Submit = Callable[[str, str], Callable[[], bool]]
 
 
-def api(method: str, path: str, body: object = None) -> Any:
+def api(method: str, path: str, body: object = None) -> dict[str, Any]:
     """Through `kubectl proxy`, so that no program has to start for each call."""
     connection = http.client.HTTPConnection("127.0.0.1:8001")
     sent = None if body is None else json.dumps(body).encode()
     connection.request(method, path, sent, {"Content-Type": "application/json"})
-    return json.load(connection.getresponse())
+    return dict(json.load(connection.getresponse()))
 
 
 def with_marks(marks: Path, container: dict[str, Any]) -> dict[str, Any]:

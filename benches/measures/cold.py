@@ -39,8 +39,8 @@ def as_a_plain_job(marks: Path) -> tuple[float, float, float]:
     provide("grow", "pool=cold-plain", *NODE, STOKER_TARGET="1")
     is_done = plain(marks, "cold-plain")(f": >/marks/{mark.name}", IMAGE)
 
-    def nodes() -> Any:
-        return api("GET", "/api/v1/nodes?labelSelector=pool%3Dcold-plain")["items"]
+    def nodes() -> list[Any]:
+        return list(api("GET", "/api/v1/nodes?labelSelector=pool%3Dcold-plain")["items"])
 
     until(lambda: "KubeletReady" in json.dumps(nodes()), 0.1)
     booted = time.time()

@@ -26,7 +26,7 @@ def simulate(trace: Path, flags: list[str]) -> Outcomes:
     return {it["policy"]: it for it in map(json.loads, lines)}
 
 
-def figures(outcome: Any) -> str:
+def figures(outcome: dict[str, float]) -> str:
     return "{:.0f} s, {:.1f} h".format(*(outcome[it] for it in FIELDS))
 
 
