@@ -56,6 +56,8 @@ pub mod setting {
     pub const ATTEMPT: &str = "STOKER_WORKER_ATTEMPT";
     /// A file that holds the attempt's token.
     pub const TOKEN_FILE: &str = "STOKER_WORKER_TOKEN_FILE";
+    /// The token itself, for an executor that cannot make a file.
+    pub const TOKEN: &str = "STOKER_WORKER_TOKEN";
     /// A folder for the log and the result until they are delivered.
     pub const DIR: &str = "STOKER_WORKER_DIR";
     /// Optional: another file to write the result to, such as a pod's termination log.

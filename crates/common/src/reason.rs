@@ -111,7 +111,7 @@ pub enum Reason {
     NodeLost,
     /// The node could not hand over its GPUs, and is quarantined.
     NodeBroken,
-    /// The pod was evicted, preempted or deleted, or the worker was told to stop.
+    /// Something other than Stoker evicted, preempted or deleted the attempt.
     Evicted,
     /// The pod or worker process is gone without a result.
     Lost,

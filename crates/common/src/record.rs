@@ -333,7 +333,7 @@ pub struct Attempt {
     pub number: u32,
     /// The pool it ran in.
     pub pool: PoolName,
-    /// The node it ran on, where that is known.
+    /// The node it ran on. Until Slurm or Cloud TPU has found one, what stands for them all.
     pub node: Option<String>,
     /// What it held on that node.
     pub resources: Resources,

@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use secrecy::ExposeSecret;
-use stoker_common::config::Config;
+use stoker_common::config::{Config, ExecutorKind};
 use stoker_common::document::{Invalid, ensure};
 use stoker_common::protocol::{self, Assignment, Stall, Terms};
 use stoker_common::{AttemptId, Duration, EnvName, Job, JobSpec, Project};
 
-use crate::executor::kubernetes::{CACHE_DIR, CHECKPOINT_DIR};
+use crate::executor::folders;
 use crate::vault::reveal;
 
 /// Start-up is given this many of a job's `stall_timeout`, unless the config says otherwise.
@@ -58,14 +58,13 @@ pub(crate) fn make(
     (job, spec): (Job, JobSpec),
     terms: Terms,
 ) -> Result<Assignment, Invalid> {
-    let is_local = config.pools.get(&job.pool).is_some_and(|pool| !pool.executor.uses_images());
+    let remote = config.pools.get(&job.pool).filter(|pool| pool.executor != ExecutorKind::Local);
+    let (is_local, is_contained) = (remote.is_none(), remote.is_some_and(|it| it.uses_images()));
     let text = |path: PathBuf| path.to_string_lossy().into_owned();
-    let (checkpoints, cache) = match is_local {
-        true => (
-            text(local.checkpoints.join(job.id.to_string())),
-            text(local.caches.join(job.cache_name())),
-        ),
-        false => (CHECKPOINT_DIR.to_owned(), CACHE_DIR.to_owned()),
+    let [checkpoints, cache] = match remote {
+        Some(pool) => folders::of(pool, &job),
+        None => [local.checkpoints.join(job.id.to_string()), local.caches.join(job.cache_name())]
+            .map(text),
     };
     let mut env = BTreeMap::new();
     if !(is_local && local.are_temporary) {
@@ -82,7 +81,7 @@ pub(crate) fn make(
     env.insert(protocol::CACHE_VARIABLE.to_owned(), cache);
     for name in &job.mounts {
         let mount = config.granted_mount(&job.project, name)?;
-        let path = mount.local.clone().filter(|_| is_local).unwrap_or(mount.path.clone().into());
+        let path = if is_contained { mount.path.clone().into() } else { mount.on_host() };
         let missing =
             format!("{} is not on this machine; `local` says where it is", path.display());
         ensure(!is_local || path.exists(), &format!("mounts.{name}"), missing)?;

@@ -110,16 +110,19 @@ pub(crate) fn pulls(
 /// `data_dir` is not locked, so this can run beside the dispatcher that uses it.
 pub async fn examine(config: Config, data_dir: &Path) -> Vec<Finding> {
     let config = Arc::new(config);
-    let (address, nats, cluster, providers, storage, images, gitlab) = tokio::join!(
+    let sites = executor::Site::all(&config, "doctor", &Default::default());
+    let (address, nats, cluster, executors, providers, storage, images, gitlab) = tokio::join!(
         address(&config),
         nats::doctor::examine(&config),
         executor::kubernetes::doctor::examine(&config),
-        provider::doctor::examine(&config),
+        executor::doctor::examine(&sites),
+        provider::doctor::examine(&sites),
         storage::doctor::examine(&config.storage, data_dir),
         images(&config),
         gitlab::doctor::examine(&config),
     );
-    [settings(&config), address, nats, cluster, providers, storage, images, gitlab].concat()
+    [settings(&config), address, nats, cluster, executors, providers, storage, images, gitlab]
+        .concat()
 }
 
 fn settings(config: &Config) -> Vec<Finding> {
@@ -164,18 +167,18 @@ pub(crate) async fn get(url: &str, ca: Option<&str>) -> Result<String, String> {
 
 async fn address(config: &Config) -> Vec<Finding> {
     let check = Check("address");
-    let has_pods = config.pools_on(ExecutorKind::Kubernetes).next().is_some();
+    let has_remote = config.pools.values().any(|pool| pool.executor != ExecutorKind::Local);
     let Some(url) = config.worker_urls().next() else {
         let fix = "set `worker_url` to the address at which they reach the dispatcher";
         return Vec::from_iter(
-            has_pods.then(|| check.warning("pods will be given the --listen address", fix)),
+            has_remote.then(|| check.warning("jobs will be given the --listen address", fix)),
         );
     };
     let ca = tls::authority(config).unwrap_or_default();
     if let Err(why) = get(&format!("{url}/healthz"), ca.as_deref()).await {
         return vec![check.warning(
             format_args!("no dispatcher answers at {url} from here: {why}"),
-            "if one is running, make sure that pods can reach it at that address",
+            "if one is running, make sure that jobs can reach it at that address",
         )];
     }
     // These need no token.
@@ -198,12 +201,13 @@ async fn images(config: &Arc<Config>) -> Vec<Finding> {
         Err(invalid) => return vec![check.invalid(invalid)],
     };
     let mut images = BTreeSet::new();
-    for (name, pool) in config.pools_on(ExecutorKind::Kubernetes) {
+    for (name, pool) in config.pools.iter().filter(|(_, pool)| pool.uses_images()) {
         let kinds = config.kinds.values().filter(|kind| kind.pools.contains(name));
-        images.extend(kinds.filter_map(|kind| kind.image.as_deref()));
+        images.extend(kinds.filter_map(|kind| kind.image.as_deref()).chain(config.images_of(name)));
         images.extend(
-            config.images_of(name).into_iter().chain(config.kubernetes.worker_image.as_deref()),
+            config.kubernetes.worker_image.as_deref().filter(|_| pool.executor.runs_tasks()),
         );
+        images.extend(pool.tpu.as_ref().map(|tpu| tpu.worker_image.as_str()));
         images.extend(pool.hooks().map(|(_, hook)| hook.image.as_str()));
     }
     let look_up = async |image| match registries.pin(image, Instant::now()).await {

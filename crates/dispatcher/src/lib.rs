@@ -8,6 +8,7 @@
 mod announce;
 mod api;
 mod assignment;
+mod backends;
 mod data_dir;
 mod dispatcher;
 mod doctor;
@@ -21,6 +22,7 @@ mod metrics;
 mod nats;
 mod provider;
 mod registry;
+mod rest;
 mod restore;
 mod service;
 #[cfg(test)]

@@ -82,7 +82,7 @@ impl Registries {
     /// A job that cannot be routed has none.
     pub(crate) fn image_of(&self, spec: &JobSpec) -> Option<String> {
         let routed = stoker_planner::route(&self.config, spec).ok().filter(|resolved| {
-            self.config.pools.get(&resolved.pool).is_some_and(|pool| pool.executor.uses_images())
+            self.config.pools.get(&resolved.pool).is_some_and(|pool| pool.uses_images())
         });
         routed?.image
     }

@@ -2,19 +2,17 @@
 //!
 //! A restart, a reload and a takeover all start one of these, which adopts whatever is running.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures::FutureExt;
-use futures::future::BoxFuture;
 use stoker_common::config::{Config, ExecutorKind};
 use stoker_common::document::Invalid;
 use tokio::task::{JoinHandle, JoinSet};
 
+use crate::backends::Backends;
 use crate::engine::{Engine, Halt, Handle};
-use crate::executor::kubernetes::Cluster;
-use crate::executor::{self, Contact};
+use crate::executor::{self, Remote};
 use crate::failover::Leadership;
 use crate::gitlab::{self, Gitlab};
 use crate::host::Host;
@@ -48,9 +46,10 @@ pub(crate) async fn rehearse(host: &Host, config: &Config) -> Result<(), Invalid
         tracing::warn!("{misfit}; unless a proxy answers there, no job can start");
     }
     tls::authority(config)?;
-    Registries::new(Arc::new(config.clone()), None)?;
-    if config.pools_on(ExecutorKind::Kubernetes).next().is_some() {
-        Cluster::connect(config, String::new(), host.address).await?;
+    let shared = Arc::new(config.clone());
+    Registries::new(shared.clone(), None)?;
+    for site in Backends::open(host, &shared, "").await?.sites {
+        Remote::open(site)?;
     }
     provider::check(config)
 }
@@ -62,8 +61,8 @@ impl Service {
         leadership: Option<&Arc<Leadership>>,
     ) -> Result<Self, Error> {
         let (Host { store, vault, data_dir, .. }, mut config) = (host, config.clone());
-        let kinds: BTreeSet<_> = config.pools.values().map(|pool| pool.executor).collect();
-        let gpus = match kinds.contains(&ExecutorKind::Local) {
+        let has_local = config.pools_on(ExecutorKind::Local).next().is_some();
+        let gpus = match has_local {
             true => executor::local::fit_to_machine(&mut config).await,
             false => Vec::new(),
         };
@@ -86,10 +85,8 @@ impl Service {
             vault: vault.clone(),
             gitlab: gitlab.clone(),
         };
-        let mut tasks = Vec::new();
-        for kind in kinds {
-            tasks.extend(executor_tasks(host, &mut engine, link.clone(), kind, &gpus).await?);
-        }
+        let backends = Backends::open(host, &config, &handle.instance).await?;
+        let mut tasks = backends.tasks(host, &mut engine, &link, gpus)?;
         tasks.push(registry::serve(handle.clone(), engine.outlets.attach_registries()).boxed());
         let (store, checkpoints) = (store.clone(), data_dir.checkpoints());
         let janitor = Janitor { engine: handle.clone(), files, store: store.clone(), checkpoints };
@@ -151,47 +148,6 @@ impl Service {
             Err(Halt::Store(error)) => return Err(error.into()),
         }
         Ok(())
-    }
-}
-
-/// An executor, and the providers of its pools.
-async fn executor_tasks(
-    host: &Host,
-    engine: &mut Engine,
-    link: executor::Link,
-    kind: ExecutorKind,
-    gpus: &[String],
-) -> Result<Vec<BoxFuture<'static, ()>>, Invalid> {
-    let (config, orders) = (link.config.clone(), engine.outlets.attach(kind));
-    match kind {
-        ExecutorKind::Local => {
-            let others = config.worker_urls().filter(|_| config.failover.is_some());
-            let contact = Contact::new(&config, [host.url.as_str()].into_iter().chain(others))?;
-            let machine = executor::local::Machine {
-                contact: contact.unwrap_or_default(),
-                dir: host.data_dir.attempts(),
-                worker: host.worker.clone(),
-                gpus: gpus.to_vec(),
-            };
-            Ok(vec![executor::local::run(link, machine, orders).boxed()])
-        }
-        ExecutorKind::Kubernetes => {
-            let instance = link.engine.instance.clone();
-            let cluster = Arc::new(Cluster::connect(&config, instance, host.address).await?);
-            let mut tasks = Vec::new();
-            for (name, pool) in config.pools_on(kind) {
-                tasks.extend(provider::task(provider::Link {
-                    name,
-                    pool,
-                    cluster: &cluster,
-                    data_dir: &host.data_dir,
-                    engine: link.engine.clone(),
-                    orders: engine.outlets.attach_provider(name),
-                })?);
-            }
-            tasks.push(executor::kubernetes::run(link, cluster, orders).boxed());
-            Ok(tasks)
-        }
     }
 }
 

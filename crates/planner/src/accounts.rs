@@ -83,7 +83,7 @@ impl Planner {
         self.enter(book, &charge, Part::Overhead, (attempt.placed_at, began));
         self.enter(book, &charge, Part::Training, (began, exited));
         self.enter(book, &charge, Part::Overhead, (exited, ended));
-        if pool.executor.uses_images() {
+        if pool.executor.shows_nodes() {
             let record = attempt.node.as_ref().and_then(|node| self.roster.get(node));
             let pool = record.map_or(&attempt.pool, |record| &record.pool);
             let refund = Charge { pool, project: None, fraction: -fraction };
@@ -117,7 +117,8 @@ impl Planner {
 
     fn live_attempts_book(&self, only: Option<&Project>, now: Timestamp) -> Book {
         let mut book = Book::new();
-        for entry in self.fleet.jobs().filter_map(|id| self.jobs.get(&id)) {
+        let entries = self.fleet.jobs().filter_map(|id| self.jobs.get(&id));
+        for entry in entries.filter(|entry| !entry.is_unplaced()) {
             let project = &entry.job.project;
             if let Some(attempt) =
                 entry.live_attempt().filter(|_| only.is_none_or(|it| it == project))

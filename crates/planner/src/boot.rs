@@ -45,7 +45,9 @@ impl Planner {
         }
         self.register_unowned(now);
         let moving = self.roster.iter().filter(|(name, record)| {
-            record.life < Life::Ready || record.step.is_some() || self.fleet.node(name).is_none()
+            record.life < Life::Ready
+                || record.step.is_some()
+                || self.fleet.node(name).is_none_or(|node| node.failure.is_some())
         });
         for name in moving.map(|(name, _)| name.clone()).collect::<Vec<_>>() {
             let Some(mut record) = self.roster.get(&name).cloned() else { continue };
@@ -59,6 +61,8 @@ impl Planner {
                 continue;
             } else if is_gone {
                 self.quarantine(&name, "has left the cluster", now);
+            } else if let Some(why) = self.fleet.node(&name).and_then(|it| it.failure.clone()) {
+                self.quarantine(&name, &why, now);
             } else {
                 let outcome = self.advance(&name, &mut record, pool, now);
                 self.roster.insert(name.clone(), record);

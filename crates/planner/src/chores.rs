@@ -34,6 +34,9 @@ pub enum Work {
     Cordon(Timestamp),
     /// Undo Stoker's own cordon.
     Uncordon,
+    /// From now on keep this many nodes awake with room for a job, and with these images. It is for
+    /// the whole pool, so the chore names no node.
+    Wake(u32, Vec<String>),
 }
 
 /// Something that runs on a node and ends. This is a stored format.
@@ -80,6 +83,7 @@ impl Task {
 pub(crate) struct Told {
     tasks: BTreeMap<String, Chore>,
     cordons: BTreeMap<String, Chore>,
+    wakes: BTreeMap<PoolName, Work>,
     count: u32,
 }
 
@@ -115,5 +119,15 @@ impl Planner {
         let changed = cordons.iter().filter(|&(node, it)| self.told.cordons.get(node) != Some(it));
         self.plan.chores.extend(ended.chain(started.chain(changed).map(|(_, it)| it.clone())));
         (self.told.tasks, self.told.cordons) = (tasks, cordons);
+
+        for (name, pool) in self.config.pools.iter().filter(|(_, pool)| pool.executor.wakes()) {
+            let floor = if self.ledger(name).paused.is_some() { 0 } else { self.floor(name, pool) };
+            let spare = floor.saturating_sub(self.fleet.busy_nodes(name).count() as u32);
+            let images = self.stock_of(name).into_iter().flatten().filter(|_| spare > 0);
+            let work = Work::Wake(spare, images.collect());
+            if self.told.wakes.insert(name.clone(), work.clone()).as_ref() != Some(&work) {
+                self.plan.chores.push(Chore { pool: name.clone(), node: String::new(), work });
+            }
+        }
     }
 }

@@ -35,6 +35,8 @@ enum Blocked {
 #[derive(Default)]
 struct Outlook {
     coming: BTreeMap<PoolName, Vec<Prospect>>,
+    /// How many jobs count on each pool that has `slots`.
+    slots_taken: BTreeMap<PoolName, u32>,
     /// The room that running jobs will leave, and when, the soonest first.
     leaving: BTreeMap<PoolName, Vec<(Timestamp, Prospect)>>,
 }
@@ -157,6 +159,13 @@ impl Planner {
             Err(cause) if cause.reason == Reason::PoolPaused => return Err(Blocked::Stuck(cause)),
             Err(_) => return Err(Blocked::Waiting(None)),
         };
+        if let Some(slots) = pool.slots {
+            let taken = outlook.slots_taken.entry(name.clone()).or_default();
+            *taken += 1;
+            if self.fleet.attempts_in(name) + *taken > slots {
+                return Err(Blocked::Waiting(None));
+            }
+        }
         let prospects =
             outlook.coming.entry(name.clone()).or_insert_with(|| self.prospects(name, pool, now));
         if let Some(node) = prospects.iter_mut().find_map(|it| it.take(class.needs, pool)) {

@@ -31,15 +31,6 @@ impl<T> Directory<T> {
         }
     }
 
-    pub(crate) fn get_or_default(&mut self, name: &str) -> &mut T
-    where
-        T: Default,
-    {
-        let index = self.0.get_index_of(name);
-        let index = index.unwrap_or_else(|| self.0.insert_sorted(name.into(), T::default()).0);
-        &mut self.0[index]
-    }
-
     pub(crate) fn remove(&mut self, name: &str) -> Option<T> {
         self.0.shift_remove(name)
     }

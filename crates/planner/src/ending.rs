@@ -10,6 +10,7 @@ use crate::{Action, hints, share};
 impl Change<'_> {
     /// Ends the live attempt, and retries no sooner than `safe_at` if a budget allows.
     pub(crate) fn end_attempt(&mut self, mut report: Report, safe_at: Timestamp) {
+        self.waive_wait();
         if let Phase::Running(running) = &self.entry.phase {
             if let Some(cause) = running.overriding_cause(&report) {
                 (report.cause, report.last_lines) = (cause.clone(), Vec::new());

@@ -151,6 +151,10 @@ impl Entry {
         matches!(self.phase, Phase::Queued { .. })
     }
 
+    pub(crate) fn is_unplaced(&self) -> bool {
+        matches!(self.phase, Phase::Launching(Launching { stage: Stage::Unplaced(_), .. }))
+    }
+
     pub(crate) fn has_waited(&self, time: Duration, now: Timestamp) -> bool {
         matches!(self.phase, Phase::Queued { since } if now.since(since) >= time)
     }
@@ -246,7 +250,7 @@ impl Entry {
                         start_limit.min(launching.stage_since + CONNECT_LIMIT),
                         Reason::StartTimeout,
                     )),
-                    Stage::Quota => queue_limit(launching.queued_since),
+                    Stage::Quota | Stage::Unplaced(_) => queue_limit(launching.queued_since),
                     // The pod that had the GPU before may take this long to go.
                     Stage::Unschedulable => Some((
                         start_limit

@@ -130,7 +130,7 @@ impl Planner {
             run.map(|_| format!("it runs as long as the project's last jobs named {}", job.name));
         estimate.assumptions.extend(like);
         let Some(pool) = self.config.pools.get(&job.pool) else { return estimate };
-        let takes = outings.first().map_or(share::of(job.needs, pool.usable()), |it| it.takes);
+        let takes = outings.first().map_or(share::declared(job.needs, pool), |it| it.takes);
         let (price, fraction) = (pool.price.map(|it| it.hourly), share::fraction(pool, takes));
         let hours = |outing: &Outing| {
             outing.boot.map_or(0.0, |(_, whole)| whole.as_hours())

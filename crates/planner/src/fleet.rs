@@ -37,11 +37,25 @@ pub struct Node {
     pub has_more_images: bool,
     /// Whether its disk is nearly full.
     pub disk_pressure: bool,
+    /// Why it will never work again, as the rest of a sentence that starts with its name.
+    pub failure: Option<String>,
     /// Whether it has yet to pull the image that installs its GPU driver.
     pub awaits_driver: bool,
 }
 
 impl Node {
+    /// All that an executor which shows no real machines has, as one node without limits.
+    pub fn boundless(name: String, pools: impl IntoIterator<Item = PoolName>) -> Self {
+        Self {
+            name,
+            pools: pools.into_iter().map(|pool| (pool, None)).collect(),
+            responsive: true,
+            allocatable: Resources::UNLIMITED,
+            max_attempts: u32::MAX,
+            ..Self::default()
+        }
+    }
+
     /// What its executor sees that keeps the pool's jobs off it.
     pub(crate) fn obstacle(&self, pool: &PoolName) -> Option<&str> {
         self.pools
@@ -61,9 +75,9 @@ struct Load {
 #[derive(Default)]
 pub(crate) struct Fleet {
     nodes: Directory<Node>,
-    loads: Directory<Load>,
+    loads: foldhash::HashMap<String, Load>,
     /// For each pool, how many of its attempts each node has. No count is zero.
-    busy: BTreeMap<PoolName, Directory<u32>>,
+    busy: BTreeMap<PoolName, BTreeMap<String, u32>>,
     trouble: BTreeMap<PoolName, Option<String>>,
 }
 
@@ -106,9 +120,10 @@ impl Fleet {
         self.loads.get(node).into_iter().flat_map(|load| load.jobs.iter().copied())
     }
 
-    /// Every job that has a live attempt.
+    /// Every job that has a live attempt, in order of id.
     pub(crate) fn jobs(&self) -> impl Iterator<Item = JobId> {
-        self.loads.values().flat_map(|load| load.jobs.iter().copied())
+        let jobs = self.loads.values().flat_map(|load| load.jobs.iter().copied());
+        jobs.collect::<BTreeSet<_>>().into_iter()
     }
 
     pub(crate) fn is_loaded(&self, node: &str) -> bool {
@@ -121,15 +136,15 @@ impl Fleet {
     }
 
     pub(crate) fn busy_nodes(&self, pool: &PoolName) -> impl Iterator<Item = &String> {
-        self.busy.get(pool).into_iter().flat_map(|busy| busy.keys())
+        self.busy.get(pool).into_iter().flat_map(BTreeMap::keys)
     }
 
     pub(crate) fn hold(&mut self, job: JobId, attempt: &Attempt) {
         let Some(node) = &attempt.node else { return };
-        let load = self.loads.get_or_default(node);
+        let load = self.loads.entry(node.clone()).or_default();
         load.resources = load.resources + attempt.resources;
         load.jobs.insert(job);
-        *self.busy.entry(attempt.pool.clone()).or_default().get_or_default(node) += 1;
+        *self.busy.entry(attempt.pool.clone()).or_default().entry(node.clone()).or_default() += 1;
     }
 
     pub(crate) fn release(&mut self, job: JobId, attempt: &Attempt) {

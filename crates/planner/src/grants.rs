@@ -1,7 +1,7 @@
 //! Holds a job to what the operator has allowed its project.
 
 use stoker_common::api::Resolved;
-use stoker_common::config::{Config, ProjectSettings, Rule};
+use stoker_common::config::{Config, Pool, ProjectSettings, Rule};
 use stoker_common::document::{Invalid, ensure};
 use stoker_common::{EnvName, JobSpec, PoolName, Project};
 
@@ -18,7 +18,7 @@ pub fn admit(config: &Config, project: &Project, spec: &JobSpec) -> Result<Resol
     check_image(config, project, spec.image.as_deref())?;
     granted("secrets", project, &spec.secrets, settings.secrets.keys(), EnvName::as_a_secret_s)?;
     granted("mounts", project, &spec.mounts, settings.mounts.iter(), |name| format!("`{name}`"))?;
-    if config.pools.get(&resolved.pool).is_some_and(|pool| pool.executor.uses_images()) {
+    if config.pools.get(&resolved.pool).is_some_and(Pool::mounts_volumes) {
         for name in &spec.mounts {
             ensure(
                 config.mounts.get(name).is_some_and(|mount| mount.volume.is_some()),

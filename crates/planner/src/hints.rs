@@ -1,17 +1,17 @@
 //! What to do about a failure, in the terms of the job and of this config.
 
 use stoker_common::config::{Config, Pool};
-use stoker_common::{Bytes, Cause, Job, PoolName, Reason};
+use stoker_common::{Cause, Job, PoolName, Reason};
 
 use crate::routing;
 
 pub(crate) fn for_failure(config: &Config, job: &Job, cause: &Cause) -> Option<String> {
     let attempt = job.attempts.last()?;
     let (name, pool) = config.pools.get_key_value(&attempt.pool)?;
-    let (is_contained, memory) = (pool.executor.uses_images(), attempt.resources.memory);
+    let (is_contained, memory) = (pool.uses_images(), attempt.resources.memory);
     let image = job.image.as_deref().filter(|_| is_contained).unwrap_or("this machine");
     let node = attempt.node.as_deref().unwrap_or_default();
-    let more_memory = match is_contained {
+    let more_memory = match is_contained || pool.executor.places() {
         true => format!("it had {}; ask for more with `memory`", memory.approximate()),
         false => "free some of this machine's memory".to_owned(),
     };
@@ -46,7 +46,7 @@ pub(crate) fn for_failure(config: &Config, job: &Job, cause: &Cause) -> Option<S
             format!("use a smaller batch or mixed precision{}", larger.unwrap_or_default())
         }
         Reason::OutOfSharedMemory if is_contained => {
-            let size = pool.shm.unwrap_or(Bytes(memory.0 / 2)).min(memory).approximate();
+            let size = pool.shm_for(memory).approximate();
             format!(
                 "/dev/shm had {size}, which is `pools.{name}.shm`, or else half the job's \
                  `memory`; raise that, or use fewer loader workers"

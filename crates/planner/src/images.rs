@@ -166,7 +166,9 @@ impl Planner {
     /// The images that a pool's nodes are to have, those of announced jobs first. One whose tag has
     /// yet to be looked up is `None`.
     pub(crate) fn stock_of(&self, pool: &PoolName) -> Vec<Option<String>> {
-        let announced = self.open_announcements(pool).filter_map(|it| it.image.as_deref());
+        let pulls = self.config.pools.get(pool).is_some_and(Pool::pulls_ahead);
+        let announced =
+            self.open_announcements(pool).filter_map(|it| it.image.as_deref().filter(|_| pulls));
         let exact = |tag| Some(exact_image(tag, self.digests.get(tag)?.as_deref()));
         announced.chain(self.config.images_of(pool)).map(exact).collect()
     }
@@ -245,7 +247,7 @@ impl Planner {
         let is_driver_next =
             is_serial && node.awaits_driver && pool.node.gpus > 0 && node.allocatable.gpus == 0;
         let is_staying = !record.is_condemned() && record.exit.is_none();
-        if !pool.executor.uses_images() || !is_staying || node.disk_pressure || !node.responsive {
+        if !pool.executor.runs_tasks() || !is_staying || node.disk_pressure || !node.responsive {
             return None;
         }
         let current = cache.pulling();

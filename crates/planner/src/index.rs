@@ -49,7 +49,8 @@ impl Planner {
             plan: &mut self.plan,
             now,
         });
-        self.unsettled |= was != outline(&entry);
+        let has_moved = entry.live_attempt().is_some_and(|attempt| attempt.node != node);
+        self.unsettled |= was != outline(&entry) || has_moved;
         if let (Some(node), None, Some(ended)) =
             (node, entry.live_attempt(), entry.job.attempts.last())
         {

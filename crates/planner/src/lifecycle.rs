@@ -42,14 +42,19 @@ impl Change<'_> {
         let Phase::Queued { since: queued_since } = self.entry.phase else { return };
         self.booting_since = None;
         let (job, attempts) = (&mut self.entry.job, self.config.attempts);
-        let grace = self.config.pools.get(&job.pool).and_then(|pool| pool.grace);
+        let pool = self.config.pools.get(&job.pool);
+        let (grace, places) =
+            (pool.and_then(|it| it.grace), pool.is_some_and(|it| it.executor.places()));
         let has_files = !job.outputs.is_empty() || job.build().is_some();
         let terms = Terms {
             lease: attempts.lease,
             grace: grace.unwrap_or(attempts.grace),
             saving: if has_files { attempts.output_timeout } else { Duration::ZERO },
         };
-        let cause = Reason::Launching.because(format!("placed on {node}"));
+        let cause = Reason::Launching.because(match places {
+            true => format!("handed to {}", job.pool),
+            false => format!("placed on {node}"),
+        });
         job.progress = Progress::default();
         job.attempts.push(Attempt {
             number: job.attempts.last().map_or(1, |last| last.number + 1),
@@ -89,6 +94,15 @@ impl Change<'_> {
         self.store();
     }
 
+    /// The time that an attempt has had no machine counts as time in the queue.
+    pub(crate) fn waive_wait(&mut self) {
+        let is_unplaced = self.entry.is_unplaced();
+        if let Some(attempt) = self.entry.job.attempts.last_mut().filter(|_| is_unplaced) {
+            attempt.placed_at = self.now;
+            attempt.pulled_at = attempt.pulled_at.and(Some(self.now));
+        }
+    }
+
     pub(crate) fn pulled(&mut self) {
         if let Some(attempt) = self.entry.job.attempts.last_mut() {
             attempt.pulled_at = Some(self.now);
@@ -100,6 +114,7 @@ impl Change<'_> {
         if self.entry.job.last_attempt() != Some(attempt) {
             return;
         }
+        self.waive_wait();
         let terms = match &mut self.entry.phase {
             Phase::Launching(launching) => launching.terms,
             // The first reply was lost, and the worker will count its lease from this request.
@@ -159,7 +174,7 @@ impl Change<'_> {
         match &mut self.entry.phase {
             Phase::Running(Running { stop: None, disruption: None, farewell, .. })
                 if report.cause.reason == Reason::Evicted
-                    && pool.is_some_and(|pool| pool.executor.uses_images()) =>
+                    && pool.is_some_and(|pool| pool.executor.knows_evictions()) =>
             {
                 farewell.get_or_insert((self.now, Box::new(report)));
                 self.store();
@@ -187,23 +202,39 @@ impl Change<'_> {
             return;
         }
         let cause = match &status {
-            Status::Starting(..) | Status::FalseStart(_) => None,
+            Status::Starting(..) | Status::On(_) | Status::FalseStart(_) => None,
             Status::Disrupted(cause) | Status::Vanished(cause) => Some(cause),
             Status::Ended(report) => Some(&report.cause),
         };
         if cause.is_some() && self.close_inquest(cause) {
             return;
         }
+        self.waive_wait();
         match (status, &mut self.entry.phase) {
+            (Status::On(node), _) => {
+                let attempt = self.entry.job.attempts.last_mut();
+                if let Some(attempt) = attempt.filter(|it| it.node.as_ref() != Some(&node)) {
+                    attempt.node = Some(node);
+                    self.store();
+                }
+            }
             (Status::Starting(stage, message), Phase::Launching(launching)) => {
-                if launching.stage == Stage::Quota {
+                if matches!(launching.stage, Stage::Quota | Stage::Unplaced(_)) {
                     launching.since = self.now;
                 }
-                if launching.stage != stage {
+                let was = launching.stage;
+                if was != stage {
                     (launching.stage, launching.stage_since) = (stage, self.now);
                 }
-                let reason = if stage == Stage::Quota { Reason::Quota } else { Reason::Launching };
+                let reason = match stage {
+                    Stage::Quota => Reason::Quota,
+                    Stage::Unplaced(reason) => reason,
+                    _ => Reason::Launching,
+                };
                 self.entry.job.set_cause(Some(reason.because(message)));
+                if was != stage && [was, stage].iter().any(|it| matches!(it, Stage::Unplaced(_))) {
+                    self.store();
+                }
             }
             (Status::Starting(..), _) | (Status::FalseStart(_), Phase::Running(_)) => {}
             (Status::Disrupted(cause), Phase::Running(running)) => {

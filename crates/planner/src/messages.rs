@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 use stoker_common::api::{Control, NodeFailure, NodeState, ProgressUpdate};
 use stoker_common::protocol::{Renewal, Report, Terms};
-use stoker_common::{AttemptId, Cause, Duration, Job, JobId, PoolName, Project, Timestamp};
+use stoker_common::{AttemptId, Cause, Duration, Job, JobId, PoolName, Project, Reason, Timestamp};
 
 use crate::{
     Announcement, Book, Chore, Entry, Fault, Listing, Node, NodeRecord, Order, PoolRecord,
@@ -131,6 +131,8 @@ pub enum Input {
 pub enum Status {
     /// Its command has not started, and this is why.
     Starting(Stage, String),
+    /// It is on this node, which its executor has chosen.
+    On(String),
     /// Something other than Stoker is stopping it. However it ends, that is the cause.
     Disrupted(Cause),
     /// What was to start it has failed. If a worker has claimed it all the same, that one runs on.
@@ -156,6 +158,8 @@ pub enum Stage {
     Launching,
     /// A quota has no room for it. That is queueing, and nobody's failure.
     Quota,
+    /// Its executor has yet to find it a machine, for this reason. That is queueing too, and free.
+    Unplaced(Reason),
     /// Its node turned out to have no room for it.
     Unschedulable,
     /// Its image cannot be pulled at the moment.

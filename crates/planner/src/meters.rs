@@ -45,7 +45,7 @@ impl Planner {
     pub(crate) fn read_meters(&mut self, now: Timestamp) {
         let (config, today) = (self.config.clone(), Day::of(now).start());
         let is_posting = !self.plan.spent.is_empty();
-        for (name, pool) in config.pools.iter().filter(|(_, pool)| pool.executor.uses_images()) {
+        for (name, pool) in config.pools.iter().filter(|(_, pool)| pool.executor.shows_nodes()) {
             let meters = std::mem::take(&mut self.ledger_mut(name).meters);
             let mut old: foldhash::HashMap<_, _> = meters.into_iter().collect();
             let (mut meters, mut book, mut boots) = (Vec::new(), Book::new(), Vec::new());

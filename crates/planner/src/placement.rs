@@ -115,7 +115,7 @@ impl Planner {
                 last.reason.and_then(Reason::budget) == Some(Budget::Infrastructure)
             });
         let suspect = suspect.and_then(|attempt| attempt.node.as_ref());
-        let image = entry.job.exact_image().filter(|_| pool.executor.uses_images());
+        let image = entry.job.exact_image().filter(|_| pool.uses_images());
         let candidates = fits.iter().filter_map(|(node, fit)| {
             let (&Fit::Yes { takes, leaves }, Some(record)) = (fit, self.roster.get(&node.name))
             else {

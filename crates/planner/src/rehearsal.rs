@@ -193,7 +193,8 @@ impl Rehearsal<'_> {
         for entry in planner.fleet.jobs().filter_map(|id| planner.jobs.get(&id)) {
             let Some(attempt) = entry.live_attempt() else { continue };
             let bay = self.bays.iter().position(|bay| Some(&bay.name) == attempt.node.as_ref());
-            if bay.is_some() || entry.job.project == subject.project {
+            let is_rival = entry.job.project == subject.project || attempt.pool == subject.pool;
+            if bay.is_some() || is_rival {
                 let (end, is_guess) = match victims.contains(&entry.job.id) {
                     true => (planner.now + grace, false),
                     false => planner.expected_end(entry, self.past),
@@ -254,7 +255,7 @@ impl Rehearsal<'_> {
     }
 
     fn is_warm(&self, bay: &Bay, job: &Job) -> bool {
-        !self.pool.executor.uses_images()
+        !self.pool.uses_images()
             || job.image.as_ref().is_none_or(|image| bay.pulled.contains(image))
             || job.exact_image().is_some_and(|image| self.planner.has_image(&bay.name, &image))
     }

@@ -29,7 +29,7 @@ pub fn route(config: &Config, spec: &JobSpec) -> Result<Resolved, Invalid> {
 
     let (pool_name, pool, passed_over) = first_fit(config, needs, &candidates)?;
     let image = spec.image.as_ref().or(kind.image.as_ref()).cloned();
-    if image.is_none() && pool.executor.uses_images() {
+    if image.is_none() && pool.uses_images() {
         return Err(Invalid::new(
             "image",
             format!("is missing, and kind {kind_name} has no default; name the image to run in"),
@@ -63,7 +63,7 @@ pub fn route(config: &Config, spec: &JobSpec) -> Result<Resolved, Invalid> {
         image,
         route: Route { reason, message },
         needs,
-        resources: share::of(needs, pool.usable()),
+        resources: share::declared(needs, pool),
         priority: spec.priority.unwrap_or_default().0,
         limits: Limits {
             timeout: spec.timeout.unwrap_or(DEFAULT_TIMEOUT),
@@ -104,12 +104,10 @@ pub fn route_announcement(
     let (name, pool, _) = first_fit(config, needs, &candidates)?;
     let (nodes, max) = (nodes.unwrap_or(1), pool.max.unwrap_or(u32::MAX));
     ensure(nodes <= max, "nodes", format!("is more than the `max` of {name}, which is {max}"))?;
-    let image = image.or_else(|| kind?.1.image.clone()).filter(|_| pool.executor.uses_images());
-    let is_like = |other: &Pool| other.executor.uses_images() == pool.executor.uses_images();
+    let image = image.or_else(|| kind?.1.image.clone()).filter(|_| pool.uses_images());
     let may_move = kind.is_some_and(|(_, kind)| kind.fallback);
-    let fallbacks = candidates
-        .iter()
-        .filter(|(name, it)| may_move && is_like(it) && misfit(needs, name, it).is_none());
+    let fallbacks =
+        candidates.iter().filter(|(name, it)| may_move && misfit(needs, name, it).is_none());
     let fallbacks = fallbacks.map(|&(name, _)| name.clone()).collect();
     let opens_at = made_at + r#in.unwrap_or_default();
     let closes_at = opens_at + r#for.unwrap_or(DEFAULT_WARMTH);
@@ -265,7 +263,7 @@ pub(crate) fn suits(config: &Config, job: &Job, name: &PoolName) -> bool {
         misfit(job.needs, name, pool).is_none()
             && job.allowed_pools.as_ref().is_none_or(|allowed| allowed.contains(name))
             && config.opens_pool(&job.project, name)
-            && (job.image.is_some() || !pool.executor.uses_images())
+            && (job.image.is_some() || !pool.uses_images())
     })
 }
 

@@ -10,7 +10,7 @@ const DEFAULT_FRACTION: (u64, u64) = (1, 4);
 
 /// What `needs` takes of a node that has `room`: what it names, and of the rest the same fraction
 /// as it takes of the GPUs, or failing that of the CPUs.
-pub(crate) fn of(needs: Needs, room: Resources) -> Resources {
+fn of(needs: Needs, room: Resources) -> Resources {
     let (part, whole) = match (needs.gpus, needs.cpus) {
         (0, Some(cpus)) => (cpus.0, room.cpus.0),
         (0, None) => DEFAULT_FRACTION,
@@ -28,14 +28,19 @@ pub(crate) fn of(needs: Needs, room: Resources) -> Resources {
     }
 }
 
+/// What `needs` takes of a node that is as the config says.
+pub(crate) fn declared(needs: Needs, pool: &Pool) -> Resources {
+    if pool.executor.gives_whole_nodes() { pool.usable() } else { of(needs, pool.usable()) }
+}
+
 /// What `needs` takes of a real node.
 ///
 /// A default share is a fraction of what is really there, so a node that is a little smaller than
 /// declared, or carries more daemons than `reserved` allows for, is still used. Other pods may
 /// shrink it by half at most; past that the job waits rather than run starved.
 pub(crate) fn on_node(needs: Needs, pool: &Pool, node: &Node) -> Resources {
-    let declared = of(needs, pool.usable());
-    if node.allocatable.cpus == Resources::UNLIMITED.cpus {
+    let declared = declared(needs, pool);
+    if node.allocatable.cpus == Resources::UNLIMITED.cpus || pool.executor.gives_whole_nodes() {
         return declared;
     }
     let unhindered = declared.min(of(needs, node.allocatable));

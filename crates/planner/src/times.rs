@@ -1,13 +1,16 @@
 //! Splits a job's age into queue, boot, pull, start, setup, run and save.
 
-use stoker_common::{Duration, Job, Reason, Times, Timestamp};
+use stoker_common::{Duration, Job, Reason, State, Times, Timestamp};
 
 /// `booting_since` is when the node that a queued job waits for was asked for.
 pub(crate) fn of(job: &Job, booting_since: Option<Timestamp>, now: Timestamp) -> Times {
     let [mut waited, mut boot, mut pull, mut start] = [Duration::ZERO; 4];
     let [mut setup, mut run, mut save] = [Duration::ZERO; 3];
     let mut mark = job.submitted_at;
-    for attempt in &job.attempts {
+    // An attempt that has a reason to wait has no machine yet.
+    let is_unplaced = job.state == State::Starting
+        && !matches!(job.reason, Some(Reason::Launching | Reason::Quota));
+    for attempt in job.attempts.iter().filter(|it| it.finished_at.is_some() || !is_unplaced) {
         let ended = attempt.finished_at.unwrap_or(now);
         let started = attempt.started_at.unwrap_or(ended);
         let pulled = attempt.pulled_at.unwrap_or(started);

@@ -169,10 +169,10 @@ impl Planner {
         };
         let promised = self.bound.iter().filter(|&(&id, _)| is_unannounced(id));
         let promised: BTreeSet<_> = promised.map(|(_, node)| node).collect();
-        let taken = self.owned_by(name).filter(|(node, record)| {
-            record.is_in_service()
-                && (promised.contains(node) || self.fleet.jobs_on(node).any(is_unannounced))
-        });
+        let serving = self.owned_by(name).filter(|(_, record)| record.is_in_service());
+        let woken = self.fleet.busy_nodes(name).filter(|_| pool.executor.wakes());
+        let taken = (serving.map(|(node, _)| node).chain(woken))
+            .filter(|node| promised.contains(node) || self.fleet.jobs_on(node).any(is_unannounced));
         standing.max(announced.saturating_add(taken.count() as u32))
     }
 
@@ -234,7 +234,8 @@ impl Planner {
     /// Every announcement, and the next few firings of each schedule, earliest first.
     pub fn firings(&self) -> Vec<Firing> {
         let boots_at = |pool: &PoolName, opens_at: Timestamp, booted_at: Option<Timestamp>| {
-            let scales = self.config.pools.get(pool)?.provider.r#type.scales();
+            let settings = self.config.pools.get(pool)?;
+            let scales = settings.provider.r#type.scales() || settings.executor.wakes();
             let planned = self.now.max(opens_at - self.ledger(pool).lead());
             scales.then(|| booted_at.unwrap_or(planned))
         };

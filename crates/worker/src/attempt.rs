@@ -23,6 +23,10 @@ use crate::{build, diagnosis, download, lease, lock, output, outputs, stall};
 
 /// How long output is waited for if something outside the job has got hold of its pipe.
 const OUTPUT_PATIENCE: Duration = Duration::from_secs(5);
+/// Slurm, and a machine that shuts down, send every process SIGTERM. A job that has died of it is
+/// not to blame if the worker's own comes within this long.
+const SIGNAL_PATIENCE: Duration = Duration::from_millis(500);
+const TERMINATED: i32 = 128 + signal_hook::consts::SIGTERM;
 
 pub(crate) struct Ending {
     pub(crate) report: Report,
@@ -189,7 +193,7 @@ impl<'a> Attempt<'a> {
         // The first of these is the cause: a job that exits with 0 because it was told to stop has
         // not finished its work.
         let grace = self.assignment.terms.grace.to_std();
-        let (cause, exit) = loop {
+        let (mut cause, exit) = loop {
             match self.next() {
                 Ok(Event::AllGone(Some(exit))) => break (diagnosis::plainly(exit), Some(exit)),
                 Ok(Event::Exited(exit)) => {
@@ -209,6 +213,11 @@ impl<'a> Attempt<'a> {
                 }
             }
         };
+        if cause.reason == Reason::ExitCode && exit.map(Exit::code) == Some(TERMINATED) {
+            let deadline = Instant::now() + SIGNAL_PATIENCE;
+            while self.interruption().is_none() && self.supervisor.next(deadline).is_some() {}
+            cause = self.interruption().unwrap_or(cause);
+        }
         self.supervisor.spool.set_bounded(false);
         let deadline = Instant::now() + OUTPUT_PATIENCE;
         while !self.supervisor.heard.output_closed && self.supervisor.next(deadline).is_some() {}

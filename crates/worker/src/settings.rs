@@ -37,14 +37,17 @@ impl Settings {
     pub(crate) fn from_env() -> io::Result<Self> {
         let required =
             |name| env::var(name).map_err(|error| io::Error::other(format!("{name}: {error}")));
-        let token_file = required(setting::TOKEN_FILE)?;
+        let token = env::var(setting::TOKEN).or_else(|_| {
+            let file = required(setting::TOKEN_FILE)?;
+            fs::read_to_string(&file).map_err(context(&file))
+        })?;
         let others = env::var(setting::OTHER_URLS).unwrap_or_default();
         let others = others.split(',').filter(|url| !url.is_empty()).map(str::to_owned);
         Ok(Self {
             urls: [required(setting::URL)?].into_iter().chain(others).collect(),
             ca: env::var(setting::CA).ok(),
             attempt: required(setting::ATTEMPT)?.parse().map_err(io::Error::other)?,
-            token: fs::read_to_string(&token_file).map_err(context(&token_file))?.trim().to_owned(),
+            token: token.trim().to_owned(),
             dir: required(setting::DIR)?.into(),
             tethered: env::var_os(setting::TETHERED).is_some(),
             gpus: env::var(setting::GPUS).ok().filter(|gpus| !gpus.is_empty()),

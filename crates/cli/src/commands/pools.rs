@@ -78,7 +78,7 @@ fn pool_row(pool: &PoolStatus) -> [String; 8] {
     ]
 }
 
-/// What is in use of what there is. This machine shares nothing out, and has no row.
+/// What is in use of what there is. A node that is no real machine has no row.
 fn node_row(pool: &PoolStatus, node: &NodeStatus) -> Option<[String; 7]> {
     let (all, used) = (node.allocatable, node.allocated + node.other);
     let tenths = |cpus: Cpus| Cpus(cpus.0 / 100 * 100);
@@ -90,7 +90,7 @@ fn node_row(pool: &PoolStatus, node: &NodeStatus) -> Option<[String; 7]> {
         (node.warm && node.ready).then(|| "warm".to_owned()),
         node.release_at.map(|at| format!("released {} if idle", when(at))),
     ];
-    (pool.executor != ExecutorKind::Local || !node.ready).then(|| {
+    (pool.executor.shows_nodes() || !node.ready).then(|| {
         [
             node.name.clone(),
             pool.name.to_string(),

@@ -244,7 +244,6 @@ pub struct CancelRequest {
 
 impl Document for CancelRequest {
     const NOUN: &'static str = "message";
-    const NOT_BUILT: &'static [&'static str] = &[];
     const HINTS: &'static [(&'static str, &'static str)] =
         &[("", r#"send `{"id": "..."}` or `{"key": "..."}`"#)];
 

@@ -30,7 +30,7 @@ pub struct PoolStatus {
     pub min: u32,
     /// The most nodes that it has, or in a static pool uses.
     pub max: Option<u32>,
-    /// The most jobs that a local pool runs at once.
+    /// The most jobs that a local, Slurm or TPU pool has at once.
     pub slots: Option<u32>,
     /// What a node costs.
     pub price: Option<Price>,
@@ -78,7 +78,7 @@ pub struct NodeStatus {
     pub owned: bool,
     /// Why it takes no jobs, or how it falls short of the config.
     pub message: Option<String>,
-    /// What it offers. Null until it has joined, and in a local pool.
+    /// What it offers. Null until it has joined, and in a pool that has `slots`.
     pub allocatable: Option<Resources>,
     /// What Stoker's attempts hold.
     pub allocated: Resources,

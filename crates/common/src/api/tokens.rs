@@ -44,7 +44,6 @@ pub struct TokenRequest {
 
 impl Document for TokenRequest {
     const NOUN: &'static str = "request";
-    const NOT_BUILT: &'static [&'static str] = &[];
     const HINTS: &'static [(&'static str, &'static str)] =
         &[("", r#"send `{"name": "ci", "project": "vision"}`"#)];
 

@@ -47,7 +47,6 @@ impl WarmRequest {
 
 impl Document for WarmRequest {
     const NOUN: &'static str = "announcement";
-    const NOT_BUILT: &'static [&'static str] = &[];
     const HINTS: &'static [(&'static str, &'static str)] =
         &[("", "write it like `{kind: rl, in: 8m, for: 20m}`")];
 

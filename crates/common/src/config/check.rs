@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{Config, ExecutorKind, Pool, check_scaling, nats, project};
+use super::{Config, Pool, check_executor, check_scaling, nats, project};
 use crate::document::{Invalid, ensure, nearest};
 use crate::spec::check_image;
 use crate::{Duration, PoolName};
@@ -51,20 +51,26 @@ pub(super) fn check(config: &Config) -> Result<(), Invalid> {
     let (mut selectors, mut cloud_pools) = (BTreeMap::new(), BTreeMap::new());
     for (name, pool) in &config.pools {
         check_pool(name, pool)?;
+        check_executor::check(&format!("pools.{name}"), pool)?;
         check_scaling::check(&format!("pools.{name}"), pool)?;
         if pool.provider.r#type.scales()
+            && !pool.selector.is_empty()
             && let Some(other) = selectors.insert(&pool.selector, name)
         {
             let message =
                 format!("pool `{other}` scales the nodes with these labels; give each its own");
             return Err(Invalid::new(format!("pools.{name}.selector"), message));
         }
-        let cloud_name = pool.provider.pool.as_deref().unwrap_or(name.as_str());
-        if let Some(cluster) = pool.provider.cluster()
-            && let Some(other) = cloud_pools.insert((cluster, cloud_name), name)
+        let kapsule = pool.provider.cluster().map(|it| (it, &pool.provider.pool, "provider"));
+        let batch = pool.azure_batch.as_ref().map(|it| (it.url.as_str(), &it.pool, "azure_batch"));
+        if let Some((account, given, block)) = kapsule.or(batch)
+            && let cloud_name = given.as_deref().unwrap_or(name.as_str()).to_lowercase()
+            && let Some(other) =
+                cloud_pools.insert((account.trim_end_matches('/'), cloud_name), name)
         {
-            let message = format!("pool `{other}` scales that Kapsule pool too; give each its own");
-            return Err(Invalid::new(format!("pools.{name}.provider.pool"), message));
+            let cloud = if batch.is_some() { "Batch" } else { "Kapsule" };
+            let message = format!("pool `{other}` scales that {cloud} pool too; give each its own");
+            return Err(Invalid::new(format!("pools.{name}.{block}.pool"), message));
         }
     }
     check_kinds(config)?;
@@ -110,23 +116,6 @@ fn check_pool(name: &PoolName, pool: &Pool) -> Result<(), Invalid> {
     let priced = pool.price.is_none_or(|price| price.hourly.is_finite() && price.hourly >= 0.0);
     require(priced, "price.hourly", "must be a number, zero or more")?;
     require(pool.slots != Some(0), "slots", "would let no job run; make it at least 1")?;
-    require(
-        pool.slots.is_none() || pool.executor == ExecutorKind::Local,
-        "slots",
-        "applies only to `executor: local`; remove it",
-    )?;
-    if pool.executor == ExecutorKind::Local {
-        for (field, given) in [
-            ("selector", !pool.selector.is_empty()),
-            ("tolerations", !pool.tolerations.is_empty()),
-            ("template", pool.template.is_some()),
-            ("shm", pool.shm.is_some()),
-            ("checkpoints", pool.checkpoints.is_some()),
-            ("cache", pool.cache.is_some()),
-        ] {
-            require(!given, field, "applies only to `executor: kubernetes`; remove it")?;
-        }
-    }
     Ok(())
 }
 

@@ -10,13 +10,6 @@ use crate::spec::check_image;
 pub(super) fn check(at: &str, pool: &Pool) -> Result<(), Invalid> {
     let require = |holds, field: &str, message| ensure(holds, &format!("{at}.{field}"), message);
     let scales = pool.provider.r#type.scales();
-    if pool.executor == ExecutorKind::Local {
-        let hooks = pool.hooks().map(|(field, _)| (field, true));
-        for (field, given) in hooks.chain([("provider", scales), ("images", pool.images.is_some())])
-        {
-            require(!given, field, "applies only to `executor: kubernetes`; remove it")?;
-        }
-    }
     check_provider(&format!("{at}.provider"), &pool.provider)?;
     require(
         !scales || pool.max.is_some(),
@@ -24,7 +17,7 @@ pub(super) fn check(at: &str, pool: &Pool) -> Result<(), Invalid> {
         "is missing; give the most nodes that this pool may pay for at once",
     )?;
     require(
-        !scales || !pool.selector.is_empty(),
+        !scales || !pool.selector.is_empty() || pool.executor != ExecutorKind::Kubernetes,
         "selector",
         "is missing; give the labels that this pool's nodes come up with",
     )?;

@@ -2,7 +2,9 @@
 
 mod access;
 mod check;
+mod check_executor;
 mod check_scaling;
+mod executor;
 mod gitlab;
 mod nats;
 mod pool;
@@ -18,9 +20,10 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 pub use access::{ApiLimits, Tls};
+pub use executor::{AzureBatch, Entra, ExecutorKind, Launcher, Slurm, Ssh, Tpu};
 pub use gitlab::{Expected, Gitlab, Rule, Runner, Webhook};
 pub use nats::{Failover, Nats, NatsTls};
-pub use pool::{ExecutorKind, NodeShape, Pool, Price, Reserved};
+pub use pool::{NodeShape, Pool, Price, Reserved};
 pub use project::{Mount, ProjectSettings, Volume};
 pub use provider::{Provider, ProviderKind};
 pub use storage::{Bucket, Retention, Storage};
@@ -116,7 +119,6 @@ impl Default for Config {
 
 impl Document for Config {
     const NOUN: &'static str = "config";
-    const NOT_BUILT: &'static [&'static str] = &["slurm"];
     const HINTS: &'static [(&'static str, &'static str)] = &[
         ("nats", "write it like `nats: {url: nats://nats.example.com:4222}`"),
         ("projects", "write it like `projects: {vision: {}, speech: {}}`"),
@@ -139,6 +141,12 @@ impl Document for Config {
             "tls",
             "write it like `tls: {certificate: PATH, key: PATH}`, or in `nats` `tls: {ca: PATH}`",
         ),
+        ("slurm", "a pool has `slurm: {partition: gpu, launcher: pyxis}`"),
+        ("launcher", "`slurm` has `launcher: pyxis`, `apptainer` or `none`"),
+        ("ssh", "`slurm` has `ssh: {host: USER@HOST, key: PATH, known_hosts: PATH}`"),
+        ("azure_batch", "a pool has `azure_batch: {url: URL, key: {file: PATH}}`"),
+        ("tpu", "a pool has `tpu:`, with `project`, `zones`, `accelerator_type` and more"),
+        ("zones", "`tpu` has `zones: [europe-west4-a, us-east5-*]`"),
         ("fallback", "a kind has `fallback: true`"),
     ];
 
@@ -156,6 +164,11 @@ impl Document for Config {
         }
         for model in self.kinds.values_mut().flat_map(|kind| &mut kind.models) {
             *model = model.trim().to_lowercase();
+        }
+        for pool in self.pools.values_mut().filter(|it| it.executor == ExecutorKind::AzureBatch) {
+            if pool.provider.r#type == ProviderKind::Static {
+                pool.provider.r#type = ProviderKind::AzureBatch;
+            }
         }
         check::check(&self)?;
         Ok(self)
@@ -176,7 +189,7 @@ impl Config {
 
     /// The images to keep on a pool's nodes, those of the kinds that prefer the pool first.
     pub fn images_of(&self, name: &PoolName) -> Vec<&str> {
-        let Some(pool) = self.pools.get(name).filter(|pool| pool.executor.uses_images()) else {
+        let Some(pool) = self.pools.get(name).filter(|pool| pool.pulls_ahead()) else {
             return Vec::new();
         };
         if let Some(images) = &pool.images {

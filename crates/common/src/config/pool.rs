@@ -1,12 +1,13 @@
 //! A pool's settings.
 
 use std::collections::BTreeMap;
-use std::fmt;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Hook, Provider, Pulls, Refresh, Volume, Window};
+use super::{
+    AzureBatch, ExecutorKind, Hook, Launcher, Provider, Pulls, Refresh, Slurm, Tpu, Volume, Window,
+};
 use crate::{Bytes, Cpus, Duration, GpuMemory, Resources};
 
 /// A group of like nodes.
@@ -16,6 +17,14 @@ pub struct Pool {
     /// What runs the pool's jobs.
     #[serde(default)]
     pub executor: ExecutorKind,
+    /// The settings of `executor: slurm`.
+    pub slurm: Option<Slurm>,
+    /// The settings of `executor: azure_batch`.
+    pub azure_batch: Option<AzureBatch>,
+    /// The settings of `executor: tpu`.
+    pub tpu: Option<Tpu>,
+    /// For those three, a folder that all the nodes have, for checkpoints and package caches.
+    pub shared_dir: Option<String>,
     /// The labels that the pool's nodes have.
     #[serde(default)]
     pub selector: BTreeMap<String, String>,
@@ -29,7 +38,8 @@ pub struct Pool {
     pub min: u32,
     /// The most nodes that the provider may have. In a static pool, the most that run jobs at once.
     pub max: Option<u32>,
-    /// How many jobs a `local` pool runs at once. By default, the number of CPU cores.
+    /// How many jobs a `local`, `slurm` or `tpu` pool has at once. For `local`, by default the
+    /// number of CPU cores.
     pub slots: Option<u32>,
     /// What a node costs.
     pub price: Option<Price>,
@@ -110,6 +120,27 @@ fn one_minute() -> Duration {
 }
 
 impl Pool {
+    /// Whether its jobs run in their image.
+    pub fn uses_images(&self) -> bool {
+        self.executor != ExecutorKind::Local
+            && self.slurm.as_ref().is_none_or(|slurm| slurm.launcher != Launcher::None)
+    }
+
+    /// The size of `/dev/shm` for a job that has that much `memory`.
+    pub fn shm_for(&self, memory: Bytes) -> Bytes {
+        self.shm.unwrap_or(Bytes(memory.0 / 2)).min(memory)
+    }
+
+    /// Whether a mount is its `volume` here, rather than a folder of the machine's.
+    pub fn mounts_volumes(&self) -> bool {
+        self.executor == ExecutorKind::Kubernetes
+    }
+
+    /// Whether Stoker can have images put on its nodes before a job needs them.
+    pub fn pulls_ahead(&self) -> bool {
+        self.uses_images() && (self.executor.runs_tasks() || self.executor.wakes())
+    }
+
     /// The hooks and the check that the pool has, by field name, in the order that they run.
     pub fn hooks(&self) -> impl Iterator<Item = (&'static str, &Hook)> {
         let hooks = [
@@ -135,32 +166,6 @@ impl Pool {
             memory: self.reserved.memory.unwrap_or(Bytes(memory.0 / 10).whole_mebibytes()),
         };
         Resources { gpus, cpus, memory } - reserved
-    }
-}
-
-/// What runs a pool's jobs.
-#[derive(
-    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
-)]
-#[serde(rename_all = "snake_case")]
-pub enum ExecutorKind {
-    /// One pod per attempt.
-    #[default]
-    Kubernetes,
-    /// Child processes of the dispatcher. Images are not used.
-    Local,
-}
-
-impl ExecutorKind {
-    /// Whether its jobs run in their image.
-    pub fn uses_images(self) -> bool {
-        self != Self::Local
-    }
-}
-
-impl fmt::Display for ExecutorKind {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        self.serialize(f)
     }
 }
 

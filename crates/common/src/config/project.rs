@@ -81,11 +81,18 @@ pub struct Mount {
     pub path: String,
     /// What is mounted there in a pod.
     pub volume: Option<Volume>,
-    /// Whether a pod may write to it.
+    /// Whether a job in a container may write to it.
     #[serde(default)]
     pub writable: bool,
-    /// Where it is for local jobs, if not at `path`.
+    /// Where it is on a machine that is not in Kubernetes, if not at `path`.
     pub local: Option<PathBuf>,
+}
+
+impl Mount {
+    /// Where it is on a machine that is not in Kubernetes.
+    pub fn on_host(&self) -> PathBuf {
+        self.local.clone().unwrap_or_else(|| self.path.clone().into())
+    }
 }
 
 pub(super) fn check(config: &Config) -> Result<(), Invalid> {

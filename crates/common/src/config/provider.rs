@@ -59,6 +59,8 @@ pub enum ProviderKind {
     Autoscaler,
     /// The operator's own programs.
     Command,
+    /// The Batch pool of `executor: azure_batch`, which has no other.
+    AzureBatch,
 }
 
 impl ProviderKind {
@@ -70,7 +72,7 @@ impl ProviderKind {
     /// Whether Stoker alone adds and removes the pool's nodes. Releasing one then destroys it, and
     /// a node that the provider does not list is not Stoker's to use.
     pub fn is_exclusive(self) -> bool {
-        matches!(self, Self::Scaleway | Self::Command)
+        matches!(self, Self::Scaleway | Self::Command | Self::AzureBatch)
     }
 
     /// Whether taking back an order could remove a node that exists, of the provider's choosing.

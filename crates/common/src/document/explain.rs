@@ -107,9 +107,6 @@ pub(super) fn explain<T: Document>(error: &Error, path: &Path, text: &str) -> In
 }
 
 fn unknown<T: Document>(what: &str, word: &str, known: &[&str]) -> String {
-    if T::NOT_BUILT.contains(&word) {
-        return "is not supported by this version of Stoker; remove it".to_owned();
-    }
     if let Some(fix) = hint::<T>(word).filter(|_| !word.is_empty()) {
         return format!("{what} here; {fix}");
     }

@@ -23,9 +23,6 @@ pub const MAX_SIZE: usize = 1 << 20;
 pub trait Document: DeserializeOwned {
     /// What messages call it.
     const NOUN: &'static str;
-    /// Names kept for features that this release lacks. They are refused with a message that says
-    /// so.
-    const NOT_BUILT: &'static [&'static str];
     /// What to write for a field that is missing, unknown or of the wrong shape, by the field's own
     /// name. The empty name is the whole document.
     const HINTS: &'static [(&'static str, &'static str)];

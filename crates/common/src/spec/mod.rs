@@ -147,7 +147,6 @@ impl fmt::Debug for JobSpec {
 
 impl Document for JobSpec {
     const NOUN: &'static str = "job";
-    const NOT_BUILT: &'static [&'static str] = &[];
     const HINTS: &'static [(&'static str, &'static str)] = &[
         ("", "a job is fields such as `model: ppo` and `command: python train.py`"),
         ("command", "write it like `command: python train.py`"),
@@ -326,8 +325,11 @@ fn check_argument(field: &str, length: usize, text: &str) -> Result<(), Invalid>
 
 pub(crate) fn check_image(field: &str, image: &str) -> Result<(), Invalid> {
     let allowed = |c: char| c.is_ascii_alphanumeric() || "._-/:@[]".contains(c);
-    let plausible =
-        (1..=512).contains(&image.len()) && image.chars().all(allowed) && !image.contains("://");
+    // It must not pass for a flag, or for a file on a node.
+    let plausible = image.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '[')
+        && image.len() <= 512
+        && image.chars().all(allowed)
+        && !image.contains("://");
     ensure(
         plausible,
         field,

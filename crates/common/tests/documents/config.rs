@@ -71,7 +71,7 @@ fn errors_name_the_line_of_a_nested_field() {
         ("mounts: {coco: {path: data}}", "4: mounts.coco.path: must be an absolute path"),
         ("storage: {retention: {logs: 0s}}", "4: storage.retention.logs: would keep nothing"),
         ("storage: {s3: {bucket: b}}", "4: storage.s3.endpoint: is missing"),
-        ("slurm: {}", "4: slurm: is not supported by this version of Stoker"),
+        ("slurm: {}", "4: slurm: unknown field here; a pool has `slurm: {"),
         ("gitlab: {}", "4: gitlab.url: is missing"),
         (
             "gitlab: {url: 'http://g', runners: {gpu-rl: {token: {env: T}}}}",
@@ -111,4 +111,37 @@ fn only_listed_projects_are_admitted_once_any_is_listed() {
     assert!(admits("", "anything"));
     assert!(admits("projects:\n  vision:\n  speech: {}", "vision"));
     assert!(!admits("projects:\n  vision:\n", "default"));
+}
+
+#[test]
+fn each_executor_takes_only_its_own_settings_and_needs_them() {
+    let slurm = "executor: slurm, slots: 1, shared_dir: /s, slurm: {partition: p, launcher: none}";
+    let batch = "executor: azure_batch, max: 1, azure_batch: {url: 'https://b', key: {env: K}}";
+    let tpu = "executor: tpu, slots: 1, tpu: {project: p, zones: [z], accelerator_type: v6e-4, \
+               runtime_version: v, key: {env: K}, worker_image: w}";
+    let config = |fields: &str| {
+        format!(
+            "kinds: {{k: {{pools: [p]}}}}\npools: {{p: {{node: {{cpus: 8, memory: 8Gi}}, {fields}}}}}"
+        )
+    };
+    for (fields, from, to, expected) in [
+        (slurm, "executor: slurm, ", "", "slurm: applies only to `executor: slurm`; set that"),
+        (slurm, "slots: 1", "max: 1", "give `slots`"),
+        (slurm, "slots: 1, ", "", "slots: is missing"),
+        (slurm, "/s", "'/s $(id)'", "shared_dir: must be an absolute path"),
+        (slurm, ", launcher: none", "", "slurm.launcher: is missing"),
+        (slurm, "none", "none, options: [--output=x]", "options[0]: would keep Stoker from"),
+        (slurm, "none", "none, ssh: {host: -oProxyCommand=x}", "ssh.host: write it like"),
+        (batch, "max: 1, ", "", "max: is missing"),
+        (batch, ", key: {env: K}", "", "give one of `key` and `entra`"),
+        (batch, "max: 1", "max: 1, provider: {type: autoscaler}", "provider: applies only to"),
+        (batch, "max: 1", "max: 1, check: {image: i}", "check: applies only to"),
+        (tpu, "v6e-4", "v6e-16", "accelerator_type: is not a type with a single host"),
+        (tpu, "[z]", "[]", "zones: is empty"),
+        (tpu, "worker_image: w", "worker_image: --privileged", "is not an image reference"),
+    ] {
+        read::<Config>(config(fields).as_bytes()).unwrap();
+        let error = error(&config(&fields.replace(from, to)));
+        assert!(error.contains(expected), "{error}");
+    }
 }

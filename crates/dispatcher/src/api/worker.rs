@@ -14,12 +14,13 @@ use stoker_common::document::Invalid;
 use stoker_common::gitlab::{Build, Parting};
 use stoker_common::protocol::{self, Assignment, Finished, LogChunk, LogReceipt, Renewed, Report};
 use stoker_common::{AttemptId, History, Job, Reason};
-use stoker_planner::{Input, Standing};
+use stoker_planner::{Input, Standing, Status};
 
 use super::extract::{Body, Id, Parameters, bearer};
 use super::throttle::Place;
 use super::{Answer, App, Refused, Shared, files, jobs};
 use crate::engine::{Stopped, View};
+use crate::words::last_words;
 use crate::{assignment, storage};
 
 pub(super) fn routes() -> Router<Arc<Shared>> {
@@ -31,6 +32,7 @@ pub(super) fn routes() -> Router<Arc<Shared>> {
         .route("/{attempt}/workdir", post(workdir))
         .route("/{attempt}/outputs", post(outputs))
         .route("/{attempt}/finish", post(finish))
+        .route("/{attempt}/false-start", post(false_start))
 }
 
 /// A worker that has shown the token of the attempt in the path.
@@ -188,4 +190,12 @@ async fn finish(State(app): App, caller: Caller, Body(body): Body) -> Answer<Jso
     let state = app.engine.ask(Some(input), state).await?;
     standing?;
     Ok(Json(Finished { succeeded: state == Some(stoker_common::State::Succeeded) }))
+}
+
+/// From what was to start the worker, with its last output. An attempt that runs is left to run.
+async fn false_start(State(app): App, caller: Caller, Body(body): Body) -> Json<()> {
+    let why = last_words(&String::from_utf8_lossy(&body));
+    let status = Status::FalseStart(Reason::WorkerFailed.because(format!("did not start: {why}")));
+    app.engine.tell(Input::Observed { attempt: caller.attempt, status }).await;
+    Json(())
 }

@@ -74,7 +74,7 @@ impl Engine {
             config,
             leadership,
             logs,
-            executors: BTreeMap::new(),
+            executors: Vec::new(),
             providers: BTreeMap::new(),
             lookups: None,
             progress: handle.progress.clone(),

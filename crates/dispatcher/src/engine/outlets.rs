@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use stoker_common::api::ProgressUpdate;
-use stoker_common::config::{Config, ExecutorKind};
+use stoker_common::config::Config;
 use stoker_common::{Job, PoolName, State};
 use stoker_planner::{Action, Notice, Order, Plan};
 use tokio::runtime;
@@ -22,7 +22,7 @@ pub(crate) struct Outlets {
     pub(super) config: Arc<Config>,
     pub(super) leadership: Option<Arc<Leadership>>,
     pub(super) logs: Arc<Logs>,
-    pub(super) executors: BTreeMap<ExecutorKind, mpsc::UnboundedSender<Batch>>,
+    pub(super) executors: Vec<(Vec<PoolName>, mpsc::UnboundedSender<Batch>)>,
     pub(super) providers: BTreeMap<PoolName, mpsc::UnboundedSender<Order>>,
     pub(super) lookups: Option<mpsc::UnboundedSender<String>>,
     pub(super) progress: broadcast::Sender<ProgressUpdate>,
@@ -58,8 +58,8 @@ impl Surroundings for Outlets {
                 Action::Stop => {}
             }
         }
-        for (&kind, executor) in &self.executors {
-            let is_its = |pool| self.config.pools.get(pool).is_some_and(|it| it.executor == kind);
+        for (pools, executor) in &self.executors {
+            let is_its = |pool| pools.contains(pool);
             let batch = Batch {
                 effects: plan.effects.iter().filter(|it| is_its(&it.pool)).cloned().collect(),
                 chores: plan.chores.iter().filter(|it| is_its(&it.pool)).cloned().collect(),
@@ -100,11 +100,11 @@ impl Surroundings for Outlets {
 }
 
 impl Outlets {
-    /// The effects for one kind of executor. The engine must never wait for an executor, which may
+    /// The effects for the executor of `pools`. The engine must never wait for an executor, which may
     /// be waiting for it, so the channel is bounded only by the number of attempts.
-    pub(crate) fn attach(&mut self, kind: ExecutorKind) -> Orders {
+    pub(crate) fn attach(&mut self, pools: Vec<PoolName>) -> Orders {
         let (sender, receiver) = mpsc::unbounded_channel();
-        self.executors.insert(kind, sender);
+        self.executors.push((pools, sender));
         receiver
     }
 
@@ -123,7 +123,7 @@ impl Outlets {
     }
 
     fn tell_operator(&self, pool: &PoolName, notice: &Notice) {
-        if self.config.pools.get(pool).is_some_and(|pool| pool.executor == ExecutorKind::Local) {
+        if self.config.pools.get(pool).is_some_and(|pool| !pool.executor.shows_nodes()) {
             return;
         }
         match notice {

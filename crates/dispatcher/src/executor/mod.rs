@@ -4,17 +4,29 @@
 //! [`Orders`], and tells the engine what it sees of nodes and attempts. It decides nothing, and
 //! holds no state that it could not find again after a restart.
 
+pub(crate) mod azure_batch;
+mod contact;
+pub(crate) mod doctor;
+pub(crate) mod folders;
 pub(crate) mod kubernetes;
 pub(crate) mod local;
+mod polling;
+mod site;
+mod slurm;
+mod tpu;
 
 use std::sync::Arc;
 
+use futures::FutureExt;
+use futures::future::BoxFuture;
 use stoker_common::AttemptId;
 use stoker_common::config::{Config, ExecutorKind, Provider};
 use stoker_common::document::Invalid;
-use stoker_common::protocol::setting::{CA, OTHER_URLS, URL};
 use stoker_planner::{Chore, Effect, Input, Status};
 use tokio::sync::mpsc;
+
+pub(crate) use contact::Contact;
+pub(crate) use site::Site;
 
 use crate::engine::Handle;
 use crate::gitlab::Gitlab;
@@ -27,33 +39,7 @@ pub(crate) type Orders = mpsc::UnboundedReceiver<Batch>;
 #[derive(Default)]
 pub(crate) struct Batch {
     pub(crate) effects: Vec<Effect>,
-    /// Only an executor that uses images is given any.
     pub(crate) chores: Vec<Chore>,
-}
-
-/// How a worker finds the dispatcher.
-#[derive(Clone, Default)]
-pub(crate) struct Contact {
-    pub(crate) url: String,
-    others: Vec<String>,
-    ca: Option<String>,
-}
-
-impl Contact {
-    /// `None` if there is no URL.
-    pub(crate) fn new<'a>(
-        config: &Config,
-        urls: impl IntoIterator<Item = &'a str>,
-    ) -> Result<Option<Self>, Invalid> {
-        let (mut urls, ca) = (urls.into_iter().map(str::to_owned), crate::tls::authority(config)?);
-        Ok(urls.next().map(|url| Self { url, others: urls.collect(), ca }))
-    }
-
-    fn variables(&self) -> impl Iterator<Item = (&'static str, String)> {
-        let others = (!self.others.is_empty()).then(|| self.others.join(","));
-        let all = [(URL, Some(self.url.clone())), (OTHER_URLS, others), (CA, self.ca.clone())];
-        all.into_iter().filter_map(|(name, value)| Some((name, value?)))
-    }
 }
 
 /// What every executor is given.
@@ -71,6 +57,34 @@ impl Link {
     }
 }
 
+/// The executor of one pool on Slurm, Azure Batch or Cloud TPU.
+pub(crate) enum Remote {
+    Slurm(Box<slurm::Partition>),
+    AzureBatch(Box<azure_batch::Tasks>),
+    Tpu(Box<tpu::Machines>),
+}
+
+impl Remote {
+    /// `None` for any other pool. Credentials are read now, and nothing is contacted yet.
+    pub(crate) fn open(site: Site) -> Result<Option<Self>, Invalid> {
+        let pool = site.pool.clone();
+        Ok(match (pool.slurm, pool.azure_batch, pool.tpu) {
+            (Some(it), ..) => Some(Self::Slurm(slurm::Partition::new(site, it).into())),
+            (_, Some(it), _) => Some(Self::AzureBatch(azure_batch::Tasks::new(site, &it)?.into())),
+            (.., Some(it)) => Some(Self::Tpu(tpu::Machines::new(site, it)?.into())),
+            _ => None,
+        })
+    }
+
+    pub(crate) fn run(self, link: Link, orders: Orders) -> BoxFuture<'static, ()> {
+        match self {
+            Self::Slurm(it) => polling::run(link, *it, orders).boxed(),
+            Self::AzureBatch(it) => polling::run(link, *it, orders).boxed(),
+            Self::Tpu(it) => polling::run(link, *it, orders).boxed(),
+        }
+    }
+}
+
 /// Checks the parts of a config that only the planner or an executor understands. It contacts
 /// nothing.
 pub fn check(config: &Config) -> Result<(), Invalid> {
@@ -85,7 +99,8 @@ pub fn run_locally(config: &mut Config) {
     for pool in config.pools.values_mut() {
         (pool.executor, pool.price) = (ExecutorKind::Local, None);
         (pool.provider, pool.min, pool.images) = (Provider::default(), 0, None);
-        (pool.checkpoints, pool.cache) = (None, None);
+        (pool.checkpoints, pool.cache, pool.shared_dir) = (None, None, None);
+        (pool.slurm, pool.azure_batch, pool.tpu) = (None, None, None);
         (pool.on_node_start, pool.check, pool.on_node_ready) = (None, None, None);
     }
 }

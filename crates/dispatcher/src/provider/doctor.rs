@@ -1,33 +1,32 @@
 //! Whether each pool's provider takes its credentials, and has the pool.
 
-use stoker_common::PoolName;
-use stoker_common::config::{Config, ExecutorKind, Pool, ProviderKind};
+use stoker_common::config::ProviderKind;
 use stoker_planner::{Fault, Listing};
 
 use super::Provider;
+use super::azure_batch::BatchPool;
 use super::command::Programs;
 use super::scaleway::Kapsule;
 use crate::doctor::{self, Check, Finding, PATIENCE};
+use crate::executor::Site;
 
 const CHECK: Check = Check("provider");
 const KAPSULE_S_LABEL: &str = "k8s.scaleway.com/pool-name";
 
-pub(crate) async fn examine(config: &Config) -> Vec<Finding> {
-    let pools = config.pools_on(ExecutorKind::Kubernetes).map(async |(name, pool)| {
+pub(crate) async fn examine(sites: &[Site]) -> Vec<Finding> {
+    let pools = sites.iter().map(async |site @ Site { name, .. }| {
         let late = || {
             vec![CHECK.failed(
                 format_args!("{name}: the provider does not answer"),
                 "check that it can be reached from here",
             )]
         };
-        tokio::time::timeout(3 * PATIENCE, examine_pool(name, pool))
-            .await
-            .unwrap_or_else(|_| late())
+        tokio::time::timeout(3 * PATIENCE, examine_pool(site)).await.unwrap_or_else(|_| late())
     });
     futures::future::join_all(pools).await.concat()
 }
 
-async fn examine_pool(name: &PoolName, pool: &Pool) -> Vec<Finding> {
+async fn examine_pool(site @ Site { name, pool, .. }: &Site) -> Vec<Finding> {
     let listed = |listing: Result<Listing, Fault>| match listing {
         Ok(it) => CHECK.ok(format_args!(
             "{name}: {} answers, and has {} of its nodes",
@@ -41,6 +40,13 @@ async fn examine_pool(name: &PoolName, pool: &Pool) -> Vec<Finding> {
     };
     match pool.provider.r#type {
         ProviderKind::Static | ProviderKind::Autoscaler => Vec::new(),
+        // Its executor's check tells of a key that cannot be read.
+        ProviderKind::AzureBatch => {
+            match pool.azure_batch.as_ref().map(|it| BatchPool::new(site, it)) {
+                Some(Ok(batch)) => vec![listed(batch.list().await)],
+                _ => Vec::new(),
+            }
+        }
         ProviderKind::Command => {
             let lock = tempfile::NamedTempFile::new();
             let lock = lock.as_ref().map(|it| it.path().to_owned()).unwrap_or_default();

@@ -4,6 +4,7 @@
 //! telling it what the provider has. A provider decides nothing, and stores nothing.
 
 mod autoscaler;
+mod azure_batch;
 mod command;
 pub(crate) mod doctor;
 mod scaleway;
@@ -15,13 +16,14 @@ use std::time::{Duration, Instant};
 use futures::FutureExt;
 use futures::future::BoxFuture;
 use stoker_common::PoolName;
-use stoker_common::config::{Config, Pool, ProviderKind};
+use stoker_common::config::{Config, ProviderKind};
 use stoker_common::document::Invalid;
 use stoker_planner::{Fault, Input, Listing, MachineState, Order};
 use tokio::sync::mpsc;
 
 use crate::data_dir::DataDir;
 use crate::engine::Handle;
+use crate::executor::Site;
 use crate::executor::kubernetes::Cluster;
 use crate::metrics::Callee;
 
@@ -46,9 +48,9 @@ trait Provider: Send + Sync + 'static {
 
 /// What a pool's provider is given.
 pub(crate) struct Link<'a> {
-    pub(crate) name: &'a PoolName,
-    pub(crate) pool: &'a Pool,
-    pub(crate) cluster: &'a Arc<Cluster>,
+    pub(crate) site: &'a Site,
+    /// If any pool is in one.
+    pub(crate) cluster: Option<&'a Arc<Cluster>>,
     pub(crate) data_dir: &'a DataDir,
     pub(crate) engine: Handle,
     pub(crate) orders: mpsc::UnboundedReceiver<Order>,
@@ -63,21 +65,24 @@ pub(crate) fn check(config: &Config) -> Result<(), Invalid> {
 
 /// The pool's task, unless it is static. Credentials are read now, and nothing is contacted yet.
 pub(crate) fn task(link: Link) -> Result<Option<BoxFuture<'static, ()>>, Invalid> {
-    let Link { name, pool, cluster, data_dir, engine, orders } = link;
+    let Link { site: site @ Site { name, pool, .. }, cluster, data_dir, engine, orders } = link;
     let (kind, zone) = (pool.provider.r#type, pool.selector.get(ZONE_LABEL).cloned());
     let driver =
         Driver { pool: name.clone(), kind, zone, engine, last: None, changed: Instant::now() };
-    Ok(Some(match pool.provider.r#type {
-        ProviderKind::Static => return Ok(None),
-        ProviderKind::Scaleway => {
+    Ok(Some(match (kind, cluster, &pool.azure_batch) {
+        (ProviderKind::Scaleway, ..) => {
             driver.run(scaleway::Kapsule::new(name, &pool.provider)?, orders).boxed()
         }
-        ProviderKind::Autoscaler => {
+        (ProviderKind::Autoscaler, Some(cluster), _) => {
             driver.run(autoscaler::Placeholders::new(name, pool, cluster.clone()), orders).boxed()
         }
-        ProviderKind::Command => driver
+        (ProviderKind::Command, ..) => driver
             .run(command::Programs::new(name, &pool.provider, data_dir.provider_lock(name)), orders)
             .boxed(),
+        (ProviderKind::AzureBatch, _, Some(settings)) => {
+            driver.run(azure_batch::BatchPool::new(site, settings)?, orders).boxed()
+        }
+        _ => return Ok(None),
     }))
 }
 

@@ -153,7 +153,7 @@ impl Adapters {
         for Chore { node, work, .. } in self.chores.drain(..) {
             match work {
                 Work::Run(id, _) => self.news.push(Input::TaskEnded { node, id, outcome: Ok(()) }),
-                Work::Forget(_) => {}
+                Work::Forget(_) | Work::Wake(..) => {}
                 Work::Cordon(since) => {
                     cloud.cordon(&node, true);
                     let answer = Input::Cordoned { node, since, guests: Ok(0) };

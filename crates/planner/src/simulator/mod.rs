@@ -190,6 +190,7 @@ pub fn let_every_pool_scale(config: &mut Config) {
 fn made_up(mut config: Config) -> Config {
     config.attempts.lease = FOR_EVER;
     for pool in config.pools.values_mut() {
+        (pool.max, pool.slurm) = (pool.max.or(pool.slots.filter(|_| pool.executor.places())), None);
         (pool.executor, pool.provider.r#type, pool.slots) =
             (ExecutorKind::Kubernetes, ProviderKind::Command, None);
         (pool.boot_timeout, pool.start_timeout) = (FOR_EVER, FOR_EVER);

@@ -19,7 +19,7 @@ enum Event {
     ShowGpus(String),
     Pulled(String, String),
     Start(AttemptId),
-    Tell(Input),
+    Tell(Box<Input>),
 }
 
 struct Vm {
@@ -93,12 +93,12 @@ impl World<'_> {
     }
 
     fn tell(&mut self, input: Input) {
-        self.foresee(self.now, Event::Tell(input));
+        self.foresee(self.now, Event::Tell(input.into()));
     }
 
     fn happen(&mut self, event: Event) -> Option<Input> {
         let vm = match event {
-            Event::Tell(input) => return Some(input),
+            Event::Tell(input) => return Some(*input),
             Event::Submit(index) => {
                 let ((run, resolved), id) = (&self.runs[index], JobId::from_bits(index as u64));
                 self.jobs.insert(id, (index, false));
@@ -136,7 +136,10 @@ impl World<'_> {
     fn end(&mut self, attempt: AttemptId, at: Timestamp, reason: Reason) {
         let exit_code = (reason == Reason::Completed).then_some(0);
         let report = Report { exit_code, ..reason.because("").into() };
-        self.foresee(at, Event::Tell(Input::Finish { attempt, worker: String::new(), report }));
+        self.foresee(
+            at,
+            Event::Tell(Input::Finish { attempt, worker: String::new(), report }.into()),
+        );
     }
 
     fn carry_out(&mut self, plan: Plan) {
@@ -152,7 +155,10 @@ impl World<'_> {
             match work {
                 Work::Run(id, Task::Pull { image, .. }) => {
                     let done = self.pull(&node, image);
-                    self.foresee(done, Event::Tell(Input::TaskEnded { node, id, outcome: Ok(()) }));
+                    self.foresee(
+                        done,
+                        Event::Tell(Input::TaskEnded { node, id, outcome: Ok(()) }.into()),
+                    );
                 }
                 Work::Cordon(since) => self.tell(Input::Cordoned { node, since, guests: Ok(0) }),
                 _ => {}

@@ -415,6 +415,7 @@ impl Cloud {
                 self.log.push((now, format!("{node} {what}")));
                 self.tasks.insert(id, (node, task, ends));
             }
+            Work::Wake(..) => unreachable!("no pool here wakes its own nodes"),
             Work::Forget(id) => drop(self.tasks.remove(&id)),
             Work::Cordon(since) => {
                 self.log.push((now, format!("{node} cordon")));

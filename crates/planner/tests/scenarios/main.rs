@@ -2,6 +2,7 @@
 
 #![cfg(test)]
 
+mod backends;
 mod checks;
 mod cloud;
 mod costs;

@@ -110,7 +110,7 @@ impl Row<'_> {
             ..JobSpec::default()
         };
         Ok(Run {
-            at: Timestamp::default() + Duration::from_seconds(self.number("submit_s", LATEST)?),
+            at: Timestamp::from_millis((self.number("submit_s", LATEST)? * 1000.0).round() as u64),
             duration: Duration::from_seconds(self.number("duration_s", LONGEST)?),
             project: Project::default(),
             spec,

@@ -61,6 +61,7 @@ impl Chores {
             }
             Work::Cordon(since) => self.cordon(node, Some(since)),
             Work::Uncordon => self.cordon(node, None),
+            Work::Wake(..) => {}
         }
     }
 

@@ -1,7 +1,6 @@
 //! Calls to the API server. Each has a deadline, and each is safe to repeat.
 
 use std::fmt::Debug;
-use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use futures::StreamExt;
@@ -66,31 +65,8 @@ impl Cluster {
     pub(crate) async fn connect(
         config: &Config,
         instance: String,
-        listening: SocketAddr,
+        contact: Contact,
     ) -> Result<Self, Invalid> {
-        let scheme = if config.tls.is_some() { "https" } else { "http" };
-        let own_address = (!listening.ip().is_loopback() && !listening.ip().is_unspecified())
-            .then(|| format!("{scheme}://{listening}"))
-            .filter(|_| config.worker_urls().next().is_none() && config.failover.is_none());
-        let contact = Contact::new(config, config.worker_urls().chain(own_address.as_deref()))?;
-        let contact = contact.ok_or_else(|| {
-            Invalid::new(
-                "worker_url",
-                "is missing; give the URL at which pods reach this dispatcher, or pass --local",
-            )
-        })?;
-        let worker_url = &contact.url;
-        let is_loopback =
-            ["://localhost", "://127.", "://[::1]"].iter().any(|host| worker_url.contains(host));
-        if is_loopback
-            || (listening.ip().is_loopback()
-                && worker_url.ends_with(&format!(":{}", listening.port())))
-        {
-            tracing::warn!(
-                "pods are unlikely to reach {worker_url} with the dispatcher on {listening}; \
-                 check `worker_url` and --listen"
-            );
-        }
         check_worker_source(config)?;
 
         let (client, namespace, url) = sign_in(&config.kubernetes).await?;

@@ -38,7 +38,6 @@ pub use cluster::check_worker_source;
 pub(crate) use status::has_ended;
 pub(super) use template::check as check_template;
 pub(super) use volumes::check as check_volumes;
-pub(crate) use volumes::{CACHE_DIR, CHECKPOINT_DIR};
 
 use super::{Batch, Link, Orders};
 use chores::Chores;

@@ -70,7 +70,7 @@ pub(super) fn render(
     }
     if !has_own_shm {
         let memory = attempt.resources.memory;
-        let size = pool.shm.unwrap_or(Bytes(memory.0 / 2)).min(memory);
+        let size = pool.shm_for(memory);
         add(
             &mut container,
             json!({"volumeMounts": [{"name": "stoker-shm", "mountPath": "/dev/shm"}]}),

@@ -6,10 +6,7 @@ use stoker_common::config::{Config, Pool, Volume};
 use stoker_common::document::{Invalid, ensure};
 
 use super::template::check_shape;
-
-/// Without a volume of their own, these two are in the pod's scratch space.
-pub(crate) const CHECKPOINT_DIR: &str = "/.stoker/checkpoints";
-pub(crate) const CACHE_DIR: &str = "/.stoker/cache";
+use crate::executor::folders::{self, CACHE_DIR, CHECKPOINT_DIR};
 
 /// The pod's `volumes`, and its container's `volumeMounts`. A job is shown only its own folder of a
 /// shared volume.
@@ -18,13 +15,12 @@ pub(super) fn of(
     pool: &Pool,
     job: &Job,
 ) -> Result<(Vec<Value>, Vec<Value>), Invalid> {
-    let (id, project) = (job.id, &job.project);
-    let checkpoints =
-        json!({"mountPath": CHECKPOINT_DIR, "subPath": format!("checkpoints/{project}/{id}")});
-    let cache = json!({"mountPath": CACHE_DIR, "subPath": format!("cache/{}", job.cache_name())});
+    let [checkpoints, cache] = folders::in_shared(job);
+    let checkpoints = json!({"mountPath": CHECKPOINT_DIR, "subPath": checkpoints});
+    let cache = json!({"mountPath": CACHE_DIR, "subPath": cache});
     let mut wanted = vec![(pool.checkpoints.as_ref(), checkpoints), (pool.cache.as_ref(), cache)];
     for name in &job.mounts {
-        let mount = config.granted_mount(project, name)?;
+        let mount = config.granted_mount(&job.project, name)?;
         ensure(mount.volume.is_some(), &format!("mounts.{name}.volume"), "has been removed")?;
         wanted.push((
             mount.volume.as_ref(),

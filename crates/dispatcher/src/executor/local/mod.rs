@@ -101,14 +101,8 @@ impl Executor {
         // Without real GPUs, jobs run on the CPU and only `slots` limits them.
         let gpus =
             if self.machine.gpus.is_empty() { u32::MAX } else { self.machine.gpus.len() as u32 };
-        Node {
-            name: "local".to_owned(),
-            pools: pools.map(|(name, _)| (name.clone(), None)).collect(),
-            responsive: true,
-            allocatable: Resources { gpus, ..Resources::UNLIMITED },
-            max_attempts: u32::MAX,
-            ..Node::default()
-        }
+        let node = Node::boundless("local".to_owned(), pools.map(|(name, _)| name.clone()));
+        Node { allocatable: Resources { gpus, ..node.allocatable }, ..node }
     }
 
     fn adopt_folders(&mut self) -> Vec<AttemptId> {

@@ -22,7 +22,7 @@ impl Relay {
             Ok(job) => {
                 self.journal.job = Some(job.id);
                 let pool = self.gitlab.engine.config.pools.get(&job.pool);
-                let uses_images = pool.is_some_and(|pool| pool.executor.uses_images());
+                let uses_images = pool.is_some_and(|pool| pool.uses_images());
                 self.teller().begin(&job, uses_images);
                 let config = &self.gitlab.engine.config;
                 let link = links::make(config, &self.gitlab.vault, Some(job.id))

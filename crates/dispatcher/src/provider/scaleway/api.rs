@@ -1,46 +1,32 @@
-//! Calls to Scaleway's Kubernetes API: signing in, paging, rate limits, and what an error means.
+//! Calls to Scaleway's Kubernetes API: signing in, paging, and what an error means.
 
-use std::time::Duration;
-
-use reqwest::header::{HeaderMap, HeaderValue, RETRY_AFTER};
-use reqwest::{Client, Method, StatusCode, redirect};
+use reqwest::header::HeaderValue;
+use reqwest::{Method, StatusCode};
 use secrecy::{ExposeSecret, SecretString};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use stoker_planner::{Fault, FaultKind};
 
-use crate::words::{quote, root_cause};
+use crate::rest::{self, MOST_PAGES, Reply, Rest};
+use crate::words::quote;
 
-const CALL_TIMEOUT: Duration = Duration::from_secs(30);
 const PAGE_SIZE: &str = "100";
-const MOST_PAGES: u32 = 100;
-const RATE_LIMIT_TRIES: u32 = 4;
-const LONGEST_RATE_LIMIT_PAUSE: u64 = 120;
 
 pub(super) struct Api {
-    client: Client,
+    rest: Rest,
     base: String,
     key: SecretString,
+    header: HeaderValue,
 }
 
 impl Api {
     pub(super) fn new(url: &str, region: &str, key: SecretString) -> Result<Self, String> {
-        let mut token = (HeaderValue::from_str(key.expose_secret()).ok())
-            .filter(|token| !token.is_empty())
+        let mut header = (HeaderValue::from_str(key.expose_secret()).ok())
+            .filter(|header| !header.is_empty())
             .ok_or("is not a Scaleway secret key; it must be one line, with the key alone")?;
-        token.set_sensitive(true);
-        let mut headers = HeaderMap::new();
-        headers.insert("x-auth-token", token);
-        let client = Client::builder()
-            .default_headers(headers)
-            .user_agent(concat!("stoker/", env!("CARGO_PKG_VERSION")))
-            // A redirect would take the key with it.
-            .redirect(redirect::Policy::none())
-            .timeout(CALL_TIMEOUT)
-            .build()
-            .map_err(|error| format!("cannot be used: {}", root_cause(&error)))?;
+        header.set_sensitive(true);
         let base = format!("{}/k8s/v1/regions/{region}", url.trim_end_matches('/'));
-        Ok(Self { client, base, key })
+        Ok(Self { rest: Rest::new("Scaleway")?, base, key, header })
     }
 
     /// `None` if there is no such thing.
@@ -65,7 +51,7 @@ impl Api {
             })?;
             let (Some(found), Some(count)) = (page[field].as_array(), page["total_count"].as_u64())
             else {
-                return Err(unreadable(format!("it lacks `{field}` or `total_count`")));
+                return Err(self.rest.unreadable(format!("it lacks `{field}` or `total_count`")));
             };
             if *total.get_or_insert(count) != count {
                 break;
@@ -73,7 +59,7 @@ impl Api {
             let fresh = found.iter().filter(|new| !items.iter().any(|it| it["id"] == new["id"]));
             items.extend(fresh.cloned().collect::<Vec<_>>());
             if items.len() as u64 >= count {
-                return serde_json::from_value(items.into()).map_err(unreadable);
+                return serde_json::from_value(items.into()).map_err(|it| self.rest.unreadable(it));
             }
             if found.is_empty() {
                 break;
@@ -90,38 +76,18 @@ impl Api {
         query: &[(&str, &str)],
         body: Option<Value>,
     ) -> Result<Option<T>, Fault> {
-        let unreachable = |error: reqwest::Error| {
-            FaultKind::Transient.because(format!("cannot reach Scaleway: {}", root_cause(&error)))
-        };
-        let mut tries = 0;
-        loop {
-            let mut request =
-                self.client.request(method.clone(), format!("{}/{path}", self.base)).query(query);
-            if let Some(body) = &body {
-                request = request.json(body);
-            }
-            let response = request.send().await.map_err(unreachable)?;
-            let status = response.status();
-            tries += 1;
-            if status == StatusCode::TOO_MANY_REQUESTS && tries < RATE_LIMIT_TRIES {
-                let asked = response.headers().get(RETRY_AFTER);
-                let asked = asked.and_then(|value| value.to_str().ok()?.parse().ok());
-                let pause = asked.unwrap_or(1 << tries).min(LONGEST_RATE_LIMIT_PAUSE);
-                tokio::time::sleep(Duration::from_secs(pause)).await;
-                continue;
-            }
-            let text = response.text().await.map_err(unreachable)?;
-            if status.is_success() {
-                return serde_json::from_str(&text).map(Some).map_err(unreadable);
-            }
-            let text = text.replace(self.key.expose_secret(), "[secret]");
-            return fault(status, &text).map_or(Ok(None), Err);
+        let mut request = self.rest.client.request(method, format!("{}/{path}", self.base));
+        if let Some(body) = &body {
+            request = request.json(body);
         }
+        let request = request.query(query).header("x-auth-token", self.header.clone());
+        let Reply { status, text, .. } = self.rest.send(request).await?;
+        if status.is_success() {
+            return self.rest.read(&text).map(Some);
+        }
+        let text = text.replace(self.key.expose_secret(), "[secret]");
+        fault(status, &text).map_or(Ok(None), Err)
     }
-}
-
-fn unreadable(why: impl std::fmt::Display) -> Fault {
-    FaultKind::Transient.because(format!("cannot read Scaleway's answer: {why}"))
 }
 
 /// `None` for the API's own word that a thing does not exist, which a proxy's 404 is not.
@@ -161,10 +127,7 @@ fn fault(status: StatusCode, text: &str) -> Option<Fault> {
             (FaultKind::Refused, format!("{said} ({})", word(&body["help_message"])))
         }
         "transient_state" => (FaultKind::Transient, said),
-        _ if status.is_server_error() || matches!(status.as_u16(), 408 | 409 | 429) => {
-            (FaultKind::Transient, said)
-        }
-        _ => (FaultKind::Refused, said),
+        _ => (rest::kind_of(status), said),
     };
     Some(kind.because(message))
 }

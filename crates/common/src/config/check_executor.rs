@@ -1,0 +1,149 @@
+//! Which of a pool's fields its executor takes, and the rules of each one's own settings.
+
+use super::check::check_url;
+use super::{AzureBatch, ExecutorKind, Pool, ProviderKind, Slurm, Tpu};
+use crate::document::{Invalid, ensure};
+use crate::spec::check_image;
+
+/// Every type of Cloud TPU that is one VM.
+const SINGLE_HOSTS: [&str; 10] = [
+    "v2-8",
+    "v3-8",
+    "v4-8",
+    "v5p-8",
+    "v5litepod-1",
+    "v5litepod-4",
+    "v5litepod-8",
+    "v6e-1",
+    "v6e-4",
+    "v6e-8",
+];
+
+/// `at` is the pool's own path, such as `pools.ci-rl`.
+pub(super) fn check(at: &str, pool: &Pool) -> Result<(), Invalid> {
+    check_fields(at, pool)?;
+    let (executor, shared_dir) = (pool.executor, format!("{at}.shared_dir"));
+    let has_settings = match executor {
+        ExecutorKind::Kubernetes | ExecutorKind::Local => true,
+        ExecutorKind::Slurm => pool.slurm.is_some(),
+        ExecutorKind::AzureBatch => pool.azure_batch.is_some(),
+        ExecutorKind::Tpu => pool.tpu.is_some(),
+    };
+    let missing = format!("is missing; `executor: {executor}` has its settings there");
+    ensure(has_settings, &format!("{at}.{executor}"), missing)?;
+    let missing = "is missing; give the most jobs that this pool may have at once";
+    ensure(pool.slots.is_some() || !executor.places(), &format!("{at}.slots"), missing)?;
+    let missing = "is missing; give a folder that the head node and all the others share";
+    ensure(pool.shared_dir.is_some() || pool.slurm.is_none(), &shared_dir, missing)?;
+    let has_none = pool.tpu.is_none() || pool.node.gpus == 0;
+    ensure(has_none, &format!("{at}.node.gpus"), "a TPU VM has none; give `cpus` and `memory`")?;
+    pool.shared_dir.iter().try_for_each(|path| check_path(&shared_dir, path))?;
+    let at = format!("{at}.{executor}");
+    pool.slurm.iter().try_for_each(|it| check_slurm(&at, it))?;
+    pool.azure_batch.iter().try_for_each(|it| check_azure_batch(&at, it))?;
+    pool.tpu.iter().try_for_each(|it| check_tpu(&at, it))
+}
+
+fn check_fields(at: &str, pool: &Pool) -> Result<(), Invalid> {
+    use ExecutorKind::{AzureBatch, Kubernetes, Local, Slurm, Tpu};
+
+    let provider = pool.provider.r#type;
+    let mut fields: Vec<(_, _, &[_])> = vec![
+        ("slurm", pool.slurm.is_some(), &[Slurm]),
+        ("azure_batch", pool.azure_batch.is_some(), &[AzureBatch]),
+        ("tpu", pool.tpu.is_some(), &[Tpu]),
+        ("shared_dir", pool.shared_dir.is_some(), &[Slurm, AzureBatch, Tpu]),
+        ("slots", pool.slots.is_some(), &[Local, Slurm, Tpu]),
+        ("selector", !pool.selector.is_empty(), &[Kubernetes]),
+        ("tolerations", !pool.tolerations.is_empty(), &[Kubernetes]),
+        ("template", pool.template.is_some(), &[Kubernetes]),
+        ("shm", pool.shm.is_some(), &[Kubernetes, AzureBatch, Tpu]),
+        ("checkpoints", pool.checkpoints.is_some(), &[Kubernetes]),
+        ("cache", pool.cache.is_some(), &[Kubernetes]),
+        ("provider", provider == ProviderKind::AzureBatch, &[AzureBatch]),
+        ("provider", provider.scales() && provider != ProviderKind::AzureBatch, &[Kubernetes]),
+        ("images", pool.images.is_some(), &[Kubernetes, Slurm]),
+        ("max", pool.max.is_some(), &[Kubernetes, Local, AzureBatch]),
+        ("preempt", pool.preempt, &[Kubernetes, Local, AzureBatch]),
+        ("min", pool.min > 0, &[Kubernetes, Local, Slurm, AzureBatch]),
+        ("warm", !pool.warm.is_empty(), &[Kubernetes, Local, Slurm, AzureBatch]),
+    ];
+    fields.extend(pool.hooks().map(|(field, _)| (field, true, &[Kubernetes][..])));
+    for (field, _, executors) in fields.into_iter().filter(|&(_, is_given, _)| is_given) {
+        let names: Vec<_> = executors.iter().map(ToString::to_string).collect();
+        let fix = match field {
+            "max" => "give `slots`",
+            "checkpoints" | "cache" if pool.executor != Local => "give `shared_dir`",
+            "slurm" | "azure_batch" | "tpu" => "set that, or remove it",
+            _ => "remove it",
+        };
+        let message = format!("applies only to `executor: {}`; {fix}", names.join("` or `"));
+        ensure(executors.contains(&pool.executor), &format!("{at}.{field}"), message)?;
+    }
+    Ok(())
+}
+
+/// Such a path can go in any container runtime's list of mounts.
+fn check_path(field: &str, path: &str) -> Result<(), Invalid> {
+    let fix = "must be an absolute path, of letters, digits, `/`, `.`, `-` and `_`";
+    ensure(path.starts_with('/') && is_made_of(path, "/._-"), field, fix)
+}
+
+fn is_made_of(text: &str, marks: &str) -> bool {
+    !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || marks.contains(c))
+}
+
+fn check_word(field: &str, text: &str, marks: &str, example: &str) -> Result<(), Invalid> {
+    let is_word = is_made_of(text, marks) && text.starts_with(|c: char| c.is_ascii_alphanumeric());
+    ensure(is_word, field, format!("write it like `{example}`"))
+}
+
+fn check_slurm(at: &str, slurm: &Slurm) -> Result<(), Invalid> {
+    check_word(&format!("{at}.partition"), &slurm.partition, "._-,", "gpu")?;
+    check_word(&format!("{at}.gres"), &slurm.gres, ":._-", "gpu:l4")?;
+    check_path(&format!("{at}.worker"), &slurm.worker)?;
+    check_path(&format!("{at}.scratch"), &slurm.scratch)?;
+    for (index, option) in slurm.options.iter().enumerate() {
+        let (field, name) = (format!("{at}.options[{index}]"), option.split('=').next());
+        ensure(option.starts_with("--"), &field, "write each like `--account=ml`")?;
+        let own =
+            ["--job-name", "--output", "--error", "--array", "--wrap", "--clusters", "--wait"];
+        let is_own = name.is_some_and(|name| own.contains(&name));
+        ensure(!is_own, &field, "would keep Stoker from following the job; remove it")?;
+    }
+    let mut hosts = slurm.ssh.iter().map(|ssh| &ssh.host);
+    hosts.try_for_each(|host| check_word(&format!("{at}.ssh.host"), host, "@._-:", "ci@head"))
+}
+
+fn check_azure_batch(at: &str, batch: &AzureBatch) -> Result<(), Invalid> {
+    check_url(&format!("{at}.url"), &batch.url)?;
+    for (field, name) in [("account", &batch.account), ("pool", &batch.pool)] {
+        name.iter().try_for_each(|it| check_word(&format!("{at}.{field}"), it, "_-", "ml"))?;
+    }
+    ensure(batch.key.is_some() != batch.entra.is_some(), at, "give one of `key` and `entra`")?;
+    let (Some(entra), at) = (&batch.entra, format!("{at}.entra")) else { return Ok(()) };
+    let example = "00000000-0000-0000-0000-000000000000";
+    check_word(&format!("{at}.tenant_id"), &entra.tenant_id, ".-", example)?;
+    check_word(&format!("{at}.client_id"), &entra.client_id, "-", example)?;
+    entra.url.iter().try_for_each(|url| check_url(&format!("{at}.url"), url))?;
+    let has_one = entra.client_secret.is_some() != entra.federated_token.is_some();
+    ensure(has_one, &at, "give one of `client_secret` and `federated_token`")
+}
+
+fn check_tpu(at: &str, tpu: &Tpu) -> Result<(), Invalid> {
+    check_word(&format!("{at}.project"), &tpu.project, ":.-", "my-project")?;
+    let zones = format!("{at}.zones");
+    ensure(!tpu.zones.is_empty(), &zones, "is empty; list at least one, like `europe-west4-a`")?;
+    for zone in tpu.zones.iter().filter(|&zone| zone != "*") {
+        check_word(&zones, zone.strip_suffix('*').unwrap_or(zone), "-", "europe-west4-a")?;
+    }
+    let several = format!(
+        "is not a type with a single host, and Stoker runs a job on one machine; choose from {}",
+        SINGLE_HOSTS.join(", ")
+    );
+    let is_single = SINGLE_HOSTS.contains(&tpu.accelerator_type.as_str());
+    ensure(is_single, &format!("{at}.accelerator_type"), several)?;
+    check_word(&format!("{at}.runtime_version"), &tpu.runtime_version, "._-", "v2-alpha-tpuv6e")?;
+    check_image(&format!("{at}.worker_image"), &tpu.worker_image)?;
+    tpu.url.iter().try_for_each(|url| check_url(&format!("{at}.url"), url))
+}

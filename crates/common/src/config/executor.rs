@@ -1,0 +1,197 @@
+//! What runs a pool's jobs, what each can do, and the settings of those outside Kubernetes.
+
+use std::fmt;
+use std::path::PathBuf;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::SecretSource;
+
+/// What runs a pool's jobs.
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
+#[serde(rename_all = "snake_case")]
+pub enum ExecutorKind {
+    /// One pod per attempt.
+    #[default]
+    Kubernetes,
+    /// Child processes of the dispatcher. Images are not used.
+    Local,
+    /// One Slurm job per attempt.
+    Slurm,
+    /// One container task per attempt, on a node of its own.
+    AzureBatch,
+    /// One Cloud TPU VM per attempt.
+    Tpu,
+}
+
+impl ExecutorKind {
+    /// Whether it shows Stoker real machines, whose time can be billed. The others show one node
+    /// without limits, and `slots` bounds them.
+    pub fn shows_nodes(self) -> bool {
+        matches!(self, Self::Kubernetes | Self::AzureBatch)
+    }
+
+    /// Whether it finds each attempt a machine itself, which costs nothing until it has.
+    pub fn places(self) -> bool {
+        matches!(self, Self::Slurm | Self::Tpu)
+    }
+
+    /// Whether an attempt has a whole node, however little it asks for.
+    pub fn gives_whole_nodes(self) -> bool {
+        matches!(self, Self::AzureBatch | Self::Tpu)
+    }
+
+    /// Whether it can run a pull, a hook or a check on a given node.
+    pub fn runs_tasks(self) -> bool {
+        self == Self::Kubernetes
+    }
+
+    /// Whether it has nodes of its own that it can be asked to wake.
+    pub fn wakes(self) -> bool {
+        self == Self::Slurm
+    }
+
+    /// Whether it can tell what stopped a worker.
+    pub fn knows_evictions(self) -> bool {
+        self != Self::Local
+    }
+}
+
+impl fmt::Display for ExecutorKind {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+/// A partition of a Slurm cluster.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Slurm {
+    /// The partition to submit to.
+    pub partition: String,
+    /// What runs a job in its image.
+    pub launcher: Launcher,
+    /// How to reach the head node. By default, the dispatcher is on it.
+    pub ssh: Option<Ssh>,
+    /// What to ask GPUs by, such as `gpu:l4`.
+    #[serde(default = "gpu")]
+    pub gres: String,
+    /// Where `stoker-worker` is on the nodes.
+    #[serde(default = "usual_worker")]
+    pub worker: String,
+    /// A folder on each node for workdirs.
+    #[serde(default = "tmp")]
+    pub scratch: String,
+    /// More arguments for `sbatch`, such as `--account=ml`. They override Stoker's own.
+    #[serde(default)]
+    pub options: Vec<String>,
+}
+
+fn gpu() -> String {
+    "gpu".to_owned()
+}
+
+fn usual_worker() -> String {
+    "/usr/local/bin/stoker-worker".to_owned()
+}
+
+fn tmp() -> String {
+    "/tmp".to_owned()
+}
+
+/// What runs a Slurm job in its image.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Launcher {
+    /// NVIDIA's plugin for `srun`, with Enroot.
+    Pyxis,
+    /// `apptainer exec`.
+    Apptainer,
+    /// Nothing: the job runs on the node itself, and its image is not used.
+    None,
+}
+
+/// How to sign in to a head node.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Ssh {
+    /// As `USER@HOST`, or a name from the dispatcher's own SSH config.
+    pub host: String,
+    /// By default 22.
+    pub port: Option<u16>,
+    /// A file with a private key that has no passphrase.
+    pub key: Option<PathBuf>,
+    /// A file that has the head node's key. An unknown key is never accepted.
+    pub known_hosts: Option<PathBuf>,
+}
+
+/// A pool of an Azure Batch account, all of which is Stoker's.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct AzureBatch {
+    /// The account's address, such as `https://ACCOUNT.westeurope.batch.azure.com`.
+    pub url: String,
+    /// The account's name. By default, the first part of the address.
+    pub account: Option<String>,
+    /// The Batch pool's id. By default, this pool's name.
+    pub pool: Option<String>,
+    /// The account's shared key.
+    pub key: Option<SecretSource>,
+    /// An application to sign in as, instead.
+    pub entra: Option<Entra>,
+    /// The most nodes that are dedicated. Any more are Spot. By default, there is no limit.
+    pub max_dedicated: Option<u32>,
+}
+
+/// An application in Microsoft Entra ID.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Entra {
+    /// The directory's id.
+    pub tenant_id: String,
+    /// The application's id.
+    pub client_id: String,
+    /// Its secret.
+    pub client_secret: Option<SecretSource>,
+    /// A token that it trusts, instead, as with workload identity. It is read anew each time.
+    pub federated_token: Option<SecretSource>,
+    /// By default `https://login.microsoftonline.com`.
+    pub url: Option<String>,
+}
+
+/// The Cloud TPU VMs that a pool makes.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Tpu {
+    /// The Google Cloud project's id.
+    pub project: String,
+    /// The zones to try, in order. One may end in `*`.
+    pub zones: Vec<String>,
+    /// A type that is one host, such as `v6e-4`.
+    pub accelerator_type: String,
+    /// The VM's software, such as `v2-alpha-tpuv6e`.
+    pub runtime_version: String,
+    /// A service account's key, as JSON.
+    pub key: SecretSource,
+    /// An image with `/stoker-worker` in it, which is copied into each job's container.
+    pub worker_image: String,
+    /// Whether the VMs are Spot.
+    #[serde(default)]
+    pub spot: bool,
+    /// The address of the service account that the VMs run as. By default, Compute Engine's.
+    pub service_account: Option<String>,
+    /// The VPC network. By default, `default`.
+    pub network: Option<String>,
+    /// Its subnetwork.
+    pub subnetwork: Option<String>,
+    /// Whether the VMs get public addresses.
+    #[serde(default)]
+    pub external_ips: bool,
+    /// Shell to run as root on each VM first, such as to mount a bucket.
+    pub bootstrap: Option<String>,
+    /// The API's address. By default `https://tpu.googleapis.com`.
+    pub url: Option<String>,
+}

@@ -1,0 +1,57 @@
+//! How a worker finds the dispatcher.
+
+use std::net::SocketAddr;
+
+use stoker_common::config::Config;
+use stoker_common::document::Invalid;
+use stoker_common::protocol::setting::{CA, OTHER_URLS, URL};
+
+#[derive(Clone, Default)]
+pub(crate) struct Contact {
+    pub(super) url: String,
+    pub(super) others: Vec<String>,
+    pub(super) ca: Option<String>,
+}
+
+impl Contact {
+    /// `None` if there is no URL.
+    pub(crate) fn new<'a>(
+        config: &Config,
+        urls: impl IntoIterator<Item = &'a str>,
+    ) -> Result<Option<Self>, Invalid> {
+        let (mut urls, ca) = (urls.into_iter().map(str::to_owned), crate::tls::authority(config)?);
+        Ok(urls.next().map(|url| Self { url, others: urls.collect(), ca }))
+    }
+
+    /// For workers on other machines.
+    pub(crate) fn from_afar(config: &Config, listening: SocketAddr) -> Result<Self, Invalid> {
+        let scheme = if config.tls.is_some() { "https" } else { "http" };
+        let own_address = (!listening.ip().is_loopback() && !listening.ip().is_unspecified())
+            .then(|| format!("{scheme}://{listening}"))
+            .filter(|_| config.worker_urls().next().is_none() && config.failover.is_none());
+        let contact = Self::new(config, config.worker_urls().chain(own_address.as_deref()))?;
+        let contact = contact.ok_or_else(|| {
+            Invalid::new(
+                "worker_url",
+                "is missing; give the URL at which jobs reach this dispatcher, or pass --local",
+            )
+        })?;
+        let url = &contact.url;
+        let is_loopback = ["://localhost", "://127.", "://[::1]"].iter().any(|it| url.contains(it));
+        let is_deaf =
+            listening.ip().is_loopback() && url.ends_with(&format!(":{}", listening.port()));
+        if is_loopback || is_deaf {
+            tracing::warn!(
+                "jobs are unlikely to reach {url} with the dispatcher on {listening}; check \
+                 `worker_url` and --listen"
+            );
+        }
+        Ok(contact)
+    }
+
+    pub(super) fn variables(&self) -> impl Iterator<Item = (&'static str, String)> + use<> {
+        let others = (!self.others.is_empty()).then(|| self.others.join(","));
+        let all = [(URL, Some(self.url.clone())), (OTHER_URLS, others), (CA, self.ca.clone())];
+        all.into_iter().filter_map(|(name, value)| Some((name, value?)))
+    }
+}

@@ -1,0 +1,49 @@
+//! Whether each pool on Slurm, Azure Batch or Cloud TPU can be reached and used.
+
+use super::{Remote, Site};
+use crate::doctor::{Check, Finding, PATIENCE};
+
+const CHECK: Check = Check("executor");
+
+pub(crate) async fn examine(sites: &[Site]) -> Vec<Finding> {
+    let pools = sites.iter().map(async |site| {
+        let (name, fix) = (&site.name, format!("check `{}`", site.field("").trim_end_matches('.')));
+        let remote = match Remote::open(site.clone()) {
+            Ok(remote) => remote?,
+            Err(invalid) => return Some(CHECK.invalid(invalid)),
+        };
+        Some(match tokio::time::timeout(3 * PATIENCE, examine_pool(site, remote)).await {
+            Ok(Ok(finding)) => finding,
+            Ok(Err(fault)) => CHECK.advised(format_args!("{name}: {}", fault.message), fix),
+            Err(_) => CHECK.failed(format_args!("{name}: nothing answers"), fix),
+        })
+    });
+    futures::future::join_all(pools).await.into_iter().flatten().collect()
+}
+
+async fn examine_pool(site: &Site, remote: Remote) -> Result<Finding, stoker_planner::Fault> {
+    let name = &site.name;
+    Ok(match remote {
+        Remote::Slurm(it) => {
+            CHECK.ok(format_args!("{name}: {} takes its jobs", it.examine().await?))
+        }
+        Remote::Tpu(it) => {
+            CHECK.ok(format_args!("{name}: Cloud TPU has {}", it.list_zones().await?.0.join(", ")))
+        }
+        Remote::AzureBatch(it) => {
+            let Some(prefetched) = it.prefetched().await? else {
+                let fix = "give the Batch pool a container configuration";
+                return Ok(CHECK.failed(format_args!("{name}: its nodes run no containers"), fix));
+            };
+            let kinds = site.config.kinds.values().filter(|kind| kind.pools.contains(name));
+            let mut images = kinds.filter_map(|kind| kind.image.as_ref());
+            match images.find(|image| !prefetched.contains(image)) {
+                Some(image) => CHECK.warning(
+                    format_args!("{name}: new nodes do not prefetch {image}"),
+                    "add it to the Batch pool's container images",
+                ),
+                None => CHECK.ok(format_args!("{name}: new nodes prefetch its images")),
+            }
+        }
+    })
+}

@@ -1,0 +1,183 @@
+//! Runs each attempt as a Slurm job. Slurm picks the node, and does its own scaling.
+//!
+//! Jobs are found again by their names. Each worker leaves its result in a shared folder too, so
+//! nothing depends on Slurm's accounting, or on how long it remembers a job.
+
+mod head;
+mod queue;
+mod scripts;
+
+use std::collections::BTreeSet;
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+use stoker_common::config::{Launcher, Slurm};
+use stoker_common::protocol::Report;
+use stoker_common::{AttemptId, Reason};
+use stoker_planner::{Chore, Fault, Input, Status, Work};
+
+use super::Link;
+use super::polling::{Backend, Sighting, Survey};
+use super::site::{Launch, Site};
+use crate::lock;
+use crate::words::{Complaints, last_words};
+use queue::Row;
+use scripts::Scripts;
+
+/// Well within any sensible `SuspendTime`.
+const WAKE_INTERVAL: Duration = Duration::from_secs(60);
+
+pub(crate) struct Partition {
+    scripts: Scripts,
+    waking: Mutex<Waking>,
+}
+
+#[derive(Default)]
+struct Waking {
+    /// How many nodes, and with which images, once the planner has said.
+    wish: Option<(u32, Vec<String>)>,
+    granted_at: Option<Instant>,
+    complaints: Complaints,
+}
+
+impl Partition {
+    pub(super) fn new(site: Site, slurm: Slurm) -> Self {
+        Self { scripts: Scripts { site, slurm }, waking: Mutex::default() }
+    }
+
+    async fn run(&self, script: &str) -> Result<String, Fault> {
+        head::run(self.scripts.slurm.ssh.as_ref(), script).await
+    }
+
+    /// Has Slurm try a job without submitting it, and gives its version.
+    pub(super) async fn examine(&self) -> Result<String, Fault> {
+        let Scripts { site, slurm } = &self.scripts;
+        let shared = site.pool.shared_dir.as_deref().unwrap_or_default();
+        let plugin = match slurm.launcher {
+            Launcher::Pyxis => "srun --help | grep -q container-image || fail 'srun has no Pyxis'",
+            _ => "",
+        };
+        let trial = self.scripts.wake(1, &[]).replacen("sbatch", "sbatch --test-only", 1);
+        let script = format!(
+            "fail() {{ echo \"$1\" >&2; exit 1; }}
+{trial}
+test -w {shared} || fail 'cannot write to {shared}'
+{plugin}
+sbatch --version"
+        );
+        Ok(self.run(&script).await?.lines().last().unwrap_or_default().to_owned())
+    }
+
+    /// `job` is the one for that which is still in the queue.
+    async fn keep_awake(&self, job: Option<&str>) {
+        let script = {
+            let Waking { wish, granted_at, .. } = &mut *lock(&self.waking);
+            let is_due = granted_at.is_none_or(|at| at.elapsed() >= WAKE_INTERVAL);
+            match (wish, job) {
+                (Some((0, _)), Some(id)) => format!("scancel {id}"),
+                (Some((nodes @ 1.., images)), None) if is_due => {
+                    *granted_at = Some(Instant::now());
+                    self.scripts.wake(*nodes, images)
+                }
+                _ => return,
+            }
+        };
+        if let Err(fault) = self.run(&script).await {
+            let what = format!("wake the nodes of {}", self.scripts.site.name);
+            lock(&self.waking).complaints.make(&what, fault.message);
+        }
+    }
+}
+
+impl Backend for Partition {
+    fn site(&self) -> &Site {
+        &self.scripts.site
+    }
+
+    async fn survey(&self) -> Result<Survey, Fault> {
+        let (format, suffix) = (queue::FORMAT, self.scripts.suffix());
+        let script = format!(
+            r#"squeue --all --noheader --states=all --user="$(id -un)" --format='{format}'
+for dir in {}/*; do echo "dir|${{dir##*/}}"; done"#,
+            self.scripts.attempts_dir()
+        );
+        let said = self.run(&script).await?;
+        let dirs = said.lines().filter_map(|line| line.strip_prefix("dir|")?.parse().ok());
+        let dirs: BTreeSet<AttemptId> = dirs.collect();
+        let (mut sightings, mut waker) = (Vec::<Sighting>::new(), None);
+        for row in said.lines().filter_map(Row::parse) {
+            let name = row.name.strip_prefix("stoker-").and_then(|it| it.strip_suffix(&suffix));
+            waker = waker.or((name == Some("warm") && !row.has_ended()).then_some(row.id));
+            let attempt = name.and_then(|name| name.parse().ok());
+            if let Some(attempt) = attempt.filter(|it| !row.has_ended() || dirs.contains(it)) {
+                // Once the job has ended, there is only its folder to remove.
+                let handle = if row.has_ended() { "" } else { row.id }.to_owned();
+                sightings.push(Sighting {
+                    attempt,
+                    handle,
+                    node: row.node(),
+                    status: row.status(),
+                });
+            }
+        }
+        for attempt in dirs {
+            if !sightings.iter().any(|it| it.attempt == attempt) {
+                let status = Status::Vanished(Reason::Lost.because("Slurm has no such job"));
+                sightings.push(Sighting { attempt, handle: String::new(), node: None, status });
+            }
+        }
+        self.keep_awake(waker).await;
+        Ok(Survey { nodes: vec![self.site().boundless_node()], sightings })
+    }
+
+    /// Submitting many at once would use up a head node's logins.
+    fn is_in_the_way(&self, _: &Launch, _: &[Sighting], launching: usize) -> bool {
+        launching >= 8
+    }
+
+    async fn launch(&self, launch: &Launch, _: &Link) -> Result<(), Fault> {
+        self.run(&self.scripts.submit(launch)?).await.map(drop)
+    }
+
+    async fn explain(&self, attempt: AttemptId, _: Option<&str>, mut seen: Status) -> Status {
+        let dir = self.scripts.dir_of(attempt);
+        let script = format!(
+            "printf 'result|'; head -c 4096 {dir}/result | tr -d '\\n'; echo
+tail -c 2048 {dir}/log || true"
+        );
+        let said = self.run(&script).await.unwrap_or_default();
+        let found = said.split_once("result|").and_then(|(_, rest)| rest.split_once('\n'));
+        let (result, log) = found.unwrap_or_default();
+        let result = serde_json::from_str::<Report>(result).ok().map(Report::tamed);
+        match (result, &mut seen) {
+            // Slurm knows better who sent the worker away.
+            (Some(own), Status::Ended(report)) if own.cause.reason == Reason::Evicted => {
+                let is_slurm_s = matches!(report.cause.reason, Reason::Evicted | Reason::NodeLost);
+                let cause = if is_slurm_s { report.cause.clone() } else { own.cause.clone() };
+                **report = Report { cause, ..own };
+            }
+            (Some(own), _) => seen = Status::Ended(Box::new(own)),
+            (None, Status::Ended(report)) if !log.trim().is_empty() => {
+                report.cause.message += &format!(": {}", last_words(log));
+            }
+            (None, _) => {}
+        }
+        seen
+    }
+
+    async fn remove(&self, Sighting { attempt, handle, .. }: &Sighting) -> Result<(), Fault> {
+        let script = match handle.is_empty() {
+            true => format!("rm -rf {}", self.scripts.dir_of(*attempt)),
+            false => format!("scancel --quiet {handle}"),
+        };
+        self.run(&script).await.map(drop)
+    }
+
+    async fn attend_to(&self, chore: Chore) -> Option<Input> {
+        if let Work::Wake(nodes, images) = chore.work {
+            let waking = &mut *lock(&self.waking);
+            (waking.wish, waking.granted_at) = (Some((nodes, images)), None);
+        }
+        None
+    }
+}

@@ -1,0 +1,101 @@
+//! What a job in `squeue` means for its attempt.
+
+use stoker_common::{Reason, printable};
+use stoker_planner::{Stage, Status};
+
+/// The tag tells these lines from whatever a login script prints.
+pub(super) const FORMAT: &str = "job|%i|%T|%N|%j|%r";
+
+pub(super) struct Row<'a> {
+    pub(super) id: &'a str,
+    state: &'a str,
+    node: &'a str,
+    pub(super) name: &'a str,
+    reason: &'a str,
+}
+
+impl<'a> Row<'a> {
+    pub(super) fn parse(line: &'a str) -> Option<Self> {
+        match line.splitn(6, '|').collect::<Vec<_>>()[..] {
+            ["job", id, state, node, name, reason] if id.parse::<u64>().is_ok() => {
+                Some(Self { id, state, node, name, reason })
+            }
+            _ => None,
+        }
+    }
+
+    pub(super) fn node(&self) -> Option<String> {
+        (!self.node.is_empty()).then(|| printable(self.node, 253))
+    }
+
+    /// Why it has ended, if it has. That is never the whole story of a job that ran.
+    fn ending(&self) -> Option<(Reason, &'static str)> {
+        Some(match self.state {
+            "COMPLETED" => (Reason::Lost, "ended without a result"),
+            "FAILED" => (Reason::WorkerFailed, "failed"),
+            "CANCELLED" => (Reason::Evicted, "was cancelled, not by Stoker"),
+            "PREEMPTED" => (Reason::Evicted, "was preempted"),
+            "TIMEOUT" | "DEADLINE" => (Reason::Evicted, "reached Slurm's time limit"),
+            "OUT_OF_MEMORY" => (Reason::OutOfMemory, "ran out of memory"),
+            "NODE_FAIL" => (Reason::NodeLost, "lost its node"),
+            "BOOT_FAIL" => (Reason::NodeLost, "was given a node that did not come up"),
+            _ => return None,
+        })
+    }
+
+    pub(super) fn has_ended(&self) -> bool {
+        self.ending().is_some()
+    }
+
+    pub(super) fn status(&self) -> Status {
+        let (job, why) = (format!("Slurm job {}", self.id), printable(self.reason, 200));
+        let unplaced = |reason, what| Status::Starting(Stage::Unplaced(reason), what);
+        let never = |fix| {
+            let message = format!("{job} could never start ({why}); {fix}");
+            Status::FalseStart(Reason::Configuration.because(message))
+        };
+        match (self.ending(), self.state) {
+            // Slurm has only lost touch with the node.
+            (Some((reason, what)), "NODE_FAIL") => {
+                Status::Vanished(reason.because(format!("{job} {what}")))
+            }
+            (Some((reason, what)), _) => Status::ended(reason.because(format!("{job} {what}"))),
+            (_, "PENDING") if why == "PartitionTimeLimit" || why.contains("MaxWallDuration") => {
+                never("lower the job's `timeout`, or put a `--time` in the pool's `slurm.options`")
+            }
+            (_, "PENDING") if why.starts_with("Invalid") => {
+                never("check the pool's `slurm.options`")
+            }
+            (_, "PENDING") => unplaced(Reason::PoolFull, format!("{job} is pending ({why})")),
+            (_, "CONFIGURING") => {
+                unplaced(Reason::NodeBooting, format!("{job} waits for its node to power up"))
+            }
+            (_, state) => {
+                let state = printable(state, 40).to_lowercase();
+                Status::Starting(Stage::Launching, format!("{job} is {state}"))
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_failed_node_leaves_it_in_doubt_whether_the_job_still_runs() {
+        for (state, reason, expected) in [
+            ("NODE_FAIL", "NodeDown", "Vanished(Cause { reason: NodeLost"),
+            ("PREEMPTED", "None", "Ended(Report { cause: Cause { reason: Evicted"),
+            ("OUT_OF_MEMORY", "None", "Ended(Report { cause: Cause { reason: OutOfMemory"),
+            ("PENDING", "ReqNodeNotAvail, UnavailableNodes:a|b", "Starting(Unplaced(PoolFull)"),
+            ("PENDING", "QOSMaxWallDurationPerJobLimit", "FalseStart"),
+            ("CONFIGURING", "None", "Starting(Unplaced(NodeBooting)"),
+            ("A_STATE_OF_A_LATER_SLURM", "None", "Starting(Launching"),
+        ] {
+            let status = Row::parse(&format!("job|7|{state}|n1|x|{reason}")).unwrap().status();
+            assert!(format!("{status:?}").starts_with(expected), "{state}: {status:?}");
+        }
+        assert!(Row::parse("Welcome|to|the|cluster|of|ours").is_none());
+    }
+}

@@ -1,0 +1,188 @@
+//! The shell that submits a job. It is made from the public record and the attempt's token alone.
+
+use stoker_common::config::{Launcher, Slurm};
+use stoker_common::protocol::setting;
+use stoker_common::{AttemptId, Duration};
+use stoker_planner::Fault;
+
+use crate::executor::folders;
+use crate::executor::site::{Launch, Site, exports, quoted};
+
+/// What Slurm's time limit has beyond a job's own, for its worker to deliver in.
+const MARGIN: Duration = Duration::minutes(5);
+
+pub(super) struct Scripts {
+    pub(super) site: Site,
+    pub(super) slurm: Slurm,
+}
+
+impl Scripts {
+    /// What follows an attempt's id, or `warm`, in a job's name.
+    pub(super) fn suffix(&self) -> String {
+        format!(".{}.{}", self.site.name, self.site.instance)
+    }
+
+    /// It has a folder for each attempt that has not been cleaned up after.
+    pub(super) fn attempts_dir(&self) -> String {
+        let Site { pool, instance, name, .. } = &self.site;
+        let shared = pool.shared_dir.as_deref().unwrap_or_default().trim_end_matches('/');
+        format!("{shared}/attempts/{instance}.{name}")
+    }
+
+    pub(super) fn dir_of(&self, attempt: AttemptId) -> String {
+        format!("{}/{attempt}", self.attempts_dir())
+    }
+
+    fn sbatch(&self, name: &str, gpus: u32, options: &[String]) -> String {
+        let Slurm { partition, gres, options: more, .. } = &self.slurm;
+        let mut words = vec![
+            format!("--job-name=stoker-{name}{}", self.suffix()),
+            format!("--partition={partition}"),
+            "--no-requeue".to_owned(),
+        ];
+        words.extend((gpus > 0).then(|| format!("--gres={gres}:{gpus}")));
+        format!("sbatch {}", quoted(words.iter().chain(options).chain(more)))
+    }
+
+    pub(super) fn submit(&self, launch: &Launch) -> Result<String, Fault> {
+        let Launch { attempt, job, terms, .. } = launch;
+        let (dir, takes, pool) = (self.dir_of(*attempt), launch.resources(), &self.site.pool);
+        let limit = pool.start_timeout + job.limits.timeout + terms.grace + terms.saving + MARGIN;
+        let options = [
+            "--nodes=1".to_owned(),
+            "--ntasks=1".to_owned(),
+            format!("--cpus-per-task={}", (takes.cpus.0 / 1000).max(1)),
+            format!("--mem={}M", (takes.memory.0 >> 20).max(1)),
+            format!("--time={}", limit.millis().div_ceil(60_000)),
+            format!("--chdir={dir}"),
+            format!("--output={dir}/log"),
+        ];
+        let sbatch = self.sbatch(&attempt.to_string(), takes.gpus, &options);
+        let (folders, script) = (quoted(folders::of(pool, job)), quoted([self.job(launch)?]));
+        Ok(format!(
+            "mkdir -p {folders} {dir}
+printf %s {script} >{dir}/job
+{sbatch} {dir}/job || {{ rm -rf {dir}; exit 1; }}"
+        ))
+    }
+
+    /// A second worker never runs the command. It kills what the first has left, and delivers.
+    fn job(&self, launch: &Launch) -> Result<String, Fault> {
+        let (dir, gpus) = (self.dir_of(launch.attempt), launch.resources().gpus);
+        let mut variables = self.site.variables(launch);
+        variables.push((setting::RESULT_FILE, format!("{dir}/result")));
+        variables.extend((gpus == 0).then(|| ("CUDA_VISIBLE_DEVICES", String::new())));
+        let launcher = match self.slurm.launcher {
+            Launcher::None => String::new(),
+            _ => {
+                let binds = [vec![format!("{dir}:{dir}")], self.site.binds(&launch.job)?].concat();
+                self.launcher(&launch.image()?, &binds, gpus > 0)
+            }
+        };
+        // Since Slurm 22.05, `srun` no longer takes this from its job.
+        let cpus = (launch.resources().cpus.0 / 1000).max(1);
+        variables.push(("SRUN_CPUS_PER_TASK", cpus.to_string()));
+        let (own_dir, own_gpus, worker) = (setting::DIR, setting::GPUS, &self.slurm.worker);
+        Ok(format!(
+            r#"#!/bin/sh
+{}{}export {own_dir}="$scratch/attempt" {own_gpus}="$CUDA_VISIBLE_DEVICES"
+work() {{ {launcher}{worker} run; }}
+work || work
+"#,
+            self.prologue(),
+            exports(&variables)
+        ))
+    }
+
+    /// The shell outlasts a SIGTERM, to clean up once the worker has dealt with its own.
+    fn prologue(&self) -> String {
+        format!(
+            r#"scratch=$(mktemp -d {}/stoker-XXXXXXXX) && cd "$scratch" || exit
+trap 'cd / && rm -rf "$scratch"' EXIT
+trap : TERM
+"#,
+            self.slurm.scratch.trim_end_matches('/')
+        )
+    }
+
+    /// What goes before a program for it to run in `image`.
+    fn launcher(&self, image: &str, binds: &[String], has_gpus: bool) -> String {
+        let worker = format!("{0}:{0}:ro", self.slurm.worker);
+        let binds = quoted([[&[worker], binds].concat().join(",")]);
+        let (tagged, digest) = image.split_once('@').unzip();
+        let tagged = tagged.unwrap_or(image);
+        let (host, path) = (tagged.split_once('/'))
+            .filter(|(host, _)| host.contains(['.', ':']) || *host == "localhost")
+            .unzip();
+        let name = tagged.rsplit_once(':').filter(|(_, tag)| !tag.contains('/'));
+        if self.slurm.launcher == Launcher::Pyxis {
+            // Enroot before version 4 takes no digest, so one is passed only where there is no tag.
+            let digest = digest.filter(|_| name.is_none()).map(|it| format!("@{it}"));
+            let host =
+                host.map(|it| format!("{it}#").replace("docker.io#", "")).unwrap_or_default();
+            let (path, digest) = (path.unwrap_or(tagged), digest.unwrap_or_default());
+            let image = quoted([format!("--container-image=docker://{host}{path}{digest}")]);
+            return format!(
+                "srun {image} --container-writable --container-remap-root \
+                 --no-container-mount-home --container-mounts=\"$scratch:$scratch\",{binds} "
+            );
+        }
+        let name = name.map_or(tagged, |(name, _)| name);
+        let image =
+            digest.map_or(format!("docker://{image}"), |it| format!("docker://{name}@{it}"));
+        let registry = host.and_then(|host| self.site.config.registries.get(host));
+        let flags =
+            [(has_gpus, "--nv "), (registry.is_some_and(|it| it.plain_http), "--no-https ")];
+        let flags: String = flags.into_iter().filter(|it| it.0).map(|it| it.1).collect();
+        format!(
+            "apptainer --quiet exec --no-eval --writable-tmpfs --no-mount=cwd --home=\"$scratch\" \
+             --pwd=\"$scratch\" {flags}--bind={binds} {} ",
+            quoted([image])
+        )
+    }
+
+    /// A job that needs no rights beyond any user's: Slurm wakes nodes for it, and starts their idle
+    /// time anew. It gives way to real ones, and pulls `images` as it passes.
+    pub(super) fn wake(&self, nodes: u32, images: &[String]) -> String {
+        let pull = |image: &String| {
+            let (launcher, worker) = (self.launcher(image, &[], false), &self.slurm.worker);
+            let pull = format!("{launcher}{worker} --version\n");
+            match self.slurm.launcher {
+                // It is `srun` already, and the other nodes have no such folder.
+                Launcher::Pyxis => pull.replace("\"$scratch:$scratch\",", ""),
+                _ => format!("srun sh -c {}\n", quoted([self.prologue() + &pull])),
+            }
+        };
+        let pulls: String = images.iter().map(pull).collect();
+        let options = [
+            format!("--nodes=1-{nodes}"),
+            "--ntasks-per-node=1".to_owned(),
+            format!("--mem={}M", (self.site.pool.usable().memory.0 >> 23).max(1)),
+            format!("--time={}", self.site.pool.start_timeout.millis().div_ceil(60_000)),
+            "--nice=10000".to_owned(),
+            "--chdir=/".to_owned(),
+            "--output=/dev/null".to_owned(),
+            format!("--wrap={pulls}true"),
+        ];
+        self.sbatch("warm", self.site.pool.node.gpus.min(1), &options)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::executor::site::tests::launch_in;
+
+    #[test]
+    fn what_is_submitted_for_pyxis() {
+        let (site, launch) = launch_in(
+            "executor: slurm, slots: 2, node: {gpus: 4, gpu_memory: 24GB, cpus: 48, memory: 192Gi},
+             slurm: {partition: l4, launcher: pyxis, options: [--account=m l]}",
+        );
+        let scripts = Scripts { slurm: site.pool.slurm.clone().unwrap(), site };
+        let submit = scripts.submit(&launch).unwrap();
+        assert!(!submit.contains("hunter2"));
+        let wake = scripts.wake(2, &["ubuntu:24.04".into(), "a.b:5000/c@sha256:00".into()]);
+        insta::assert_snapshot!(format!("{submit}\n\n{wake}"));
+    }
+}

@@ -1,0 +1,269 @@
+//! Runs each attempt on a Cloud TPU VM that is made for it, and deleted after it.
+//!
+//! A VM's name follows from its attempt, so making it twice is harmless, and its labels say whose
+//! it is, so none is forgotten.
+
+mod api;
+mod startup;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Mutex;
+use std::time::{Duration, Instant, SystemTime};
+
+use reqwest::Method;
+use serde_json::{Value, json};
+use stoker_common::config::Tpu;
+use stoker_common::document::Invalid;
+use stoker_common::{AttemptId, Reason, Timestamp};
+use stoker_planner::{Fault, FaultKind, Stage, Status};
+
+use super::Link;
+use super::polling::{Backend, Sighting, Survey};
+use super::site::{Launch, Site};
+use crate::lock;
+use crate::words::quote;
+use api::{Answer, Api};
+
+const INSTANCE_LABEL: &str = "stoker-instance";
+const POOL_LABEL: &str = "stoker-pool";
+const ATTEMPT_LABEL: &str = "stoker-attempt";
+/// How often every zone is searched, in case the config no longer names one that has a VM.
+const SWEEP_INTERVAL: Duration = Duration::from_secs(3600);
+
+pub(crate) struct Machines {
+    site: Site,
+    tpu: Tpu,
+    api: Api,
+    zones: Mutex<Zones>,
+    /// The operation that is making each attempt's VM.
+    operations: Mutex<BTreeMap<AttemptId, String>>,
+}
+
+#[derive(Clone, Default)]
+struct Zones {
+    /// Those to try, in order.
+    wanted: Vec<String>,
+    /// Those that have, or may have, a VM of this pool's.
+    in_use: BTreeSet<String>,
+    swept_at: Option<Instant>,
+}
+
+impl Machines {
+    pub(super) fn new(site: Site, tpu: Tpu) -> Result<Self, Invalid> {
+        let api = Api::new(&site, &tpu)?;
+        Ok(Self { site, tpu, api, zones: Mutex::default(), operations: Mutex::default() })
+    }
+
+    fn nodes_in(&self, zone: &str) -> String {
+        format!("projects/{}/locations/{zone}/nodes", self.tpu.project)
+    }
+
+    /// Those to try, and all that the project has.
+    pub(super) async fn list_zones(&self) -> Result<(Vec<String>, Vec<String>), Fault> {
+        let path = format!("projects/{}/locations", self.tpu.project);
+        let found = self.api.all(&path, "locations").await?.map_err(|it| it.fault)?;
+        let all: Vec<_> =
+            found.iter().filter_map(|it| Some(it["locationId"].as_str()?.to_owned())).collect();
+        let mut wanted = Vec::new();
+        for pattern in &self.tpu.zones {
+            let is_meant = |zone: &&String| match pattern.strip_suffix('*') {
+                Some(start) => zone.starts_with(start),
+                None => *zone == pattern,
+            };
+            if !all.iter().any(|zone| is_meant(&zone)) {
+                let field = self.site.field("zones");
+                let message = format!("Cloud TPU has no zone {pattern}; correct `{field}`");
+                return Err(FaultKind::Refused.because(message));
+            }
+            let fresh = all.iter().filter(is_meant).filter(|zone| !wanted.contains(*zone));
+            wanted.extend(fresh.cloned().collect::<Vec<_>>());
+        }
+        Ok((wanted, all))
+    }
+
+    fn sighting(&self, node: &Value) -> Option<Sighting> {
+        let (labels, handle) = (&node["labels"], node["name"].as_str()?);
+        if labels[INSTANCE_LABEL] != *self.site.instance
+            || labels[POOL_LABEL] != self.site.name.as_str()
+        {
+            return None;
+        }
+        let parts: Vec<_> = handle.split('/').collect();
+        let ["projects", _, "locations", zone, "nodes", id] = parts[..] else { return None };
+        let made = serde_json::from_value::<Timestamp>(node["createTime"].clone()).ok();
+        let age = made.map(|made| Timestamp::from(SystemTime::now()).since(made));
+        let lost = |what: &str| Reason::NodeLost.because(format!("its TPU in {zone} {what}"));
+        let state = node["state"].as_str().unwrap_or("UNKNOWN");
+        let status = match state {
+            "CREATING" if age > Some(self.site.pool.boot_timeout) => {
+                let message = format!("its TPU in {zone} was not made within `boot_timeout`");
+                Status::FalseStart(Reason::StartTimeout.because(message))
+            }
+            "CREATING" => being_made(zone),
+            "PREEMPTED" => Status::ended(lost("was preempted")),
+            "TERMINATED" | "STOPPED" | "HIDDEN" => Status::ended(lost("was stopped")),
+            "DELETING" | "STOPPING" | "HIDING" => Status::Disrupted(lost("was taken away")),
+            "REPAIRING" | "REIMAGING" => Status::Vanished(lost("is being repaired")),
+            _ => {
+                let state = quote(Some(state)).to_lowercase();
+                Status::Starting(Stage::Launching, format!("its TPU in {zone} is {state}"))
+            }
+        };
+        let attempt = labels[ATTEMPT_LABEL].as_str()?.parse().ok()?;
+        let node = (state != "CREATING").then(|| format!("{id}.{zone}"));
+        Some(Sighting { attempt, handle: handle.to_owned(), node, status })
+    }
+
+    fn node(&self, launch: &Launch) -> Result<Value, Fault> {
+        let (site, tpu) = (&self.site, &self.tpu);
+        let scopes = ["https://www.googleapis.com/auth/cloud-platform"];
+        Ok(json!({
+            "acceleratorType": tpu.accelerator_type,
+            "runtimeVersion": tpu.runtime_version,
+            "schedulingConfig": {"spot": tpu.spot},
+            "networkConfig": {
+                "network": tpu.network,
+                "subnetwork": tpu.subnetwork,
+                "enableExternalIps": tpu.external_ips,
+            },
+            "serviceAccount": {"email": tpu.service_account, "scope": scopes},
+            "labels": {
+                INSTANCE_LABEL: site.instance,
+                POOL_LABEL: site.name,
+                ATTEMPT_LABEL: launch.attempt,
+            },
+            "metadata": {"startup-script": startup::script(site, tpu, launch)?},
+        }))
+    }
+
+    async fn make(&self, zone: &str, attempt: AttemptId, node: &Value) -> Answer<()> {
+        let (path, id) = (self.nodes_in(zone), format!("stoker-{attempt}"));
+        // Before the call, which may be dropped or go unanswered and still have been heard.
+        let is_first = lock(&self.zones).in_use.insert(zone.to_owned());
+        let operation =
+            match self.api.call(Method::POST, &path, &[("nodeId", &id)], Some(node)).await? {
+                Err(refusal) if refusal.status == "ALREADY_EXISTS" => return Ok(Ok(())),
+                Err(refusal) => {
+                    if is_first && refusal.status == "PERMISSION_DENIED" {
+                        lock(&self.zones).in_use.remove(zone);
+                    }
+                    return Ok(Err(refusal));
+                }
+                Ok(operation) => operation,
+            };
+        lock(&self.operations)
+            .extend(operation["name"].as_str().map(|it| (attempt, it.to_owned())));
+        let outcome = self.api.finish(operation, self.site.pool.boot_timeout.to_std()).await;
+        lock(&self.operations).remove(&attempt);
+        if matches!(outcome, Ok(Err(_))) {
+            // The next zone is tried only once this one is known to have nothing.
+            let name = format!("{path}/{id}");
+            if self.api.call(Method::GET, &name, &[], None).await?.is_ok() {
+                self.delete(&name).await?;
+            }
+        }
+        outcome
+    }
+
+    async fn delete(&self, name: &str) -> Result<(), Fault> {
+        let outcome = match self.api.call(Method::DELETE, name, &[], None).await? {
+            Err(refusal) if refusal.status == "NOT_FOUND" => Ok(()),
+            Err(refusal) => Err(refusal),
+            Ok(operation) => self.api.finish(operation, Duration::MAX).await?,
+        };
+        outcome.map_err(|refusal| Fault { kind: FaultKind::Transient, ..refusal.fault })
+    }
+}
+
+fn being_made(zone: &str) -> Status {
+    Status::Starting(Stage::Unplaced(Reason::NodeBooting), format!("making a TPU in {zone}"))
+}
+
+impl Backend for Machines {
+    fn site(&self) -> &Site {
+        &self.site
+    }
+
+    async fn survey(&self) -> Result<Survey, Fault> {
+        let Zones { mut wanted, in_use, swept_at } = lock(&self.zones).clone();
+        let (mut zones, is_sweep) =
+            (in_use.clone(), swept_at.is_none_or(|at| at.elapsed() >= SWEEP_INTERVAL));
+        if is_sweep {
+            let all;
+            (wanted, all) = self.list_zones().await?;
+            zones.extend(all);
+        }
+        let mut sightings = Vec::new();
+        for zone in &zones {
+            let nodes = match self.api.all(&self.nodes_in(zone), "nodes").await {
+                Ok(Ok(nodes)) => nodes,
+                Ok(Err(refusal)) if in_use.contains(zone) => return Err(refusal.fault),
+                Err(fault) if wanted.contains(zone) || in_use.contains(zone) => return Err(fault),
+                // A project is not let into every zone that it is told of.
+                _ => continue,
+            };
+            let own: Vec<_> = nodes.iter().filter_map(|node| self.sighting(node)).collect();
+            lock(&self.zones).in_use.extend(own.first().map(|_| zone.clone()));
+            sightings.extend(own);
+        }
+        if is_sweep {
+            let zones = &mut *lock(&self.zones);
+            (zones.wanted, zones.swept_at) = (wanted, Some(Instant::now()));
+        }
+        Ok(Survey { nodes: vec![self.site.boundless_node()], sightings })
+    }
+
+    /// One that is being deleted still counts, towards `slots` as towards the quota.
+    fn is_in_the_way(&self, _: &Launch, sightings: &[Sighting], launching: usize) -> bool {
+        let making = lock(&self.operations);
+        let others = sightings.iter().filter(|it| !making.contains_key(&it.attempt)).count();
+        self.site.pool.slots.is_some_and(|slots| others + launching >= slots as usize)
+    }
+
+    async fn launch(&self, launch: &Launch, link: &Link) -> Result<(), Fault> {
+        let (node, zones) = (self.node(launch)?, lock(&self.zones).wanted.clone());
+        let mut faults = Vec::new();
+        for zone in zones {
+            link.observe(launch.attempt, being_made(&zone)).await;
+            match self.make(&zone, launch.attempt, &node).await? {
+                Ok(()) => return Ok(()),
+                Err(refusal) => faults.push((zone, refusal.fault)),
+            }
+        }
+        let has = |kind: &FaultKind| faults.iter().any(|(_, fault)| fault.kind == *kind);
+        let kind = [FaultKind::Shortage, FaultKind::Transient].into_iter().find(has);
+        let why = faults.iter().take(5).map(|(zone, it)| format!("in {zone}, {}", it.message));
+        let message = format!("no TPU could be made: {}", why.collect::<Vec<_>>().join("; "));
+        Err(kind.unwrap_or(FaultKind::Refused).because(message))
+    }
+
+    async fn abandon(&self, attempt: AttemptId) {
+        let operation = lock(&self.operations).remove(&attempt);
+        if let Some(operation) = operation {
+            self.api.cancel(&operation).await;
+        }
+    }
+
+    /// Only Google's word that the VM does not exist shows that the job has stopped.
+    async fn explain(&self, _: AttemptId, node: Option<&str>, seen: Status) -> Status {
+        let (Status::Vanished(_), Some((id, zone))) =
+            (&seen, node.and_then(|it| it.split_once('.')))
+        else {
+            return seen;
+        };
+        match self.api.call(Method::GET, &format!("{}/{id}", self.nodes_in(zone)), &[], None).await
+        {
+            Ok(Err(refusal)) if refusal.status == "NOT_FOUND" => {
+                Status::ended(Reason::NodeLost.because(format!("its TPU in {zone} was deleted")))
+            }
+            _ => seen,
+        }
+    }
+
+    async fn remove(&self, sighting: &Sighting) -> Result<(), Fault> {
+        match sighting.status {
+            Status::Disrupted(_) => Ok(()),
+            _ => self.delete(&sighting.handle).await,
+        }
+    }
+}
