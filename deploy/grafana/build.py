@@ -384,7 +384,7 @@ SHARES = [
     ),
     ranking(
         "Boot and idle, by pool",
-        "A longer `idle_timeout` trades boots for idle time.",
+        "A higher `wait_worth` trades boots for idle time.",
         MONEY,
         "{{pool}} {{part}}",
         spent("boot|idle", "pool, part"),

@@ -1,9 +1,10 @@
 //! Runs the real `stoker` binary. The tests in `nats`, `cluster` and `scaling`, and some in
-//! `training`, `gitlab`, `deploy` and `faults`, need services, so they are marked as ignored. `scripts/test`
+//! `training`, `gitlab`, `deploy`, `faults` and `backends`, need services, so they are marked as ignored. `scripts/test`
 //! runs them.
 
 #![cfg(test)]
 
+mod backends;
 mod cluster;
 mod commands;
 mod deploy;

@@ -8,7 +8,7 @@ mod warming;
 use serde_json::{Value, json};
 
 use crate::support::lab::{Corner, REGISTRY};
-use crate::support::{Server, eventually, in_repository};
+use crate::support::{Server, eventually, in_repository, text};
 
 /// Gives both pools a provider, and nodes of one GPU that go as soon as they are idle.
 fn scaled(config: &mut Value, provider: impl Fn(&str) -> Value) {
@@ -64,10 +64,6 @@ pub(crate) fn until_no_nodes(server: &Server) {
     crate::support::until("both pools are back at zero", || {
         ["ci-rl", "ci-training"].iter().all(|name| pool(server, name)["nodes"] == json!([]))
     });
-}
-
-fn text(value: &Value) -> &str {
-    value.as_str().unwrap_or_default()
 }
 
 fn seconds(job: &Value, part: &str) -> f64 {

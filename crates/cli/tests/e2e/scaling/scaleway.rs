@@ -1,15 +1,11 @@
 //! The Scaleway provider, against a fake Kapsule API.
 
-use std::process::Command;
-
 use serde_json::{Value, json};
 
 use super::{node_when, pool, scaled, seconds, text, until_no_nodes};
 use crate::support::kapsule::{CLUSTER, Kapsule, SECRET_KEY, Stock};
 use crate::support::lab::{Corner, lab, pulls};
-use crate::support::{
-    Desk, Server, assert_has, eventually, gate, in_repository, reasons, run_with_input, until,
-};
+use crate::support::{Desk, Server, accepted_by, assert_has, eventually, gate, reasons, until};
 
 fn serve(corner: &Corner, kapsule: &Kapsule, amend: impl FnOnce(&mut Value)) -> (Server, Desk) {
     let secrets = Desk::new();
@@ -180,8 +176,5 @@ fn scaleway_s_own_sdk_accepts_the_fake_s_replies() {
     let kapsule = Kapsule::start("sdk");
     let stock = [("ci-rl".into(), Stock::CreationError), ("ci-training".into(), Stock::OverQuota)];
     kapsule.account().stock.extend(stock);
-    let mut python = Command::new("python3");
-    python.arg(in_repository("crates/cli/tests/e2e/support/kapsule_sdk.py"));
-    python.args([&kapsule.url, CLUSTER, SECRET_KEY]).env("no_proxy", "*");
-    assert_eq!(run_with_input(&mut python, "").succeeded().stdout, "accepted\n");
+    accepted_by("kapsule_sdk.py", &[&kapsule.url, CLUSTER, SECRET_KEY], "");
 }

@@ -7,18 +7,16 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread::JoinHandle;
-use std::time::SystemTime;
 
 use axum::extract::{Query, State};
 use axum::http::{HeaderMap, Method, StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
 use axum::{Json, Router};
 use serde_json::{Value, json};
-use stoker_common::Timestamp;
 use tokio::task::JoinSet;
 
 use super::lab::{lab, lab_command, next_node};
-use super::{block_on, run_with_input};
+use super::{run_with_input, serve_fake, text};
 
 pub(crate) const CLUSTER: &str = "c1c1c1c1-0000-4000-8000-000000000000";
 pub(crate) const SECRET_KEY: &str = "5ec12e70-0000-4000-8000-000000000000";
@@ -72,13 +70,8 @@ impl Kapsule {
         let account =
             Arc::new(Mutex::new(Account { pools, test: test.into(), ..Account::default() }));
         let router = Router::new().fallback(answer).with_state(account.clone());
-        block_on(async {
-            let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
-            let (url, mut server) =
-                (format!("http://{}", listener.local_addr().unwrap()), JoinSet::new());
-            server.spawn(async { axum::serve(listener, router).await.unwrap() });
-            Self { url, account, _server: server }
-        })
+        let (url, _server) = serve_fake(router);
+        Self { url, account, _server }
     }
 
     pub(crate) fn account(&self) -> MutexGuard<'_, Account> {
@@ -123,12 +116,8 @@ impl Account {
     }
 }
 
-fn text(value: &Value) -> &str {
-    value.as_str().unwrap()
-}
-
 fn now() -> String {
-    Timestamp::from(SystemTime::now()).to_string().replace('Z', "000Z")
+    super::now().replace('Z', "000Z")
 }
 
 fn pool((index, name): (usize, &str)) -> Value {

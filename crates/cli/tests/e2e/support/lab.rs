@@ -42,6 +42,20 @@ pub(crate) fn lab(arguments: &[&str]) -> String {
     run_with_input(&mut lab_command(arguments), "").succeeded().stdout
 }
 
+/// The static worker, which `lab images` has built.
+pub(crate) fn static_worker() -> String {
+    format!("/var/tmp/{}.state/stoker-worker", std::env::var("LAB_NAME").unwrap())
+}
+
+/// A command whose mounts are its own, and whose end is the end of all that it has started.
+pub(crate) fn contained(script: &str) -> Command {
+    assert!(std::env::var_os("LAB_NAME").is_some(), "this test must run in the lab");
+    let mut command = Command::new("unshare");
+    command.args(["--mount", "--pid", "--fork", "--kill-child", "--mount-proc", "sh", "-ec"]);
+    command.arg(format!("mount -t tmpfs none /run; {script} & wait"));
+    command
+}
+
 /// The images that a node has pulled, in order, as its container runtime tells it.
 pub(crate) fn pulls(node: &str) -> Vec<String> {
     lab(&["pulls", node]).lines().map(str::to_owned).collect()

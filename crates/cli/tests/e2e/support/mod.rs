@@ -1,6 +1,8 @@
 //! What the tests stand on. They wait for conditions, never for a length of time.
 
+pub(crate) mod azure_batch;
 pub(crate) mod certificates;
+pub(crate) mod docker;
 pub(crate) mod gitlab;
 pub(crate) mod kapsule;
 pub(crate) mod lab;
@@ -8,6 +10,8 @@ pub(crate) mod nats;
 pub(crate) mod prometheus;
 pub(crate) mod proxy;
 mod server;
+pub(crate) mod slurm;
+pub(crate) mod tpu;
 pub(crate) mod weed;
 
 use std::io::Write;
@@ -69,6 +73,33 @@ pub(crate) fn private_address() -> String {
         .local_addr()
         .unwrap()
         .to_string()
+}
+
+/// Serves on loopback until what it gives is dropped, and gives the URL too.
+pub(crate) fn serve_fake(router: axum::Router) -> (String, tokio::task::JoinSet<()>) {
+    block_on(async {
+        let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let url = format!("http://{}", listener.local_addr().unwrap());
+        let mut server = tokio::task::JoinSet::new();
+        server.spawn(async { axum::serve(listener, router).await.unwrap() });
+        (url, server)
+    })
+}
+
+pub(crate) fn text(value: &Value) -> &str {
+    value.as_str().unwrap_or_default()
+}
+
+pub(crate) fn now() -> String {
+    stoker_common::Timestamp::from(std::time::SystemTime::now()).to_string()
+}
+
+/// Runs one of the scripts beside this file, which says `accepted` if it is content.
+pub(crate) fn accepted_by(script: &str, arguments: &[&str], input: &str) {
+    let mut python = Command::new("python3");
+    python.arg(in_repository("crates/cli/tests/e2e/support").join(script));
+    python.args(arguments).env("no_proxy", "*");
+    assert_eq!(run_with_input(&mut python, input).succeeded().stdout, "accepted\n");
 }
 
 pub(crate) fn in_repository(path: &str) -> PathBuf {

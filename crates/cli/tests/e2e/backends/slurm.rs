@@ -1,0 +1,122 @@
+//! Against real Slurm.
+
+use serde_json::json;
+
+use super::{examined, pool_says, serve, submit, until_none};
+use crate::support::lab::{Corner, next_port};
+use crate::support::slurm::Slurm;
+use crate::support::{Desk, assert_has, eventually, gate, reasons, text, until};
+
+#[test]
+#[ignore = "needs the lab; run scripts/test backends"]
+fn a_job_for_a_stocked_out_kubernetes_pool_finishes_on_slurm() {
+    let (corner, slurm, desk) = (Corner::new(), Slurm::start(), Desk::new());
+    slurm.equip(&desk);
+    let server = corner.serve_at(desk, next_port(), |config| {
+        config.as_object_mut().unwrap().remove("worker_url");
+        let grow = ["sh", "-c", "echo no L4 is left; exit 75"];
+        let provider =
+            json!({"type": "command", "grow": grow, "release": ["true"], "list": ["true"]});
+        let (pools, slurm) = (&mut config["pools"], slurm.pool("apptainer"));
+        (pools["ci-rl"]["provider"], pools["ci-rl"]["max"], pools["hpc"]) =
+            (provider, 2.into(), slurm);
+        config["kinds"]["rl"]["pools"] = json!(["ci-rl", "hpc"]);
+        config["kinds"]["rl"]["fallback"] = true.into();
+    });
+    let id = server
+        .submit(json!({"command": "cat /etc/image; echo $SLURM_JOB_PARTITION $CLOUD_SECRET"}));
+    let job = server.finished(&id);
+    assert_eq!((reasons(&job), text(&job["pool"])), (vec!["completed"], "hpc"));
+    assert_eq!(server.log(&id), "train-cuda:12\ngpu\n");
+    assert_has(text(&job["route"]["message"]), "fell back to hpc, because ci-rl cannot get nodes");
+    until_none(|| slurm.leftovers());
+}
+
+#[test]
+#[ignore = "needs the lab; run scripts/test backends"]
+fn over_ssh_jobs_get_their_own_gpus_wait_for_free_and_are_not_blamed_for_slurm_s_doing() {
+    let mut slurm = Slurm::start();
+    let mut pool = slurm.pool("none");
+    pool["slurm"]["ssh"] = slurm.open_to_ssh();
+    let mut server = serve(Desk::new(), pool);
+    assert_eq!(examined(&server, "executor")["verdict"], "ok");
+
+    let script =
+        format!("echo $CUDA_VISIBLE_DEVICES $SLURM_JOB_ID >$STOKER_JOB_ID; {}", gate("go"));
+    let ids = [(); 2].map(|()| submit(&server, &script));
+    let seen = ids.each_ref().map(|id| {
+        let said =
+            eventually("it has a GPU", || Some(server.read(id)).filter(|it| it.ends_with('\n')));
+        said.split_whitespace().map(str::to_owned).collect::<Vec<_>>()
+    });
+    assert_ne!(seen[0][0], seen[1][0]);
+    server.job_when(&ids[0], "its node is known", |job| job["attempts"][0]["node"] == "n1");
+
+    let [third, fourth] = [(); 2].map(|()| submit(&server, "true"));
+    let pending = server
+        .job_when(&third, "Slurm holds it", |job| text(&job["message"]).contains("is pending"));
+    assert_eq!(
+        (&pending["reason"], &pending["times"]["pull_s"]),
+        (&json!("pool_full"), &json!(0.0))
+    );
+    assert_has(text(&server.job(&fourth)["message"]), "every slot of far is in use");
+
+    slurm.ask(&format!("scancel {}", seen[0][1]));
+    let third = server.finished(&third);
+    assert!(text(&third["attempts"][0]["placed_at"]) > text(&pending["attempts"][0]["placed_at"]));
+    server.write("go", "");
+    let first = server.finished(&ids[0]);
+    assert_eq!(reasons(&first), ["evicted", "completed"]);
+    assert_has(text(&first["attempts"][0]["message"]), "was cancelled, not by Stoker");
+
+    let too_long = server.finished(&server.submit(json!({"command": "true", "timeout": "72h"})));
+    assert_has(text(&too_long["message"]), "lower the job's `timeout`");
+    until_none(|| slurm.leftovers());
+
+    slurm.desk.write("known_hosts", "");
+    server.restart();
+    pool_says(&server, "Host key verification failed");
+}
+
+#[test]
+#[ignore = "needs the lab; run scripts/test backends"]
+fn a_result_that_was_never_delivered_is_read_from_the_shared_folder() {
+    let (slurm, desk) = (Slurm::start(), Desk::new());
+    slurm.equip(&desk);
+    let mut server = serve(desk, slurm.pool("none"));
+    let id = submit(&server, &format!("echo $SLURM_JOB_ID >job; {}; exit 7", gate("go")));
+    let job = server.pid_in("job");
+    server.kill();
+    server.write("go", "");
+    until("the worker has left its result", || {
+        slurm.leftovers().iter().any(|it| it.ends_with("/result"))
+    });
+    slurm.ask(&format!("scancel --full --signal=KILL {job}"));
+    until("the job has gone", || slurm.ask("squeue --noheader").is_empty());
+    // As it is once Slurm has forgotten the job.
+    server.program("squeue", "");
+    server.restart();
+    let job = server.finished(&id);
+    assert_eq!((reasons(&job), &job["exit_code"]), (vec!["exit_code"], &json!(7)));
+
+    slurm.equip(&server);
+    std::fs::remove_file(slurm.desk.path("stoker-worker")).unwrap();
+    let id = submit(&server, "true");
+    let job =
+        server.job_when(&id, "it has failed once", |job| !job["attempts"][0]["reason"].is_null());
+    assert_has(text(&job["attempts"][0]["message"]), "stoker-worker: not found");
+}
+
+#[test]
+#[ignore = "needs the lab; run scripts/test backends"]
+fn an_announcement_wakes_a_node_and_pulls_its_image() {
+    let (mut slurm, desk) = (Slurm::asleep(), Desk::new());
+    slurm.equip(&desk);
+    let server = serve(desk, slurm.pool("apptainer"));
+    server.stoker(&["warm", "rl"]).succeeded();
+    until("Slurm wakes the node", || slurm.desk.read("woken") == "n1\n");
+    slurm.boot();
+    let cache = slurm.desk.path("cache/oci-tmp");
+    until("it has the image", || std::fs::read_dir(&cache).is_ok_and(|mut it| it.next().is_some()));
+    until_none(|| slurm.leftovers());
+}
