@@ -42,7 +42,11 @@ def hyperqueue(where: Path) -> Iterator[System]:
     from hyperqueue import Job
     from hyperqueue.cluster import LocalCluster, WorkerConfig
 
+    # It prints its settings as it starts.
+    printed = os.dup(1)
+    os.dup2(2, 1)
     with LocalCluster(str(where / "hq"), WorkerConfig(cores=SLOTS)) as cluster:
+        os.dup2(printed, 1)
         client = cluster.client()
 
         def submit(command: list[str], size: int = 1) -> object:

@@ -52,6 +52,9 @@ def run() -> None:
             [*map(median, zip(*samples, strict=True)), median(gaps(*system, marks))]
             for system, samples in zip(systems.values(), zip(*rounds, strict=True), strict=True)
         ]
+        weigh = "seq 3000000; sleep 1; grep VmHWM /proc/1/status >/marks/peak"
+        until(own(stoker)(weigh, IMAGE), 0.5)
+        peak = int((marks / "peak").read_text().split()[1]) / 1024
     for number in "12":
         subprocess.run(["scripts/lab", "node-down", number], check=True)
     rows = [["Warm node, seconds", "Submit to command", "Submit to result", "GPU idle between"]]
@@ -59,3 +62,4 @@ def run() -> None:
         pairs = zip(medians, figures[0], strict=True)
         rows.append([name, *(f"{it:.2f} ({it / peer:.2f})" for it, peer in pairs)])
     table(*rows)
+    table(["Resident", "MiB"], ["Worker in a pod, at its peak", f"{peak:.1f}"])
