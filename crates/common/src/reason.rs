@@ -10,7 +10,7 @@ use crate::State;
 /// Exit codes of `stoker run` and `stoker wait`, other than the job's own.
 pub mod exit {
     /// The job's command succeeded, and a metric missed its gate.
-    pub const GATE: u8 = 122;
+    pub(crate) const GATE: u8 = 122;
     /// The job, config or command line was refused.
     pub const INVALID: u8 = 123;
     /// The job stalled, or ran or waited for longer than it was allowed to.

@@ -111,6 +111,12 @@ impl Planner {
         let (finishes_at, starts_at) = ((!is_guess).then_some(end), attempt.started_at);
         let hourly =
             pool.price.map(|price| price.hourly * share::fraction(pool, attempt.resources));
+        if entry.is_unplaced() {
+            return Some(Estimate {
+                hourly: hourly.map(|it| self.money(it)),
+                ..Estimate::default()
+            });
+        }
         let held = finishes_at.unwrap_or(self.now).since(attempt.placed_at);
         let so_far = job.cost.as_ref().map_or(0.0, |cost| cost.amount);
         Some(Estimate {

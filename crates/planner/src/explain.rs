@@ -11,7 +11,11 @@ use crate::{Entry, Past, Planner, times};
 impl Planner {
     /// An unfinished job's record now: with its latest progress, and why it waits.
     pub fn job(&self, id: JobId) -> Option<Job> {
-        let mut job = self.jobs.get(&id)?.job.clone();
+        let entry = self.jobs.get(&id)?;
+        let mut job = entry.job.clone();
+        if let Some(attempt) = job.attempts.last_mut().filter(|_| entry.is_unplaced()) {
+            attempt.placed_at = self.now;
+        }
         self.say_why_it_waits(&mut job);
         job.times = times::of(&job, self.booting_since(id), self.now);
         Some(job)

@@ -78,7 +78,7 @@ impl Change<'_> {
             terms,
             queued_since,
             since: self.now,
-            stage: Stage::Launching,
+            stage: if places { Stage::Unplaced(Reason::Launching) } else { Stage::Launching },
             stage_since: self.now,
         };
         self.enter(Phase::Launching(launching), State::Starting, Some(cause));

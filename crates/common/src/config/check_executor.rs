@@ -65,6 +65,7 @@ fn check_fields(at: &str, pool: &Pool) -> Result<(), Invalid> {
         ("images", pool.images.is_some(), &[Kubernetes, Slurm]),
         ("max", pool.max.is_some(), &[Kubernetes, Local, AzureBatch]),
         ("preempt", pool.preempt, &[Kubernetes, Local, AzureBatch]),
+        ("idle_timeout", pool.idle_timeout.is_some(), &[Kubernetes, Local, AzureBatch]),
         ("min", pool.min > 0, &[Kubernetes, Local, Slurm, AzureBatch]),
         ("warm", !pool.warm.is_empty(), &[Kubernetes, Local, Slurm, AzureBatch]),
     ];
@@ -105,14 +106,18 @@ fn check_slurm(at: &str, slurm: &Slurm) -> Result<(), Invalid> {
     check_path(&format!("{at}.scratch"), &slurm.scratch)?;
     for (index, option) in slurm.options.iter().enumerate() {
         let (field, name) = (format!("{at}.options[{index}]"), option.split('=').next());
-        ensure(option.starts_with("--"), &field, "write each like `--account=ml`")?;
+        let is_flag = name.is_some_and(|name| name.starts_with("--") && is_made_of(name, "-"));
+        ensure(is_flag, &field, "write each like `--account=ml`")?;
         let own =
             ["--job-name", "--output", "--error", "--array", "--wrap", "--clusters", "--wait"];
         let is_own = name.is_some_and(|name| own.contains(&name));
         ensure(!is_own, &field, "would keep Stoker from following the job; remove it")?;
     }
-    let mut hosts = slurm.ssh.iter().map(|ssh| &ssh.host);
-    hosts.try_for_each(|host| check_word(&format!("{at}.ssh.host"), host, "@._-:", "ci@head"))
+    let has_count = slurm.gres.rsplit_once(':').is_some_and(|(_, end)| end.parse::<u8>().is_ok());
+    ensure(!has_count, &format!("{at}.gres"), "leave the count out; each job gives its own")?;
+    let (Some(ssh), field) = (&slurm.ssh, format!("{at}.ssh.host")) else { return Ok(()) };
+    ensure(ssh.host.matches(':').count() != 1, &field, "has a port; give that as `port`")?;
+    check_word(&field, &ssh.host, "@._-:", "ci@head")
 }
 
 fn check_azure_batch(at: &str, batch: &AzureBatch) -> Result<(), Invalid> {
@@ -138,7 +143,7 @@ fn check_tpu(at: &str, tpu: &Tpu) -> Result<(), Invalid> {
         check_word(&zones, zone.strip_suffix('*').unwrap_or(zone), "-", "europe-west4-a")?;
     }
     let several = format!(
-        "is not a type with a single host, and Stoker runs a job on one machine; choose from {}",
+        "is not a type with a single host, which is all that Stoker uses; those are {}",
         SINGLE_HOSTS.join(", ")
     );
     let is_single = SINGLE_HOSTS.contains(&tpu.accelerator_type.as_str());

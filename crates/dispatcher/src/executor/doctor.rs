@@ -27,9 +27,10 @@ async fn examine_pool(site: &Site, remote: Remote) -> Result<Finding, stoker_pla
         Remote::Slurm(it) => {
             CHECK.ok(format_args!("{name}: {} takes its jobs", it.examine().await?))
         }
-        Remote::Tpu(it) => {
-            CHECK.ok(format_args!("{name}: Cloud TPU has {}", it.list_zones().await?.0.join(", ")))
-        }
+        Remote::Tpu(it) => CHECK.ok(format_args!(
+            "{name}: Cloud TPU has {}",
+            it.wanted_among(&it.all_zones().await?)?.join(", ")
+        )),
         Remote::AzureBatch(it) => {
             let Some(prefetched) = it.prefetched().await? else {
                 let fix = "give the Batch pool a container configuration";

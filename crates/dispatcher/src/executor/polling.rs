@@ -35,8 +35,10 @@ pub(super) trait Backend: Send + Sync + 'static {
 
     fn survey(&self) -> impl Future<Output = Result<Survey, Fault>> + Send;
 
-    /// Whether something that is still there must go first.
-    fn is_in_the_way(&self, launch: &Launch, sightings: &[Sighting], launching: usize) -> bool;
+    /// Whether some of the `leftovers` of ended attempts must go first, with that many `others` live.
+    fn is_in_the_way(&self, _: &Launch, _leftovers: &[&Sighting], _others: usize) -> bool {
+        false
+    }
 
     /// It may tell `link` how it is getting on.
     fn launch(&self, it: &Launch, link: &Link) -> impl Future<Output = Result<(), Fault>> + Send;
@@ -52,7 +54,7 @@ pub(super) trait Backend: Send + Sync + 'static {
         attempt: AttemptId,
         node: Option<&str>,
         seen: Status,
-    ) -> impl Future<Output = Status> + Send;
+    ) -> impl Future<Output = Result<Status, Fault>> + Send;
 
     /// Takes it at least one step towards being gone.
     fn remove(&self, sighting: &Sighting) -> impl Future<Output = Result<(), Fault>> + Send;
@@ -63,9 +65,14 @@ pub(super) trait Backend: Send + Sync + 'static {
     }
 }
 
+#[derive(Default)]
 pub(super) struct Survey {
     pub(super) nodes: Vec<Node>,
     pub(super) sightings: Vec<Sighting>,
+    /// Some part could not be looked at, so what is missing may be there.
+    pub(super) has_gaps: bool,
+    /// Why no more jobs are to be sent.
+    pub(super) trouble: Option<String>,
 }
 
 /// Something that exists for an attempt.
@@ -106,6 +113,7 @@ enum Done {
     Surveyed(Instant, Result<Survey, Fault>),
     Launched(AttemptId, Result<(), Fault>),
     Removed((AttemptId, String), Result<(), Fault>),
+    Unexplained(AttemptId, Fault),
     Found(Option<Box<Input>>),
 }
 
@@ -220,12 +228,15 @@ impl<B: Backend> Driver<B> {
     async fn note(&mut self, done: Done) {
         match done {
             Done::Surveyed(began, survey) => {
-                let trouble = survey.as_ref().err().map(|fault| fault.message.clone());
-                if let Ok(Survey { nodes, sightings }) = survey {
-                    // Nodes first, so that a retry does not go to the one that has just failed.
-                    self.report_nodes(nodes).await;
-                    self.reconcile(began, sightings).await;
-                }
+                let trouble = match survey {
+                    Ok(Survey { nodes, sightings, has_gaps, trouble }) => {
+                        // Nodes first, so that a retry does not go to the one that has just failed.
+                        self.report_nodes(nodes).await;
+                        self.reconcile(began, sightings, has_gaps).await;
+                        trouble
+                    }
+                    Err(fault) => Some(fault.message),
+                };
                 self.report_trouble(trouble).await;
                 let is_idle = self.attempts.is_empty() && self.sightings.is_empty();
                 let longest = if is_idle { IDLE_PAUSE } else { PAUSES.1 };
@@ -239,6 +250,10 @@ impl<B: Backend> Driver<B> {
                     self.complaints.make(&format!("remove attempt {}", what.0), fault.message);
                 }
             }
+            Done::Unexplained(attempt, fault) => {
+                self.complaints.make("find out how an attempt has ended", fault.message);
+                self.attempts.entry(attempt).and_modify(|it| it.is_over = false);
+            }
             Done::Found(None) => {}
             Done::Found(Some(input)) => {
                 // The planner goes by that until it is told of the node again.
@@ -251,6 +266,12 @@ impl<B: Backend> Driver<B> {
     }
 
     async fn report_trouble(&mut self, message: Option<String>) {
+        if let Some(message) = &message {
+            let stage = stage_for(self.backend.site(), Reason::ProviderError);
+            for (&attempt, _) in self.attempts.iter().filter(|(_, it)| it.launch.is_some()) {
+                self.link.observe(attempt, Status::Starting(stage, message.clone())).await;
+            }
+        }
         if self.trouble.replace(message.clone()).as_ref() != Some(&message) {
             let pool = self.backend.site().name.clone();
             message.iter().for_each(|message| tracing::warn!(%pool, "{message}"));
@@ -272,14 +293,14 @@ impl<B: Backend> Driver<B> {
         }
     }
 
-    async fn reconcile(&mut self, began: Instant, sightings: Vec<Sighting>) {
+    async fn reconcile(&mut self, began: Instant, sightings: Vec<Sighting>, has_gaps: bool) {
         if self.sightings != sightings {
             (self.sightings, self.changed) = (sightings, Instant::now());
         }
         let can_tell = |it: &Tracked| it.launching.is_none() && it.known_since <= began;
         let open = self.attempts.iter().filter(|(_, it)| can_tell(it) && !it.is_over);
         for attempt in open.map(|(&attempt, _)| attempt).collect::<Vec<_>>() {
-            self.follow(attempt).await;
+            self.follow(attempt, has_gaps).await;
         }
         self.released.retain(|_, at| at.elapsed() < LINGER);
         for it in self.sightings.iter().filter(|it| !self.attempts.contains_key(&it.attempt)) {
@@ -293,13 +314,26 @@ impl<B: Backend> Driver<B> {
         }
     }
 
-    async fn follow(&mut self, attempt: AttemptId) {
-        let launching = self.attempts.values().filter(|it| it.launching.is_some()).count();
+    fn must_wait(&self, launch: &Launch) -> bool {
+        let is_left = |it: &&Sighting| !self.attempts.contains_key(&it.attempt);
+        let leftovers: Vec<_> = self.sightings.iter().filter(is_left).collect();
+        let others = self.attempts.iter().filter(|&(&attempt, it)| {
+            it.launching.is_some() || self.sightings.iter().any(|it| it.attempt == attempt)
+        });
+        self.backend.is_in_the_way(launch, &leftovers, others.count())
+    }
+
+    async fn follow(&mut self, attempt: AttemptId, has_gaps: bool) {
+        let launch = self.attempts.get(&attempt).and_then(|it| it.launch.as_ref());
+        let must_wait = launch.is_some_and(|launch| self.must_wait(launch));
         let Some(tracked) = self.attempts.get_mut(&attempt) else { return };
         let (backend, link) = (self.backend.clone(), self.link.clone());
-        // A launch that was repeated may have left two.
-        let own = self.sightings.iter().filter(|it| it.attempt == attempt);
-        let seen = own.min_by_key(|it| (it.is_over(), it.is_unplaced()));
+        // A launch that has failed may have left a trace, and one that was repeated may have left two.
+        let has_failed = tracked.launch.is_some() && tracked.failures > 0;
+        let is_a_trace = |it: &Sighting| has_failed && matches!(it.status, Status::Vanished(_));
+        let own = self.sightings.iter().filter(|it| it.attempt == attempt && !is_a_trace(it));
+        let seen =
+            own.min_by_key(|it| (!matches!(it.status, Status::Starting(..)), it.is_unplaced()));
         if let Some(node) = seen.and_then(|it| it.node.clone())
             && tracked.node.replace(node.clone()).as_ref() != Some(&node)
         {
@@ -311,9 +345,10 @@ impl<B: Backend> Driver<B> {
                 link.observe(attempt, it.status.clone()).await;
             }
             (None, Some(_)) if Instant::now() < tracked.retry_at => {}
-            (None, Some(launch)) if backend.is_in_the_way(&launch, &self.sightings, launching) => {
+            (None, None) if has_gaps => {}
+            (None, Some(_)) if must_wait => {
                 let stage = stage_for(backend.site(), Reason::MakingRoom);
-                let message = "waiting for an earlier job to make way".to_owned();
+                let message = "waiting for what is left of an earlier job to go".to_owned();
                 link.observe(attempt, Status::Starting(stage, message)).await;
             }
             (None, Some(launch)) => {
@@ -330,8 +365,10 @@ impl<B: Backend> Driver<B> {
                 let (seen, node) =
                     (seen.map_or_else(gone, |it| it.status.clone()), tracked.node.clone());
                 let explaining = async move {
-                    let status = backend.explain(attempt, node.as_deref(), seen).await;
-                    Done::Found(Some(Input::Observed { attempt, status }.into()))
+                    match backend.explain(attempt, node.as_deref(), seen).await {
+                        Ok(status) => Done::Found(Some(Input::Observed { attempt, status }.into())),
+                        Err(fault) => Done::Unexplained(attempt, fault),
+                    }
                 };
                 self.work.push(explaining.boxed());
             }
@@ -349,10 +386,13 @@ impl<B: Backend> Driver<B> {
         };
         (tracked.launching, tracked.known_since) = (None, self.changed);
         tracked.retry_at = self.changed + first.doubled(tracked.failures, LONGEST_RETRY).to_std();
-        let Err(Fault { kind, message }) = outcome else { return };
+        let Err(Fault { kind, message }) = outcome else { return tracked.failures = 0 };
         tracked.failures += 1;
         let status = match kind {
-            FaultKind::Refused => Status::FalseStart(Reason::Configuration.because(message)),
+            FaultKind::Refused => {
+                let message = format!("{message}; check `pools.{}`", self.backend.site().name);
+                Status::FalseStart(Reason::Configuration.because(message))
+            }
             _ => {
                 let stage = stage_for(self.backend.site(), reason);
                 Status::Starting(stage, format!("{message}; trying again"))

@@ -34,6 +34,7 @@ fn time_in_the_executor_s_own_queue_is_free_has_no_deadline_and_outlasts_a_resta
     world.restart(CONFIG, "1h");
     assert_eq!(world.status(job), (State::Starting, Some(Reason::PoolFull)));
     assert!(world.planner.unposted().is_empty());
+    assert_eq!(world.explain(job).estimate.unwrap().cost, None);
 
     world.observe(job, Status::On("n1".into()));
     world.observe(job, Status::Starting(Stage::Launching, "running".into()));

@@ -17,9 +17,9 @@ use crate::inputs;
 use crate::render::{self, say};
 
 const ONE_POOL: &str = "
-kinds: {gpu: {pools: [gpus]}}
+kinds: {gpu: {pools: [simulated]}}
 pools:
-  gpus:
+  simulated:
     node: {gpus: 1, gpu_memory: 24GB, cpus: 8, memory: 48Gi}
     price: {hourly: 1, increment: 1m, minimum: 1m}
 ";
@@ -30,7 +30,12 @@ pub(super) async fn run(global: &Global, options: &Simulate) -> anyhow::Result<(
     for (flag, time) in [("--boot", boot), ("--driver", driver), ("--pull", pull)] {
         ensure(time <= LONGEST_DELAY, flag, format!("must be at most {LONGEST_DELAY}"))?;
     }
+    let is_svg = |path: &std::path::PathBuf| path.extension().is_some_and(|it| it == "svg");
+    ensure(options.chart.iter().all(is_svg), "--chart", "give a file whose name ends in .svg")?;
     let config = config(options)?;
+    if config.pools.values().any(|pool| !pool.warm.is_empty()) {
+        say("Only the `stoker` policy keeps the config's warm windows, and pays for them.");
+    }
     let mut runs = match &options.trace {
         Some(path) => trace::read(path)?,
         None => history(global).await?,
@@ -60,9 +65,12 @@ fn config(options: &Simulate) -> Result<Config, Invalid> {
     };
     let is_usable = options.wait_worth.is_none_or(|worth| (0.0..=1000.0).contains(&worth));
     ensure(is_usable, "--wait-worth", "must be from 0 to 1000")?;
+    if options.config.is_none() {
+        simulator::let_every_pool_scale(&mut config);
+    }
+    config.pools.values_mut().for_each(|pool| pool.max = options.max.or(pool.max));
     simulator::let_every_pool_scale(&mut config);
     for pool in config.pools.values_mut() {
-        pool.max = options.max.or(pool.max);
         pool.min = pool.min.min(pool.max.unwrap_or(u32::MAX));
         pool.wait_worth = options.wait_worth.unwrap_or(pool.wait_worth);
         if let Some((price, minimum)) = pool.price.as_mut().zip(options.minimum) {

@@ -53,6 +53,11 @@ fn parse(text: &str) -> Result<Vec<Run>, Invalid> {
     let (header, rows, delimiter) = found.ok_or_else(|| {
         Invalid::whole("has no header; start it with a line like `submit_s,duration_s,gpus,user`")
     })?;
+    let mut names = header.iter().filter(|_| column(&header, "gpus").is_none());
+    if let Some(name) = names.find(|name| name.to_lowercase().contains("gpu")) {
+        let name = printable(name, 40);
+        return Err(Invalid::whole(format!("has `{name}` and no `gpus`; name the count that")));
+    }
     let runs = rows.filter(|row| *row != header).map(|cells| {
         let line = cells.position().map(csv::Position::line);
         Row { header: &header, cells, delimiter }.run().map_err(|it| Invalid { line, ..it })
@@ -60,6 +65,9 @@ fn parse(text: &str) -> Result<Vec<Run>, Invalid> {
     let runs = runs.collect::<Result<Vec<_>, _>>()?;
     let first = runs.iter().map(|run| run.at).min().unwrap_or_default();
     let is_unix = first.millis() as f64 >= UNIX * 1000.0;
+    if !is_unix && runs.iter().any(|run| run.at.millis() as f64 >= UNIX * 1000.0) {
+        return Err(Invalid::new("submit_s", "has Unix times among others; use one kind"));
+    }
     let shift = if is_unix { Duration::ZERO } else { START.since(Timestamp::default()) };
     Ok(runs.into_iter().map(|run| Run { at: run.at + shift, ..run }).collect())
 }
@@ -142,6 +150,12 @@ mod tests {
                 "{text}"
             );
         }
+    }
+
+    #[test]
+    fn a_column_that_would_be_misread_is_refused() {
+        assert!(parse("submit_s,duration_s,num_gpu\n0,60,8").is_err());
+        assert!(parse("submit_s,duration_s\n0,60\n1700000000,60").is_err());
     }
 
     #[test]

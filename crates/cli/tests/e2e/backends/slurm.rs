@@ -99,12 +99,17 @@ fn a_result_that_was_never_delivered_is_read_from_the_shared_folder() {
     let job = server.finished(&id);
     assert_eq!((reasons(&job), &job["exit_code"]), (vec!["exit_code"], &json!(7)));
 
+    // The first try fails, in a way that could pass.
     slurm.equip(&server);
+    std::fs::rename(server.path("sbatch"), server.path("real-sbatch")).unwrap();
+    server.program("sbatch", "mv real-sbatch sbatch; echo Stale file handle >&2; exit 1");
+    assert_eq!(reasons(&server.finished(&submit(&server, "true"))), ["completed"]);
+
     std::fs::remove_file(slurm.desk.path("stoker-worker")).unwrap();
     let id = submit(&server, "true");
     let job =
         server.job_when(&id, "it has failed once", |job| !job["attempts"][0]["reason"].is_null());
-    assert_has(text(&job["attempts"][0]["message"]), "stoker-worker: not found");
+    assert_has(text(&job["attempts"][0]["message"]), "install it, or set slurm.worker");
 }
 
 #[test]

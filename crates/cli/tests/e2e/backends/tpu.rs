@@ -59,8 +59,9 @@ fn a_zone_with_no_capacity_is_passed_over_and_google_s_sdk_agrees_with_it_all() 
 
 #[test]
 #[ignore = "needs the lab; run scripts/test backends"]
-fn a_vm_that_cannot_start_says_why_and_an_orphan_is_found_in_any_zone() {
+fn with_a_zone_down_a_vm_that_cannot_start_says_why_and_an_orphan_is_found_in_any_zone() {
     let tpus = Tpus::start();
+    tpus.project().stock.insert("europe-west4-a", Stock::Down);
     let mut pool = tpus.pool();
     pool["tpu"]["bootstrap"] = "echo \"the bucket's gone\"; false; echo never".into();
     let mut server = serve(Desk::new(), pool);

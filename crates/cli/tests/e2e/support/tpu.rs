@@ -31,6 +31,8 @@ pub(crate) enum Stock {
     None,
     /// Its operation never ends.
     Stuck,
+    /// Every request about the zone gets a 503.
+    Down,
 }
 
 pub(crate) struct Project {
@@ -159,7 +161,7 @@ impl Project {
                         format!("There is no more capacity in the zone {}", zone_of(name));
                     operation["error"] = json!({"code": 8, "message": message});
                 }
-                Some(Stock::Stuck) => {
+                Some(Stock::Stuck | Stock::Down) => {
                     self.nodes.insert(name.to_owned(), node);
                     continue;
                 }
@@ -226,6 +228,9 @@ async fn answer(
         return ([("retry-after", "1")], error(429, "RESOURCE_EXHAUSTED")).into_response();
     }
     project.step();
+    if project.stock.iter().any(|(zone, &stock)| stock == Stock::Down && path.contains(zone)) {
+        return error(503, "UNAVAILABLE");
+    }
 
     let page = |field: &str, all: Vec<&Value>| {
         let after = query.get("pageToken").map_or("", String::as_str);

@@ -195,7 +195,12 @@ impl Api {
             self.rest.forget_bearer().await;
             message += &format!("; check `{}`", self.field);
         }
-        let kind = if is_shortage { FaultKind::Shortage } else { rest::kind_of(reply.status) };
+        let kind = match reply.status {
+            _ if is_shortage => FaultKind::Shortage,
+            // A new token may do.
+            StatusCode::UNAUTHORIZED => FaultKind::Transient,
+            status => rest::kind_of(status),
+        };
         Err(Failure { code: trouble.code, fault: kind.because(message) })
     }
 }

@@ -145,12 +145,12 @@ impl Backend for Tasks {
             let own = sightings.iter().filter(|it| it.node.as_ref() == Some(&node.id)).count();
             nodes.extend(self.for_planner(node, own as u32).await);
         }
-        Ok(Survey { nodes, sightings })
+        Ok(Survey { nodes, sightings, ..Survey::default() })
     }
 
     /// Batch would send the task to any other node that is free.
-    fn is_in_the_way(&self, launch: &Launch, sightings: &[Sighting], _: usize) -> bool {
-        sightings.iter().any(|it| it.node.as_ref() == launch.node() && !it.is_over())
+    fn is_in_the_way(&self, launch: &Launch, leftovers: &[&Sighting], _: usize) -> bool {
+        leftovers.iter().any(|it| it.node.as_ref() == launch.node() && !it.is_over())
     }
 
     async fn launch(&self, launch: &Launch, _: &Link) -> Result<(), Fault> {
@@ -169,21 +169,26 @@ impl Backend for Tasks {
         }
     }
 
-    async fn explain(&self, attempt: AttemptId, node: Option<&str>, mut seen: Status) -> Status {
+    async fn explain(
+        &self,
+        attempt: AttemptId,
+        node: Option<&str>,
+        mut seen: Status,
+    ) -> Result<Status, Fault> {
         if let (Status::Vanished(_), Some(id)) = (&seen, node) {
-            let what = match self.api.node(id).await {
-                Ok(None) => "was removed from the pool",
-                Ok(Some(node)) if node.state == "preempted" => "was preempted",
-                _ => return seen,
+            let what = match self.api.node(id).await? {
+                None => "was removed from the pool",
+                Some(node) if node.state == "preempted" => "was preempted",
+                Some(_) => return Ok(seen),
             };
-            return Status::ended(Reason::NodeLost.because(format!("node {id} {what}")));
+            return Ok(Status::ended(Reason::NodeLost.because(format!("node {id} {what}"))));
         }
         let path = ["jobs", &self.job, "tasks", &attempt.to_string(), "files", "stderr.txt"];
         let log = self.api.tail(&path).await;
         if let (Status::Ended(report), false) = (&mut seen, log.trim().is_empty()) {
             report.cause.message += &format!(": {}", last_words(&log));
         }
-        seen
+        Ok(seen)
     }
 
     /// One that is deleted while it runs could not be seen to hold its node.

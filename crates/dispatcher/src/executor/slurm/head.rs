@@ -18,14 +18,15 @@ const PREAMBLE: &str = "set -e; umask 077; PATH=$PATH:/opt/slurm/bin";
 const SSH_FAILED: i32 = 255;
 const SSH_OPTIONS: [&str; 4] =
     ["BatchMode=yes", "StrictHostKeyChecking=yes", "ConnectTimeout=10", "ForwardAgent=no"];
-/// How Slurm says that it cannot take a request now.
-const PASSING: [&str; 6] = [
-    "Unable to contact",
-    "Socket timed out",
-    "temporarily",
-    "Connection refused",
-    "MaxSubmit",
-    "Zero Bytes",
+/// How `sbatch` says that it never will. Whatever else goes wrong may pass, and must not cost the queue.
+const LASTING: [&str; 7] = [
+    "nvalid",
+    "unrecognized option",
+    "configuration is not available",
+    "can not be satisfied",
+    "exceeds some limit",
+    "PerJob",
+    "not permitted to use",
 ];
 
 /// Gives what the script printed. It goes by standard input, so no process list shows it.
@@ -55,10 +56,10 @@ pub(super) async fn run(ssh: Option<&Ssh>, script: &str) -> Result<String, Fault
         (Some(SSH_FAILED), Some(Ssh { host, .. })) => {
             Err(FaultKind::Transient.because(format!("cannot sign in to {host}: {why}")))
         }
-        (code, _) => {
-            let is_passing = code.is_none() || PASSING.iter().any(|words| why.contains(words));
-            Err(if is_passing { FaultKind::Transient } else { FaultKind::Refused }.because(why))
+        _ if LASTING.iter().any(|words| why.contains(words)) => {
+            Err(FaultKind::Refused.because(why))
         }
+        _ => Err(FaultKind::Transient.because(why)),
     }
 }
 

@@ -15,6 +15,7 @@ use stoker_common::config::{Launcher, Slurm};
 use stoker_common::protocol::Report;
 use stoker_common::{AttemptId, Reason};
 use stoker_planner::{Chore, Fault, Input, Status, Work};
+use tokio::sync::Semaphore;
 
 use super::Link;
 use super::polling::{Backend, Sighting, Survey};
@@ -26,10 +27,13 @@ use scripts::Scripts;
 
 /// Well within any sensible `SuspendTime`.
 const WAKE_INTERVAL: Duration = Duration::from_secs(60);
+/// An SSH server starts to drop logins when it has ten at once.
+const LOGINS: usize = 4;
 
 pub(crate) struct Partition {
     scripts: Scripts,
     waking: Mutex<Waking>,
+    logins: Semaphore,
 }
 
 #[derive(Default)]
@@ -42,10 +46,15 @@ struct Waking {
 
 impl Partition {
     pub(super) fn new(site: Site, slurm: Slurm) -> Self {
-        Self { scripts: Scripts { site, slurm }, waking: Mutex::default() }
+        Self {
+            scripts: Scripts { site, slurm },
+            waking: Mutex::default(),
+            logins: Semaphore::new(LOGINS),
+        }
     }
 
     async fn run(&self, script: &str) -> Result<String, Fault> {
+        let _turn = self.logins.acquire().await;
         head::run(self.scripts.slurm.ssh.as_ref(), script).await
     }
 
@@ -60,8 +69,8 @@ impl Partition {
         let trial = self.scripts.wake(1, &[]).replacen("sbatch", "sbatch --test-only", 1);
         let script = format!(
             "fail() {{ echo \"$1\" >&2; exit 1; }}
-{trial}
-test -w {shared} || fail 'cannot write to {shared}'
+said=$({trial} 2>&1) || fail \"$said\"
+test -w {shared} || fail 'cannot write to {shared}; make it, or correct shared_dir'
 {plugin}
 sbatch --version"
         );
@@ -127,25 +136,25 @@ for dir in {}/*; do echo "dir|${{dir##*/}}"; done"#,
             }
         }
         self.keep_awake(waker).await;
-        Ok(Survey { nodes: vec![self.site().boundless_node()], sightings })
-    }
-
-    /// Submitting many at once would use up a head node's logins.
-    fn is_in_the_way(&self, _: &Launch, _: &[Sighting], launching: usize) -> bool {
-        launching >= 8
+        Ok(Survey { nodes: vec![self.site().boundless_node()], sightings, ..Survey::default() })
     }
 
     async fn launch(&self, launch: &Launch, _: &Link) -> Result<(), Fault> {
         self.run(&self.scripts.submit(launch)?).await.map(drop)
     }
 
-    async fn explain(&self, attempt: AttemptId, _: Option<&str>, mut seen: Status) -> Status {
+    async fn explain(
+        &self,
+        attempt: AttemptId,
+        _: Option<&str>,
+        mut seen: Status,
+    ) -> Result<Status, Fault> {
         let dir = self.scripts.dir_of(attempt);
         let script = format!(
             "printf 'result|'; head -c 4096 {dir}/result | tr -d '\\n'; echo
 tail -c 2048 {dir}/log || true"
         );
-        let said = self.run(&script).await.unwrap_or_default();
+        let said = self.run(&script).await?;
         let found = said.split_once("result|").and_then(|(_, rest)| rest.split_once('\n'));
         let (result, log) = found.unwrap_or_default();
         let result = serde_json::from_str::<Report>(result).ok().map(Report::tamed);
@@ -162,7 +171,7 @@ tail -c 2048 {dir}/log || true"
             }
             (None, _) => {}
         }
-        seen
+        Ok(seen)
     }
 
     async fn remove(&self, Sighting { attempt, handle, .. }: &Sighting) -> Result<(), Fault> {

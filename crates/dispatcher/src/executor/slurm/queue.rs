@@ -50,10 +50,6 @@ impl<'a> Row<'a> {
     pub(super) fn status(&self) -> Status {
         let (job, why) = (format!("Slurm job {}", self.id), printable(self.reason, 200));
         let unplaced = |reason, what| Status::Starting(Stage::Unplaced(reason), what);
-        let never = |fix| {
-            let message = format!("{job} could never start ({why}); {fix}");
-            Status::FalseStart(Reason::Configuration.because(message))
-        };
         match (self.ending(), self.state) {
             // Slurm has only lost touch with the node.
             (Some((reason, what)), "NODE_FAIL") => {
@@ -61,10 +57,10 @@ impl<'a> Row<'a> {
             }
             (Some((reason, what)), _) => Status::ended(reason.because(format!("{job} {what}"))),
             (_, "PENDING") if why == "PartitionTimeLimit" || why.contains("MaxWallDuration") => {
-                never("lower the job's `timeout`, or put a `--time` in the pool's `slurm.options`")
-            }
-            (_, "PENDING") if why.starts_with("Invalid") => {
-                never("check the pool's `slurm.options`")
+                Status::FalseStart(Reason::Configuration.because(format!(
+                    "{job} could never start ({why}); lower the job's `timeout`, or put a `--time` in \
+                     the pool's `slurm.options`"
+                )))
             }
             (_, "PENDING") => unplaced(Reason::PoolFull, format!("{job} is pending ({why})")),
             (_, "CONFIGURING") => {

@@ -58,12 +58,8 @@ impl Scripts {
             format!("--output={dir}/log"),
         ];
         let sbatch = self.sbatch(&attempt.to_string(), takes.gpus, &options);
-        let (folders, script) = (quoted(folders::of(pool, job)), quoted([self.job(launch)?]));
-        Ok(format!(
-            "mkdir -p {folders} {dir}
-printf %s {script} >{dir}/job
-{sbatch} {dir}/job || {{ rm -rf {dir}; exit 1; }}"
-        ))
+        let script = quoted([self.job(launch)?]);
+        Ok(format!("mkdir -p {dir}\nprintf %s {script} >{dir}/job\n{sbatch} {dir}/job"))
     }
 
     /// A second worker never runs the command. It kills what the first has left, and delivers.
@@ -85,10 +81,13 @@ printf %s {script} >{dir}/job
         let (own_dir, own_gpus, worker) = (setting::DIR, setting::GPUS, &self.slurm.worker);
         Ok(format!(
             r#"#!/bin/sh
+[ -x {worker} ] || {{ echo "its node has no {worker}; install it, or set slurm.worker"; exit 1; }}
+mkdir -p {} || exit
 {}{}export {own_dir}="$scratch/attempt" {own_gpus}="$CUDA_VISIBLE_DEVICES"
 work() {{ {launcher}{worker} run; }}
 work || work
 "#,
+            quoted(folders::of(&self.site.pool, &launch.job)),
             self.prologue(),
             exports(&variables)
         ))

@@ -22,7 +22,7 @@ use super::polling::{Backend, Sighting, Survey};
 use super::site::{Launch, Site};
 use crate::lock;
 use crate::words::quote;
-use api::{Answer, Api};
+use api::{Api, Refusal};
 
 const INSTANCE_LABEL: &str = "stoker-instance";
 const POOL_LABEL: &str = "stoker-pool";
@@ -45,6 +45,10 @@ struct Zones {
     wanted: Vec<String>,
     /// Those that have, or may have, a VM of this pool's.
     in_use: BTreeSet<String>,
+    /// Those that did not answer the last survey.
+    silent: BTreeSet<String>,
+    /// What is wrong with the config's list.
+    mistake: Option<String>,
     swept_at: Option<Instant>,
 }
 
@@ -58,12 +62,13 @@ impl Machines {
         format!("projects/{}/locations/{zone}/nodes", self.tpu.project)
     }
 
-    /// Those to try, and all that the project has.
-    pub(super) async fn list_zones(&self) -> Result<(Vec<String>, Vec<String>), Fault> {
+    pub(super) async fn all_zones(&self) -> Result<Vec<String>, Fault> {
         let path = format!("projects/{}/locations", self.tpu.project);
         let found = self.api.all(&path, "locations").await?.map_err(|it| it.fault)?;
-        let all: Vec<_> =
-            found.iter().filter_map(|it| Some(it["locationId"].as_str()?.to_owned())).collect();
+        Ok(found.iter().filter_map(|it| Some(it["locationId"].as_str()?.to_owned())).collect())
+    }
+
+    pub(super) fn wanted_among(&self, all: &[String]) -> Result<Vec<String>, Fault> {
         let mut wanted = Vec::new();
         for pattern in &self.tpu.zones {
             let is_meant = |zone: &&String| match pattern.strip_suffix('*') {
@@ -78,7 +83,7 @@ impl Machines {
             let fresh = all.iter().filter(is_meant).filter(|zone| !wanted.contains(*zone));
             wanted.extend(fresh.cloned().collect::<Vec<_>>());
         }
-        Ok((wanted, all))
+        Ok(wanted)
     }
 
     fn sighting(&self, node: &Value) -> Option<Sighting> {
@@ -136,33 +141,40 @@ impl Machines {
         }))
     }
 
-    async fn make(&self, zone: &str, attempt: AttemptId, node: &Value) -> Answer<()> {
+    /// With a fault on the inside, the zone is known to have no such VM.
+    async fn make(
+        &self,
+        zone: &str,
+        attempt: AttemptId,
+        node: &Value,
+    ) -> Result<Result<(), Fault>, Fault> {
         let (path, id) = (self.nodes_in(zone), format!("stoker-{attempt}"));
         // Before the call, which may be dropped or go unanswered and still have been heard.
-        let is_first = lock(&self.zones).in_use.insert(zone.to_owned());
-        let operation =
-            match self.api.call(Method::POST, &path, &[("nodeId", &id)], Some(node)).await? {
-                Err(refusal) if refusal.status == "ALREADY_EXISTS" => return Ok(Ok(())),
-                Err(refusal) => {
-                    if is_first && refusal.status == "PERMISSION_DENIED" {
-                        lock(&self.zones).in_use.remove(zone);
-                    }
-                    return Ok(Err(refusal));
-                }
-                Ok(operation) => operation,
-            };
-        lock(&self.operations)
-            .extend(operation["name"].as_str().map(|it| (attempt, it.to_owned())));
-        let outcome = self.api.finish(operation, self.site.pool.boot_timeout.to_std()).await;
-        lock(&self.operations).remove(&attempt);
-        if matches!(outcome, Ok(Err(_))) {
-            // The next zone is tried only once this one is known to have nothing.
-            let name = format!("{path}/{id}");
-            if self.api.call(Method::GET, &name, &[], None).await?.is_ok() {
-                self.delete(&name).await?;
+        lock(&self.zones).in_use.insert(zone.to_owned());
+        let outcome = match self.api.call(Method::POST, &path, &[("nodeId", &id)], Some(node)).await
+        {
+            Ok(Err(refusal)) if refusal.status == "ALREADY_EXISTS" => return Ok(Ok(())),
+            Ok(Err(refusal)) => return Ok(Err(refusal.fault)),
+            Err(fault) => Err(fault),
+            Ok(Ok(operation)) => {
+                let name = operation["name"].as_str().map(|it| (attempt, it.to_owned()));
+                lock(&self.operations).extend(name);
+                self.api.finish(operation, self.site.pool.boot_timeout.to_std()).await
             }
+        };
+        lock(&self.operations).remove(&attempt);
+        let (fault, has_failed) = match outcome {
+            Ok(Ok(())) => return Ok(Ok(())),
+            Ok(Err(refusal)) => (refusal.fault, true),
+            Err(fault) => (fault, false),
+        };
+        // The next zone is tried only once this one is known to have nothing.
+        let name = format!("{path}/{id}");
+        match self.api.call(Method::GET, &name, &[], None).await? {
+            Err(refusal) if refusal.status == "NOT_FOUND" => Ok(Err(fault)),
+            Ok(_) if has_failed => self.delete(&name).await.map(|()| Err(fault)),
+            _ => Err(Fault { kind: FaultKind::Transient, ..fault }),
         }
-        outcome
     }
 
     async fn delete(&self, name: &str) -> Result<(), Fault> {
@@ -185,49 +197,56 @@ impl Backend for Machines {
     }
 
     async fn survey(&self) -> Result<Survey, Fault> {
-        let Zones { mut wanted, in_use, swept_at } = lock(&self.zones).clone();
-        let (mut zones, is_sweep) =
-            (in_use.clone(), swept_at.is_none_or(|at| at.elapsed() >= SWEEP_INTERVAL));
-        if is_sweep {
-            let all;
-            (wanted, all) = self.list_zones().await?;
-            zones.extend(all);
+        if lock(&self.zones).swept_at.is_none_or(|at| at.elapsed() >= SWEEP_INTERVAL) {
+            let all = self.all_zones().await?;
+            let (wanted, zones) = (self.wanted_among(&all), &mut *lock(&self.zones));
+            zones.mistake = wanted.as_ref().err().map(|fault| fault.message.clone());
+            (zones.wanted, zones.swept_at) = (wanted.unwrap_or_default(), Some(Instant::now()));
+            zones.in_use.extend(all);
         }
-        let mut sightings = Vec::new();
-        for zone in &zones {
-            let nodes = match self.api.all(&self.nodes_in(zone), "nodes").await {
-                Ok(Ok(nodes)) => nodes,
-                Ok(Err(refusal)) if in_use.contains(zone) => return Err(refusal.fault),
-                Err(fault) if wanted.contains(zone) || in_use.contains(zone) => return Err(fault),
+        let Zones { wanted, in_use, mistake, .. } = lock(&self.zones).clone();
+        let (mut sightings, mut faults) = (Vec::new(), BTreeMap::new());
+        for zone in in_use {
+            let own: Vec<_> = match self.api.all(&self.nodes_in(&zone), "nodes").await {
+                Ok(Ok(nodes)) => nodes.iter().filter_map(|node| self.sighting(node)).collect(),
                 // A project is not let into every zone that it is told of.
-                _ => continue,
+                Ok(Err(it)) if it.status == "PERMISSION_DENIED" && !wanted.contains(&zone) => {
+                    Vec::new()
+                }
+                Ok(Err(Refusal { fault, .. })) | Err(fault) => {
+                    faults.insert(zone, fault);
+                    continue;
+                }
             };
-            let own: Vec<_> = nodes.iter().filter_map(|node| self.sighting(node)).collect();
-            lock(&self.zones).in_use.extend(own.first().map(|_| zone.clone()));
+            if own.is_empty() && !wanted.contains(&zone) {
+                lock(&self.zones).in_use.remove(&zone);
+            }
             sightings.extend(own);
         }
-        if is_sweep {
-            let zones = &mut *lock(&self.zones);
-            (zones.wanted, zones.swept_at) = (wanted, Some(Instant::now()));
-        }
-        Ok(Survey { nodes: vec![self.site.boundless_node()], sightings })
+        lock(&self.zones).silent = faults.keys().cloned().collect();
+        let silences: Option<Vec<_>> = wanted.iter().map(|zone| faults.get(zone)).collect();
+        let trouble = mistake.or(silences.and_then(|all| Some(all.first()?.message.clone())));
+        let nodes = vec![self.site.boundless_node()];
+        Ok(Survey { nodes, sightings, has_gaps: !faults.is_empty(), trouble })
     }
 
     /// One that is being deleted still counts, towards `slots` as towards the quota.
-    fn is_in_the_way(&self, _: &Launch, sightings: &[Sighting], launching: usize) -> bool {
-        let making = lock(&self.operations);
-        let others = sightings.iter().filter(|it| !making.contains_key(&it.attempt)).count();
-        self.site.pool.slots.is_some_and(|slots| others + launching >= slots as usize)
+    fn is_in_the_way(&self, _: &Launch, leftovers: &[&Sighting], others: usize) -> bool {
+        self.site.pool.slots.is_some_and(|slots| leftovers.len() + others >= slots as usize)
     }
 
     async fn launch(&self, launch: &Launch, link: &Link) -> Result<(), Fault> {
-        let (node, zones) = (self.node(launch)?, lock(&self.zones).wanted.clone());
+        let (node, Zones { wanted, silent, .. }) = (self.node(launch)?, lock(&self.zones).clone());
+        let zones: Vec<_> = wanted.into_iter().filter(|zone| !silent.contains(zone)).collect();
+        if zones.is_empty() {
+            return Err(FaultKind::Transient.because("no zone can be used"));
+        }
         let mut faults = Vec::new();
         for zone in zones {
             link.observe(launch.attempt, being_made(&zone)).await;
             match self.make(&zone, launch.attempt, &node).await? {
                 Ok(()) => return Ok(()),
-                Err(refusal) => faults.push((zone, refusal.fault)),
+                Err(fault) => faults.push((zone, fault)),
             }
         }
         let has = |kind: &FaultKind| faults.iter().any(|(_, fault)| fault.kind == *kind);
@@ -245,18 +264,27 @@ impl Backend for Machines {
     }
 
     /// Only Google's word that the VM does not exist shows that the job has stopped.
-    async fn explain(&self, _: AttemptId, node: Option<&str>, seen: Status) -> Status {
+    async fn explain(
+        &self,
+        _: AttemptId,
+        node: Option<&str>,
+        seen: Status,
+    ) -> Result<Status, Fault> {
         let (Status::Vanished(_), Some((id, zone))) =
             (&seen, node.and_then(|it| it.split_once('.')))
         else {
-            return seen;
+            return Ok(seen);
         };
-        match self.api.call(Method::GET, &format!("{}/{id}", self.nodes_in(zone)), &[], None).await
+        match self
+            .api
+            .call(Method::GET, &format!("{}/{id}", self.nodes_in(zone)), &[], None)
+            .await?
         {
-            Ok(Err(refusal)) if refusal.status == "NOT_FOUND" => {
-                Status::ended(Reason::NodeLost.because(format!("its TPU in {zone} was deleted")))
-            }
-            _ => seen,
+            Err(refusal) if refusal.status == "NOT_FOUND" => Ok(Status::ended(
+                Reason::NodeLost.because(format!("its TPU in {zone} was deleted")),
+            )),
+            Err(refusal) => Err(refusal.fault),
+            Ok(_) => Ok(seen),
         }
     }
 
