@@ -16,6 +16,7 @@ use crate::provider;
 pub(crate) struct Backends {
     pub(crate) sites: Vec<Site>,
     cluster: Option<Arc<Cluster>>,
+    contact: Contact,
 }
 
 impl Backends {
@@ -31,9 +32,10 @@ impl Backends {
         };
         let (sites, mut cluster) = (Site::all(config, instance, &contact), None);
         if config.pools_on(ExecutorKind::Kubernetes).next().is_some() {
-            cluster = Some(Arc::new(Cluster::connect(config, instance.to_owned(), contact).await?));
+            let connecting = Cluster::connect(config, instance.to_owned(), contact.clone());
+            cluster = Some(Arc::new(connecting.await?));
         }
-        Ok(Self { sites, cluster })
+        Ok(Self { sites, cluster, contact })
     }
 
     /// `gpus` are this machine's.
@@ -44,6 +46,7 @@ impl Backends {
         link: &Link,
         gpus: Vec<String>,
     ) -> Result<Vec<BoxFuture<'static, ()>>, Invalid> {
+        self.contact.warn_if_out_of_reach(host.address);
         let (config, mut tasks) = (&link.config, Vec::new());
         for site in self.sites {
             let pool = site.name.clone();

@@ -30,13 +30,16 @@ impl Contact {
             .then(|| format!("{scheme}://{listening}"))
             .filter(|_| config.worker_urls().next().is_none() && config.failover.is_none());
         let contact = Self::new(config, config.worker_urls().chain(own_address.as_deref()))?;
-        let contact = contact.ok_or_else(|| {
+        contact.ok_or_else(|| {
             Invalid::new(
                 "worker_url",
                 "is missing; give the URL at which jobs reach this dispatcher, or pass --local",
             )
-        })?;
-        let url = &contact.url;
+        })
+    }
+
+    pub(crate) fn warn_if_out_of_reach(&self, listening: SocketAddr) {
+        let url = &self.url;
         let is_loopback = ["://localhost", "://127.", "://[::1]"].iter().any(|it| url.contains(it));
         let is_deaf =
             listening.ip().is_loopback() && url.ends_with(&format!(":{}", listening.port()));
@@ -46,7 +49,6 @@ impl Contact {
                  `worker_url` and --listen"
             );
         }
-        Ok(contact)
     }
 
     pub(super) fn variables(&self) -> impl Iterator<Item = (&'static str, String)> + use<> {

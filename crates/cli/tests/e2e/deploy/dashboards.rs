@@ -169,7 +169,8 @@ fn every_panel_has_data_and_the_headlines_are_right() {
         assert_eq!(rule["health"], "ok", "{rule}");
         let words =
             rule["query"].as_str().unwrap().split(|it: char| !it.is_alphanumeric() && it != '_');
-        for metric in words.filter(|it| it.starts_with("stoker_")) {
+        // That one is served only with failover, whose tests look for it.
+        for metric in words.filter(|it| it.starts_with("stoker_") && *it != "stoker_leader") {
             assert!(!prometheus.numbers(metric, false).is_empty(), "{metric} is not served");
         }
     }

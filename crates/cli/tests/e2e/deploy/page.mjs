@@ -66,10 +66,10 @@ async function look(page, name) {
 
 try {
   const admin = await open(origin);
-  await admin.getByLabel("Admin token").fill("wrong");
+  await admin.getByLabel("Token").fill("wrong");
   await admin.keyboard.press("Enter");
   await shown(admin, ".bad", "not this dispatcher's token");
-  await admin.getByLabel("Admin token").fill(token);
+  await admin.getByLabel("Token").fill(token);
   await admin.keyboard.press("Enter");
   await shown(admin, "tr", markup);
   await shown(admin, "tr:has-text('next')", "queued");

@@ -91,6 +91,7 @@ fn a_standby_takes_over_from_a_killed_leader_and_training_carries_on() {
     until("the standby leads", || standby.leads());
     site.desk.write("go", "");
     assert_eq!((run.exit_code(), site.desk.read("run.out")), (Some(0), "before\nafter\n".into()));
+    assert_has(standby.get("/metrics").as_str().unwrap(), "stoker_leader 1");
     for name in ["long", "meanwhile"] {
         assert_eq!(
             states(&site.nats.history(name)),
