@@ -125,15 +125,19 @@ fn partition(site: &mut Site, name: &str) -> String {
 
 fn fill_the_disk(site: &mut Site, _: &str) -> String {
     let old = site.leader();
-    let (path, zeros) = (site.disks[old].join("filler"), vec![0; 1 << 20]);
-    let mut filler = std::fs::File::create(&path).unwrap();
-    while filler.write_all(&zeros).is_ok() {}
     // sled may have room to spare in its own file, so the store is made to grow. These never run.
     let ballast = ["A", "B", "C", "D"].map(|name| (name.to_owned(), "x".repeat(100_000).into()));
     let env = serde_json::Map::from_iter(ballast);
-    let job = json!({"model": "cnn", "command": "true", "queue_timeout": "1s", "env": env});
+    let job = json!({"model": "mlp", "command": "true", "queue_timeout": "1s", "env": env});
+    let submit =
+        |site: &Site| answer(site.dispatchers[old].request(Method::POST, "/v1/jobs").json(&job));
+    eventually("one is accepted while there is room", || submit(site));
+
+    let (path, zeros) = (site.disks[old].join("filler"), vec![0; 1 << 20]);
+    let mut filler = std::fs::File::create(&path).unwrap();
+    while filler.write_all(&zeros).is_ok() {}
     until("the leader has made way", || {
-        answer(site.dispatchers[old].request(Method::POST, "/v1/jobs").json(&job));
+        submit(site);
         site.dispatchers[old].process().has_ended()
     });
     takeover(site, old, Instant::now());

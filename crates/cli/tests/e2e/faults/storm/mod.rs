@@ -66,6 +66,8 @@ impl Site {
                 }});
                 let image = config["kinds"]["rl"]["image"].as_str().unwrap().to_owned();
                 config["images"] = json!({image: {"worker": "/usr/local/bin/stoker-worker"}});
+                // Jobs that only take up disk space wait here, where no node ever comes.
+                config["pools"]["ci-training"]["provider"] = json!({"type": "static"});
                 let pool = &mut config["pools"]["ci-rl"];
                 (pool["max"], pool["node"]["gpus"], pool["idle_timeout"]) = (MOST_NODES.into(), 4.into(), "5s".into());
                 *pool["provider"]["grow"].as_array_mut().unwrap().last_mut().unwrap() = "4".into();
