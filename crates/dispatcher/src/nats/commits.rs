@@ -11,7 +11,7 @@ use async_nats::connection::State;
 use async_nats::jetstream::context::PublishErrorKind;
 use async_nats::jetstream::message::PublishMessage;
 use async_nats::jetstream::stream::{self, DiscardPolicy, LastRawMessageErrorKind};
-use async_nats::jetstream::{self, Context};
+use async_nats::jetstream::{self, Context, ErrorCode};
 use tokio::sync::OnceCell;
 
 use super::{Settings, ensure_stream};
@@ -95,8 +95,11 @@ impl Stream for Commits {
     async fn last(&self) -> Result<u64, Failure> {
         match within(self.stream().await?.get_last_raw_message_by_subject(SUBJECT)).await? {
             Ok(message) => Ok(message.sequence),
-            // It is empty, or has been deleted.
-            Err(_) => self.make(self.jetstream().await?).await,
+            Err(error) if is_empty_or_gone(error.kind()) => {
+                self.make(self.jetstream().await?).await
+            }
+            // A replica that has no leader would describe its own copy, which may be empty.
+            Err(error) => Err(Failure::passing(error)),
         }
     }
 
@@ -127,6 +130,13 @@ impl Stream for Commits {
             }
             Err(error) => Err(Failure::passing(error)),
         }
+    }
+}
+
+fn is_empty_or_gone(kind: LastRawMessageErrorKind) -> bool {
+    match kind {
+        LastRawMessageErrorKind::JetStream(it) => it.error_code() == ErrorCode::STREAM_NOT_FOUND,
+        kind => kind == LastRawMessageErrorKind::NoMessageFound,
     }
 }
 
