@@ -115,11 +115,12 @@ fn a_paused_leader_commits_nothing_when_it_wakes() {
     // This request is past every check of the lead but the stream's own.
     let mut inside = half_a_submission(&leader);
     leader.process().signal(Signal::STOP);
-    inside.write_all(JOB.as_bytes()).unwrap();
     site.desk.write("job.json", spec.to_string());
     let mut waiting =
         site.desk.start("late", &mut leader.command(&["submit", &site.file("job.json")]));
     until("the standby leads", || standby.leads());
+    // Not sooner, because a signal takes a moment to stop every thread.
+    inside.write_all(JOB.as_bytes()).unwrap();
     let id = standby.submit(spec);
     standby.finished(&id);
 

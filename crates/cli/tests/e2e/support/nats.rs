@@ -1,6 +1,7 @@
 //! A NATS server or cluster of the test's own, and a client's view of it.
 
 use std::process::Command;
+use std::time::{Duration, Instant};
 
 use async_nats::jetstream::{self, Context};
 use async_nats::{Client, ConnectOptions, Subscriber};
@@ -8,6 +9,9 @@ use futures::StreamExt;
 use serde_json::Value;
 
 use super::{Desk, Process, block_on, eventually, private_address, until};
+
+/// A new cluster that has not formed by then never does.
+const FORMING: Duration = Duration::from_secs(12);
 
 pub(crate) struct Nats {
     processes: Vec<Option<Process>>,
@@ -27,13 +31,23 @@ impl Nats {
         Self::of(&[settings.to_owned()])
     }
 
-    /// Three servers.
+    /// Three servers that can hold a stream together. With NATS 2.10, about one new cluster in twenty
+    /// cannot until it is restarted.
     pub(crate) fn cluster() -> Self {
         let routes = [(); 3].map(|()| private_address());
         let all = routes.clone().map(|route| format!("'nats://{route}'")).join(", ");
-        Self::of(
-            &routes.map(|own| format!("cluster {{name: test, listen: '{own}', routes: [{all}]}}")),
-        )
+        let settings =
+            routes.map(|own| format!("cluster {{name: test, listen: '{own}', routes: [{all}]}}"));
+        let (mut nats, mut since) = (Self::of(&settings), Instant::now());
+        until("the NATS cluster has formed", || {
+            if since.elapsed() > FORMING {
+                nats.kill();
+                nats.launch_the_missing();
+                since = Instant::now();
+            }
+            nats.url.split(',').all(|url| block_on(sees_every_replica(url)).unwrap_or(false))
+        });
+        nats
     }
 
     fn of(settings: &[String]) -> Self {
@@ -74,11 +88,15 @@ impl Nats {
         self.processes[leader[1..].parse::<usize>().unwrap()] = None;
     }
 
-    /// Starts the servers that are down.
-    pub(crate) fn restart(&mut self) {
+    fn launch_the_missing(&mut self) {
         for (index, process) in self.processes.iter_mut().enumerate() {
             process.get_or_insert_with(|| Self::launch(&self.desk, index));
         }
+    }
+
+    /// Starts the servers that are down.
+    pub(crate) fn restart(&mut self) {
+        self.launch_the_missing();
         until("JetStream is back", || block_on(self.jetstream.query_account()).is_ok());
     }
 
@@ -163,10 +181,23 @@ impl Nats {
                 .cached_info()
                 .config
                 .clone();
-            config.duplicate_window = std::time::Duration::from_millis(100);
+            config.duplicate_window = Duration::from_millis(100);
             self.jetstream.update_stream(config).await.unwrap();
         });
     }
+}
+
+/// Whether that server can write to a stream of three replicas, and finds them all in step.
+async fn sees_every_replica(url: &str) -> Result<bool, async_nats::Error> {
+    let mut jetstream = jetstream::new(async_nats::connect(url).await?);
+    jetstream.set_timeout(Duration::from_secs(1));
+    let config =
+        jetstream::stream::Config { name: "PROBE".into(), num_replicas: 3, ..Default::default() };
+    let stream = jetstream.create_stream(config).await?;
+    let stored = jetstream.publish("PROBE", "".into()).await?.await?;
+    stream.get_raw_message(stored.sequence).await?;
+    let others = stream.get_info().await?.cluster.map(|it| it.replicas).unwrap_or_default();
+    Ok(others.iter().filter(|it| it.current).count() == 2)
 }
 
 pub(crate) struct Subscription(Option<Subscriber>);
