@@ -61,13 +61,15 @@ pub(super) async fn run(global: &Global, options: &Simulate) -> anyhow::Result<(
 fn config(options: &Simulate) -> Result<Config, Invalid> {
     let mut config = match &options.config {
         Some(path) => inputs::config(Some(path))?.0,
-        None => document::read(ONE_POOL.as_bytes())?,
+        None => {
+            let mut config = document::read(ONE_POOL.as_bytes())?;
+            // Before it has a `max`, which a static pool would keep throughout.
+            simulator::let_every_pool_scale(&mut config);
+            config
+        }
     };
     let is_usable = options.wait_worth.is_none_or(|worth| (0.0..=1000.0).contains(&worth));
     ensure(is_usable, "--wait-worth", "must be from 0 to 1000")?;
-    if options.config.is_none() {
-        simulator::let_every_pool_scale(&mut config);
-    }
     config.pools.values_mut().for_each(|pool| pool.max = options.max.or(pool.max));
     simulator::let_every_pool_scale(&mut config);
     for pool in config.pools.values_mut() {

@@ -63,9 +63,9 @@ fn parse(text: &str) -> Result<Vec<Run>, Invalid> {
         Row { header: &header, cells, delimiter }.run().map_err(|it| Invalid { line, ..it })
     });
     let runs = runs.collect::<Result<Vec<_>, _>>()?;
-    let first = runs.iter().map(|run| run.at).min().unwrap_or_default();
-    let is_unix = first.millis() as f64 >= UNIX * 1000.0;
-    if !is_unix && runs.iter().any(|run| run.at.millis() as f64 >= UNIX * 1000.0) {
+    let has_unix_time = |run: &Run| run.at.millis() as f64 >= UNIX * 1000.0;
+    let is_unix = runs.iter().all(has_unix_time);
+    if !is_unix && runs.iter().any(has_unix_time) {
         return Err(Invalid::new("submit_s", "has Unix times among others; use one kind"));
     }
     let shift = if is_unix { Duration::ZERO } else { START.since(Timestamp::default()) };

@@ -196,8 +196,12 @@ async fn sees_every_replica(url: &str) -> Result<bool, async_nats::Error> {
     let stream = jetstream.create_stream(config).await?;
     let stored = jetstream.publish("PROBE", "".into()).await?.await?;
     stream.get_raw_message(stored.sequence).await?;
-    let others = stream.get_info().await?.cluster.map(|it| it.replicas).unwrap_or_default();
-    Ok(others.iter().filter(|it| it.current).count() == 2)
+    Ok(is_in_step(stream.get_info().await?))
+}
+
+/// Whether both of the stream's followers have all that its leader has.
+pub(crate) fn is_in_step(stream: jetstream::stream::Info) -> bool {
+    stream.cluster.is_some_and(|it| it.replicas.iter().filter(|it| it.current).count() == 2)
 }
 
 pub(crate) struct Subscription(Option<Subscriber>);

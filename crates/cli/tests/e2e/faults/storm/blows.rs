@@ -10,6 +10,7 @@ use serde_json::json;
 
 use super::{Site, answer};
 use crate::support::lab::lab;
+use crate::support::nats::is_in_step;
 use crate::support::{eventually, until};
 
 type Blow = fn(&mut Site, &str) -> String;
@@ -96,8 +97,7 @@ fn lose_every_server(site: &mut Site, _: &str) -> String {
 fn restore_nats(site: &mut Site) {
     site.nats.restart();
     until("every server has every commit", || {
-        let cluster = site.nats.info("STOKER_COMMITS").and_then(|it| it.cluster);
-        cluster.is_some_and(|it| it.replicas.iter().filter(|it| it.current).count() == 2)
+        site.nats.info("STOKER_COMMITS").is_some_and(is_in_step)
     });
 }
 
