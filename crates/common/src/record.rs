@@ -369,6 +369,28 @@ pub struct Attempt {
 }
 
 impl Attempt {
+    /// One that holds nothing, and has done nothing yet.
+    pub fn new(number: u32, pool: PoolName, placed_at: Timestamp) -> Self {
+        Self {
+            number,
+            pool,
+            node: None,
+            resources: Resources::default(),
+            placed_at,
+            boot: Duration::ZERO,
+            pulled_at: None,
+            started_at: None,
+            setup: Duration::ZERO,
+            saving: Duration::ZERO,
+            finished_at: None,
+            reason: None,
+            message: None,
+            exit_code: None,
+            last_lines: Vec::new(),
+            outputs: None,
+        }
+    }
+
     /// How long its command has run.
     pub fn ran(&self, now: Timestamp) -> Duration {
         let ended = self.finished_at.unwrap_or(now);

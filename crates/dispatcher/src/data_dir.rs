@@ -119,6 +119,10 @@ impl DataDir {
         self.root.join("checkouts")
     }
 
+    pub(crate) fn revocations(&self) -> PathBuf {
+        self.root.join("revoked-tokens")
+    }
+
     pub(crate) fn provider_lock(&self, pool: &PoolName) -> PathBuf {
         self.root.join(format!("provider-{pool}.lock"))
     }

@@ -7,6 +7,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use secrecy::{ExposeSecret, SecretString};
 use serde::Serialize;
 use stoker_common::PoolName;
 use stoker_common::config::{Config, ExecutorKind, Pool, Pulls};
@@ -14,7 +15,7 @@ use stoker_common::document::Invalid;
 
 use crate::registry::{Pinned, Registries};
 use crate::words::root_cause;
-use crate::{assignment, executor, gitlab, nats, provider, storage, tls, vault};
+use crate::{api, assignment, executor, gitlab, nats, provider, storage, tls, vault};
 
 /// How long anything is waited for.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(10);
@@ -107,12 +108,13 @@ pub(crate) fn pulls(
     }
 }
 
-/// `data_dir` is not locked, so this can run beside the dispatcher that uses it.
-pub async fn examine(config: Config, data_dir: &Path) -> Vec<Finding> {
+/// `data_dir` is not locked, so this can run beside the dispatcher that uses it. `admin` is that
+/// dispatcher's token.
+pub async fn examine(config: Config, data_dir: &Path, admin: Option<SecretString>) -> Vec<Finding> {
     let config = Arc::new(config);
     let sites = executor::Site::all(&config, "doctor", &Default::default());
     let (address, nats, cluster, executors, providers, storage, images, gitlab) = tokio::join!(
-        address(&config),
+        address(&config, admin),
         nats::doctor::examine(&config),
         executor::kubernetes::doctor::examine(&config),
         executor::doctor::examine(&sites),
@@ -142,6 +144,7 @@ fn settings(config: &Config) -> Vec<Finding> {
     let misfit = misfit.map(|it| check.warning(it, "add that name, unless a proxy answers there"));
     let mistakes = [
         assignment::check_secrets(config).err(),
+        api::metrics_token(config).err(),
         crate::check_worker_source(config).err(),
         key.and_then(Result::err),
         identity.and_then(Result::err),
@@ -155,17 +158,25 @@ fn settings(config: &Config) -> Vec<Finding> {
 }
 
 /// Reads a page of a server that the config names.
-pub(crate) async fn get(url: &str, ca: Option<&str>) -> Result<String, String> {
+pub(crate) async fn get(
+    url: &str,
+    ca: Option<&str>,
+    token: Option<SecretString>,
+) -> Result<String, String> {
     let mut client = reqwest::Client::builder().timeout(PATIENCE).no_proxy();
     if url.starts_with("http:") || ca.is_some() {
         let roots = reqwest::Certificate::from_pem_bundle(ca.unwrap_or_default().as_bytes());
         client = client.tls_certs_only(roots.unwrap_or_default());
     }
-    let reading = async { client.build()?.get(url).send().await?.error_for_status()?.text().await };
+    let reading = async {
+        let request = client.build()?.get(url);
+        let request = token.iter().fold(request, |it, token| it.bearer_auth(token.expose_secret()));
+        request.send().await?.error_for_status()?.text().await
+    };
     reading.await.map_err(|error| root_cause(&error.without_url()))
 }
 
-async fn address(config: &Config) -> Vec<Finding> {
+async fn address(config: &Config, admin: Option<SecretString>) -> Vec<Finding> {
     let check = Check("address");
     let has_remote = config.pools.values().any(|pool| pool.executor != ExecutorKind::Local);
     let Some(url) = config.worker_urls().next() else {
@@ -175,14 +186,21 @@ async fn address(config: &Config) -> Vec<Finding> {
         );
     };
     let ca = tls::authority(config).unwrap_or_default();
-    if let Err(why) = get(&format!("{url}/healthz"), ca.as_deref()).await {
+    if let Err(why) = get(&format!("{url}/healthz"), ca.as_deref(), None).await {
         return vec![check.warning(
             format_args!("no dispatcher answers at {url} from here: {why}"),
             "if one is running, make sure that jobs can reach it at that address",
         )];
     }
-    // These need no token.
-    let metrics = get(&format!("{url}/metrics"), ca.as_deref()).await.unwrap_or_default();
+    let answers = check.ok(format_args!("a dispatcher answers at {url}"));
+    let token = api::metrics_token(config).unwrap_or_default().or(admin);
+    let metrics = match get(&format!("{url}/metrics"), ca.as_deref(), token).await {
+        Ok(metrics) => metrics,
+        Err(why) => {
+            let unread = format_args!("it does not say whether any is paused: {why}");
+            return vec![answers, Check("pools").skipped(unread, "set STOKER_TOKEN")];
+        }
+    };
     let is_paused =
         |pool: &&PoolName| metrics.contains(&format!("\nstoker_pool_paused{{pool=\"{pool}\"}} 1"));
     let paused = config.pools.keys().filter(is_paused).map(|pool| {
@@ -191,7 +209,7 @@ async fn address(config: &Config) -> Vec<Finding> {
             format_args!("`stoker pools` says why, and `stoker pools resume {pool}` undoes it"),
         )
     });
-    std::iter::once(check.ok(format_args!("a dispatcher answers at {url}"))).chain(paused).collect()
+    std::iter::once(answers).chain(paused).collect()
 }
 
 async fn images(config: &Arc<Config>) -> Vec<Finding> {

@@ -9,6 +9,7 @@ mod announce;
 mod api;
 mod assignment;
 mod backends;
+mod credentials;
 mod data_dir;
 mod dispatcher;
 mod doctor;
@@ -17,7 +18,6 @@ mod executor;
 mod failover;
 mod gitlab;
 mod host;
-mod links;
 mod metrics;
 mod nats;
 mod provider;
@@ -47,7 +47,7 @@ pub use doctor::{Finding, Verdict, examine};
 pub use executor::kubernetes::check_worker_source;
 pub use executor::local::WorkerProgram;
 pub use executor::{check, run_locally};
-pub use restore::{Contents, check_backup, restore};
+pub use restore::{Contents, Restored, check_backup, restore};
 
 /// Reads the config as it is now.
 pub type ConfigSource = Box<dyn Fn() -> Result<Config, Invalid> + Send + Sync>;

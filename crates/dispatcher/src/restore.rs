@@ -4,14 +4,21 @@ use std::fs::{self, File};
 use std::path::Path;
 use std::sync::Arc;
 
+use futures::{StreamExt, TryStreamExt};
 use serde::Serialize;
 use stoker_common::config::Config;
 use stoker_common::document::Invalid;
+use stoker_common::{AttemptId, TokenName};
 
+use crate::credentials::Revocations;
 use crate::data_dir::{DataDir, create_private};
-use crate::store::{self, Meta, Store, backup};
-use crate::vault::Vault;
+use crate::storage::Files;
+use crate::store::{self, Commit, Meta, Restoration, Store, backup};
+use crate::vault::{Vault, random};
 use crate::{Error, host, storage};
+
+/// How many jobs storage is asked about at once.
+const LISTINGS: usize = 32;
 
 /// What a backup has.
 #[derive(Serialize)]
@@ -39,9 +46,16 @@ fn read(path: &Path) -> Result<Meta, Error> {
     })
 }
 
-/// Fills a data folder that has no store, or with failover a stream that is empty. Gives the number
-/// of jobs that were unfinished.
-pub async fn restore(config: &Config, data_dir: &Path, file: &Path) -> Result<usize, Error> {
+/// What a restore leaves to the operator.
+pub struct Restored {
+    /// How many jobs were unfinished.
+    pub unfinished: usize,
+    /// The tokens that may have been revoked since the backup.
+    pub suspended: Vec<TokenName>,
+}
+
+/// Fills a data folder that has no store, or with failover a stream that is empty.
+pub async fn restore(config: &Config, data_dir: &Path, file: &Path) -> Result<Restored, Error> {
     let (meta, data_dir) = (read(file)?, DataDir::open(data_dir).await?);
     let key = data_dir.encryption_key(config.encryption_key.as_ref(), false).map_err(|error| {
         let fix = "a backup needs the key that it was written with: put that file back, or pass \
@@ -69,7 +83,12 @@ pub async fn restore(config: &Config, data_dir: &Path, file: &Path) -> Result<us
     let store = Arc::new(Store::open(&draft)?);
     let source =
         File::open(file).map_err(Error::when(format!("cannot read {}", file.display())))?;
-    store.load(source, |meta| (meta.term, meta.is_restored) = (None, true))?;
+    store.load(source, |meta| {
+        let restoration = Restoration { id: hex::encode(random::<6>()), event: meta.event };
+        (meta.term, meta.is_restored, meta.restoration) = (None, true, Some(restoration));
+    })?;
+    let log = Revocations::open(&data_dir, config.failover.is_some()).map_err(unusable())?;
+    let suspended = vet_tokens(&store, log)?;
     let unfinished = store.jobs(u64::MAX, usize::MAX, true)?.len();
 
     let objects = storage::open(&config.storage, &data_dir.objects()).await?;
@@ -82,5 +101,36 @@ pub async fn restore(config: &Config, data_dir: &Path, file: &Path) -> Result<us
             moved.map_err(unusable())?;
         }
     }
-    Ok(unfinished)
+    Ok(Restored { unfinished, suspended })
+}
+
+/// Removes the tokens that are known to have been revoked, and suspends those that may have been.
+fn vet_tokens(store: &Store, log: Option<Revocations>) -> Result<Vec<TokenName>, store::Error> {
+    let identity = log.as_ref().and_then(Revocations::identity);
+    let revoked = log.map(|it| it.read()).transpose()?.unwrap_or_default();
+    let (mut commit, mut suspended) = (Commit::default(), Vec::new());
+    for (name, mut stored) in store.tokens()? {
+        stored.token.suspended |= identity.is_none() || stored.revocations != identity;
+        let kept = Some(stored).filter(|it| !revoked.contains(&it.sha256));
+        commit.set_token(&name, kept.as_ref());
+        suspended.extend(kept.is_some_and(|it| it.token.suspended).then_some(name));
+    }
+    store.apply(commit.close(&store.meta()?.unwrap_or_default()))?;
+    Ok(suspended)
+}
+
+/// The last attempt that each unfinished job of a store that has just been restored has in storage.
+/// This waits for the first start, because storage may be brought back after the store.
+pub(crate) async fn attempts_since(
+    store: &Arc<Store>,
+    files: &Files,
+) -> Result<Vec<AttemptId>, Error> {
+    if !store.meta()?.is_some_and(|meta| meta.is_restored) {
+        return Ok(Vec::new());
+    }
+    let jobs = store.read(|store| store.jobs(u64::MAX, usize::MAX, true)).await?;
+    let asking = Vec::from_iter(jobs.iter().map(|entry| files.last_attempt(entry.job.id)));
+    let found = futures::stream::iter(asking).buffered(LISTINGS).try_collect::<Vec<_>>().await;
+    let found = found.map_err(Error::when("storage cannot say what has run since the backup"))?;
+    Ok(found.into_iter().flatten().collect())
 }

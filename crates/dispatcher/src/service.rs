@@ -11,6 +11,7 @@ use stoker_common::document::Invalid;
 use tokio::task::{JoinHandle, JoinSet};
 
 use crate::backends::Backends;
+use crate::credentials::{Keyring, Links, Revocations};
 use crate::engine::{Engine, Halt, Handle};
 use crate::executor::{self, Remote};
 use crate::failover::Leadership;
@@ -20,7 +21,7 @@ use crate::registry::{self, Registries};
 use crate::storage::Files;
 use crate::storage::logs::Logs;
 use crate::storage::retention::Janitor;
-use crate::{Error, api, assignment, nats, provider, tls};
+use crate::{Error, api, assignment, nats, provider, restore, tls};
 
 /// How long the ends of logs are given to be stored. Their workers still have them.
 const TAIL_PATIENCE: Duration = Duration::from_secs(5);
@@ -39,6 +40,7 @@ pub(crate) struct Service {
 /// found before a working service is stopped, and before a standby is needed.
 pub(crate) async fn rehearse(host: &Host, config: &Config) -> Result<(), Invalid> {
     assignment::check_secrets(config)?;
+    api::metrics_token(config)?;
     config.nats.iter().try_for_each(|it| nats::Settings::resolve(it).map(drop))?;
     config.gitlab.iter().try_for_each(gitlab::check_secrets)?;
     let identity = config.tls.as_ref().map(tls::Identity::load).transpose()?;
@@ -75,9 +77,19 @@ impl Service {
         let making =
             tokio::task::spawn_blocking(|| Engine::new(making.0, state, storage, making.1));
         let (mut engine, handle) = making.await.map_err(Error::when("the engine failed"))??;
-        let gitlab = Gitlab::open(&handle, (store, vault, &logs), data_dir.checkouts()).await?;
+        engine.core.recall(restore::attempts_since(store, &files).await?);
+        let revocations = Revocations::open(data_dir, config.failover.is_some())
+            .map_err(Error::when("cannot keep a log of revoked tokens in the data folder"))?;
+        let keyring = Arc::new(Keyring::load(
+            handle.clone(),
+            (store, vault.clone()),
+            &host.token,
+            revocations,
+        )?);
+        let links = Arc::new(Links::load(handle.clone(), (store, vault.clone()), keyring.clone())?);
+        let gitlab =
+            Gitlab::open(&handle, (store, vault, &logs), &links, data_dir.checkouts()).await?;
         let nats = config.nats.as_ref().map(nats::Settings::resolve).transpose()?;
-        let keyring = api::Keyring::load(store, &host.token)?;
 
         let link = executor::Link {
             config: config.clone(),
@@ -104,6 +116,7 @@ impl Service {
             vault: vault.clone(),
             gitlab: gitlab.clone(),
             keyring,
+            links,
             throttle: api::Throttle::new(config.limits.requests_per_second),
             reloader: host.reloader.clone(),
             scratch: data_dir.root.clone(),

@@ -38,6 +38,7 @@ mod provision;
 mod queue;
 mod rehearsal;
 mod release;
+mod restored;
 mod room;
 mod roster;
 mod routing;
@@ -279,6 +280,7 @@ impl Planner {
                 }
                 self.change(attempt.job, now, |job| job.observe(attempt, status))
             }
+            Input::Recalled(last) => self.change(last.job, now, |job| job.recall(last.number)),
             Input::NodeSeen(node) => self.see_node(*node, now),
             Input::NodeGone(name) => self.forget_node(&name),
             Input::PoolTrouble { pool, message } => self.fleet.set_trouble(pool, message),

@@ -56,23 +56,13 @@ impl Change<'_> {
             false => format!("placed on {node}"),
         });
         job.progress = Progress::default();
+        let number = job.attempts.last().map_or(1, |last| last.number + 1);
         job.attempts.push(Attempt {
-            number: job.attempts.last().map_or(1, |last| last.number + 1),
-            pool: job.pool.clone(),
             node: Some(node),
             resources,
-            placed_at: self.now,
             boot: boot.1.since(boot.0.max(queued_since)),
             pulled_at: has_image.then_some(self.now),
-            started_at: None,
-            setup: Duration::ZERO,
-            saving: Duration::ZERO,
-            finished_at: None,
-            reason: None,
-            message: None,
-            exit_code: None,
-            last_lines: Vec::new(),
-            outputs: None,
+            ..Attempt::new(number, job.pool.clone(), self.now)
         });
         let launching = Launching {
             terms,

@@ -59,6 +59,8 @@ pub enum Input {
         /// What it saw.
         status: Status,
     },
+    /// A job that comes from a backup has had attempts since, up to this one.
+    Recalled(AttemptId),
     /// A node is new or has changed.
     NodeSeen(Box<Node>),
     /// A node no longer exists.

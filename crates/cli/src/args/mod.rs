@@ -158,7 +158,12 @@ pub(crate) enum Command {
         of: SchemaOf,
     },
     /// Print a read-only link to a job's web page, or to the pools and every job
-    Link { id: Option<JobId> },
+    Link {
+        id: Option<JobId>,
+        /// Instead, end every link that has been made to that page
+        #[arg(long)]
+        revoke: bool,
+    },
     /// Try all that a config depends on, and say how to fix what fails
     Doctor {
         /// The dispatcher's config

@@ -19,8 +19,13 @@ pub(crate) enum TokenAction {
     },
     /// List tokens, without their secrets
     List,
-    /// Revoke a token, at once
+    /// Revoke a token and the links that it has made, at once
     Revoke { name: TokenName },
+    /// Let tokens that a restore has suspended work again
+    Resume {
+        #[arg(required = true, value_name = "NAME")]
+        names: Vec<TokenName>,
+    },
 }
 
 #[derive(Clone, Copy, ValueEnum)]

@@ -3,15 +3,19 @@
 use std::path::Path;
 
 use stoker_common::exit;
-use stoker_dispatcher::{Finding, Verdict};
+use stoker_dispatcher::{Finding, TOKEN_FILE, Verdict};
 
 use super::serve;
-use crate::args::Global;
+use crate::args::{Global, variable};
 use crate::render::{self, say};
 
 pub(super) async fn run(global: &Global, config: &Path, local: bool) -> anyhow::Result<u8> {
     let (config, _) = serve::config(Some(config), local, None)?;
-    let findings = stoker_dispatcher::examine(config, &serve::data_dir(global)?).await;
+    let data_dir = serve::data_dir(global)?;
+    let stored =
+        || Some(std::fs::read_to_string(data_dir.join(TOKEN_FILE)).ok()?.trim().to_owned());
+    let admin = variable("STOKER_TOKEN").or_else(stored).map(Into::into);
+    let findings = stoker_dispatcher::examine(config, &data_dir, admin).await;
     findings.iter().try_for_each(|finding| render::result(global.output, finding, describe))?;
     let count = |verdict| findings.iter().filter(|it| it.verdict == verdict).count();
     let [ok, skipped, warnings, failed] =

@@ -102,7 +102,7 @@ pub(crate) async fn run(Cli { command, global }: Cli) -> anyhow::Result<u8> {
             };
             render::result(format, &schema, |schema| format!("{:#}", schema.as_value()))?;
         }
-        Command::Link { id } => link(&client()?, id, format).await?,
+        Command::Link { id, revoke } => link(&client()?, id, revoke, format).await?,
         Command::Doctor { config, local } => return doctor::run(&global, &config, local).await,
         Command::Serve(options) => serve::run(&global, options).await?,
         Command::Token(action) => tokens::run(&global, action).await?,
@@ -120,8 +120,19 @@ pub(crate) async fn run(Cli { command, global }: Cli) -> anyhow::Result<u8> {
     Ok(0)
 }
 
-async fn link(client: &Client, id: Option<JobId>, format: Format) -> anyhow::Result<()> {
+async fn link(
+    client: &Client,
+    id: Option<JobId>,
+    revoke: bool,
+    format: Format,
+) -> anyhow::Result<()> {
     let path = id.map_or("link".to_owned(), |id| format!("jobs/{id}/link"));
+    if revoke {
+        client.send(client.request(Method::DELETE, &path)).await?;
+        let page = id.map_or("the pools and every job".to_owned(), |id| id.to_string());
+        render::say(format_args!("The links to {page} are revoked."));
+        return Ok(());
+    }
     let link: Link = client.json(client.request(Method::POST, &path)).await?;
     render::say(format_args!(
         "Whoever has it can look, and it expires {}.",

@@ -41,6 +41,13 @@ pub(super) async fn run(global: &Global, action: TokenAction) -> anyhow::Result<
                 client.json(client.request(Method::DELETE, &format!("tokens/{name}"))).await?;
             render::result(format, &token, |token| format!("{} is revoked", token.name))?;
         }
+        TokenAction::Resume { names } => {
+            for name in names {
+                let request = client.request(Method::POST, &format!("tokens/{name}/resume"));
+                let token: Token = client.json(request).await?;
+                render::result(format, &token, |token| format!("{} is resumed", token.name))?;
+            }
+        }
     }
     Ok(())
 }
@@ -48,7 +55,7 @@ pub(super) async fn run(global: &Global, action: TokenAction) -> anyhow::Result<
 fn row(token: &Token) -> [String; 6] {
     [
         token.name.to_string(),
-        token.role.to_string(),
+        format!("{}{}", token.role, if token.suspended { " (suspended)" } else { "" }),
         token.project.as_ref().map_or("(all)".to_owned(), ToString::to_string),
         render::when(token.created_at),
         token.created_by.clone(),

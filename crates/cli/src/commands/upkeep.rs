@@ -6,6 +6,7 @@ use std::path::Path;
 use anyhow::Context;
 use reqwest::Method;
 use stoker_common::document::{Invalid, ensure};
+use stoker_dispatcher::Restored;
 
 use super::serve;
 use crate::args::{Format, Global};
@@ -54,11 +55,19 @@ pub(super) async fn restore(
     config: Option<&Path>,
 ) -> anyhow::Result<()> {
     let ((config, origin), data_dir) = (inputs::config(config)?, serve::data_dir(global)?);
-    let unfinished = stoker_dispatcher::restore(&config, &data_dir, file).await;
-    let unfinished = unfinished.map_err(|error| serve::explain(error, &origin))?;
+    let restored = stoker_dispatcher::restore(&config, &data_dir, file).await;
+    let Restored { unfinished, suspended } =
+        restored.map_err(|error| serve::explain(error, &origin))?;
     match config.failover {
         Some(_) => say("The backup is in the stream. Start the dispatchers."),
         None => say(format_args!("The backup is in {}. Start the dispatcher.", data_dir.display())),
+    }
+    if !suspended.is_empty() {
+        let names = Vec::from_iter(suspended.iter().map(|it| it.as_str())).join(" ");
+        say(format_args!(
+            "Nothing here says which of its tokens have been revoked since, so they are suspended. \
+             Revoke those again, and give the rest to `stoker token resume`: {names}"
+        ));
     }
     if unfinished > 0 {
         say(format_args!(

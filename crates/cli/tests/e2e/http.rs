@@ -7,7 +7,7 @@ use futures::StreamExt;
 use reqwest::Method;
 use serde_json::{Value, json};
 
-use crate::support::{Server, TOKEN, assert_has, block_on, gate};
+use crate::support::{Desk, Server, TOKEN, assert_has, block_on, gate, private_address};
 
 const JOB: &str = "{model: ppo, command: 'true'}";
 
@@ -34,16 +34,21 @@ fn every_documented_route_exists_and_needs_the_token() {
     let server = Server::local("", &[]);
     let id = server.submit(json!({"command": "touch m", "outputs": "m"}));
     server.finished(&id);
+    server.post("/v1/tokens", "{name: kept, role: admin}");
     let hash = ring::digest::digest(&ring::digest::SHA256, JOB.as_bytes());
     let digest = stoker_common::Digest::of(hash.as_ref()).to_string();
     let document = server.send(server.request(Method::GET, "/openapi.json")).1;
     let paths = document["paths"].as_object().unwrap();
-    assert_eq!(paths.len(), 31);
+    assert_eq!(paths.len(), 32);
     for (path, methods) in paths {
         // Backwards, so that `put` comes before `head`.
         for method in methods.as_object().unwrap().keys().rev() {
             let is_warm = path.starts_with("/v1/warm");
-            let name = if path.starts_with("/v1/nodes") { "local" } else { "ci-rl" };
+            let name = match path.as_str() {
+                "/v1/tokens/{name}/resume" => "kept",
+                path if path.starts_with("/v1/nodes") => "local",
+                _ => "ci-rl",
+            };
             let target =
                 path.replace("{id}", if is_warm { "k" } else { &id }).replace("{name}", name);
             let target = target.replace("{digest}", &digest);
@@ -75,16 +80,36 @@ fn every_documented_route_exists_and_needs_the_token() {
 }
 
 #[test]
-fn health_and_metrics_need_no_token() {
-    let server = Server::local("", &[]);
+fn health_needs_no_token_and_metrics_one_that_may_see_every_project() {
+    let desk = Desk::new();
+    desk.write("scraper", "the-scraper-s\n");
+    let config = "metrics_token: {file: scraper}";
+    let server = Server::start(desk, private_address(), config, &["--local"]);
     server.finished(&server.submit(json!({"command": "exit 1"})));
-    let get = |path| server.send(server.request(Method::GET, path));
-    assert_eq!((get("/healthz").0, get("/readyz").0), (200, 200));
+    let bare = |path| server.send(server.request(Method::GET, path)).0;
+    assert_eq!(["/healthz", "/readyz", "/metrics"].map(bare), [200, 200, 401]);
+    let get = |token: &str, path| server.send(server.request(Method::GET, path).bearer_auth(token));
     assert_has(
-        get("/metrics").1.as_str().unwrap(),
+        get("the-scraper-s", "/metrics").1.as_str().unwrap(),
         "stoker_jobs_finished_total{pool=\"ci-rl\",project=\"default\",\
          state=\"failed\",reason=\"exit_code\"} 1",
     );
+    assert_eq!(get("the-scraper-s", "/v1/jobs").0, 401);
+
+    let made = |fields| server.post("/v1/tokens", fields).1["secret"].as_str().unwrap().to_owned();
+    let link = server.post("/v1/link", "").1["url"].as_str().unwrap().replace("/ui/#", "");
+    for (token, status) in [
+        (TOKEN.to_owned(), 200),
+        (made("{name: all, role: read_only}"), 200),
+        (made("{name: one, role: read_only, project: default}"), 403),
+        (link, 401),
+    ] {
+        assert_eq!(get(&token, "/metrics").0, status, "{token}");
+    }
+    server.write("scraper", "rotated");
+    assert_eq!(["the-scraper-s", "rotated"].map(|it| get(it, "/metrics").0), [401, 200]);
+    server.write("scraper", "");
+    server.stoker(&["reload"]).exited(123).saying("metrics_token: is empty");
 }
 
 #[test]

@@ -73,6 +73,9 @@ pub struct Token {
     pub created_by: String,
     /// When it stops working.
     pub expires_at: Option<Timestamp>,
+    /// It comes from a backup and may have been revoked since, so it is refused until it is resumed.
+    #[serde(default)]
+    pub suspended: bool,
 }
 
 /// A token that has just been made.

@@ -50,6 +50,8 @@ pub struct Config {
     /// How long a link to the web page works. By default 7 days; null makes and takes none.
     #[serde(default = "a_week")]
     pub link_lifetime: Option<Duration>,
+    /// A token that opens `/metrics` and nothing else, for Prometheus.
+    pub metrics_token: Option<SecretSource>,
     /// The currency that prices are in.
     #[serde(default = "euro")]
     pub currency: String,

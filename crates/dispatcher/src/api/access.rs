@@ -17,18 +17,17 @@ use stoker_common::{Job, JobId, JobSpec, Project};
 
 use super::extract::{Id, bearer};
 use super::front::cut_off_when;
-use super::tokens::Key;
 use super::{Answer, App, jobs};
+use crate::credentials::{Key, Links, Pass};
 use crate::engine::{Provenance, Target};
 use crate::gitlab::identity::{Pipeline, is_an_id_token};
-use crate::links;
 
 #[derive(Clone)]
 pub(super) enum Caller {
     Token(Arc<Key>),
     Pipeline(Arc<Pipeline>),
-    /// It has a link to this job or sweep, or to everything.
-    Viewer(Option<JobId>),
+    /// It has a link.
+    Viewer(Arc<Pass>),
 }
 
 pub(super) type Who = Extension<Caller>;
@@ -46,14 +45,18 @@ impl Caller {
         match self {
             Self::Token(key) => key.token.name.to_string(),
             Self::Pipeline(it) => format!("gitlab:{}", it.job.job),
-            Self::Viewer(id) => {
-                format!("link:{}", id.map_or("all".to_owned(), |id| id.to_string()))
+            Self::Viewer(pass) => {
+                format!("link:{}", pass.job.map_or("all".to_owned(), |id| id.to_string()))
             }
         }
     }
 
+    pub(super) fn key(&self) -> Option<&Key> {
+        if let Self::Token(key) = self { Some(key) } else { None }
+    }
+
     fn role(&self) -> Option<Role> {
-        if let Self::Token(key) = self { Some(key.token.role) } else { None }
+        self.key().map(|key| key.token.role)
     }
 
     /// The one project that it is held to.
@@ -85,8 +88,7 @@ impl Caller {
     pub(super) fn may_see(&self, job: &Job) -> bool {
         match self {
             Self::Token(_) => self.own_project().is_none_or(|own| *own == job.project),
-            Self::Viewer(None) => true,
-            Self::Viewer(id) => [Some(job.id), job.sweep].contains(id),
+            Self::Viewer(pass) => pass.job.is_none_or(|id| id == job.id || Some(id) == job.sweep),
             Self::Pipeline(it) => {
                 it.rule.project == job.project && it.job.commands(job.gitlab.as_deref())
             }
@@ -114,14 +116,14 @@ pub(super) async fn sign_in(State(app): App, mut request: Request, next: Next) -
     let refuse = |why| Err(RefusalCode::Unauthorized.because(why).into());
     let caller = match (bearer(request.headers()), &app.gitlab) {
         (Some(token), _) if let Some(key) = app.keyring.find(token)? => Caller::Token(key),
-        (Some(token), _) if links::is_a_link_s(token) => {
-            let job = links::open(&app.engine.config, &app.vault, token)?;
-            if !is_for_the_page(&request, job) {
+        (Some(token), _) if Links::is_one(token) => {
+            let pass = app.links.open(token)?;
+            if !is_for_the_page(&request, pass.job) {
                 return Err(RefusalCode::Forbidden
                     .because("a link is only for looking at what it was made for")
                     .into());
             }
-            Caller::Viewer(job)
+            Caller::Viewer(Arc::new(pass))
         }
         (Some(token), Some(gitlab)) if is_an_id_token(token) => {
             Caller::Pipeline(Arc::new(gitlab.sign_in(token).await?))
@@ -150,7 +152,8 @@ pub(super) async fn sign_in(State(app): App, mut request: Request, next: Next) -
         let _place = place;
         match caller {
             Caller::Token(key) => key.lapsed().await,
-            _ => std::future::pending().await,
+            Caller::Viewer(pass) => app.links.lapsed(&pass).await,
+            Caller::Pipeline(_) => std::future::pending().await,
         }
     }))
 }

@@ -16,7 +16,8 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tower::ServiceExt;
 
-use super::{Answer, Refused, open_metrics};
+use super::scrape::open_metrics;
+use super::{Answer, Refused};
 use crate::failover::{Fence, Leader};
 use crate::words::root_cause;
 use crate::{metrics, tls};
@@ -110,6 +111,7 @@ impl Front {
 
 async fn hand_on(State(front): State<Arc<Front>>, request: Request) -> Answer<Response> {
     let leads = matches!(&*front.backend.borrow(), Some(Backend::Own(_, fence)) if fence.is_open());
+    // This takes no token, because it says no more than `/readyz` does.
     if front.has_failover && !leads && request.uri().path() == "/metrics" {
         return Ok(open_metrics(metrics::of_a_standby()));
     }

@@ -12,11 +12,11 @@ use stoker_common::document::{self, Invalid, ensure};
 use stoker_common::{Duration, Job, JobId, JobSpec, Project};
 use stoker_planner::Input;
 
-use super::access::Who;
+use super::access::{Caller, Who};
 use super::extract::{Body, Id, Parameters};
 use super::{Answer, App, Shared};
 use crate::engine::{Provenance, Submission, Target, check_workdir};
-use crate::{links, store};
+use crate::store;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -50,7 +50,7 @@ pub(super) async fn submit(
     if let Some(pipeline) = caller.pipeline() {
         delivery = delivery.map(|id| format!("gitlab/{}/{id}", pipeline.job.job));
     }
-    admit(&app, Submission { delivery, provenance, ..submission }, &source).await
+    admit(&app, &caller, Submission { delivery, provenance, ..submission }, &source).await
 }
 
 /// Of a sweep, it renews every job's.
@@ -65,6 +65,7 @@ pub(super) async fn renew(State(app): App, Id(id): Id<JobId>) -> Answer<StatusCo
 /// tries the jobs that did not succeed, or all if all did.
 pub(super) async fn retry(
     State(app): App,
+    Extension(caller): Who,
     Id(id): Id<JobId>,
     headers: HeaderMap,
 ) -> Answer<(StatusCode, Json<Submitted>)> {
@@ -96,12 +97,18 @@ pub(super) async fn retry(
     let delivery = delivery(&headers)?;
     let provenance =
         Provenance { gitlab: job.gitlab, allowed_pools: job.allowed_pools, lease: None };
-    admit(&app, Submission { project: job.project, spec, delivery, jobs, pin, provenance }, &[])
-        .await
+    admit(
+        &app,
+        &caller,
+        Submission { project: job.project, spec, delivery, jobs, pin, provenance },
+        &[],
+    )
+    .await
 }
 
 async fn admit(
     app: &Shared,
+    caller: &Caller,
     submission: Submission,
     source: &[u8],
 ) -> Answer<(StatusCode, Json<Submitted>)> {
@@ -113,7 +120,7 @@ async fn admit(
         .await?
         .map_err(|refused| refused.refusal(source))?;
     let id = admitted.jobs.first().map(|job| job.sweep.unwrap_or(job.id));
-    let link = id.and_then(|id| links::make(&app.engine.config, &app.vault, Some(id)));
+    let link = id.and_then(|id| app.links.make(caller.key(), Some(id)));
     Ok((
         if admitted.is_new { StatusCode::CREATED } else { StatusCode::OK },
         Json(Submitted { jobs: admitted.jobs, link }),

@@ -16,6 +16,7 @@ mod logs;
 mod openapi;
 mod page;
 mod pools;
+mod scrape;
 mod throttle;
 mod tokens;
 mod upkeep;
@@ -24,7 +25,6 @@ mod worker;
 
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Instant;
 
 use axum::extract::State;
 use axum::http::{HeaderValue, StatusCode, header};
@@ -37,14 +37,14 @@ use stoker_common::protocol;
 
 pub(crate) use front::Front;
 pub(crate) use listener::serve;
+pub(crate) use scrape::metrics_token;
 pub(crate) use throttle::Throttle;
-pub(crate) use tokens::Keyring;
 
 use crate::Reloader;
 use crate::assignment::LocalFolders;
-use crate::engine::Handle;
+use crate::credentials::{Keyring, Links};
+use crate::engine::{Handle, Stopped};
 use crate::gitlab::Gitlab;
-use crate::metrics::Snapshot;
 use crate::storage::logs::Logs;
 use crate::store::Store;
 use crate::vault::Vault;
@@ -56,7 +56,8 @@ pub(crate) struct Shared {
     pub(crate) logs: Arc<Logs>,
     pub(crate) vault: Arc<Vault>,
     pub(crate) gitlab: Option<Arc<Gitlab>>,
-    pub(crate) keyring: Keyring,
+    pub(crate) keyring: Arc<Keyring>,
+    pub(crate) links: Arc<Links>,
     pub(crate) throttle: Throttle,
     pub(crate) reloader: Reloader,
     /// Where a backup is kept on its way.
@@ -86,9 +87,10 @@ pub(crate) fn router(shared: Shared) -> Router {
         }
     }
     let for_the_admin = controls
-        .route("/link", post(page::link_to_all))
+        .route("/link", post(page::link_to_all).delete(page::revoke_links_to_all))
         .route("/tokens", post(tokens::create).get(tokens::list))
         .route("/tokens/{name}", delete(tokens::revoke))
+        .route("/tokens/{name}/resume", post(tokens::resume))
         .route("/backup", get(upkeep::backup))
         .route("/reload", post(upkeep::reload))
         .route_layer(middleware::from_fn(access::require_admin));
@@ -102,7 +104,7 @@ pub(crate) fn router(shared: Shared) -> Router {
         .route("/jobs/{id}", get(jobs::get))
         .route("/jobs/{id}/cancel", post(jobs::cancel))
         .route("/jobs/{id}/lease", post(jobs::renew))
-        .route("/jobs/{id}/link", post(page::link_to_job))
+        .route("/jobs/{id}/link", post(page::link_to_job).delete(page::revoke_links_to_job))
         .route("/jobs/{id}/explain", get(explain::explain))
         .route("/jobs/{id}/logs", get(logs::get))
         .route("/jobs/{id}/metrics", get(files::metrics))
@@ -131,7 +133,7 @@ pub(crate) fn router(shared: Shared) -> Router {
         .route("/gitlab/webhook", post(gitlab::webhook))
         .merge(page::routes())
         .route("/readyz", get(ready))
-        .route("/metrics", get(metrics))
+        .route("/metrics", get(scrape::get))
         .route("/openapi.json", get(async || Json(openapi::document())))
         .fallback(no_route)
         .method_not_allowed_fallback(wrong_method)
@@ -143,15 +145,11 @@ async fn ready(State(app): App) -> Answer<&'static str> {
     Ok(app.engine.ask(None, |_| "ok\n").await?)
 }
 
-async fn metrics(State(app): App) -> Answer<Response> {
-    app.throttle.admit("/metrics".to_owned(), Instant::now())?;
-    let snapshot = Snapshot::take(&app.engine).await?;
-    Ok(open_metrics(app.engine.metrics.render(&app.engine.config, &snapshot)))
-}
-
-fn open_metrics(text: String) -> Response {
-    let kind = "application/openmetrics-text; version=1.0.0; charset=utf-8";
-    ([(header::CONTENT_TYPE, kind)], text).into_response()
+/// Runs a change in a task of its own, so that a dropped connection cannot leave it half done.
+async fn to_its_end<T: Send + 'static>(
+    change: impl Future<Output = Result<T, Refusal>> + Send + 'static,
+) -> Answer<T> {
+    Ok(tokio::spawn(change).await.map_err(|_| Stopped)??)
 }
 
 /// A refusal on its way to becoming a problem document.

@@ -86,6 +86,14 @@ impl Builder {
         self.add::<()>("get", "/v1/tokens", ["tokens", "List tokens"], all);
         let gone = json!({"200": self.json::<Token>("What it was")});
         self.add::<()>("delete", "/v1/tokens/{name}", ["revoke_token", "Revoke a token"], gone);
+        let resumed = json!({"200": self.json::<Token>("It works")});
+        let resume = ["resume_token", "Let a token that a restore has suspended work again"];
+        self.add::<()>("post", "/v1/tokens/{name}/resume", resume, resumed);
+        let ended = json!({"204": {"description": "None that has been made so far works"}});
+        let revoke = ["revoke_links", "Revoke the links to a job's page, and to its sweep's"];
+        self.add::<()>("delete", "/v1/jobs/{id}/link", revoke, ended.clone());
+        let revoke = ["revoke_links_to_all", "Revoke the links to the pools and every job"];
+        self.add::<()>("delete", "/v1/link", revoke, ended);
         let file = json!({"200": {"description": "For `stoker restore`", "content": {"application/gzip": {}}}});
         self.add::<()>("get", "/v1/backup", ["backup", "Back the store up"], file);
         let done = json!({"204": {"description": "The new config is in use"}});

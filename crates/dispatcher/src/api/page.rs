@@ -1,19 +1,20 @@
 //! The web page, which is built into the binary, and links to it. It has no data of its own, and
 //! asks the API for everything.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use axum::extract::State;
-use axum::http::header;
+use axum::http::{StatusCode, header};
 use axum::response::Redirect;
 use axum::routing::get;
-use axum::{Json, Router};
+use axum::{Extension, Json, Router};
 use stoker_common::JobId;
 use stoker_common::api::{Link, RefusalCode};
 
+use super::access::{Caller, Who};
 use super::extract::Id;
-use super::{Answer, App, Shared, jobs};
-use crate::links;
+use super::{Answer, App, Shared, jobs, to_its_end};
 
 const SCRIPT: &str = "text/javascript; charset=utf-8";
 const FILES: [(&str, &str, &str); 11] = [
@@ -50,16 +51,37 @@ pub(super) fn routes() -> Router<Arc<Shared>> {
     })
 }
 
-fn link(app: &Shared, job: Option<JobId>) -> Answer<Json<Link>> {
+fn link(app: &Shared, caller: &Caller, job: Option<JobId>) -> Answer<Json<Link>> {
     let none = || RefusalCode::Conflict.because("the config's `link_lifetime` turns links off");
-    Ok(Json(links::make(&app.engine.config, &app.vault, job).ok_or_else(none)?))
+    Ok(Json(app.links.make(caller.key(), job).ok_or_else(none)?))
 }
 
-pub(super) async fn link_to_job(State(app): App, Id(id): Id<JobId>) -> Answer<Json<Link>> {
+pub(super) async fn link_to_job(
+    State(app): App,
+    Extension(caller): Who,
+    Id(id): Id<JobId>,
+) -> Answer<Json<Link>> {
     jobs::find(&app, id).await?;
-    link(&app, Some(id))
+    link(&app, &caller, Some(id))
 }
 
-pub(super) async fn link_to_all(State(app): App) -> Answer<Json<Link>> {
-    link(&app, None)
+pub(super) async fn link_to_all(State(app): App, Extension(caller): Who) -> Answer<Json<Link>> {
+    link(&app, &caller, None)
+}
+
+/// A sweep's link opens its jobs, so the links to a job and to its sweep are revoked together.
+pub(super) async fn revoke_links_to_job(State(app): App, Id(id): Id<JobId>) -> Answer<StatusCode> {
+    let jobs = jobs::find(&app, id).await?.into_jobs();
+    let ids: BTreeSet<_> =
+        jobs.iter().flat_map(|job| [Some(job.id), job.sweep]).flatten().collect();
+    revoke(app, ids.into_iter().map(Some).collect()).await
+}
+
+pub(super) async fn revoke_links_to_all(State(app): App) -> Answer<StatusCode> {
+    revoke(app, vec![None]).await
+}
+
+async fn revoke(app: Arc<Shared>, pages: Vec<Option<JobId>>) -> Answer<StatusCode> {
+    to_its_end(async move { app.links.revoke(pages).await }).await?;
+    Ok(StatusCode::NO_CONTENT)
 }

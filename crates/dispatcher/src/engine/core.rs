@@ -7,7 +7,7 @@ use std::sync::Arc;
 use stoker_common::api::{Control, Found, Sweep};
 use stoker_common::config::Config;
 use stoker_common::document::Invalid;
-use stoker_common::{Day, Duration, Job, JobId, Reason, State, Timestamp};
+use stoker_common::{AttemptId, Day, Duration, Job, JobId, Reason, State, Timestamp};
 use stoker_planner::{Entry, Input, Plan, Planner, Status, Stored};
 
 use super::admission::Admission;
@@ -113,6 +113,11 @@ impl Core {
         }
         let planner = Planner::new(config.clone(), stored, clocks.wall);
         Ok(Self { config, store, vault, meta, planner, random, clocks, opening: Some(opening) })
+    }
+
+    /// Has the first turn begin with the attempts that jobs have had since their backup.
+    pub(crate) fn recall(&mut self, attempts: Vec<AttemptId>) {
+        self.opening.get_or_insert_default().splice(..0, attempts.into_iter().map(Input::Recalled));
     }
 
     pub(crate) fn meta(&self) -> &Meta {

@@ -39,7 +39,7 @@ use outlets::Outlets;
 const INBOX: usize = 1024;
 
 pub(crate) struct Engine {
-    core: Core,
+    pub(crate) core: Core,
     pub(crate) outlets: Outlets,
     inbox: mpsc::Receiver<Message>,
     began: Instant,

@@ -39,6 +39,7 @@ pub(crate) use logins::Login;
 pub(crate) use taken::Taken;
 
 use crate::Error;
+use crate::credentials::Links;
 use crate::engine::Handle;
 use crate::storage::logs::Logs;
 use crate::store::{self, Store};
@@ -59,6 +60,7 @@ pub(crate) struct Gitlab {
     store: Arc<Store>,
     vault: Arc<Vault>,
     logs: Arc<Logs>,
+    links: Arc<Links>,
     keys: Keys,
     /// The jobs that GitLab is waiting to hear of, by its ids.
     taken: Mutex<BTreeMap<u64, Arc<Taken>>>,
@@ -80,6 +82,7 @@ impl Gitlab {
     pub(crate) async fn open(
         engine: &Handle,
         (store, vault, logs): (&Arc<Store>, &Arc<Vault>, &Arc<Logs>),
+        links: &Arc<Links>,
         folder: PathBuf,
     ) -> Result<Option<Arc<Self>>, Error> {
         let stored = store.pickups()?;
@@ -106,6 +109,7 @@ impl Gitlab {
             store: store.clone(),
             vault: vault.clone(),
             logs: logs.clone(),
+            links: links.clone(),
             keys: Keys::default(),
             folder,
             checkouts: Semaphore::new(CHECKOUTS),

@@ -68,7 +68,7 @@ async fn durability(monitor: Option<&str>) -> Finding {
         CHECK.skipped(format_args!("cannot tell whether it syncs on write{why}"), fix)
     };
     let Some(url) = monitor else { return unknown("") };
-    let page = doctor::get(&format!("{}/varz", url.trim_end_matches('/')), None).await;
+    let page = doctor::get(&format!("{}/varz", url.trim_end_matches('/')), None, None).await;
     let page = page
         .and_then(|it| serde_json::from_str::<Value>(&it).map_err(|_| "that is not NATS".into()));
     match page {

@@ -14,7 +14,7 @@ use stoker_common::api::ProgressUpdate;
 
 use super::{Endless, Failure, streams};
 use crate::engine::Handle;
-use crate::store::Store;
+use crate::store::{Meta, Store};
 
 const BATCH: usize = 256;
 /// The shortest time between two progress messages for one job.
@@ -24,11 +24,12 @@ pub(super) async fn events(jetstream: &Context, engine: &Handle, store: &Arc<Sto
     let instance = &engine.instance;
     // NATS forgets a message id after two minutes, so the stream's own end is what prevents
     // repeats.
-    let remembered = store.read(Store::meta).await?.map_or(0, |meta| meta.published);
+    let meta = store.read(Store::meta).await?.unwrap_or_default();
     let mut published =
-        remembered.max(last_in(&streams(jetstream, engine).await?.events, instance).await?);
+        meta.published.max(last_in(&streams(jetstream, engine).await?.events, &meta).await?);
+    let suffix = meta.restoration.map(|it| format!(".{}", it.id)).unwrap_or_default();
     let mut last_event = engine.last_event.clone();
-    // Ahead of the store only if the data folder was restored from a backup.
+    // Ahead of the store only if the data folder was put back from a copy.
     published = published.min(*last_event.borrow());
     loop {
         engine.published(published).await;
@@ -36,7 +37,7 @@ pub(super) async fn events(jetstream: &Context, engine: &Handle, store: &Arc<Sto
         let mut acknowledgements = Vec::new();
         let mut previous = None;
         for (number, job) in store.read(move |store| store.events(published, BATCH)).await? {
-            let id = format!("{instance}-{number}");
+            let id = format!("{instance}-{number}{suffix}");
             let mut message =
                 PublishMessage::build().payload(serde_json::to_vec(&job)?.into()).message_id(&id);
             // If one of a batch is lost, this makes NATS refuse the rest rather than store them
@@ -58,15 +59,19 @@ pub(super) async fn events(jetstream: &Context, engine: &Handle, store: &Arc<Sto
     }
 }
 
-/// The number of the stream's last event, or 0 if it has none of this instance's.
-async fn last_in(stream: &Stream, instance: &str) -> Result<u64, Failure> {
+/// The number of the last of this store's events that the stream has, or 0 if it has none.
+async fn last_in(stream: &Stream, meta: &Meta) -> Result<u64, Failure> {
     let message = match stream.get_last_raw_message_by_subject("stoker.events.>").await {
         Ok(message) => message,
         Err(error) if error.kind() == LastRawMessageErrorKind::NoMessageFound => return Ok(0),
         Err(error) => return Err(error.into()),
     };
     let id = message.headers.get(NATS_MESSAGE_ID).map_or("", |id| id.as_str());
-    Ok(id.strip_prefix(instance).and_then(|rest| rest.strip_prefix('-')?.parse().ok()).unwrap_or(0))
+    let own = id.strip_prefix(&format!("{}-", meta.instance)).unwrap_or_default();
+    let (number, restoration) = own.split_once('.').unwrap_or((own, ""));
+    // What followed the backup has other events under the same numbers.
+    let shared = meta.restoration.as_ref().filter(|it| it.id != restoration);
+    Ok(number.parse().unwrap_or(0).min(shared.map_or(u64::MAX, |it| it.event)))
 }
 
 /// Sends each job's latest progress, then rests. Progress that NATS is not there for is dropped.

@@ -13,6 +13,7 @@
 //!
 //! `v1` is the version of each layout.
 
+mod attempts;
 mod builds;
 pub(crate) mod doctor;
 mod files;

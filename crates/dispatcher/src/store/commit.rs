@@ -93,11 +93,15 @@ impl Commit {
         }
     }
 
+    pub(crate) fn put_link_revocations(&mut self, scope: &str, count: u64) {
+        self.put(format!("links/{scope}"), &count);
+    }
+
     /// A sweep's jobs must go in one commit.
     pub(crate) fn remove_job(&mut self, Entry { number, job, .. }: &Entry) {
         let whole = job.sweep.unwrap_or(job.id);
-        let own = [numbered("job", *number), format!("id/{}", job.id)];
-        let shared = [format!("payload/{whole}"), format!("sweep/{whole}")];
+        let own = [numbered("job", *number), format!("id/{}", job.id), format!("links/{}", job.id)];
+        let shared = ["payload", "sweep", "links"].map(|table| format!("{table}/{whole}"));
         self.changes.extend(own.into_iter().chain(shared).map(|key| (key, None)));
     }
 

@@ -13,6 +13,7 @@
 //! | `node/<name>`, `pool/<name>` | The planner's `NodeRecord` and `PoolRecord` |
 //! | `spent/<day>/<pool>/<project, or nothing>` | A [`Spend`] |
 //! | `token/<name>` | A [`StoredToken`] |
+//! | `links/<job or sweep id, or all>` | How often the links to that page have been revoked |
 //! | `image/<reference>` | The digest that a tag last had |
 //! | `gitlab/<id>` | The sealed payload of a job taken from GitLab, until GitLab has its result |
 //! | `journal/<id>` | What GitLab has been told of that job |
@@ -107,6 +108,18 @@ pub(crate) struct Meta {
     /// It has come from a backup, and no dispatcher has run on it since.
     #[serde(default)]
     pub(crate) is_restored: bool,
+    /// The last restore, if there has been one.
+    #[serde(default)]
+    pub(crate) restoration: Option<Restoration>,
+}
+
+/// Where a store's history has parted from what followed its backup.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Restoration {
+    /// Tells the links and events that have been made since from the earlier ones.
+    pub(crate) id: String,
+    /// The backup's last event. The numbers after it have been used twice.
+    pub(crate) event: u64,
 }
 
 impl Meta {
@@ -129,6 +142,9 @@ pub(crate) struct StoredToken {
     pub(crate) token: Token,
     /// Of the secret, which is too random to be guessed from it.
     pub(crate) sha256: String,
+    /// The identity of the [log](crate::credentials::Revocations) that would have its revocation.
+    #[serde(default)]
+    pub(crate) revocations: Option<String>,
 }
 
 /// Proof that a submission has been seen before.
@@ -298,6 +314,10 @@ impl Store {
 
     pub(crate) fn tokens(&self) -> Result<BTreeMap<TokenName, StoredToken>, Error> {
         self.table("token")
+    }
+
+    pub(crate) fn link_revocations(&self) -> Result<BTreeMap<String, u64>, Error> {
+        self.table("links")
     }
 
     /// Up to `count` jobs numbered below `before`, newest first.

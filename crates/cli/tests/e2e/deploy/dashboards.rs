@@ -94,7 +94,8 @@ fn every_panel_has_data_and_the_headlines_are_right() {
         pool["template"]["spec"]["containers"][0]["env"] =
             json!([{"name": "PATH", "value": "/desk:/usr/bin:/bin"}]);
     });
-    let prometheus = Prometheus::scraping(&server.address);
+    let reader = server.stoker(&["token", "create", "prometheus", "--role", "read_only"]);
+    let prometheus = Prometheus::scraping(&server.address, reader.succeeded().stdout.trim());
     work(&server, &nats, &gitlab);
 
     let time_to_start = |job: &Value| {

@@ -82,7 +82,11 @@ fn every_fault_is_told_in_one_run() {
 fn a_pool_that_was_left_paused_is_pointed_out() {
     let server = Server::local("", &[]);
     server.stoker(&["pools", "pause", "ci-rl"]).succeeded();
-    let report = local(json!({"worker_url": format!("http://{}", server.address)}));
+    let mut config = json!({"worker_url": format!("http://{}", server.address)});
+    local(config.clone()).has("skipped pools", "set STOKER_TOKEN");
+    server.write("token", crate::support::TOKEN);
+    config["metrics_token"] = json!({"file": server.path("token")});
+    let report = local(config);
     report.has("ok address", "answers").has("warning pools", "`stoker pools resume ci-rl`");
     assert_eq!(report.0.iter().filter(|it| it.starts_with("warning pools")).count(), 1);
 }

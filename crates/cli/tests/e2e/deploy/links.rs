@@ -4,7 +4,7 @@ use reqwest::Method;
 use serde_json::json;
 
 use crate::support::gitlab::Gitlab;
-use crate::support::{Server, assert_has, eventually};
+use crate::support::{Ran, Server, TOKEN, assert_has, block_on, eventually, gate, text, until};
 
 fn token_in(text: &str) -> String {
     let (_, rest) = text.split_once("/ui/#").unwrap_or_else(|| panic!("no link in:\n{text}"));
@@ -86,6 +86,66 @@ fn a_link_expires_and_the_config_can_end_it_sooner() {
     server.stoker(&["link"]).exited(123).saying("link_lifetime");
     let ran = server.stoker(&["run", "--model", "ppo", "--", "true"]).succeeded();
     assert!(!ran.stderr.contains("/ui/"), "{}", ran.stderr);
+}
+
+/// Follows a running job's log, which ends only if it is cut off.
+fn follow(server: &Server, token: &str, id: &str) -> reqwest::Response {
+    let request = server.request(Method::GET, &format!("/v1/jobs/{id}/logs?follow=true"));
+    block_on(async { request.bearer_auth(token).send().await }).unwrap().error_for_status().unwrap()
+}
+
+#[test]
+fn a_link_dies_with_the_token_that_made_it() {
+    let mut server = Server::local("", &[]);
+    let id = server.submit(json!({"command": gate("go")}));
+    let call = format!("GET jobs/{id}");
+    let make = |server: &Server, words: &str| {
+        server.stoker_as(TOKEN, &format!("token create {words}")).succeeded().stdout
+    };
+    let (ci, brief) =
+        (make(&server, "ci --role admin"), make(&server, "brief --role admin --lifetime 1h"));
+    let made = |token: &str, words: &str| server.stoker_as(token.trim(), words).succeeded();
+    let (own, to_all) = (link(&server, &[&id]), token_in(&made(&ci, "link").stdout));
+    let printed = token_in(&made(&ci, "submit --model ppo -- true").stderr);
+    let ends = |ran: Ran| ran.objects()[0]["expires_at"].as_str().unwrap()[..19].to_owned();
+    assert_eq!(ends(made(&brief, "link -o json")), ends(made(TOKEN, "token list -o json")));
+
+    let following = follow(&server, &to_all, &id);
+    server.stoker(&["token", "revoke", "ci"]).succeeded();
+    assert!(block_on(following.text()).is_err());
+    make(&server, "ci --role admin");
+    server.restart();
+    assert_eq!([&own, &to_all, &printed].map(|it| status(&server, it, &call)), [200, 401, 401]);
+
+    server.kill();
+    let _other = server.start("other", server.serve_command().env("STOKER_TOKEN", "another"));
+    until("it serves", || server.leads());
+    assert_eq!(status(&server, &own, &call), 401);
+}
+
+#[test]
+fn revoking_ends_the_links_to_a_page_and_no_others() {
+    let mut server = Server::local("", &[]);
+    let sweep = server.submit(json!({"command": gate("go"), "matrix": {"SEED": [1, 2]}}));
+    let [first, second] = [0, 1].map(|it| text(&server.job(&sweep)["jobs"][it]["id"]).to_owned());
+    let pages: [&[&str]; 4] = [&[&first], &[&sweep], &[&second], &[]];
+    let links = pages.map(|page| link(&server, page));
+    let open = |server: &Server| {
+        let ids = [&first, &first, &second, &second];
+        [0, 1, 2, 3].map(|it| status(server, &links[it], &format!("GET jobs/{}", ids[it])))
+    };
+    let following = follow(&server, &links[0], &first);
+    server.stoker(&["link", "--revoke", &first]).succeeded();
+    assert!(block_on(following.text()).is_err());
+    assert_eq!(open(&server), [401, 401, 200, 200]);
+    server.stoker(&["link", "--revoke", &sweep]).succeeded();
+    assert_eq!(open(&server), [401, 401, 401, 200]);
+    server.stoker(&["link", "--revoke"]).succeeded();
+    server.restart();
+    assert_eq!(open(&server), [401; 4]);
+    for page in [pages[0], pages[3]] {
+        assert_eq!(status(&server, &link(&server, page), &format!("GET jobs/{first}")), 200);
+    }
 }
 
 #[test]

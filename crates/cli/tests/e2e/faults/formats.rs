@@ -33,7 +33,7 @@ fn assert_within(old: &Value, new: &Value) {
     }
 }
 
-fn assert_whole(desk: Desk) {
+fn assert_whole(desk: Desk, is_restored: bool) {
     let expected: Value =
         std::fs::read_to_string(fixture("expected.json")).unwrap().parse().unwrap();
     let server = Server::start(
@@ -50,6 +50,11 @@ fn assert_whole(desk: Desk) {
     let spec = json!({"key": "first", "command": "echo \"$WORD\" | tee model", "env": {"WORD": "kept"}, "outputs": "model"});
     assert_eq!(server.submit(spec), keyed);
     assert_eq!(server.log(keyed), "kept\nstoker: storing outputs: 1 file, 5B\n");
+    if is_restored {
+        server.stoker_as(token, "ps").exited(125).saying("is suspended");
+        let name = &server.get("/v1/tokens")["tokens"][0]["name"];
+        server.stoker(&["token", "resume", name.as_str().unwrap()]).succeeded();
+    }
     server.stoker_as(token, &format!("outputs {keyed} --to out")).succeeded();
     assert_eq!(server.read("out/model"), "kept\n");
 
@@ -63,7 +68,7 @@ fn assert_whole(desk: Desk) {
 
 #[test]
 fn a_data_folder_of_format_1_opens_whole() {
-    assert_whole(unpacked());
+    assert_whole(unpacked(), false);
 }
 
 #[test]
@@ -71,5 +76,5 @@ fn a_backup_of_format_1_is_restored_whole() {
     let desk = unpacked();
     std::fs::remove_dir_all(desk.path("data/store")).unwrap();
     desk.stoker(&["restore", fixture("store.backup").to_str().unwrap()]).succeeded();
-    assert_whole(desk);
+    assert_whole(desk, true);
 }

@@ -5,6 +5,7 @@ mod failover;
 mod formats;
 mod limits;
 mod permissions;
+mod restore;
 mod storm;
 mod tls;
 mod upkeep;

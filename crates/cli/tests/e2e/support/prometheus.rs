@@ -16,12 +16,16 @@ pub(crate) struct Prometheus {
 
 impl Prometheus {
     /// It returns after the first scrape, from which increases count.
-    pub(crate) fn scraping(target: &str) -> Self {
+    pub(crate) fn scraping(target: &str, token: &str) -> Self {
         let (desk, address) = (Desk::new(), private_address());
         let config = json!({
             "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
             "rule_files": [in_repository("deploy/prometheus/alerts.yaml")],
-            "scrape_configs": [{"job_name": "stoker", "static_configs": [{"targets": [target]}]}],
+            "scrape_configs": [{
+                "job_name": "stoker",
+                "authorization": {"credentials": token},
+                "static_configs": [{"targets": [target]}],
+            }],
         });
         desk.write("prometheus.yml", config.to_string());
         let mut command = Command::new("prometheus");

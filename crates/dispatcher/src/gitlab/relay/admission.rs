@@ -9,7 +9,6 @@ use super::Relay;
 use crate::engine::{NotAdmitted, Provenance, Stopped, Submission};
 use crate::gitlab::translate::{self, Order};
 use crate::gitlab::verdict::Verdict;
-use crate::links;
 
 /// Why a job was not let in, and whether its image is to blame.
 struct Refused(String, bool);
@@ -25,7 +24,10 @@ impl Relay {
                 let uses_images = pool.is_some_and(|pool| pool.uses_images());
                 self.teller().begin(&job, uses_images);
                 let config = &self.gitlab.engine.config;
-                let link = links::make(config, &self.gitlab.vault, Some(job.id))
+                let link = self
+                    .gitlab
+                    .links
+                    .make(None, Some(job.id))
                     .filter(|_| config.public_url.is_some());
                 link.iter()
                     .for_each(|it| self.teller().line(format_args!("Watch it at {}", it.url)));
