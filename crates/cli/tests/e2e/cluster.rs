@@ -284,7 +284,7 @@ fn f13_a_blip_changes_nothing_and_a_silent_node_s_job_moves_and_frees_its_quota(
     let server = corner.serve(|config| config["attempts"]["lease"] = "25s".into());
     let id = server.submit(json!({"command": "n=0; until [ -e go ]; do n=$((n + 1)); echo $STOKER_ATTEMPT >>beats; echo $n; sleep 0.1; done"}));
     let node = node_of(&server.running(&id, 1));
-    let beats = || server.read("beats").lines().count();
+    let beats = || server.read_so_far("beats").lines().count();
 
     lab(&["link", &node, "down"]);
     let before = beats();

@@ -101,7 +101,7 @@ fn a_result_outlives_both_the_dispatcher_and_the_worker() {
     server.kill();
     server.write("down", "");
     until("the worker has the result on disk", || {
-        server.read(&format!("data/attempts/{id}-1/result")).ends_with('}')
+        server.read_so_far(&format!("data/attempts/{id}-1/result")).ends_with('}')
     });
     send(worker, Signal::KILL);
     server.restart();

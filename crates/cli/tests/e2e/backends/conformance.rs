@@ -85,7 +85,7 @@ fn it_is_adopted_after_a_restart_and_runs_once(server: &mut Server) {
         server,
         &format!("echo one | tee -a runs; {down}; echo two; : >seen; {up}; echo three"),
     );
-    until("the job runs", || server.read("runs") == "one\n");
+    until("the job runs", || server.read_so_far("runs") == "one\n");
     server.kill();
     server.write("down", "");
     until("it has run on", || server.path("seen").exists());

@@ -45,8 +45,9 @@ fn over_ssh_jobs_get_their_own_gpus_wait_for_free_and_are_not_blamed_for_slurm_s
         format!("echo $CUDA_VISIBLE_DEVICES $SLURM_JOB_ID >$STOKER_JOB_ID; {}", gate("go"));
     let ids = [(); 2].map(|()| submit(&server, &script));
     let seen = ids.each_ref().map(|id| {
-        let said =
-            eventually("it has a GPU", || Some(server.read(id)).filter(|it| it.ends_with('\n')));
+        let said = eventually("it has a GPU", || {
+            Some(server.read_so_far(id)).filter(|it| it.ends_with('\n'))
+        });
         said.split_whitespace().map(str::to_owned).collect::<Vec<_>>()
     });
     assert_ne!(seen[0][0], seen[1][0]);
@@ -119,7 +120,7 @@ fn an_announcement_wakes_a_node_and_pulls_its_image() {
     slurm.equip(&desk);
     let server = serve(desk, slurm.pool("apptainer"));
     server.stoker(&["warm", "rl"]).succeeded();
-    until("Slurm wakes the node", || slurm.desk.read("woken") == "n1\n");
+    until("Slurm wakes the node", || slurm.desk.read_so_far("woken") == "n1\n");
     slurm.boot();
     let cache = slurm.desk.path("cache/oci-tmp");
     until("it has the image", || std::fs::read_dir(&cache).is_ok_and(|mut it| it.next().is_some()));

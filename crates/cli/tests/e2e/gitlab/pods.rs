@@ -22,7 +22,7 @@ fn a_three_stage_pipeline_runs_on_pods_and_a_fourth_job_is_cancelled() {
 
     for status in ["canceling", "canceled"] {
         let id = gitlab.push(json!({
-            "script": ["! which git", "touch model.pt; echo training", gate("never")],
+            "script": ["if which git; then exit 1; fi", "touch model.pt; echo training", gate("never")],
             "after_script": [format!("echo $CI_JOB_STATUS >/desk/{status}")],
             "artifacts": artifacts(&["model.pt"], "always"),
         }));
@@ -34,7 +34,8 @@ fn a_three_stage_pipeline_runs_on_pods_and_a_fourth_job_is_cancelled() {
             assert_eq!(gitlab.ended(id).files().len(), 1);
         }
     }
-    assert_eq!([server.read("canceling"), server.read("canceled")], ["canceled\n", ""]);
+    assert_eq!(server.read("canceling"), "canceled\n");
+    assert!(!server.path("canceled").exists());
     corner.assert_cleaned_up();
 }
 

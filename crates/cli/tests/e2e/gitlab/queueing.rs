@@ -33,7 +33,7 @@ fn a_sweep_that_fills_the_pool_holds_a_job_up_only_until_the_next_free_gpu() {
     let server = serve(&gitlab, json!({}), &["--slots", "1"]);
     let command = format!("echo sweep >>order; {}", gate(&server, "go"));
     let sweep = server.submit(json!({"command": command, "matrix": {"SEED": [1, 2, 3, 4]}}));
-    until("the sweep has begun", || !server.read("order").is_empty());
+    until("the sweep has begun", || !server.read_so_far("order").is_empty());
     let id =
         gitlab.push(json!({"script": [format!("echo ci >>{}", server.path("order").display())]}));
     gitlab.when_it_says(id, "Waiting for room");

@@ -16,7 +16,7 @@ fn the_job_s_own_commit_is_checked_out_to_its_depth_with_no_token_on_disk() {
         "git_info": {"sha": sha, "depth": 1, "refspecs": ["+refs/merge-requests/1/head:refs/mr"]},
         "script": [
             "cat README.md; git rev-list --count HEAD; git status --short | wc -l",
-            "! grep -rq $CI_JOB_TOKEN .git",
+            "if grep -rq \"$CI_JOB_TOKEN\" .git; then exit 1; fi",
             "git fetch -q --unshallow; git rev-list --count origin/main",
             "touch made",
         ],

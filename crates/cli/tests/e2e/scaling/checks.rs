@@ -21,7 +21,7 @@ fn hooks_and_a_check_of_each_gpu_run_in_order_and_a_failure_shows_its_output() {
         pool["on_node_ready"] = hook("echo ready $NVIDIA_VISIBLE_DEVICES >>order");
     });
     let id = server.submit(json!({"command": "echo job >>order"}));
-    until("the first hook has run without a GPU", || !server.read("order").is_empty());
+    until("the first hook has run without a GPU", || !server.read_so_far("order").is_empty());
     lab(&["gpus", &number, "2"]);
     server.finished(&id);
     let order = format!("start {node} $(STOKER_POOL) a b\ncheck\ncheck\nready none\njob\n");

@@ -317,7 +317,7 @@ async fn answer(
         Json(page).into_response()
     };
     let file = |name: String| {
-        let whole = account.docker.desk.read(&name);
+        let whole = account.docker.desk.read_so_far(&name);
         let range = header("ocp-range").trim_start_matches("bytes=").split_once('-');
         let range = range.map(|(from, to)| from.parse().unwrap()..to.parse::<usize>().unwrap() + 1);
         whole[range.unwrap_or(0..whole.len())].to_owned().into_response()

@@ -126,9 +126,19 @@ impl Desk {
         std::fs::write(self.path(name), content).unwrap();
     }
 
-    /// The file's text, or none if there is no such file yet.
+    /// The text of a file that must exist.
+    #[track_caller]
     pub(crate) fn read(&self, name: &str) -> String {
-        std::fs::read_to_string(self.path(name)).unwrap_or_default()
+        match std::fs::read(self.path(name)) {
+            Ok(bytes) => String::from_utf8_lossy(&bytes).into_owned(),
+            Err(error) => panic!("cannot read {name}: {error}"),
+        }
+    }
+
+    /// For waiting on a file, which has no text until it is made.
+    #[track_caller]
+    pub(crate) fn read_so_far(&self, name: &str) -> String {
+        if self.path(name).exists() { self.read(name) } else { String::new() }
     }
 
     /// Puts a shell script first on the PATH.
@@ -142,7 +152,7 @@ impl Desk {
     /// Waits for a job to write a process id to `name`.
     pub(crate) fn pid_in(&self, name: &str) -> u32 {
         eventually("the job has written a process id", || {
-            self.read(name).strip_suffix('\n')?.parse().ok()
+            self.read_so_far(name).strip_suffix('\n')?.parse().ok()
         })
     }
 

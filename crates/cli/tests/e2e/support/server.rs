@@ -61,7 +61,7 @@ impl Server {
 
     pub(crate) fn restart(&mut self) {
         self.kill();
-        let starts = |desk: &Desk| desk.read("serve.err").matches("listening on").count();
+        let starts = |desk: &Desk| desk.read_so_far("serve.err").matches("listening on").count();
         let before = starts(&self.desk);
         let mut process = self.desk.start("serve", &mut self.serve_command());
         until("the dispatcher listens", || {

@@ -145,7 +145,7 @@ impl Drop for Slurm {
     fn drop(&mut self) {
         for log in ["slurmctld.err", "slurmd.err", "sshd.err"] {
             if std::thread::panicking() {
-                eprintln!("{log}:\n{}", self.desk.read(log));
+                eprintln!("{log}:\n{}", self.desk.read_so_far(log));
             }
         }
     }

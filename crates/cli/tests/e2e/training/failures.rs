@@ -29,7 +29,7 @@ fn change_reading(server: &Server, reading: &str) {
 }
 
 fn await_readings(server: &Server, more: usize) {
-    let count = || server.read("asked").lines().count();
+    let count = || server.read_so_far("asked").lines().count();
     let before = count();
     until("the GPU has been read again", || count() >= before + more);
 }

@@ -115,7 +115,7 @@ fn a_500_job_sweep_does_not_hold_up_another_project_s_job() {
         submit_as(&server, "speech", json!({"model": "ppo", "command": "echo speech >>order"}));
     server.write("go0", "");
     server.finished(text(&single[0], "id"));
-    until("the sweep goes on", || server.read("order") == "vision\nspeech\nvision\n");
+    until("the sweep goes on", || server.read_so_far("order") == "vision\nspeech\nvision\n");
     server.stoker(&["cancel", text(&sweep[0], "sweep")]).succeeded();
     server.stoker(&["wait", text(&sweep[0], "sweep")]).exited(130);
 }

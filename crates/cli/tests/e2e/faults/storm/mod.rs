@@ -144,7 +144,10 @@ fn no_job_is_lost_or_doubled_and_nothing_leaks() {
             scope.spawn(|| submit(&numbers, &requests, &jetstream));
             let long = format!("j{}", numbers[0]);
             until("a long job runs", || {
-                site.desk.read("executions").lines().any(|it| it.starts_with(&format!("{long} ")))
+                site.desk
+                    .read_so_far("executions")
+                    .lines()
+                    .any(|it| it.starts_with(&format!("{long} ")))
             });
             most_nodes = most_nodes.max(audit::machines().len());
             let outcome = blow(&mut site, &long);
