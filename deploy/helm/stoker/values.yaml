@@ -35,9 +35,9 @@ config:
 secrets: {}
 # Secrets of your own, whose keys become files in that same folder.
 existingSecrets: []
-# A Secret with `token`, `encryption-key` (64 hex digits) and, for the built-in NATS,
+# A Secret with `token`, `metrics-token`, `encryption-key` (64 hex digits) and, for the built-in NATS,
 # `nats-password`. By default the chart makes one, once. Argo CD and `helm template` cannot see
-# that it exists and would make it anew, so with them give your own.
+# that it exists and would make it anew, so with them give your own, and `tls.secret` too.
 existingKeys: ""
 
 jobs:
@@ -54,9 +54,12 @@ rbac:
 # More than one needs `config.failover` (docs/failover.md), and keeps no data volume.
 replicas: 1
 
-# With a Secret of the type kubernetes.io/tls, the dispatcher serves HTTPS. The certificate must be
-# made out to <release>.<namespace>.svc, and the Secret must have its authority as `ca.crt`.
 tls:
+  # The dispatcher serves HTTPS. By default the chart makes an authority, once, and a certificate,
+  # which the built-in NATS serves too.
+  enabled: true
+  # A Secret of your own instead, with `tls.crt`, `tls.key` and their authority as `ca.crt`. The
+  # certificate must be made out to <release>.<namespace>.svc.
   secret: ""
 
 # The data folder. It is kept when the release is uninstalled.

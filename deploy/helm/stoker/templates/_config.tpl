@@ -37,13 +37,16 @@
 {{- $known := dict
   "worker_url" (printf "%s://%s.%s.svc:7117" (include "stoker.scheme" .) $name .Release.Namespace)
   "encryption_key" (dict "file" "/etc/stoker/keys/encryption-key")
+  "metrics_token" (dict "file" "/etc/stoker/keys/metrics-token")
   "images" $images
   "kubernetes" (dict "namespace" (include "stoker.jobs" .) "worker_image" (include "stoker.image" (list . "stoker-worker")))
 -}}
 {{- if $config.encryption_key }}{{ fail "config.encryption_key is the chart's to set: use existingKeys" }}{{ end -}}
+{{- if $config.metrics_token }}{{ fail "config.metrics_token is the chart's to set: use existingKeys" }}{{ end -}}
 {{- if dig "kubernetes" "namespace" "" $config }}{{ fail "config.kubernetes.namespace is the chart's to set: use jobs.namespace" }}{{ end -}}
 {{- if $config.tls }}{{ fail "config.tls is the chart's to set: use tls.secret" }}{{ end -}}
-{{- if .Values.tls.secret -}}
+{{- if and .Values.tls.secret (not .Values.tls.enabled) }}{{ fail "tls.secret is not used while tls.enabled is false: remove one" }}{{ end -}}
+{{- if .Values.tls.enabled -}}
   {{- $_ := set $known "tls" (dict "certificate" "/etc/stoker/tls/tls.crt" "key" "/etc/stoker/tls/tls.key" "ca" "/etc/stoker/tls/ca.crt") -}}
 {{- end -}}
 {{- if and (gt (int .Values.replicas) 1) (not (hasKey $config "failover")) }}{{ fail "replicas above 1 needs config.failover" }}{{ end -}}
@@ -62,6 +65,7 @@
     "user" "stoker"
     "password" (dict "file" "/etc/stoker/keys/nats-password")
   ) -}}
+  {{- if include "stoker.makesCertificate" . }}{{ $_ := set $known.nats "tls" (dict "ca" $known.tls.ca) }}{{ end -}}
 {{- end -}}
 {{- toYaml (mergeOverwrite $known $config) -}}
 {{- end }}

@@ -7,7 +7,21 @@
 {{- end }}
 
 {{- define "stoker.scheme" -}}
-{{- .Values.tls.secret | empty | ternary "http" "https" -}}
+{{- ternary "https" "http" .Values.tls.enabled -}}
+{{- end }}
+
+{{- define "stoker.tlsSecret" -}}
+{{- .Values.tls.secret | default (printf "%s-certificate" (include "stoker.name" .)) -}}
+{{- end }}
+
+{{/* Not empty if the certificate is the chart's own, which is made out to the built-in NATS too. */}}
+{{- define "stoker.makesCertificate" -}}
+{{- if and .Values.tls.enabled (not .Values.tls.secret) }}true{{ end -}}
+{{- end }}
+
+{{/* Not empty if there is a ServersTransport, without which Traefik would not trust the certificate. */}}
+{{- define "stoker.hasTransport" -}}
+{{- if and .Values.tls.enabled .Values.ingress.host (.Capabilities.APIVersions.Has "traefik.io/v1alpha1") }}true{{ end -}}
 {{- end }}
 
 {{- define "stoker.keys" -}}

@@ -23,6 +23,14 @@ securityContext:
   capabilities: {drop: [ALL]}
 {{- end }}
 
+{{/* The authority's own key is left out. */}}
+{{- define "stoker.tlsVolume" -}}
+name: tls
+secret:
+  secretName: {{ include "stoker.tlsSecret" . | quote }}
+  items: [{key: tls.crt, path: tls.crt}, {key: tls.key, path: tls.key}, {key: ca.crt, path: ca.crt}]
+{{- end }}
+
 {{/* Takes the root, and a size. */}}
 {{- define "stoker.claim" -}}
 accessModes: [ReadWriteOnce]

@@ -68,7 +68,7 @@ spec:
             - {name: config, mountPath: /etc/stoker/config, readOnly: true}
             - {name: keys, mountPath: /etc/stoker/keys, readOnly: true}
             - {name: secrets, mountPath: /etc/stoker/secrets, readOnly: true}
-            {{- if .Values.tls.secret }}
+            {{- if .Values.tls.enabled }}
             - {name: tls, mountPath: /etc/stoker/tls, readOnly: true}
             {{- end }}
             {{- with .Values.extraVolumeMounts }}{{ toYaml . | nindent 12 }}{{ end }}
@@ -79,8 +79,8 @@ spec:
         # It is rebuilt from the stream.
         - {name: data, emptyDir: {}}
         {{- end }}
-        {{- with .Values.tls.secret }}
-        - {name: tls, secret: {secretName: {{ quote . }}}}
+        {{- if .Values.tls.enabled }}
+        - {{- include "stoker.tlsVolume" . | nindent 10 }}
         {{- end }}
         - {name: tmp, emptyDir: {}}
         - {name: config, configMap: {name: {{ $name }}}}
@@ -97,9 +97,14 @@ apiVersion: v1
 kind: Service
 metadata: {{- include "stoker.metadata" (list . "") | nindent 2 }}
     app.kubernetes.io/component: dispatcher
+  {{- if include "stoker.hasTransport" . }}
+  annotations:
+    traefik.ingress.kubernetes.io/service.serversscheme: https
+    traefik.ingress.kubernetes.io/service.serverstransport: {{ .Release.Namespace }}-{{ $name }}@kubernetescrd
+  {{- end }}
 spec:
   selector: {{- $selector | nindent 4 }}
-  ports: [{name: http, port: 7117, targetPort: http}]
+  ports: [{name: http, port: 7117, targetPort: http, appProtocol: {{ include "stoker.scheme" . }}}]
 {{- if not $isAlone }}
 ---
 apiVersion: policy/v1

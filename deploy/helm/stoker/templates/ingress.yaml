@@ -4,7 +4,8 @@
 apiVersion: networking.k8s.io/v1
 kind: Ingress
 metadata: {{- include "stoker.metadata" (list $ "") | nindent 2 }}
-  annotations: {{ toJson .annotations }}
+  {{- $backend := dict "nginx.ingress.kubernetes.io/backend-protocol" (include "stoker.scheme" $ | upper) }}
+  annotations: {{ mergeOverwrite $backend .annotations | toJson }}
 spec:
   {{- with .className }}
   ingressClassName: {{ quote . }}
@@ -13,11 +14,19 @@ spec:
   rules:
     - host: {{ quote .host }}
       http:
-        # Not /metrics, which takes no token, nor the workers' routes. ingress-nginx refuses a dot in
-        # an exact path.
+        # Not /metrics, nor the workers' routes. ingress-nginx refuses a dot in an exact path.
         paths:
           {{- range $path, $type := dict "/" "Exact" "/healthz" "Exact" "/openapi.json" "ImplementationSpecific" "/gitlab/webhook" "Exact" "/ui" "Prefix" "/v1" "Prefix" }}
           - {path: {{ $path }}, pathType: {{ $type }}, backend: {service: {name: {{ $name }}, port: {name: http}}}}
           {{- end }}
+{{- if include "stoker.hasTransport" $ }}
+---
+apiVersion: traefik.io/v1alpha1
+kind: ServersTransport
+metadata: {{- include "stoker.metadata" (list $ "") | nindent 2 }}
+spec:
+  serverName: {{ $name }}.{{ $.Release.Namespace }}.svc
+  rootCAsSecrets: [{{ include "stoker.tlsSecret" $ | quote }}]
+{{- end }}
 {{- end }}
 {{- end }}

@@ -12,11 +12,13 @@ spec:
   endpoints:
     - port: http
       interval: 15s
-      {{- with $.Values.tls.secret }}
+      authorization:
+        credentials: {name: {{ include "stoker.keys" $ | quote }}, key: metrics-token}
+      {{- if $.Values.tls.enabled }}
       scheme: https
       tlsConfig:
         serverName: {{ include "stoker.name" $ }}.{{ $.Release.Namespace }}.svc
-        ca: {secret: {name: {{ quote . }}, key: ca.crt}}
+        ca: {secret: {name: {{ include "stoker.tlsSecret" $ | quote }}, key: ca.crt}}
       {{- end }}
       {{- if eq (int $.Values.replicas) 1 }}
       # So that a counter is one series across restarts of the pod.

@@ -1,6 +1,7 @@
 {{- if .Values.nats.builtIn }}
 {{- $name := printf "%s-nats" (include "stoker.name" .) }}
 {{- $selector := include "stoker.selector" (list . "nats") }}
+{{- $hasTls := include "stoker.makesCertificate" . }}
 apiVersion: v1
 kind: ConfigMap
 metadata: {{- include "stoker.metadata" (list . "-nats") | nindent 2 }}
@@ -10,6 +11,9 @@ data:
     http_port: 8222
     jetstream {store_dir: /data, sync_interval: always}
     authorization {user: stoker, password: $QUOTED_PASSWORD}
+    {{- if $hasTls }}
+    tls {cert_file: /etc/tls/tls.crt, key_file: /etc/tls/tls.key}
+    {{- end }}
 ---
 apiVersion: apps/v1
 kind: StatefulSet
@@ -42,7 +46,14 @@ spec:
           volumeMounts:
             - {name: data, mountPath: /data}
             - {name: config, mountPath: /etc/nats, readOnly: true}
-      volumes: [{name: config, configMap: {name: {{ $name }}}}]
+            {{- if $hasTls }}
+            - {name: tls, mountPath: /etc/tls, readOnly: true}
+            {{- end }}
+      volumes:
+        - {name: config, configMap: {name: {{ $name }}}}
+        {{- if $hasTls }}
+        - {{- include "stoker.tlsVolume" . | nindent 10 }}
+        {{- end }}
   volumeClaimTemplates:
     - metadata: {name: data}
       spec: {{- include "stoker.claim" (list . .Values.nats.size) | nindent 8 }}

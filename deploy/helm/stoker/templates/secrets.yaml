@@ -1,14 +1,17 @@
 {{- $name := include "stoker.name" . }}
 {{- $login := .Values.images.login }}
-{{- if not .Values.existingKeys }}
 {{- $old := dig "data" dict (lookup "v1" "Secret" .Release.Namespace (include "stoker.keys" .)) }}
+{{- if and .Values.existingKeys $old (not (hasKey $old "metrics-token")) }}
+{{- fail "existingKeys has no `metrics-token`: add one, as from `openssl rand -hex 32`" }}
+{{- end }}
+{{- if not .Values.existingKeys }}
 apiVersion: v1
 kind: Secret
 metadata: {{- include "stoker.metadata" (list . "-keys") | nindent 2 }}
   # The data folder is kept too, and cannot be read without its key.
   annotations: {helm.sh/resource-policy: keep}
 data:
-  {{- range list "token" "encryption-key" "nats-password" }}
+  {{- range list "token" "metrics-token" "encryption-key" "nats-password" }}
   {{ . }}: {{ get $old . | default (randBytes 32 | sha256sum | b64enc) }}
   {{- end }}
 {{- end }}

@@ -68,6 +68,30 @@ fn the_defaults_are_the_three_pools() {
 
 #[test]
 #[ignore = "needs Helm; run scripts/test deploy"]
+fn everything_that_calls_the_dispatcher_uses_tls_unless_that_is_turned_off() {
+    let apis = ["--api-versions", "monitoring.coreos.com/v1,traefik.io/v1alpha1"];
+    for (tls, scheme) in [(json!({}), "https"), (json!({"enabled": false}), "http")] {
+        let values = json!({"tls": tls, "ingress": {"host": "stoker.example.com"}});
+        let release = Release::of(template("ml", values, &apis));
+        assert_eq!(release.config()["worker_url"], format!("{scheme}://stoker.ml.svc:7117"));
+        let annotations = &release.get("Ingress", "stoker")["metadata"]["annotations"];
+        assert_eq!(
+            annotations["nginx.ingress.kubernetes.io/backend-protocol"],
+            scheme.to_uppercase()
+        );
+        let endpoint = &release.get("ServiceMonitor", "stoker")["spec"]["endpoints"][0];
+        let has_transport = release.0.iter().any(|it| it["kind"] == "ServersTransport");
+        let is_secure = [
+            has_transport,
+            endpoint["scheme"] == "https",
+            release.config()["nats"]["tls"].is_object(),
+        ];
+        assert_eq!(is_secure, [scheme == "https"; 3]);
+    }
+}
+
+#[test]
+#[ignore = "needs Helm; run scripts/test deploy"]
 fn the_operator_s_config_wins_over_the_chart_s() {
     let release = render(json!({
         "nats": {"builtIn": false},
@@ -96,6 +120,8 @@ fn a_mistake_in_the_values_is_named_before_anything_is_installed() {
         (json!({"config": {"pools": {"ci-rl": {"max": "many"}}}}), "/config/pools/ci-rl/max"),
         (json!({"config": {"nats": {"url": "nats://own"}}}), "set nats.builtIn to false"),
         (json!({"replicas": 2}), "needs config.failover"),
+        (json!({"existingKeys": "own"}), "give tls.secret too"),
+        (json!({"tls": {"enabled": false, "secret": "own"}}), "remove one"),
         (json!({"jobs": {"namespace": "ml"}}), "jobs.namespace must differ"),
     ] {
         template("ml", values, &[]).exited(1).saying(complaint);

@@ -7,11 +7,12 @@ use std::process::Command;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
-use super::helm;
+use super::{Release, helm};
 use crate::support::certificates::Authority;
 use crate::support::lab::{Corner, HUB, lab};
+use crate::support::prometheus::Prometheus;
 use crate::support::proxy::Proxy;
-use crate::support::{Desk, assert_has, eventually, reasons, run_with_input, until};
+use crate::support::{Desk, assert_has, eventually, reasons, run_with_input, text, until};
 
 /// The address of both Services.
 const FRONT: &str = "198.18.0.2";
@@ -45,6 +46,27 @@ fn route(corner: &Corner, service: &str, proxy: &Proxy) {
         Some(ready["addresses"][0].as_str()?.to_owned())
     });
     proxy.turn_to(&format!("{address}:{}", proxy.address.port()));
+}
+
+fn secret(corner: &Corner, name: &str, key: &str) -> String {
+    let encoded = &corner.get(&format!("secret {name}"))["data"][key];
+    String::from_utf8(BASE64_STANDARD.decode(text(encoded)).unwrap()).unwrap()
+}
+
+/// The lab has no Prometheus operator, so this reads the ServiceMonitor in its place.
+fn scrape_as_the_operator_would(corner: &Corner, values: &Value) -> Prometheus {
+    let verb = ["template", "--kube-version=1.34.0", "--api-versions=monitoring.coreos.com/v1"];
+    let release = Release::of(helm(&verb, &corner.namespace, &values.to_string()));
+    let endpoint = &release.get("ServiceMonitor", "stoker")["spec"]["endpoints"][0];
+    let read = |at: &Value| secret(corner, text(&at["name"]), text(&at["key"]));
+    let (desk, tls) = (Desk::new(), &endpoint["tlsConfig"]);
+    desk.write("ca.crt", read(&tls["ca"]["secret"]));
+    let settings = json!({
+        "scheme": endpoint["scheme"],
+        "authorization": {"credentials": read(&endpoint["authorization"]["credentials"])},
+        "tls_config": {"server_name": tls["serverName"], "ca_file": "ca.crt"},
+    });
+    Prometheus::with(desk, &format!("{FRONT}:7117"), settings)
 }
 
 fn values(namespace: &str) -> Value {
@@ -130,12 +152,16 @@ fn the_chart_runs_a_job_and_an_upgrade_does_not_disturb_one() {
         assert_eq!(run_with_input(ask.args(act.split(' ')), "").stdout, "no\n", "{act}");
     }
 
-    let token = corner.get("secret stoker-keys")["data"]["token"].as_str().unwrap().to_owned();
-    let token = String::from_utf8(BASE64_STANDARD.decode(token).unwrap()).unwrap();
+    let token = secret(&corner, "stoker-keys", "token");
+    desk.write("ca.crt", secret(&corner, "stoker-certificate", "ca.crt"));
+    // As `kubectl port-forward` does.
+    let forward = Proxy::new("127.0.0.1:0", &format!("{FRONT}:7117"));
     let stoker = |arguments: &[&str]| {
         let mut command = desk.command(arguments);
-        command.env("STOKER_URL", format!("http://{FRONT}:7117")).env("STOKER_TOKEN", &token);
-        run_with_input(&mut command, "").succeeded()
+        command
+            .env("STOKER_URL", format!("https://{}", forward.address))
+            .env("STOKER_TOKEN", &token);
+        run_with_input(command.env("STOKER_CA_FILE", "ca.crt"), "").succeeded()
     };
     let script = "cat /etc/image; echo ${#HF_TOKEN}";
     let ran = stoker(&["run", "--model", "ppo", "--secret", "HF_TOKEN", "--", script]);
@@ -147,6 +173,9 @@ fn the_chart_runs_a_job_and_an_upgrade_does_not_disturb_one() {
     let mut mistaken = values.clone();
     mistaken["config"]["pools"]["ci-rl"]["node"]["memory"] = "8gigs".into();
     helm(&verb, &namespace, &mistaken.to_string()).exited(1).saying("pools.ci-rl.node.memory");
+    let mut plain = values.clone();
+    plain["tls"] = json!({"enabled": false});
+    helm(&verb, &namespace, &plain.to_string()).exited(1).saying("would be cut off");
     let pods = corner.get("pods --selector app.kubernetes.io/component=dispatcher");
     assert_eq!(pods["items"][0]["metadata"]["uid"], pod["items"][0]["metadata"]["uid"]);
 
@@ -156,13 +185,11 @@ fn the_chart_runs_a_job_and_an_upgrade_does_not_disturb_one() {
     corner.kubectl(&format!("exec --namespace {namespace}-jobs stoker-{id}-1 -- touch /tmp/go"));
     assert_eq!(reasons(&stoker(&["wait", &id, "-o", "json"]).objects()[0]), ["completed"]);
     assert_eq!(stoker(&["logs", &id]).stdout, "before\nafter\n");
+    let prometheus = scrape_as_the_operator_would(&corner, &values);
     until("the built-in NATS has every event", || {
-        let metrics =
-            corner.kubectl("exec deploy/stoker -- wget -qO- http://127.0.0.1:7117/metrics");
-        metrics
-            .lines()
-            .any(|it| it.starts_with("stoker_nats_events_pending") && it.ends_with(" 0.0"))
+        prometheus.numbers("stoker_nats_events_pending", true) == [0.0]
     });
+    drop(prometheus);
 
     // To failover, first alone on the old data folder, and then as two with none.
     let id = stoker(&["submit", "--model", "ppo", "--", &crate::support::gate("/tmp/go")]);
@@ -192,6 +219,10 @@ fn the_chart_runs_a_job_and_an_upgrade_does_not_disturb_one() {
         ["tls.crt", "tls.key", "ca.crt"].map(|it| format!("--from-file {}", authority.path(it)));
     corner.kubectl(&format!("create secret generic own-tls {}", files.join(" ")));
     values["tls"] = json!({"secret": "own-tls"});
+    // NATS restarts without the chart's certificate, and no dispatcher is ready until it is found.
+    helm(&["upgrade"], &namespace, &values.to_string()).succeeded();
+    corner.kubectl("rollout status statefulset/stoker-nats");
+    route(&corner, "stoker-nats", &nats);
     install(&values);
     assert_eq!(
         corner.kubectl("exec deploy/stoker -- stoker run --model ppo -- echo hello"),

@@ -17,15 +17,18 @@ pub(crate) struct Prometheus {
 impl Prometheus {
     /// It returns after the first scrape, from which increases count.
     pub(crate) fn scraping(target: &str, token: &str) -> Self {
-        let (desk, address) = (Desk::new(), private_address());
+        Self::with(Desk::new(), target, json!({"authorization": {"credentials": token}}))
+    }
+
+    /// `scrape` has more of its scrape config, whose paths are in `desk`.
+    pub(crate) fn with(desk: Desk, target: &str, mut scrape: Value) -> Self {
+        let address = private_address();
+        scrape["job_name"] = "stoker".into();
+        scrape["static_configs"] = json!([{"targets": [target]}]);
         let config = json!({
             "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
             "rule_files": [in_repository("deploy/prometheus/alerts.yaml")],
-            "scrape_configs": [{
-                "job_name": "stoker",
-                "authorization": {"credentials": token},
-                "static_configs": [{"targets": [target]}],
-            }],
+            "scrape_configs": [scrape],
         });
         desk.write("prometheus.yml", config.to_string());
         let mut command = Command::new("prometheus");
