@@ -80,6 +80,20 @@ fn every_documented_route_exists_and_needs_the_token() {
 }
 
 #[test]
+fn a_new_project_s_counters_start_at_zero_even_if_its_job_ends_between_two_scrapes() {
+    let server = Server::local("", &[]);
+    let scrape = || server.get("/metrics").as_str().unwrap().to_owned();
+    scrape();
+    server.stoker_as(TOKEN, "run --project new --model ppo -- true").succeeded();
+    for (metrics, count) in [(scrape(), 0), (scrape(), 1)] {
+        let labels = r#"pool="ci-rl",project="new""#;
+        let ending = r#"state="succeeded",reason="completed""#;
+        assert_has(&metrics, &format!("stoker_jobs_finished_total{{{labels},{ending}}} {count}\n"));
+        assert_has(&metrics, &format!("stoker_run_duration_seconds_count{{{labels}}} {count}\n"));
+    }
+}
+
+#[test]
 fn health_needs_no_token_and_metrics_one_that_may_see_every_project() {
     let desk = Desk::new();
     desk.write("scraper", "the-scraper-s\n");

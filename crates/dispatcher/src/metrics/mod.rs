@@ -11,7 +11,7 @@ mod spend;
 
 use std::fmt::Display;
 use std::sync::LazyLock;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
 use prometheus_client::encoding::text::{encode_eof, encode_registry};
@@ -77,6 +77,7 @@ pub(crate) struct Callee<'a> {
 pub(crate) struct Metrics {
     registry: Registry,
     projects: projects::Projects,
+    is_scraped: AtomicBool,
     jobs: jobs::Jobs,
     spend: spend::Meter,
     node_failures: Counters,
@@ -159,6 +160,7 @@ impl Metrics {
             jobs: jobs::Jobs::new(it, config),
             projects: projects::Projects::new(config),
             spend: spend::Meter::default(),
+            is_scraped: false.into(),
             published: 0.into(),
             registry,
         };
@@ -289,11 +291,27 @@ impl Metrics {
 
     pub(crate) fn render(&self, config: &Config, snapshot: &Snapshot) -> String {
         let (mut text, gauges) = (String::new(), snapshot.gauges(config, &self.projects));
-        self.projects.take_new().iter().for_each(|project| self.jobs.expect(project));
+        let new = self.projects.take_new();
+        new.iter().for_each(|project| self.jobs.expect(project));
         encode_registry(&mut text, &gauges)
             .and_then(|()| encode_registry(&mut text, &self.registry))
             .and_then(|()| encode_eof(&mut text))
             .expect("writing to a string cannot fail");
-        text
+        // At the very first scrape, what has been counted is this dispatcher's past.
+        match self.is_scraped.swap(true, Ordering::Relaxed) && !new.is_empty() {
+            true => text.lines().map(|line| at_zero(line, &new)).collect(),
+            false => text,
+        }
+    }
+}
+
+/// Shows a count of one of `projects` as zero, so that all of it is an increase at the next scrape.
+fn at_zero(line: &str, projects: &[String]) -> String {
+    let name = line.split('{').next().unwrap_or_default();
+    let counts = ["_total", "_bucket", "_sum", "_count"].iter().any(|end| name.ends_with(end));
+    let is_new = || projects.iter().any(|it| line.contains(&format!("project=\"{it}\"")));
+    match line.rsplit_once(' ') {
+        Some((series, _)) if counts && is_new() => format!("{series} 0\n"),
+        _ => format!("{line}\n"),
     }
 }
