@@ -52,12 +52,7 @@ impl Disk {
         let _ = fs::remove_dir_all(&trial);
         match verdict {
             Ok(()) => Self::recover(dir),
-            Err(error) if error.is_for_lack_of_room() => {
-                tracing::warn!(
-                    "there is no room for a copy of the store, so it is checked in place"
-                );
-                Self::recover(dir).and_then(Self::audited)
-            }
+            Err(error) if error.is_for_lack_of_room() => Err(Error::NoRoom(dir.to_owned())),
             Err(error) => Err(error),
         }
     }

@@ -57,6 +57,12 @@ pub(crate) enum Error {
     Damaged(String),
     #[error("the store is damaged: {0}")]
     Corrupt(&'static str),
+    #[error(
+        "the store is checked on a copy before it is opened, and its disk has no room for one; \
+         free as much as {} takes",
+        .0.display()
+    )]
+    NoRoom(std::path::PathBuf),
     #[error("the file {0}")]
     BadBackup(&'static str),
     #[error(

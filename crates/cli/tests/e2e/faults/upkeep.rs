@@ -8,6 +8,7 @@ use serde_json::json;
 use super::tls::securely;
 use super::{JOB, contents, half_a_submission, token};
 use crate::support::certificates::{Authority, host_of};
+use crate::support::lab::lab;
 use crate::support::{
     Desk, Server, TOKEN, assert_has, gate, private_address, reasons, run_with_input, until,
 };
@@ -189,4 +190,21 @@ fn finished_jobs_go_with_their_files_and_keys_and_a_sweep_goes_whole() {
     });
     server.restart();
     server.stoker_as(TOKEN, "run --model ppo -- true").succeeded();
+}
+
+#[test]
+#[ignore = "needs the lab; run scripts/test faults"]
+fn a_store_that_there_is_no_room_to_check_is_left_untouched() {
+    let (desk, disk) = (Desk::new(), lab(&["disk", "no-room", "16"]));
+    std::os::unix::fs::symlink(disk.trim(), desk.path("data")).unwrap();
+    let mut server = Server::start(desk, private_address(), "", &["--local"]);
+    server.finished(&server.submit(json!({"command": "true"})));
+    server.kill();
+    assert!(std::fs::write(server.path("data/filler"), vec![0; 16 << 20]).is_err());
+    let before = contents(&server.path("data/store"));
+    run_with_input(&mut server.serve_command(), "").exited(125).saying("has no room for one");
+    assert!(contents(&server.path("data/store")) == before);
+    std::fs::remove_file(server.path("data/filler")).unwrap();
+    server.restart();
+    assert_eq!(server.jobs().len(), 1);
 }
