@@ -14,6 +14,7 @@ pub(super) fn check(config: &Config) -> Result<(), Invalid> {
     config.worker_urls().try_for_each(|url| check_url("worker_url", url))?;
     let is_plain = config.worker_url.as_ref().is_some_and(|urls| urls.contains("http://"));
     ensure(config.tls.is_none() || !is_plain, "worker_url", "must have `https://` with `tls`")?;
+    config.worker_urls().try_for_each(|url| config.check_worker_url(url))?;
     let is_usable = config.limits.requests_per_second >= 10;
     ensure(is_usable, "limits.requests_per_second", "would starve workers; make it at least 10")?;
     ensure(config.limits.max_queued > 0, "limits.max_queued", "must be at least 1")?;

@@ -150,5 +150,7 @@ fn check_tpu(at: &str, tpu: &Tpu) -> Result<(), Invalid> {
     ensure(is_single, &format!("{at}.accelerator_type"), several)?;
     check_word(&format!("{at}.runtime_version"), &tpu.runtime_version, "._-", "v2-alpha-tpuv6e")?;
     check_image(&format!("{at}.worker_image"), &tpu.worker_image)?;
+    let (account, like) = (&tpu.service_account, "jobs@my-project.iam.gserviceaccount.com");
+    check_word(&format!("{at}.service_account"), account, "@._-", like)?;
     tpu.url.iter().try_for_each(|url| check_url(&format!("{at}.url"), url))
 }

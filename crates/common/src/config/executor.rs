@@ -44,6 +44,11 @@ impl ExecutorKind {
         matches!(self, Self::AzureBatch | Self::Tpu)
     }
 
+    /// Whether its workers are in a cloud's network, and not the dispatcher's.
+    pub fn calls_from_afar(self) -> bool {
+        matches!(self, Self::AzureBatch | Self::Tpu)
+    }
+
     /// Whether it can run a pull, a hook or a check on a given node.
     pub fn runs_tasks(self) -> bool {
         self == Self::Kubernetes
@@ -181,8 +186,8 @@ pub struct Tpu {
     /// Whether the VMs are Spot.
     #[serde(default)]
     pub spot: bool,
-    /// The address of the service account that the VMs run as. By default, Compute Engine's.
-    pub service_account: Option<String>,
+    /// The address of the service account that the VMs run as. Jobs can do whatever it can.
+    pub service_account: String,
     /// The VPC network. By default, `default`.
     pub network: Option<String>,
     /// Its subnetwork.

@@ -184,6 +184,21 @@ impl Config {
         urls.into_iter().flat_map(|it| it.split(',')).map(|it| it.trim().trim_end_matches('/'))
     }
 
+    /// Refuses a URL that workers would call in the clear from another network.
+    pub fn check_worker_url(&self, url: &str) -> Result<(), Invalid> {
+        let mut pools = self.pools.iter();
+        match pools.find(|(_, it)| it.executor.calls_from_afar() && url.starts_with("http:")) {
+            None => Ok(()),
+            Some((name, _)) => Err(Invalid::new(
+                "worker_url",
+                format!(
+                    "the workers of pool `{name}` call from another network, and {url} would send \
+                     their secrets in the clear; set `tls`, or give the `https://` address of a proxy"
+                ),
+            )),
+        }
+    }
+
     /// The pools whose jobs `executor` runs.
     pub fn pools_on(&self, executor: ExecutorKind) -> impl Iterator<Item = (&PoolName, &Pool)> {
         self.pools.iter().filter(move |(_, pool)| pool.executor == executor)

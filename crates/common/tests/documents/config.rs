@@ -113,35 +113,58 @@ fn only_listed_projects_are_admitted_once_any_is_listed() {
     assert!(!admits("projects:\n  vision:\n", "default"));
 }
 
+const SLURM: &str =
+    "executor: slurm, slots: 1, shared_dir: /s, slurm: {partition: p, launcher: none}";
+const BATCH: &str = "executor: azure_batch, max: 1, azure_batch: {url: 'https://b', key: {env: K}}";
+const TPU: &str = "executor: tpu, slots: 1, tpu: {project: p, zones: [z], accelerator_type: v6e-4, \
+                   runtime_version: v, key: {env: K}, worker_image: w, service_account: a@b}";
+
+fn with_pool(fields: &str) -> String {
+    format!(
+        "kinds: {{k: {{pools: [p]}}}}\npools: {{p: {{node: {{cpus: 8, memory: 8Gi}}, {fields}}}}}"
+    )
+}
+
+#[test]
+fn workers_in_a_cloud_s_network_never_call_in_the_clear() {
+    for (urls, is_plain) in [
+        ("worker_url: http://a", true),
+        ("worker_url: https://a, http://b", true),
+        ("public_url: http://a", true),
+        ("public_url: http://a\nworker_url: https://a", false),
+    ] {
+        for (pool, is_far) in [(SLURM, false), (BATCH, true), (TPU, true)] {
+            let outcome = read::<Config>(format!("{urls}\n{}", with_pool(pool)).as_bytes());
+            let refusal = outcome.err().map(|it| it.to_string());
+            assert_eq!(refusal.is_some(), is_plain && is_far, "{urls} {pool}");
+            let words = "worker_url: the workers of pool `p` call from another network";
+            assert!(refusal.iter().all(|it| it.contains(words)), "{refusal:?}");
+        }
+    }
+}
+
 #[test]
 fn each_executor_takes_only_its_own_settings_and_needs_them() {
-    let slurm = "executor: slurm, slots: 1, shared_dir: /s, slurm: {partition: p, launcher: none}";
-    let batch = "executor: azure_batch, max: 1, azure_batch: {url: 'https://b', key: {env: K}}";
-    let tpu = "executor: tpu, slots: 1, tpu: {project: p, zones: [z], accelerator_type: v6e-4, \
-               runtime_version: v, key: {env: K}, worker_image: w}";
-    let config = |fields: &str| {
-        format!(
-            "kinds: {{k: {{pools: [p]}}}}\npools: {{p: {{node: {{cpus: 8, memory: 8Gi}}, {fields}}}}}"
-        )
-    };
     for (fields, from, to, expected) in [
-        (slurm, "executor: slurm, ", "", "slurm: applies only to `executor: slurm`; set that"),
-        (slurm, "slots: 1", "max: 1", "give `slots`"),
-        (slurm, "slots: 1, ", "", "slots: is missing"),
-        (slurm, "/s", "'/s $(id)'", "shared_dir: must be an absolute path"),
-        (slurm, ", launcher: none", "", "slurm.launcher: is missing"),
-        (slurm, "none", "none, options: [--output=x]", "options[0]: would keep Stoker from"),
-        (slurm, "none", "none, ssh: {host: -oProxyCommand=x}", "ssh.host: write it like"),
-        (batch, "max: 1, ", "", "max: is missing"),
-        (batch, ", key: {env: K}", "", "give one of `key` and `entra`"),
-        (batch, "max: 1", "max: 1, provider: {type: autoscaler}", "provider: applies only to"),
-        (batch, "max: 1", "max: 1, check: {image: i}", "check: applies only to"),
-        (tpu, "v6e-4", "v6e-16", "accelerator_type: is not a type with a single host"),
-        (tpu, "[z]", "[]", "zones: is empty"),
-        (tpu, "worker_image: w", "worker_image: --privileged", "is not an image reference"),
+        (SLURM, "executor: slurm, ", "", "slurm: applies only to `executor: slurm`; set that"),
+        (SLURM, "slots: 1", "max: 1", "give `slots`"),
+        (SLURM, "slots: 1, ", "", "slots: is missing"),
+        (SLURM, "/s", "'/s $(id)'", "shared_dir: must be an absolute path"),
+        (SLURM, ", launcher: none", "", "slurm.launcher: is missing"),
+        (SLURM, "none", "none, options: [--output=x]", "options[0]: would keep Stoker from"),
+        (SLURM, "none", "none, ssh: {host: -oProxyCommand=x}", "ssh.host: write it like"),
+        (BATCH, "max: 1, ", "", "max: is missing"),
+        (BATCH, ", key: {env: K}", "", "give one of `key` and `entra`"),
+        (BATCH, "max: 1", "max: 1, provider: {type: autoscaler}", "provider: applies only to"),
+        (BATCH, "max: 1", "max: 1, check: {image: i}", "check: applies only to"),
+        (TPU, "v6e-4", "v6e-16", "accelerator_type: is not a type with a single host"),
+        (TPU, ", service_account: a@b", "", "tpu.service_account: is missing"),
+        (TPU, "a@b", "''", "tpu.service_account: write it like"),
+        (TPU, "[z]", "[]", "zones: is empty"),
+        (TPU, "worker_image: w", "worker_image: --privileged", "is not an image reference"),
     ] {
-        read::<Config>(config(fields).as_bytes()).unwrap();
-        let error = error(&config(&fields.replace(from, to)));
+        read::<Config>(with_pool(fields).as_bytes()).unwrap();
+        let error = error(&with_pool(&fields.replace(from, to)));
         assert!(error.contains(expected), "{error}");
     }
 }

@@ -29,6 +29,7 @@ impl Contact {
         let own_address = (!listening.ip().is_loopback() && !listening.ip().is_unspecified())
             .then(|| format!("{scheme}://{listening}"))
             .filter(|_| config.worker_urls().next().is_none() && config.failover.is_none());
+        own_address.iter().try_for_each(|url| config.check_worker_url(url))?;
         let contact = Self::new(config, config.worker_urls().chain(own_address.as_deref()))?;
         contact.ok_or_else(|| {
             Invalid::new(

@@ -28,7 +28,8 @@ fn serve(desk: Desk, pool: Value) -> Server {
         "pools": {"far": pool},
     });
     add_marks(&mut config, &desk);
-    Server::start(desk, format!("{HUB}:{}", next_port()), &format!("{config:#}"), &[])
+    amend(&mut config);
+    Server::secure(desk, format!("{HUB}:{}", next_port()), config)
 }
 
 /// Submits a script that starts in the desk.

@@ -6,6 +6,7 @@ use std::process::Command;
 use reqwest::Method;
 use serde_json::Value;
 
+use super::certificates::{Authority, host_of};
 use super::{Desk, Process, Ran, block_on, eventually, private_address, run_with_input, until};
 
 pub(crate) const TOKEN: &str = "the-admin-token";
@@ -15,6 +16,8 @@ pub(crate) struct Server {
     desk: Desk,
     pub(crate) address: String,
     flags: Vec<String>,
+    /// What has signed its certificate, if it serves HTTPS.
+    authority: Option<Authority>,
 }
 
 impl Deref for Server {
@@ -32,15 +35,37 @@ impl Server {
     }
 
     pub(crate) fn start(desk: Desk, address: String, config: &str, flags: &[&str]) -> Self {
+        Self::with(desk, address, config, flags, None)
+    }
+
+    /// It serves HTTPS, and its clients here trust it.
+    pub(crate) fn secure(desk: Desk, address: String, mut config: Value) -> Self {
+        let authority = Authority::new();
+        config["tls"] = authority.issue("tls", &host_of(&address));
+        Self::with(desk, address, &format!("{config:#}"), &[], Some(authority))
+    }
+
+    fn with(
+        desk: Desk,
+        address: String,
+        config: &str,
+        flags: &[&str],
+        authority: Option<Authority>,
+    ) -> Self {
         desk.write("stoker.yaml", config);
         let mut server = Self {
             process: None,
             desk,
             address,
             flags: flags.iter().map(ToString::to_string).collect(),
+            authority,
         };
         server.restart();
         server
+    }
+
+    fn url(&self) -> String {
+        format!("{}://{}", if self.authority.is_some() { "https" } else { "http" }, self.address)
     }
 
     pub(crate) fn serve_command(&self) -> Command {
@@ -73,7 +98,8 @@ impl Server {
 
     pub(crate) fn command(&self, arguments: &[&str]) -> Command {
         let mut command = self.desk.command(arguments);
-        command.env("STOKER_URL", format!("http://{}", self.address)).env("STOKER_TOKEN", TOKEN);
+        command.env("STOKER_URL", self.url()).env("STOKER_TOKEN", TOKEN);
+        command.envs(self.authority.iter().map(|it| ("STOKER_CA_FILE", it.path("ca.crt"))));
         command
     }
 
@@ -127,10 +153,12 @@ impl Server {
 
     /// A request with no token.
     pub(crate) fn request(&self, method: Method, path: &str) -> reqwest::RequestBuilder {
+        let roots = self.authority.iter().map(|it| std::fs::read(it.path("ca.crt")).unwrap());
+        let roots = roots.map(|pem| reqwest::Certificate::from_pem(&pem).unwrap());
         let client = block_on(async {
-            reqwest::Client::builder().no_proxy().tls_certs_only([]).build().unwrap()
+            reqwest::Client::builder().no_proxy().tls_certs_only(roots).build().unwrap()
         });
-        client.request(method, format!("http://{}{path}", self.address))
+        client.request(method, self.url() + path)
     }
 
     /// The status and the body, which is a string if it is not JSON.

@@ -98,6 +98,7 @@ impl Tpus {
         let tpu = json!({
             "url": self.url, "project": "ml", "zones": ["europe-west4-*"], "spot": true,
             "accelerator_type": "v6e-1", "runtime_version": "v2-alpha-tpuv6e",
+            "service_account": "jobs@ml.iam.gserviceaccount.com",
             "key": {"file": self.project().docker.desk.path("key.json")},
             "worker_image": format!("{REGISTRY}/stoker-worker:1"),
         });

@@ -65,7 +65,7 @@ mod tests {
     fn what_a_tpu_vm_runs() {
         let (site, launch) = launch_in(
             "executor: tpu, slots: 1, node: {cpus: 44, memory: 176Gi},
-             tpu: {project: p, zones: [z], accelerator_type: v6e-1, runtime_version: v, key: {env: K},
+             tpu: {project: p, zones: [z], accelerator_type: v6e-1, runtime_version: v, service_account: a, key: {env: K},
                    worker_image: 'gcr.io/p/worker:1', bootstrap: \"gcsfuse 'ours' /shared\"}",
         );
         let script = script(&site, site.pool.tpu.as_ref().unwrap(), &launch).unwrap();
