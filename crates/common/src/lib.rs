@@ -17,6 +17,7 @@ pub mod protocol;
 mod reason;
 mod record;
 mod resources;
+pub mod sandbox;
 mod spec;
 mod text;
 mod time;

@@ -111,9 +111,12 @@ fn vet_tokens(store: &Store, log: Option<Revocations>) -> Result<Vec<TokenName>,
     let (mut commit, mut suspended) = (Commit::default(), Vec::new());
     for (name, mut stored) in store.tokens()? {
         stored.token.suspended |= identity.is_none() || stored.revocations != identity;
-        let kept = Some(stored).filter(|it| !revoked.contains(&it.sha256));
-        commit.set_token(&name, kept.as_ref());
-        suspended.extend(kept.is_some_and(|it| it.token.suspended).then_some(name));
+        if revoked.contains(&stored.sha256) {
+            commit.remove_token(&stored.token);
+        } else {
+            commit.put_token(&stored);
+            suspended.extend(stored.token.suspended.then_some(name));
+        }
     }
     store.apply(commit.close(&store.meta()?.unwrap_or_default()))?;
     Ok(suspended)

@@ -7,13 +7,12 @@ use std::time::Duration;
 
 use futures::FutureExt;
 use stoker_common::config::{Config, ExecutorKind};
-use stoker_common::document::Invalid;
 use tokio::task::{JoinHandle, JoinSet};
 
 use crate::backends::Backends;
 use crate::credentials::{Keyring, Links, Revocations};
 use crate::engine::{Engine, Halt, Handle};
-use crate::executor::{self, Remote};
+use crate::executor::{self, Isolation, Remote};
 use crate::failover::Leadership;
 use crate::gitlab::{self, Gitlab};
 use crate::host::Host;
@@ -38,7 +37,7 @@ pub(crate) struct Service {
 
 /// Reads every secret and credential that a config names, and contacts nothing. So a mistake is
 /// found before a working service is stopped, and before a standby is needed.
-pub(crate) async fn rehearse(host: &Host, config: &Config) -> Result<(), Invalid> {
+pub(crate) async fn rehearse(host: &Host, config: &Config) -> Result<(), Error> {
     assignment::check_secrets(config)?;
     api::metrics_token(config)?;
     config.nats.iter().try_for_each(|it| nats::Settings::resolve(it).map(drop))?;
@@ -53,7 +52,8 @@ pub(crate) async fn rehearse(host: &Host, config: &Config) -> Result<(), Invalid
     for site in Backends::open(host, &shared, "").await?.sites {
         Remote::open(site)?;
     }
-    provider::check(config)
+    Isolation::new(shared, host.worker.clone(), (&host.store, &host.data_dir))?.check().await?;
+    Ok(provider::check(config)?)
 }
 
 impl Service {
@@ -91,7 +91,10 @@ impl Service {
             Gitlab::open(&handle, (store, vault, &logs), &links, data_dir.checkouts()).await?;
         let nats = config.nats.as_ref().map(nats::Settings::resolve).transpose()?;
 
+        let isolation =
+            Arc::new(Isolation::new(config.clone(), host.worker.clone(), (store, data_dir))?);
         let link = executor::Link {
+            isolation: isolation.clone(),
             config: config.clone(),
             engine: handle.clone(),
             vault: vault.clone(),
@@ -115,6 +118,7 @@ impl Service {
             logs: logs.clone(),
             vault: vault.clone(),
             gitlab: gitlab.clone(),
+            isolation,
             keyring,
             links,
             throttle: api::Throttle::new(config.limits.requests_per_second),

@@ -171,7 +171,12 @@ impl<'a> Attempt<'a> {
             return cause.into();
         }
         let kills_before = processes::memory_kills();
-        let started = processes::spawn(command, stage, &self.variables, self.folder.as_deref());
+        let folder = self.folder.as_deref();
+        let spawn = |variables: &_| processes::spawn(command, stage, variables, folder);
+        let started = match &self.settings.sandbox {
+            Some(sandbox) => sandbox.inside(&self.variables, spawn),
+            None => spawn(&self.variables),
+        };
         let (first, pipe) = match started {
             Ok(started) => started,
             Err(error) => return self.could_not_start(command, &error),

@@ -23,6 +23,7 @@ mod outputs;
 mod processes;
 mod progress;
 mod resolver;
+mod sandbox;
 mod settings;
 mod shipper;
 mod spool;
@@ -37,12 +38,16 @@ use std::path::Path;
 use std::process::ExitCode;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use stoker_common::sandbox::{CHECK_FLAG, FLAG};
+
 pub use archive::{Links, append, unpack};
 
 const USAGE: &str = "\
 stoker-worker supervises one attempt of a Stoker job. The dispatcher starts it.
 
   stoker-worker run            run the attempt that the STOKER_WORKER_* variables name
+    --sandbox FILE             confine it and its job to what FILE allows
+    --check-sandbox            only find out whether this machine can do that
   stoker-worker install PATH   copy this program to PATH
   stoker-worker --version";
 
@@ -51,7 +56,11 @@ stoker-worker supervises one attempt of a Stoker job. The dispatcher starts it.
 pub fn main(arguments: impl Iterator<Item = OsString>) -> ExitCode {
     let arguments: Vec<_> = arguments.collect();
     let outcome = match arguments.as_slice() {
-        [verb] if verb == "run" => settings::Settings::from_env().and_then(supervisor::run),
+        [verb] if verb == "run" => run(None),
+        [verb, flag, file] if verb == "run" && flag == FLAG => run(Some(Path::new(file))),
+        [verb, flag] if verb == "run" && flag == CHECK_FLAG => {
+            sandbox::check().map(|()| ExitCode::SUCCESS)
+        }
         [verb, path] if verb == "install" => install(Path::new(path)).map(|()| ExitCode::SUCCESS),
         [flag] if flag == "--version" => {
             println!("stoker-worker {}", env!("CARGO_PKG_VERSION"));
@@ -66,6 +75,12 @@ pub fn main(arguments: impl Iterator<Item = OsString>) -> ExitCode {
         warn(error);
         ExitCode::FAILURE
     })
+}
+
+fn run(sandbox: Option<&Path>) -> io::Result<ExitCode> {
+    let mut settings = settings::Settings::from_env()?;
+    settings.sandbox = sandbox.map(|file| sandbox::Sandbox::enter(file, &settings)).transpose()?;
+    supervisor::run(settings)
 }
 
 /// Makes `ring` the process's TLS provider. rustls panics on first use if it has none.

@@ -8,10 +8,12 @@ use ring::rand::{SecureRandom, SystemRandom};
 use stoker_common::protocol::{Report, setting};
 use stoker_common::{AttemptId, Progress};
 
+use crate::sandbox::Sandbox;
 use crate::{context, json, warn};
 
 /// Kubernetes keeps no more of a termination log than this.
 const RESULT_FILE_LIMIT: usize = 2048;
+const ID_FILE: &str = "worker-id";
 
 pub(crate) struct Settings {
     /// Never empty.
@@ -23,7 +25,9 @@ pub(crate) struct Settings {
     pub(crate) tethered: bool,
     /// `all`, or a list. `None` if the job has no GPU.
     pub(crate) gpus: Option<String>,
-    result_file: Option<PathBuf>,
+    pub(crate) result_file: Option<PathBuf>,
+    /// Once the worker has entered it.
+    pub(crate) sandbox: Option<Sandbox>,
 }
 
 /// The name that a worker claims an attempt under.
@@ -52,11 +56,16 @@ impl Settings {
             tethered: env::var_os(setting::TETHERED).is_some(),
             gpus: env::var(setting::GPUS).ok().filter(|gpus| !gpus.is_empty()),
             result_file: env::var_os(setting::RESULT_FILE).map(PathBuf::from),
+            sandbox: None,
         })
     }
 
+    pub(crate) fn has_had_a_worker(&self) -> bool {
+        self.dir.join(ID_FILE).exists()
+    }
+
     pub(crate) fn identity(&self) -> io::Result<Identity> {
-        let path = self.dir.join("worker-id");
+        let path = self.dir.join(ID_FILE);
         if let Ok(id) = fs::read_to_string(&path) {
             return Ok(Identity { id, inherited: true });
         }

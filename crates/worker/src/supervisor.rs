@@ -109,12 +109,7 @@ pub(crate) fn run(settings: Settings) -> io::Result<ExitCode> {
     supervisor.listen(settings.tethered)?;
 
     if identity.inherited {
-        let first = settings.saved_first_process();
-        for _ in (0..KILL_TRIES)
-            .take_while(|_| processes::kill_leftovers(settings.attempt, first.as_deref()))
-        {
-            thread::sleep(KILL_INTERVAL);
-        }
+        end_leftovers(&settings);
         let report = settings.saved_result().unwrap_or_else(|| {
             Reason::WorkerFailed.because("the worker was killed, or its machine restarted").into()
         });
@@ -141,6 +136,13 @@ pub(crate) fn run(settings: Settings) -> io::Result<ExitCode> {
         };
     }
     Ok(if is_evicted { ExitCode::from(128 + SIGTERM as u8) } else { ExitCode::SUCCESS })
+}
+
+/// Kills what an earlier worker's job has left running.
+pub(crate) fn end_leftovers(settings: &Settings) {
+    let first = settings.saved_first_process();
+    let is_left = |_: &u32| processes::kill_leftovers(settings.attempt, first.as_deref());
+    (0..KILL_TRIES).take_while(is_left).for_each(|_| thread::sleep(KILL_INTERVAL));
 }
 
 impl Supervisor {

@@ -87,6 +87,7 @@ pub(super) fn config(
     slots: Option<u32>,
 ) -> Result<(Config, Origin), Invalid> {
     let (mut config, origin) = inputs::config(path)?;
+    config.file = path.filter(|it| it.is_file()).map(Path::to_owned);
     if local {
         stoker_dispatcher::run_locally(&mut config);
     }

@@ -7,7 +7,7 @@ use futures::StreamExt;
 use reqwest::Method;
 use serde_json::{Value, json};
 
-use crate::support::{Desk, Server, TOKEN, assert_has, block_on, gate, private_address};
+use crate::support::{Desk, Server, TOKEN, TRUSTING, assert_has, block_on, gate, private_address};
 
 const JOB: &str = "{model: ppo, command: 'true'}";
 
@@ -97,8 +97,8 @@ fn a_new_project_s_counters_start_at_zero_even_if_its_job_ends_between_two_scrap
 fn health_needs_no_token_and_metrics_one_that_may_see_every_project() {
     let desk = Desk::new();
     desk.write("scraper", "the-scraper-s\n");
-    let config = "metrics_token: {file: scraper}";
-    let server = Server::start(desk, private_address(), config, &["--local"]);
+    let config = format!("{TRUSTING}metrics_token: {{file: scraper}}");
+    let server = Server::start(desk, private_address(), &config, &["--local"]);
     server.finished(&server.submit(json!({"command": "exit 1"})));
     let bare = |path| server.send(server.request(Method::GET, path)).0;
     assert_eq!(["/healthz", "/readyz", "/metrics"].map(bare), [200, 200, 401]);

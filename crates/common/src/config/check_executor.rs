@@ -104,6 +104,8 @@ fn check_slurm(at: &str, slurm: &Slurm) -> Result<(), Invalid> {
     check_word(&format!("{at}.gres"), &slurm.gres, ":._-", "gpu:l4")?;
     check_path(&format!("{at}.worker"), &slurm.worker)?;
     check_path(&format!("{at}.scratch"), &slurm.scratch)?;
+    let is_absolute = slurm.readable.iter().all(|it| it.is_absolute());
+    ensure(is_absolute, &format!("{at}.readable"), "must have absolute paths on the nodes")?;
     for (index, option) in slurm.options.iter().enumerate() {
         let (field, name) = (format!("{at}.options[{index}]"), option.split('=').next());
         let is_flag = name.is_some_and(|name| name.starts_with("--") && is_made_of(name, "-"));

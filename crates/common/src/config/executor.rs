@@ -93,6 +93,12 @@ pub struct Slurm {
     /// More arguments for `sbatch`, such as `--account=ml`. They override Stoker's own.
     #[serde(default)]
     pub options: Vec<String>,
+    /// More of the nodes' folders for isolated jobs to read, such as the cluster's software.
+    #[serde(default)]
+    pub readable: Vec<PathBuf>,
+    /// Jobs are not isolated, so every project can do whatever their one Unix user can.
+    #[serde(default)]
+    pub trust_projects: bool,
 }
 
 fn gpu() -> String {

@@ -10,6 +10,7 @@ mod nats;
 mod pool;
 mod project;
 mod provider;
+mod secrets;
 mod storage;
 mod warming;
 
@@ -94,6 +95,9 @@ pub struct Config {
     /// 64 hex digits that encrypt commands and `env` at rest. By default, a file in the data
     /// folder.
     pub encryption_key: Option<SecretSource>,
+    /// The file that it was read from.
+    #[serde(skip)]
+    pub file: Option<PathBuf>,
 }
 
 /// A block that is there and empty turns its feature on.
@@ -336,6 +340,12 @@ pub struct Local {
     /// More of the dispatcher's variables for jobs to inherit. A name may end in `*`.
     #[serde(default)]
     pub pass_env: Vec<String>,
+    /// More folders for isolated jobs to read, such as tools that are not on `PATH`.
+    #[serde(default)]
+    pub readable: Vec<PathBuf>,
+    /// Jobs are not isolated, so every project can read the admin token and the others' files.
+    #[serde(default)]
+    pub trust_projects: bool,
 }
 
 /// Where a secret is kept.

@@ -44,6 +44,7 @@ use crate::Reloader;
 use crate::assignment::LocalFolders;
 use crate::credentials::{Keyring, Links};
 use crate::engine::{Handle, Stopped};
+use crate::executor::Isolation;
 use crate::gitlab::Gitlab;
 use crate::storage::logs::Logs;
 use crate::store::Store;
@@ -56,6 +57,7 @@ pub(crate) struct Shared {
     pub(crate) logs: Arc<Logs>,
     pub(crate) vault: Arc<Vault>,
     pub(crate) gitlab: Option<Arc<Gitlab>>,
+    pub(crate) isolation: Arc<Isolation>,
     pub(crate) keyring: Arc<Keyring>,
     pub(crate) links: Arc<Links>,
     pub(crate) throttle: Throttle,

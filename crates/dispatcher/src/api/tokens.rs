@@ -5,7 +5,7 @@ use std::time::SystemTime;
 use axum::extract::State;
 use axum::http::StatusCode;
 use axum::{Extension, Json};
-use stoker_common::api::{NewToken, Token, TokenRequest, Tokens};
+use stoker_common::api::{NewToken, RefusalCode, Token, TokenRequest, Tokens};
 use stoker_common::{Timestamp, TokenName, document};
 
 use super::access::Who;
@@ -23,6 +23,10 @@ pub(super) async fn create(
 ) -> Answer<(StatusCode, Json<NewToken>)> {
     let TokenRequest { name, role, project, lifetime } = document::read(&source)?;
     project.iter().try_for_each(|project| app.engine.config.admit_project(project))?;
+    if project.is_some() {
+        let admitted = app.isolation.admit_tenant().await;
+        admitted.map_err(|why| RefusalCode::Conflict.because(why.to_string()))?;
+    }
     let (created_at, created_by) = (Timestamp::from(SystemTime::now()), caller.name());
     let expires_at = lifetime.map(|time| created_at + time);
     let token = Token { name, role, project, created_at, created_by, expires_at, suspended: false };

@@ -139,7 +139,7 @@ impl Keyring {
             recorded.map_err(std::io::Error::other).flatten().map_err(store::Error::from)?;
         }
         let mut commit = Commit::default();
-        commit.set_token(name, None);
+        commit.remove_token(&key.token);
         self.engine.write(commit).await?;
         lock(&self.keys).remove(&key.sha256);
         key.revoked.cancel();
@@ -149,7 +149,7 @@ impl Keyring {
     async fn put(&self, token: Token, sha256: String) -> Result<(), Refusal> {
         let revocations = self.revocations.as_ref().and_then(Revocations::identity);
         let (stored, mut commit) = (StoredToken { token, sha256, revocations }, Commit::default());
-        commit.set_token(&stored.token.name, Some(&stored));
+        commit.put_token(&stored);
         self.engine.write(commit).await?;
         let key = key(&self.vault, stored.token, stored.sha256);
         lock(&self.keys).insert(key.sha256.clone(), key);

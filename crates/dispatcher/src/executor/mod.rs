@@ -8,6 +8,7 @@ pub(crate) mod azure_batch;
 mod contact;
 pub(crate) mod doctor;
 pub(crate) mod folders;
+mod isolation;
 pub(crate) mod kubernetes;
 pub(crate) mod local;
 mod polling;
@@ -26,6 +27,7 @@ use stoker_planner::{Chore, Effect, Input, Status};
 use tokio::sync::mpsc;
 
 pub(crate) use contact::Contact;
+pub(crate) use isolation::Isolation;
 pub(crate) use site::Site;
 
 use crate::engine::Handle;
@@ -49,6 +51,7 @@ pub(crate) struct Link {
     pub(crate) engine: Handle,
     pub(crate) vault: Arc<Vault>,
     pub(crate) gitlab: Option<Arc<Gitlab>>,
+    pub(crate) isolation: Arc<Isolation>,
 }
 
 impl Link {

@@ -3,8 +3,8 @@
 use std::ops::RangeInclusive;
 
 use serde::Serialize;
-use stoker_common::api::Spend;
-use stoker_common::{Job, JobId, PoolName, TokenName};
+use stoker_common::api::{Spend, Token};
+use stoker_common::{Job, JobId, PoolName};
 use stoker_planner::{Account, Entry, NodeRecord, PoolRecord};
 
 use super::{Change, FORMAT, META, Meta, Receipt, ReceiptKey, StoredToken, account_key, numbered};
@@ -86,11 +86,14 @@ impl Commit {
         self.changes.push((numbered("event", number), None));
     }
 
-    pub(crate) fn set_token(&mut self, name: &TokenName, token: Option<&StoredToken>) {
-        match token {
-            Some(token) => self.put(format!("token/{name}"), token),
-            None => self.changes.push((format!("token/{name}"), None)),
-        }
+    pub(crate) fn put_token(&mut self, stored: &StoredToken) {
+        self.put(format!("token/{}", stored.token.name), stored);
+    }
+
+    /// The jobs that it has sent outlast it, so the store remembers that its project had one.
+    pub(crate) fn remove_token(&mut self, token: &Token) {
+        self.changes.push((format!("token/{}", token.name), None));
+        token.project.iter().for_each(|project| self.put(format!("tenant/{project}"), &true));
     }
 
     pub(crate) fn put_link_revocations(&mut self, scope: &str, count: u64) {

@@ -322,6 +322,11 @@ impl Store {
         self.table("token")
     }
 
+    pub(crate) fn has_had_project_tokens(&self) -> Result<bool, Error> {
+        let former: BTreeMap<String, bool> = self.table("tenant")?;
+        Ok(!former.is_empty() || self.tokens()?.values().any(|it| it.token.project.is_some()))
+    }
+
     pub(crate) fn link_revocations(&self) -> Result<BTreeMap<String, u64>, Error> {
         self.table("links")
     }

@@ -22,6 +22,10 @@ fn add_marks(config: &mut Value, desk: &Desk) {
 
 /// A dispatcher in the lab whose one pool is called `far`.
 fn serve(desk: Desk, pool: Value) -> Server {
+    serve_with(desk, pool, |_| {})
+}
+
+fn serve_with(desk: Desk, pool: Value, amend: impl FnOnce(&mut Value)) -> Server {
     let mut config = json!({
         "registries": {REGISTRY: {"plain_http": true}},
         "kinds": {"rl": {"models": ["ppo"], "pools": ["far"], "image": format!("{REGISTRY}/pause:1")}},

@@ -2,10 +2,10 @@
 
 use serde_json::json;
 
-use super::{examined, pool_says, serve, submit, until_none};
+use super::{examined, pool_says, serve, serve_with, submit, until_none};
 use crate::support::lab::{Corner, next_port};
 use crate::support::slurm::Slurm;
-use crate::support::{Desk, assert_has, eventually, gate, reasons, text, until};
+use crate::support::{Desk, assert_has, eventually, gate, possible, reasons, text, until};
 
 #[test]
 #[ignore = "needs the lab; run scripts/test backends"]
@@ -125,4 +125,51 @@ fn an_announcement_wakes_a_node_and_pulls_its_image() {
     let cache = slurm.desk.path("cache/oci-tmp");
     until("it has the image", || std::fs::read_dir(&cache).is_ok_and(|mut it| it.next().is_some()));
     until_none(|| slurm.leftovers());
+}
+
+#[test]
+#[ignore = "needs the lab, and Linux 7.1 with Landlock; run scripts/test backends"]
+fn projects_that_share_a_pool_are_kept_apart_unless_they_are_trusted() {
+    for (launcher, is_trusted) in [("none", true), ("none", false), ("apptainer", false)] {
+        let (slurm, desk, board) = (Slurm::start(), Desk::new(), Desk::new());
+        slurm.equip(&desk);
+        let mut pool = slurm.pool(launcher);
+        pool["slurm"]["trust_projects"] = is_trusted.into();
+        let server = serve_with(desk, pool, |config| {
+            config["mounts"]["marks"]["local"] = json!(board.path(""));
+            config["projects"]["speech"] = json!({"mounts": ["marks"]});
+        });
+        let script = format!(
+            "for it in . $STOKER_CHECKPOINT_DIR $STOKER_CACHE_DIR; do echo weights >$it/model; done
+             echo $PWD $STOKER_CHECKPOINT_DIR $STOKER_CACHE_DIR >$STOKER_MOUNT_MARKS/folders
+             cd $STOKER_MOUNT_MARKS; echo $$ >pid; {}",
+            gate("go")
+        );
+        let spec =
+            json!({"model": "ppo", "command": script, "mounts": "marks", "outputs": "model"});
+        let (_, made) = server.post("/v1/jobs?project=speech", &spec.to_string());
+        let (other, folders) = (board.pid_in("pid"), board.read("folders"));
+
+        let own = ["touch $STOKER_CHECKPOINT_DIR/last $HOME/rc new".to_owned()];
+        let mut tries =
+            Vec::from_iter(folders.split_whitespace().map(|it| format!("cat {it}/model")));
+        tries.extend([
+            format!("cat {}/*/*/job", slurm.desk.path("shared/attempts").display()),
+            format!("cat {}", server.path("data/encryption-key").display()),
+            format!("cat /proc/{other}/environ"),
+            format!("kill -0 {other}"),
+        ]);
+        let reached = possible(&server, &tries, |script| submit(&server, script));
+        assert_eq!(reached, if is_trusted { tries } else { Vec::new() }, "{launcher}");
+        if !is_trusted {
+            assert_eq!(possible(&server, &own, |script| submit(&server, script)), own);
+        }
+        board.write("go", "");
+        let job = server.finished(text(&made["jobs"][0]["id"]));
+        assert_eq!(
+            (reasons(&job), &job["attempts"][0]["outputs"]["files"]),
+            (vec!["completed"], &json!(1))
+        );
+        until_none(|| slurm.leftovers());
+    }
 }

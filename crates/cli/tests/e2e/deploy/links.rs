@@ -151,8 +151,7 @@ fn revoking_ends_the_links_to_a_page_and_no_others() {
 #[test]
 fn a_gitlab_log_has_its_job_s_link() {
     let gitlab = Gitlab::start();
-    let config =
-        json!({"public_url": "https://stoker.example.com", "gitlab": gitlab.settings(&["rl"])});
+    let config = json!({"public_url": "https://stoker.example.com", "gitlab": gitlab.settings(&["rl"]), "local": {"trust_projects": true}});
     let server = Server::local(&config.to_string(), &[]);
     let log = gitlab.run(json!({"script": ["true"]})).succeeded().output();
     assert_has(&log, "https://stoker.example.com/ui/#view.");

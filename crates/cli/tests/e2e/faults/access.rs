@@ -4,7 +4,7 @@ use reqwest::Method;
 use serde_json::{Value, json};
 
 use super::{JOB, call, contents, token};
-use crate::support::{Server, TOKEN, assert_has, block_on, gate, until};
+use crate::support::{Server, TOKEN, TRUSTING, assert_has, block_on, gate, until};
 
 /// Each documented operation, aimed at the job `id`.
 fn operations(server: &Server, id: &str) -> Vec<String> {
@@ -24,7 +24,7 @@ fn operations(server: &Server, id: &str) -> Vec<String> {
 fn a_project_cannot_read_cancel_or_impersonate_another_by_any_route() {
     let config =
         "projects: {vision: {secrets: {KEY: {env: CLOUD_SECRET}}, monthly_budget: 5}, speech: {}}";
-    let server = Server::local(config, &[]);
+    let server = Server::local(&format!("{TRUSTING}{config}"), &[]);
     let [vision, speech] =
         ["vision", "speech"].map(|it| token(&server, &format!("{it}-ci --project {it}")));
     server.write("code/train.py", "");
@@ -86,7 +86,7 @@ fn a_project_cannot_read_cancel_or_impersonate_another_by_any_route() {
 
 #[test]
 fn each_role_can_do_just_what_it_is_for() {
-    let server = Server::local("", &[]);
+    let server = Server::local(TRUSTING, &[]);
     let id = server.submit(json!({"command": "true"}));
     server.finished(&id);
     let refused = |words: &str| {
@@ -125,7 +125,7 @@ fn each_role_can_do_just_what_it_is_for() {
 
 #[test]
 fn a_token_is_kept_only_as_a_hash_and_stops_at_once_when_revoked_or_expired() {
-    let mut server = Server::local("", &[]);
+    let mut server = Server::local(TRUSTING, &[]);
     let (secret, brief) =
         (token(&server, "ci --project p"), token(&server, "brief --project p --lifetime 1s"));
     server.restart();
@@ -153,7 +153,7 @@ fn a_token_is_kept_only_as_a_hash_and_stops_at_once_when_revoked_or_expired() {
 
 #[test]
 fn changes_are_logged_with_who_asked_for_them() {
-    let server = Server::local("", &["--log-format", "json"]);
+    let server = Server::local(TRUSTING, &["--log-format", "json"]);
     let (ops, member) = (token(&server, "ops --role admin"), token(&server, "ci --project p"));
     server.stoker_as(&ops, "pools pause ci-rl").succeeded();
     server.stoker_as(&member, "pools resume ci-rl").exited(123).saying("the role `admin`");

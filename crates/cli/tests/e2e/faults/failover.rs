@@ -35,6 +35,7 @@ impl Site {
             "encryption_key": {"file": desk.path("key")},
             "worker_url": addresses.clone().map(|it| format!("http://{it}")).join(","),
             "attempts": {"lease": "90s"},
+            "local": {"trust_projects": true},
         });
         Self { desk, nats, addresses, config }
     }

@@ -6,7 +6,9 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
-use crate::support::{Desk, Server, in_repository, private_address, reasons, run_with_input};
+use crate::support::{
+    Desk, Server, TRUSTING, in_repository, private_address, reasons, run_with_input,
+};
 
 fn fixture(name: &str) -> std::path::PathBuf {
     in_repository("crates/cli/tests/e2e/faults/formats/1").join(name)
@@ -39,7 +41,7 @@ fn assert_whole(desk: Desk, is_restored: bool) {
     let server = Server::start(
         desk,
         private_address(),
-        "storage: {retention: {workdirs: null}}",
+        &format!("{TRUSTING}storage: {{retention: {{workdirs: null}}}}"),
         &["--local"],
     );
     for job in expected["finished"].as_array().unwrap() {

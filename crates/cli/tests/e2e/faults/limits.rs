@@ -7,7 +7,9 @@ use std::process::Command;
 use serde_json::json;
 
 use super::{JOB, call, contents, token};
-use crate::support::{Server, TOKEN, assert_has, gate, in_repository, run_with_input, until};
+use crate::support::{
+    Server, TOKEN, TRUSTING, assert_has, gate, in_repository, run_with_input, until,
+};
 
 #[test]
 fn a_full_queue_refuses_its_own_project_and_still_knows_a_key() {
@@ -30,7 +32,7 @@ fn a_full_queue_refuses_its_own_project_and_still_knows_a_key() {
 
 #[test]
 fn a_token_that_asks_too_often_slows_only_itself_and_the_cli_waits() {
-    let server = Server::local("limits: {requests_per_second: 10}", &[]);
+    let server = Server::local(&format!("{TRUSTING}limits: {{requests_per_second: 10}}"), &[]);
     let greedy = token(&server, "greedy --project p");
     let mut answers =
         std::iter::repeat_with(|| call(&server, &greedy, "GET /v1/pools", "")).take(5000);

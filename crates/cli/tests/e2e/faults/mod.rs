@@ -3,6 +3,7 @@
 mod access;
 mod failover;
 mod formats;
+mod isolation;
 mod limits;
 mod permissions;
 mod restore;

@@ -79,6 +79,7 @@ fn with_the_example_s_permissions_a_project_reaches_only_its_own() {
         "worker_url": "http://127.0.0.1:9",
         "nats": {"url": url, "user": "stoker", "password": {"file": desk.path("password")}, "tls": {"ca": authority.path("ca.crt")}},
         "failover": {"stream_replicas": 1},
+        "local": {"trust_projects": true},
         "storage": {"path": desk.path("objects")},
         "encryption_key": {"file": desk.path("key")},
     });
@@ -209,7 +210,7 @@ fn the_dispatcher_signs_in_with_a_creds_file_a_seed_or_a_certificate() {
         let server = Server::start(
             desk,
             private_address(),
-            &json!({"nats": nats}).to_string(),
+            &json!({"nats": nats, "local": {"trust_projects": true}}).to_string(),
             &["--local"],
         );
         server.log_has("taking jobs from NATS");

@@ -10,12 +10,13 @@ use super::{JOB, contents, half_a_submission, token};
 use crate::support::certificates::{Authority, host_of};
 use crate::support::lab::lab;
 use crate::support::{
-    Desk, Server, TOKEN, assert_has, gate, private_address, reasons, run_with_input, until,
+    Desk, Server, TOKEN, TRUSTING, assert_has, gate, private_address, reasons, run_with_input,
+    until,
 };
 
 #[test]
 fn a_backup_brings_back_jobs_keys_and_tokens_and_runs_nothing_unasked() {
-    let mut server = Server::local("", &["--slots", "1"]);
+    let mut server = Server::local(TRUSTING, &["--slots", "1"]);
     let (spec, member) =
         (json!({"command": "echo done", "key": "k"}), token(&server, "ci --project default"));
     let done = server.finished(&server.submit(spec.clone()));

@@ -7,7 +7,7 @@ use gitlab_runner_mock::{
 };
 use serde_json::json;
 
-use crate::support::{Desk, Server, assert_has, block_on, until};
+use crate::support::{Desk, Server, TRUSTING, assert_has, block_on, until};
 
 /// Runs a job that keeps the file `made`.
 fn run(mock: &GitlabRunnerMock, command: &str, dependency: Option<MockJob>) -> MockJob {
@@ -37,7 +37,7 @@ fn a_job_takes_its_dependency_runs_and_hands_in_its_log_and_artifacts() {
     desk.write("token", mock.runner_token());
     let runners = json!({"rl": {"token": {"file": desk.path("token")}}});
     let gitlab = json!({"url": mock.uri().as_str(), "runners": runners, "poll_interval": "100ms"});
-    let _server = Server::local(&json!({"gitlab": gitlab}).to_string(), &[]);
+    let _server = Server::local(&format!("{TRUSTING}gitlab: {gitlab}"), &[]);
 
     let build = run(&mock, "echo samples >made", None);
     let train = run(&mock, "echo $KEY with $(cat made); echo weights >made", Some(build));

@@ -22,6 +22,7 @@ fn serve(gitlab: &Gitlab, more: Value, flags: &[&str]) -> Server {
     let mut config = json!({
         "public_url": Key::AUDIENCE,
         "attempts": {"grace": "5s"},
+        "local": {"trust_projects": true},
         "gitlab": gitlab.settings(&["rl"]),
     });
     merge(&mut config, &more);

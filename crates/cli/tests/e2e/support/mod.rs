@@ -29,6 +29,9 @@ pub(crate) use server::{Server, TOKEN};
 /// Only a failing test ever waits this long.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(180);
 
+/// A config for tests that have tokens and are not about isolation, which few kernels can give.
+pub(crate) const TRUSTING: &str = "local: {trust_projects: true}\n";
+
 #[track_caller]
 pub(crate) fn eventually<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
     let started = Instant::now();
@@ -193,6 +196,10 @@ impl Desk {
 pub(crate) struct Process(Child);
 
 impl Process {
+    pub(crate) fn id(&self) -> u32 {
+        self.0.id()
+    }
+
     pub(crate) fn signal(&self, signal: Signal) {
         send(self.0.id(), signal);
     }
@@ -285,6 +292,23 @@ pub(crate) fn reasons(job: &Value) -> Vec<&str> {
         .iter()
         .map(|attempt| attempt["reason"].as_str().unwrap_or("live"))
         .collect()
+}
+
+/// Those of `tries` that succeed in a job, which `submit` makes of a script.
+#[track_caller]
+pub(crate) fn possible(
+    server: &Server,
+    tries: &[String],
+    submit: impl Fn(&str) -> String,
+) -> Vec<String> {
+    let line = |(index, it)| format!("if {{ {it}; }} >/dev/null; then echo possible {index}; fi\n");
+    let id = submit(&tries.iter().enumerate().map(line).collect::<String>());
+    let job = server.finished(&id);
+    assert_eq!(reasons(&job), ["completed"], "{job:#}");
+    let log = server.log(&id);
+    eprintln!("{log}");
+    let indexes = log.lines().filter_map(|line| line.strip_prefix("possible "));
+    indexes.map(|index| tries[index.parse::<usize>().unwrap()].clone()).collect()
 }
 
 /// Shell that waits until the file `name` exists, and gives up if the test has gone.

@@ -4,6 +4,8 @@
 use std::env;
 use std::ffi::OsString;
 
+use stoker_common::config::Config;
+
 use super::gpus::VISIBLE;
 
 const INHERITED: &[&str] = &[
@@ -33,15 +35,22 @@ const INHERITED: &[&str] = &[
 ];
 
 /// `gpus` is the job's share, on a machine that has any to share.
-pub(super) fn for_job(pass_env: &[String], gpus: Option<&[String]>) -> Vec<(OsString, OsString)> {
+pub(super) fn for_job(
+    config: &Config,
+    gpus: Option<&[String]>,
+    is_isolated: bool,
+) -> Vec<(OsString, OsString)> {
+    let pass_env = &config.local.pass_env;
     let is_passed = |name: &str| {
         let mut patterns = INHERITED.iter().copied().chain(pass_env.iter().map(String::as_str));
         patterns.any(|pattern| {
             pattern.strip_suffix('*').map_or(pattern == name, |start| name.starts_with(start))
         })
     };
-    // Not even `*` passes the dispatcher's own token on.
-    let is_passed = |name: &str| is_passed(name) && !name.starts_with("STOKER_");
+    // Not even `*` passes the dispatcher's own token on, or one project's secret to another.
+    let is_secret =
+        |name: &str| name.starts_with("STOKER_") || (is_isolated && config.has_secret_in(name));
+    let is_passed = |name: &str| is_passed(name) && !is_secret(name);
     let mut variables: Vec<_> =
         env::vars_os().filter(|(name, _)| name.to_str().is_some_and(is_passed)).collect();
     if let Some(gpus) = gpus {

@@ -11,6 +11,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use stoker_common::config::{Config, ExecutorKind};
+use stoker_common::sandbox::Sandbox;
 use stoker_common::{AttemptId, Resources};
 use stoker_planner::{Action, Effect, Input, Node};
 use tokio::sync::watch;
@@ -114,7 +115,7 @@ impl Executor {
             // A folder that does not list its GPUs was never given a worker.
             match Tender::gpus_of(&self.machine, attempt) {
                 Some(gpus) => {
-                    self.tend(attempt, gpus);
+                    self.tend(attempt, gpus, None);
                     adopted.push(attempt);
                 }
                 None => drop(std::fs::remove_dir_all(self.machine.dir_of(attempt))),
@@ -138,23 +139,24 @@ impl Executor {
                     .take(job.needs.gpus as usize)
                     .cloned()
                     .collect();
-                self.tend(attempt, gpus);
+                self.tend(attempt, gpus, self.link.isolation.sandbox_for(&job));
             }
             // It is on another dispatcher's machine, and is known by its worker's calls alone.
             Action::Adopt { .. } if self.link.config.failover.is_some() => {}
             // Its folder is gone. The worker started here is refused its claim, which ends the
             // attempt.
-            Action::Adopt { .. } => self.tend(attempt, Vec::new()),
+            Action::Adopt { .. } => self.tend(attempt, Vec::new(), None),
             Action::Stop => self.wish(attempt, Wish::Stop),
             Action::Release => self.wish(attempt, Wish::Release),
         }
     }
 
-    fn tend(&mut self, attempt: AttemptId, gpus: Vec<String>) {
+    /// An attempt that is adopted has its sandbox in its folder.
+    fn tend(&mut self, attempt: AttemptId, gpus: Vec<String>, sandbox: Option<Sandbox>) {
         let (wish, wishes) = watch::channel(Wish::Run);
         self.tenders.spawn(
             Tender::new(self.link.clone(), self.machine.clone(), attempt, gpus.clone(), wishes)
-                .run(),
+                .run(sandbox),
         );
         self.attempts.insert(attempt, Running { wish, gpus });
     }

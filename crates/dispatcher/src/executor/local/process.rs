@@ -6,6 +6,7 @@
 
 use std::fs::{self, File, TryLockError};
 use std::io;
+use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::PathBuf;
 use std::process::Stdio;
 use std::sync::Arc;
@@ -16,6 +17,7 @@ use futures::future::BoxFuture;
 use rustix::process::{Pid, Signal, kill_process};
 use secrecy::ExposeSecret;
 use stoker_common::protocol::setting;
+use stoker_common::sandbox::{self, Sandbox};
 use stoker_common::{AttemptId, Reason};
 use stoker_planner::Status;
 use tokio::sync::{oneshot, watch};
@@ -27,6 +29,7 @@ use crate::executor::Link;
 const LINGER: Duration = Duration::from_millis(500);
 const GPUS_FILE: &str = "gpus";
 const LOG_FILE: &str = "worker.log";
+const SANDBOX_FILE: &str = "sandbox";
 
 /// What the planner wants of an attempt.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -69,8 +72,8 @@ impl Tender {
         Some(listed.lines().map(str::to_owned).collect())
     }
 
-    pub(super) async fn run(mut self) {
-        let outcome = self.see_through().await;
+    pub(super) async fn run(mut self, sandbox: Option<Sandbox>) {
+        let outcome = self.see_through(sandbox).await;
         if !self.is_released() {
             let cause = Reason::WorkerFailed.because(match outcome {
                 Err(error) => format!("the worker could not be started: {error}"),
@@ -89,13 +92,25 @@ impl Tender {
         }
         // If the dispatcher stops first, the folder stays for the next one.
         if self.wishes.wait_for(|&wish| wish == Wish::Release).await.is_ok() {
-            let _ = tokio::task::spawn_blocking(|| fs::remove_dir_all(self.dir)).await;
+            let folders = [fs::read_link(self.dir.join(sandbox::TMP)), Ok(self.dir)];
+            let remove = || folders.into_iter().flatten().for_each(|it| _ = fs::remove_dir_all(it));
+            let _ = tokio::task::spawn_blocking(remove).await;
         }
+    }
+
+    fn describe(&self, sandbox: &Sandbox) -> io::Result<()> {
+        fs::create_dir_all(&self.dir)?;
+        fs::write(self.dir.join(SANDBOX_FILE), serde_json::to_vec(sandbox)?)?;
+        // A socket's path is at most 107 bytes, and PyTorch's loaders make theirs in this folder.
+        let private = fs::Permissions::from_mode(0o700);
+        let tmp = tempfile::Builder::new().prefix("stoker-").permissions(private).tempdir()?;
+        symlink(tmp.path(), self.dir.join(sandbox::TMP)).map(|()| drop(tmp.keep()))
     }
 
     /// A worker that dies leaves its job running and its log unsent. A second one, started in the
     /// same folder, never runs the command: it kills what is left and delivers what there is.
-    async fn see_through(&mut self) -> io::Result<()> {
+    async fn see_through(&mut self, sandbox: Option<Sandbox>) -> io::Result<()> {
+        sandbox.iter().try_for_each(|it| self.describe(it))?;
         let mut worker = self.adopt_or_start()?;
         let failed = tokio::select! {
             failed = &mut worker.end => failed,
@@ -142,17 +157,23 @@ impl Tender {
         fs::write(self.dir.join(GPUS_FILE), self.gpus.join("\n"))?;
         let _ = fs::remove_file(self.dir.join("pid"));
         let gpus = (!machine.gpus.is_empty()).then_some(&self.gpus[..]);
+        let sandbox = self.dir.join(SANDBOX_FILE);
+        let is_isolated = sandbox.try_exists()?;
         let mut command = tokio::process::Command::new(&machine.worker.path);
-        command
-            .args(&machine.worker.arguments)
-            .env_clear()
-            .envs(environment::for_job(&self.link.config.local.pass_env, gpus));
+        command.args(&machine.worker.arguments).env_clear().envs(environment::for_job(
+            &self.link.config,
+            gpus,
+            is_isolated,
+        ));
         command.envs(machine.contact.variables()).env(setting::ATTEMPT, self.attempt.to_string());
         command
             .env(setting::TOKEN_FILE, token_file)
             .env(setting::DIR, &self.dir)
             .env(setting::GPUS, self.gpus.join(","))
             .stdin(Stdio::null());
+        if is_isolated {
+            command.arg(sandbox::FLAG).arg(sandbox);
+        }
         if machine.worker.tethered {
             command.env(setting::TETHERED, "1").stdin(Stdio::piped());
         }

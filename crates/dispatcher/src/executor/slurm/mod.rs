@@ -139,8 +139,9 @@ for dir in {}/*; do echo "dir|${{dir##*/}}"; done"#,
         Ok(Survey { nodes: vec![self.site().boundless_node()], sightings, ..Survey::default() })
     }
 
-    async fn launch(&self, launch: &Launch, _: &Link) -> Result<(), Fault> {
-        self.run(&self.scripts.submit(launch)?).await.map(drop)
+    async fn launch(&self, launch: &Launch, link: &Link) -> Result<(), Fault> {
+        let sandbox = link.isolation.sandbox_for(&launch.job);
+        self.run(&self.scripts.submit(launch, sandbox)?).await.map(drop)
     }
 
     async fn explain(

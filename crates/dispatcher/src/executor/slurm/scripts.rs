@@ -2,8 +2,9 @@
 
 use stoker_common::config::{Launcher, Slurm};
 use stoker_common::protocol::setting;
+use stoker_common::sandbox::{self, Sandbox};
 use stoker_common::{AttemptId, Duration};
-use stoker_planner::Fault;
+use stoker_planner::{Fault, FaultKind};
 
 use crate::executor::folders;
 use crate::executor::site::{Launch, Site, exports, quoted};
@@ -44,7 +45,11 @@ impl Scripts {
         format!("sbatch {}", quoted(words.iter().chain(options).chain(more)))
     }
 
-    pub(super) fn submit(&self, launch: &Launch) -> Result<String, Fault> {
+    pub(super) fn submit(
+        &self,
+        launch: &Launch,
+        sandbox: Option<Sandbox>,
+    ) -> Result<String, Fault> {
         let Launch { attempt, job, terms, .. } = launch;
         let (dir, takes, pool) = (self.dir_of(*attempt), launch.resources(), &self.site.pool);
         let limit = pool.start_timeout + job.limits.timeout + terms.grace + terms.saving + MARGIN;
@@ -58,12 +63,20 @@ impl Scripts {
             format!("--output={dir}/log"),
         ];
         let sbatch = self.sbatch(&attempt.to_string(), takes.gpus, &options);
-        let script = quoted([self.job(launch)?]);
-        Ok(format!("mkdir -p {dir}\nprintf %s {script} >{dir}/job\n{sbatch} {dir}/job"))
+        let write = |name: &str, text| format!("printf %s {} >{dir}/{name}\n", quoted([text]));
+        let (mut writes, mut flags) = (String::new(), String::new());
+        if let Some(sandbox) = sandbox {
+            let json = serde_json::to_string(&sandbox);
+            writes =
+                write("sandbox", json.map_err(|it| FaultKind::Refused.because(it.to_string()))?);
+            flags = format!(" {} {dir}/sandbox", sandbox::FLAG);
+        }
+        writes += &write("job", self.job(launch, &flags)?);
+        Ok(format!("mkdir -p {dir}\n{writes}{sbatch} {dir}/job"))
     }
 
     /// A second worker never runs the command. It kills what the first has left, and delivers.
-    fn job(&self, launch: &Launch) -> Result<String, Fault> {
+    fn job(&self, launch: &Launch, flags: &str) -> Result<String, Fault> {
         let (dir, gpus) = (self.dir_of(launch.attempt), launch.resources().gpus);
         let mut variables = self.site.variables(launch);
         variables.push((setting::RESULT_FILE, format!("{dir}/result")));
@@ -84,7 +97,7 @@ impl Scripts {
 [ -x {worker} ] || {{ echo "its node has no {worker}; install it, or set slurm.worker"; exit 1; }}
 mkdir -p {} || exit
 {}{}export {own_dir}="$scratch/attempt" {own_gpus}="$CUDA_VISIBLE_DEVICES"
-work() {{ {launcher}{worker} run; }}
+work() {{ {launcher}{worker} run{flags}; }}
 work || work
 "#,
             quoted(folders::of(&self.site.pool, &launch.job)),
@@ -179,7 +192,7 @@ mod tests {
              slurm: {partition: l4, launcher: pyxis, options: [--account=m l]}",
         );
         let scripts = Scripts { slurm: site.pool.slurm.clone().unwrap(), site };
-        let submit = scripts.submit(&launch).unwrap();
+        let submit = scripts.submit(&launch, None).unwrap();
         assert!(!submit.contains("hunter2"));
         let wake = scripts.wake(2, &["ubuntu:24.04".into(), "a.b:5000/c@sha256:00".into()]);
         insta::assert_snapshot!(format!("{submit}\n\n{wake}"));
