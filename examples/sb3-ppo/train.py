@@ -10,6 +10,8 @@ parser.add_argument("--lr", type=float, default=3e-4)
 parser.add_argument("--seed", type=int, default=0)
 options = parser.parse_args()
 
-model = PPO("MlpPolicy", "CartPole-v1", options.lr, seed=options.seed, verbose=1)
+model = PPO(
+    "MlpPolicy", "CartPole-v1", options.lr, seed=options.seed, verbose=1, tensorboard_log="runs"
+)
 model.learn(options.steps)
 model.save("model.zip")

@@ -8,6 +8,7 @@ from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
 parser = argparse.ArgumentParser()
@@ -55,9 +56,7 @@ for epoch in range(first_epoch, options.epochs + 1):
     torch.save(state, draft)
     draft.replace(checkpoint)
 
-correct = 0
-for index in (bar := tqdm(range(len(val_y)), "Validation")):
-    with torch.no_grad():
-        correct += int(model(val_x[index : index + 1]).argmax() == val_y[index])
-    bar.set_postfix(accuracy=correct / (index + 1), refresh=False)
+with torch.no_grad(), SummaryWriter("runs") as writer:
+    accuracy = (model(val_x).argmax(1) == val_y).float().mean()
+    writer.add_scalar("val_accuracy", accuracy, options.epochs * len(loader))
 torch.save(model.state_dict(), "model.pt")

@@ -175,6 +175,7 @@ fn overridden(mut spec: JobSpec, flags: &Fields) -> Result<JobSpec, Invalid> {
         mounts: or_else(&flags.mount, spec.mounts),
         stall_timeout: flags.stall_timeout.or(spec.stall_timeout),
         gates: or_else(&flags.gate, spec.gates),
+        metrics: flags.metrics.clone().or(spec.metrics),
         group: flags.group.clone().or(spec.group),
         parallel: flags.parallel.or(spec.parallel),
         rank: flags.rank.clone().or(spec.rank),

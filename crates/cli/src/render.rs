@@ -165,10 +165,14 @@ pub(crate) fn headline_names(job: &Job, most: usize) -> Vec<&str> {
     if others.len() > most {
         others.sort_by_key(|name| (!is_telling(name), name.len()));
     }
-    let mut names = Vec::<&str>::new();
-    for name in judged.filter(|name| job.progress.metric(name).is_some()).chain(others) {
-        let is_shown = |shown: &&str| shown == name || name.ends_with(&format!("/{shown}"));
-        names.extend((!names.iter().any(is_shown)).then_some(name.as_str()));
+    let (mut names, mut shown) = (Vec::new(), Vec::new());
+    for name in judged.chain(others) {
+        if let [full] = job.progress.meant_by(name)[..]
+            && !shown.contains(&full)
+        {
+            shown.push(full);
+            names.push(name.as_str());
+        }
     }
     names.truncate(most);
     names

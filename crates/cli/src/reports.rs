@@ -1,5 +1,6 @@
 //! The files that a CI system reads a run's results from.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::path::Path;
 
@@ -39,6 +40,18 @@ fn identifier(name: &str) -> String {
     name.replace(|c: char| !c.is_ascii_alphanumeric(), "_")
 }
 
+/// A metric's name as an identifier that no other of the job's metrics has, in any case. Beside
+/// `val_loss`, `val/loss` is `val__loss`.
+fn apart(job: &Job, name: &str) -> String {
+    let key = |name: &str| identifier(name).to_uppercase();
+    let mut alike: Vec<_> = job.progress.metrics.keys().filter(|it| key(it) == key(name)).collect();
+    alike.sort_by_key(|it| (identifier(it) != **it, Reverse(*it)));
+    let mut own = identifier(name);
+    let at = own.rfind('_').unwrap_or(own.len());
+    own.insert_str(at, &"_".repeat(alike.iter().position(|it| *it == name).unwrap_or(0)));
+    own
+}
+
 /// The metrics that are judged come first, because there may not be room for all.
 fn dotenv(job: &Job) -> String {
     let facts = [
@@ -53,7 +66,7 @@ fn dotenv(job: &Job) -> String {
     let judged =
         job.rank.iter().map(|it| &it.metric).chain(job.gates.iter().map(|it| &it.gate.metric));
     let metrics = judged.chain(job.progress.metrics.keys()).filter_map(|name| {
-        Some((format!("METRIC_{name}"), job.progress.metric(name)?.0.to_string()))
+        Some((format!("METRIC_{}", apart(job, name)), job.progress.metric(name)?.0.to_string()))
     });
     let (mut names, mut text) = (Vec::new(), String::new());
     for (name, value) in facts.chain(matrix).chain(metrics) {
@@ -77,7 +90,7 @@ fn metrics(job: &Job) -> String {
     let own = own.into_iter().filter_map(|(name, value)| Some((format!("stoker_{name}"), value?)));
     let reported = job.progress.metrics.iter().map(|(name, value)| {
         let is_sound = name.starts_with(|c: char| c.is_ascii_alphabetic());
-        (format!("{}{}", if is_sound { "" } else { "metric_" }, identifier(name)), value.0)
+        (format!("{}{}", if is_sound { "" } else { "metric_" }, apart(job, name)), value.0)
     });
     let line = |(name, value): (String, f64)| match value {
         f64::INFINITY => format!("{name} +Inf\n"),

@@ -8,7 +8,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::text::written_as_text;
-use crate::{Metric, Progress, printable};
+use crate::{Doubt, Metric, Progress, printable};
 
 /// Each sign, with the ways that a value may compare with the bound. Longer signs come first.
 const SIGNS: [(&str, &[Ordering]); 6] = [
@@ -38,6 +38,49 @@ impl Gate {
     /// A value that is not a number passes no gate.
     pub fn admits(&self, value: Metric) -> bool {
         value.0.partial_cmp(&self.bound).is_some_and(|order| self.sign.1.contains(&order))
+    }
+
+    /// Why a run that ends with `progress` fails this gate, if it does.
+    pub fn miss(&self, progress: &Progress) -> Option<String> {
+        let name = &self.metric;
+        let (value, doubt) = match progress.meant_by(name)[..] {
+            [] => return Some(format!("{name} was never reported")),
+            [full] => (progress.metrics[full], progress.doubts.get(full)),
+            [one, other, ..] => return Some(format!("{name} may be {one} or {other}")),
+        };
+        // In full, because a near miss that was rounded would read as a pass.
+        let number = value.0;
+        // A number that is just the margin away would have been rounded the other way.
+        let is_near = |margin: f64| (number - self.bound).abs() < margin * (1.0 - 1e-9);
+        let is_a_share = self.bound.abs() <= 1.0 && self.bound != 0.0;
+        Some(match doubt {
+            Some(Doubt::Unreadable) => format!("the last value of {name} was null or unreadable"),
+            Some(&(Doubt::Rounded(margin) | Doubt::Percent(margin))) if is_near(margin) => {
+                format!(
+                    "{name} was printed as {number} ± {}, too few digits to tell",
+                    Metric(margin)
+                )
+            }
+            Some(Doubt::Percent(_))
+                if is_a_share && self.admits(value) != self.admits(Metric(number / 100.0)) =>
+            {
+                format!(
+                    "{name} was printed as {number}%, and the gate may mean a percentage or a fraction"
+                )
+            }
+            _ if self.admits(value) => return None,
+            _ => format!("{name} is {number}"),
+        })
+    }
+
+    /// The gates on one metric that no value passes all of, if there are any.
+    pub(crate) fn contradiction(gates: &[Self]) -> Option<Vec<&Self>> {
+        gates.iter().find_map(|gate| {
+            let same: Vec<_> = gates.iter().filter(|it| it.metric == gate.metric).collect();
+            let mut trials =
+                same.iter().flat_map(|it| [it.bound.next_down(), it.bound, it.bound.next_up()]);
+            (!trials.any(|value| same.iter().all(|it| it.admits(Metric(value))))).then_some(same)
+        })
     }
 
     /// The order in which this prefers values, unless it is a test of equality.
@@ -92,6 +135,9 @@ impl fmt::Display for GateResult {
         match (self.passed, self.value) {
             (None, _) => gate.fmt(f),
             (Some(true), _) => write!(f, "{gate}: passed"),
+            (Some(false), Some(value)) if gate.admits(value) => {
+                write!(f, "{gate}: undecided, at {value}")
+            }
             (Some(false), Some(value)) => write!(f, "{gate}: missed, at {value}"),
             (Some(false), None) => write!(f, "{gate}: never reported"),
         }

@@ -16,6 +16,7 @@ mod progress;
 pub mod protocol;
 mod reason;
 mod record;
+pub mod reports;
 mod resources;
 pub mod sandbox;
 mod spec;
@@ -26,7 +27,7 @@ mod units;
 pub use gate::{Gate, GateResult, Ranking};
 pub use history::{History, Series};
 pub use names::{AttemptId, JobId, KindName, MountName, PoolName, Project, TokenName};
-pub use progress::{GpuUse, Metric, Progress};
+pub use progress::{Doubt, GpuUse, Metric, Progress};
 pub use reason::{Budget, Cause, Reason, exit};
 pub use record::{
     Attempt, Cost, Job, Limits, Needs, Outputs, Route, RouteReason, State, Times, exact_image,

@@ -19,12 +19,27 @@ pub struct Progress {
     pub total: Option<u64>,
     /// The last value of each metric.
     pub metrics: BTreeMap<String, Metric>,
+    /// What is uncertain about the metrics that gates or `rank` may name. The others of those are exact.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub doubts: BTreeMap<String, Doubt>,
     /// When the last step will be done at the recent pace. Only while that can be told.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub estimated_finish: Option<Timestamp>,
     /// The last reading of the job's GPUs, if there has been one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub gpu: Option<GpuUse>,
+}
+
+/// Why a metric's value may not be the job's own number.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Doubt {
+    /// It was printed with few digits, and may be off by this much.
+    Rounded(f64),
+    /// It was printed with `%`, and may be off by this much.
+    Percent(f64),
+    /// The last value was null or could not be read. It stands as `NaN`.
+    Unreadable,
 }
 
 /// A job's GPUs, as `nvidia-smi` sees them. Null means unknown, never idle.
@@ -47,42 +62,50 @@ impl Progress {
     /// The longest metric name, in bytes.
     pub const MAX_NAME: usize = 128;
 
-    pub(crate) fn is_a_metric_name(name: &str) -> bool {
+    /// Whether a metric may be called this.
+    pub fn is_a_metric_name(name: &str) -> bool {
         name.len() <= Self::MAX_NAME && !name.contains(char::is_control)
     }
 
-    /// The metric with this name, or else the only one whose name ends in `/` and this.
+    /// Whether two names are the same, but for `_` in place of a space.
+    pub fn is_spelled(one: &str, other: &str) -> bool {
+        let joined = |byte| if byte == b' ' { b'_' } else { byte };
+        one.len() == other.len() && one.bytes().map(joined).eq(other.bytes().map(joined))
+    }
+
+    /// Whether `name` is `full`, or the end of it after a `/` or a space.
+    pub fn stands_for(name: &str, full: &str) -> bool {
+        let parts = full.len().checked_sub(name.len()).and_then(|at| full.split_at_checked(at));
+        parts.is_some_and(|(before, end)| {
+            (before.is_empty() || before.ends_with(['/', ' '])) && Self::is_spelled(name, end)
+        })
+    }
+
+    /// The metrics that `name` may mean: its own, or else all that it stands for.
+    pub fn meant_by(&self, name: &str) -> Vec<&String> {
+        let mut found: Vec<_> =
+            self.metrics.keys().filter(|it| Self::stands_for(name, it)).collect();
+        let closeness = |full: &String| (full == name, full.len() == name.len());
+        let closest = found.iter().map(|full| closeness(full)).max();
+        found.retain(|full| Some(closeness(full)) == closest);
+        found
+    }
+
+    /// The value of the only metric that `name` may mean.
     pub fn metric(&self, name: &str) -> Option<Metric> {
-        let is_short_for = |long: &str| long.strip_suffix(name).is_some_and(|it| it.ends_with('/'));
-        let mut found = self.metrics.iter().filter(|(long, _)| is_short_for(long));
-        let only = found.next().filter(|_| found.next().is_none()).map(|(_, value)| value);
-        self.metrics.get(name).or(only).copied()
+        let [full] = self.meant_by(name)[..] else { return None };
+        self.metrics.get(full).copied()
     }
 
     /// All that a worker has gathered, within bounds. Job code can forge it.
-    pub fn tamed(self) -> Self {
-        let fault = |gpu: &GpuUse| gpu.fault.as_ref().map(|fault| printable(fault, 300));
-        let gpu = self.gpu.as_ref().map(|gpu| GpuUse { fault: fault(gpu), ..gpu.clone() });
-        let mut tamed = Self { gpu, ..Self::default() };
-        tamed.absorb(self);
-        tamed
-    }
-
-    /// Takes what `report` has and keeps the rest. Returns whether all its metrics were in bounds.
-    pub fn absorb(&mut self, report: Self) -> bool {
-        self.step = report.step.or(self.step);
-        self.total = report.total.or(self.total);
-        let mut complete = true;
-        for (name, value) in report.metrics {
-            let has_room =
-                self.metrics.len() < Self::MAX_METRICS || self.metrics.contains_key(&name);
-            if has_room && Self::is_a_metric_name(&name) {
-                self.metrics.insert(name, value);
-            } else {
-                complete = false;
-            }
+    pub fn tamed(mut self) -> Self {
+        let metrics = self.metrics.into_iter().filter(|(name, _)| Self::is_a_metric_name(name));
+        self.metrics = metrics.take(Self::MAX_METRICS).collect();
+        self.doubts.retain(|name, _| self.metrics.contains_key(name));
+        if let Some(fault) = self.gpu.as_mut().and_then(|gpu| gpu.fault.as_mut()) {
+            *fault = printable(fault, 300);
         }
-        complete
+        Self { estimated_finish: None, ..self }
     }
 }
 
@@ -165,15 +188,14 @@ mod tests {
     }
 
     #[test]
-    fn known_metrics_still_update_once_the_limit_is_reached() {
-        let report = |count: usize, value| Progress {
-            metrics: (0..count).map(|n| (format!("m{n:03}"), Metric(value))).collect(),
-            ..Progress::default()
-        };
-        let mut progress = Progress::default();
-        assert!(!progress.absorb(report(100, 1.0)));
-        assert!(progress.absorb(report(1, 2.0)));
-        assert_eq!(progress.metrics.len(), Progress::MAX_METRICS);
-        assert_eq!(progress.metrics["m000"], Metric(2.0));
+    fn a_name_means_its_own_metric_before_those_that_it_is_short_for() {
+        let names = ["val_loss", "val/loss", "Train Loss", "a b", "a_b", "x/a_b"];
+        let metrics = names.map(|name| (name.to_owned(), Metric(0.0))).into();
+        let progress = Progress { metrics, ..Progress::default() };
+        let meant = ["val_loss", "loss", "Train_Loss", "Loss", "a_b", "oss"];
+        assert_eq!(
+            meant.map(|name| format!("{:?}", progress.meant_by(name))).join(" "),
+            r#"["val_loss"] ["val/loss"] ["Train Loss"] ["Train Loss"] ["a_b"] []"#
+        );
     }
 }

@@ -86,6 +86,9 @@ pub struct Assignment {
     /// Whether there is a workdir to fetch and to run in.
     #[serde(default)]
     pub has_workdir: bool,
+    /// Whether it runs in the dispatcher's own folder, which outlasts it and which others may use.
+    #[serde(default)]
+    pub shares_folder: bool,
     /// What to run first.
     pub setup: Option<Command>,
     /// Globs of the files to send back.
@@ -97,6 +100,9 @@ pub struct Assignment {
     /// The metrics that gates and ranking go by, for which room is kept.
     #[serde(default)]
     pub judged: Vec<String>,
+    /// Another place where the job writes files of metrics.
+    #[serde(default)]
+    pub metrics: Option<String>,
     /// How long the job may be silent and idle.
     pub stall: Option<Stall>,
     /// The GitLab job to run instead of `command`.

@@ -87,6 +87,8 @@ pub enum Reason {
     WorkdirFailed,
     /// The command succeeded, and its outputs could not be stored.
     OutputsFailed,
+    /// The command succeeded, and did not make an output that the job names.
+    OutputMissing,
     /// The command succeeded, and a metric missed its gate or was never reported.
     GateMissed,
     /// The attempt gave way to a job of higher priority.
@@ -140,7 +142,7 @@ pub enum Budget {
 
 impl Reason {
     /// Every reason that an attempt or a job ends with.
-    pub const ENDINGS: [Self; 30] = {
+    pub const ENDINGS: [Self; 31] = {
         use Reason::*;
         [
             Completed,
@@ -155,6 +157,7 @@ impl Reason {
             SetupFailed,
             WorkdirFailed,
             OutputsFailed,
+            OutputMissing,
             GateMissed,
             Preempted,
             Superseded,
@@ -207,7 +210,7 @@ impl Reason {
         }
     }
 
-    /// Whether this is a name for the job's own program exiting badly.
+    /// Whether this is a name for the job's own program ending badly.
     pub fn is_a_bad_exit(self) -> bool {
         matches!(
             self,
@@ -218,6 +221,7 @@ impl Reason {
                 | Self::CudnnMissing
                 | Self::DriverMismatch
                 | Self::SetupFailed
+                | Self::OutputMissing
                 | Self::CommandNotFound
         )
     }

@@ -60,6 +60,7 @@ pub(crate) fn make(
 ) -> Result<Assignment, Invalid> {
     let remote = config.pools.get(&job.pool).filter(|pool| pool.executor != ExecutorKind::Local);
     let (is_local, is_contained) = (remote.is_none(), remote.is_some_and(|it| it.uses_images()));
+    let shares_folder = is_local && job.workdir.is_none() && job.build().is_none();
     let text = |path: PathBuf| path.to_string_lossy().into_owned();
     let [checkpoints, cache] = match remote {
         Some(pool) => folders::of(pool, &job),
@@ -102,10 +103,12 @@ pub(crate) fn make(
         terms,
         secrets: spec.secrets.iter().map(secret).collect::<Result<_, Invalid>>()?,
         has_workdir: job.workdir.is_some(),
+        shares_folder,
         setup: spec.setup,
         outputs: job.outputs,
         max_outputs: config.storage.max_outputs,
         judged: judged.chain(job.rank.map(|ranking| ranking.metric)).collect(),
+        metrics: spec.metrics,
         stall: Some(Stall { at_first, later }),
         build: None,
     })

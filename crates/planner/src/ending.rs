@@ -30,6 +30,12 @@ impl Change<'_> {
             Reason::Completed => self.judge_gates().unwrap_or(report.cause),
             _ => report.cause,
         };
+        // A command that exits with 0 because it was told to stop has not succeeded.
+        let has_run_its_course = matches!(
+            cause.reason,
+            Reason::Completed | Reason::GateMissed | Reason::OutputMissing | Reason::OutputsFailed
+        );
+        report.exit_code = report.exit_code.filter(|&code| code != 0 || has_run_its_course);
         if let Some(attempt) = self.entry.job.attempts.last_mut() {
             attempt.finished_at = Some(self.now);
             attempt.exit_code = report.exit_code;
@@ -65,15 +71,10 @@ impl Change<'_> {
     fn judge_gates(&mut self) -> Option<Cause> {
         let (job, mut misses) = (&mut self.entry.job, Vec::new());
         for result in &mut job.gates {
-            let (gate, name) = (&result.gate, &result.gate.metric);
-            result.value = job.progress.metric(name);
-            result.passed = Some(result.value.is_some_and(|value| gate.admits(value)));
-            misses.extend(match result.value {
-                Some(value) if gate.admits(value) => None,
-                // Rounded, a near miss would read as a pass.
-                Some(value) => Some(format!("`{gate}` ({name} is {})", value.0)),
-                None => Some(format!("`{gate}` ({name} was never reported)")),
-            });
+            let (gate, miss) = (&result.gate, result.gate.miss(&job.progress));
+            (result.value, result.passed) =
+                (job.progress.metric(&gate.metric), Some(miss.is_none()));
+            misses.extend(miss.map(|why| format!("`{gate}` ({why})")));
         }
         (!misses.is_empty())
             .then(|| Reason::GateMissed.because(format!("missed {}", misses.join(", "))))

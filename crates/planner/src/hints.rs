@@ -1,5 +1,8 @@
 //! What to do about a failure, in the terms of the job and of this config.
 
+use std::collections::BTreeMap;
+
+use stoker_common::Progress;
 use stoker_common::config::{Config, Pool};
 use stoker_common::{Cause, Job, PoolName, Reason};
 
@@ -26,8 +29,12 @@ pub(crate) fn for_failure(config: &Config, job: &Job, cause: &Cause) -> Option<S
         Reason::ExitCode | Reason::SetupFailed if ends_with("No module named") => {
             "install it in `setup`, or use an `image` that has it".to_owned()
         }
-        Reason::SetupFailed if ends_with("source: not found") => {
-            "`setup` runs in sh, and what it activates does not last; call `.venv/bin/python`"
+        Reason::ExitCode | Reason::SetupFailed if ends_with("source: not found") => {
+            format!("{image} has no bash, so this ran in sh; write `.` for `source`")
+        }
+        Reason::ExitCode | Reason::SetupFailed if attempt.exit_code == Some(141) => {
+            "a program was still writing to a pipe that `head` or the like had closed; put \
+             `|| true` after that pipeline"
                 .to_owned()
         }
         Reason::ExitCode | Reason::SetupFailed if ends_with("No such file or directory") => {
@@ -93,6 +100,20 @@ pub(crate) fn for_failure(config: &Config, job: &Job, cause: &Cause) -> Option<S
                 true => r#"it reported no metrics; print `::progress {"metrics": {...}}`"#.into(),
                 false => format!("it reported {}", names.join(", ")),
             }
+        }
+        Reason::GateMissed => {
+            let mut missed = job.gates.iter().filter(|result| result.passed == Some(false));
+            // With exact digits it may have passed.
+            let exact = Progress { doubts: BTreeMap::new(), ..job.progress.clone() };
+            let gate = &missed.find(|it| it.gate.miss(&exact) != it.gate.miss(&job.progress))?.gate;
+            let name = &gate.metric;
+            format!(
+                "report the exact number: log it to TensorBoard, or print `::progress \
+                 {{\"metrics\": {{{name:?}: NUMBER}}}}`"
+            )
+        }
+        Reason::OutputMissing => {
+            "correct `outputs`, or write a name that may be missing as a glob".to_owned()
         }
         Reason::WorkdirFailed => "submit the job again from its folder".to_owned(),
         _ => return None,

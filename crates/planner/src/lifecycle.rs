@@ -139,7 +139,10 @@ impl Change<'_> {
             return;
         }
         self.note_timing(renewal.timing);
-        self.absorb(renewal.progress);
+        // A worker that only salvages another's work knows nothing of its progress.
+        if renewal.progress != Progress::default() {
+            self.absorb(renewal.progress);
+        }
         let Phase::Running(running) = &mut self.entry.phase else { return };
         running.heard = self.now;
         if renewal.timing.stage > running.stage {
@@ -163,7 +166,7 @@ impl Change<'_> {
         let pool = self.config.pools.get(&self.entry.job.pool);
         match &mut self.entry.phase {
             Phase::Running(Running { stop: None, disruption: None, farewell, .. })
-                if report.cause.reason == Reason::Evicted
+                if matches!(report.cause.reason, Reason::Evicted | Reason::WorkerFailed)
                     && pool.is_some_and(|pool| pool.executor.knows_evictions()) =>
             {
                 farewell.get_or_insert((self.now, Box::new(report)));
@@ -182,6 +185,11 @@ impl Change<'_> {
             cause.filter(|it| matches!(it.reason, Reason::Evicted | Reason::NodeLost))
         {
             report.cause = cause.clone();
+        }
+        if let Some(cause) = cause.filter(|it| it.reason == Reason::OutOfMemory)
+            && report.cause.reason == Reason::WorkerFailed
+        {
+            (report.cause, report.exit_code) = (cause.clone(), Some(137));
         }
         self.end_attempt(*report, self.now);
         true

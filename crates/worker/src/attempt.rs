@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -10,16 +10,17 @@ use stoker_common::gitlab::Parting;
 use stoker_common::protocol::{Assignment, CACHE_VARIABLE, CHECKPOINT_VARIABLE, Report, Stage};
 use stoker_common::{Cause, Command, Reason};
 
-use crate::client::Client;
+use crate::client::{Backoff, Client, Failure};
+use crate::folder::Folder;
 use crate::gpus::Gpus;
 use crate::history::Courier;
 use crate::latest::Latest;
 use crate::mask::Mask;
 use crate::processes::{self, Exit};
-use crate::progress::Reader;
+use crate::progress::{Files, Reader};
 use crate::settings::Settings;
 use crate::supervisor::{Event, Supervisor};
-use crate::{build, diagnosis, download, lease, lock, output, outputs, stall};
+use crate::{build, diagnosis, download, environment, lease, lock, output, outputs, shell, stall};
 
 /// How long output is waited for if something outside the job has got hold of its pipe.
 const OUTPUT_PATIENCE: Duration = Duration::from_secs(5);
@@ -31,8 +32,8 @@ const TERMINATED: i32 = 128 + signal_hook::consts::SIGTERM;
 pub(crate) struct Ending {
     pub(crate) report: Report,
     pub(crate) history: Arc<Courier>,
-    /// The job names outputs, and each of them has been found and stored.
-    pub(crate) has_saved_all: bool,
+    /// Every file in the job's checkpoint folder has been stored as an output.
+    pub(crate) has_returned_checkpoints: bool,
 }
 
 pub(crate) struct Attempt<'a> {
@@ -43,6 +44,7 @@ pub(crate) struct Attempt<'a> {
     gpus: Option<Arc<Mutex<Gpus>>>,
     /// Where the workdir is, if the job has one.
     pub(crate) folder: Option<PathBuf>,
+    workplace: Option<Folder>,
     /// What commands get on top of the worker's own.
     pub(crate) variables: BTreeMap<String, String>,
     pub(crate) mask: Mask,
@@ -68,12 +70,11 @@ impl<'a> Attempt<'a> {
             supervisor,
             settings,
             assignment,
-            latest: Arc::new(Latest::new(stage)),
+            latest: Arc::new(Latest::new(stage, &assignment.judged)),
             gpus: settings.gpus.as_deref().map(|which| Arc::new(Mutex::new(Gpus::new(which)))),
             folder: assignment.has_workdir.then(|| settings.dir.join("work")),
-            variables: assignment
-                .env
-                .clone()
+            workplace: None,
+            variables: environment::expanded(&assignment.env)
                 .into_iter()
                 .chain(assignment.secrets.clone())
                 .collect(),
@@ -84,7 +85,29 @@ impl<'a> Attempt<'a> {
     }
 
     /// Returns when none of the job's processes is left, and its outputs are stored.
-    pub(crate) fn run(mut self) -> Ending {
+    pub(crate) fn run(self) -> Ending {
+        self.under_lease(|attempt| match &attempt.assignment.build {
+            Some(build) => (build::run(attempt, build), false),
+            None => match attempt.fetch_workdir() {
+                Ok(()) => attempt.run_commands(),
+                Err(cause) => (cause.into(), false),
+            },
+        })
+    }
+
+    /// Stores what the job had made when the worker before this one was killed.
+    pub(crate) fn salvage(self, mut report: Report) -> Ending {
+        self.under_lease(|attempt| {
+            attempt.latest.enter(Stage::Saving);
+            match &attempt.assignment.build {
+                Some(build) => build::salvage(attempt, build, &mut report),
+                None => _ = attempt.save_outputs(&mut report),
+            }
+            (report, false)
+        })
+    }
+
+    fn under_lease(mut self, work: impl FnOnce(&mut Self) -> (Report, bool)) -> Ending {
         let (client, latest) = (self.supervisor.client.clone(), self.latest.clone());
         let lease = self.assignment.terms.lease.to_std();
         self.supervisor.spawn_later(move |events| lease::keep(&client, lease, &latest, events));
@@ -92,20 +115,37 @@ impl<'a> Attempt<'a> {
         let (client, regular) = (self.supervisor.client.clone(), courier.clone());
         self.supervisor.spawn_later(move |_| regular.send_regularly(&client));
 
-        let (mut report, has_saved_all) = match &self.assignment.build {
-            Some(build) => build::run(&mut self, build),
-            None => match self.fetch_workdir() {
-                Ok(()) => {
-                    let mut report = self.run_commands();
-                    let has_saved_all = self.save_outputs(&mut report);
-                    (report, has_saved_all)
-                }
-                Err(cause) => (cause.into(), false),
-            },
-        };
+        let (mut report, has_returned_checkpoints) = work(&mut self);
         let last = self.latest.renewal();
         (report.progress, report.timing) = (last.progress, last.timing);
-        Ending { report, history: courier, has_saved_all }
+        Ending { report, history: courier, has_returned_checkpoints }
+    }
+
+    /// What is in the folder when this is first called is not the command's work.
+    fn workplace(&mut self) -> Folder {
+        let new = || Folder::new(self.folder.as_deref(), &self.settings.dir);
+        self.workplace.get_or_insert_with(new).clone()
+    }
+
+    /// Follows the files of metrics that the command is about to write.
+    fn follow_files(&mut self) -> Arc<Mutex<Option<Files>>> {
+        let Assignment { env, metrics, judged, shares_folder, .. } = self.assignment;
+        let folder = self.workplace();
+        let named = metrics.iter().map(|path| (environment::expanded_path(env, path).into(), true));
+        let checkpoints = env.get(CHECKPOINT_VARIABLE).map(|path| (path.into(), false));
+        let roots =
+            [(folder.path.clone(), *shares_folder)].into_iter().chain(checkpoints).chain(named);
+        let (latest, spool) = (self.latest.clone(), self.supervisor.spool.clone());
+        let sink = Box::new(move |found| match found {
+            Ok(reading) => latest.absorb_from_file(reading),
+            Err(note) => spool.note(note),
+        });
+        let files =
+            Files::new(folder, roots.collect(), (!judged.is_empty(), self.mask.clone()), sink);
+        let files = Arc::new(Mutex::new(Some(files)));
+        let followed = files.clone();
+        self.supervisor.spawn_later(move |_| Files::follow(&followed));
+        files
     }
 
     fn fetch_workdir(&mut self) -> Result<(), Cause> {
@@ -146,40 +186,64 @@ impl<'a> Attempt<'a> {
         supervisor.spawn_later(|events| watch.keep(events));
     }
 
-    fn run_commands(&mut self) -> Report {
+    /// Gives the report, and whether the checkpoints have all been stored as outputs.
+    fn run_commands(&mut self) -> (Report, bool) {
         self.get_ready();
-        let assignment = self.assignment;
-        if let Some(setup) = &assignment.setup {
-            let mut report = self.execute(setup, Stage::Setup);
-            match report.cause.reason {
-                Reason::Completed => {}
-                Reason::ExitCode | Reason::CommandNotFound => {
+        let setup = self.assignment.setup.as_ref().map(|setup| self.execute(setup, Stage::Setup));
+        let mut report = match setup.filter(|report| report.cause.reason != Reason::Completed) {
+            None => {
+                self.latest.enter(Stage::Command);
+                self.execute(&self.assignment.command, Stage::Command)
+            }
+            Some(mut report) => {
+                if matches!(report.cause.reason, Reason::ExitCode | Reason::CommandNotFound) {
                     report.cause =
                         Reason::SetupFailed.because(format!("setup {}", report.cause.message));
-                    return report;
                 }
-                _ => return report,
+                report
             }
-        }
-        self.latest.enter(Stage::Command);
-        self.execute(&assignment.command, Stage::Command)
+        };
+        let has_returned_checkpoints = self.save_outputs(&mut report);
+        (report, has_returned_checkpoints)
     }
 
-    /// Runs one command, and returns when none of its processes is left.
-    pub(crate) fn execute(&mut self, command: &Command, stage: Stage) -> Report {
+    fn execute(&mut self, command: &Command, stage: Stage) -> Report {
+        match command {
+            Command::Shell(script) => self.execute_in_shell(&["-c", script], stage),
+            Command::Direct(words) => self.execute_program(words, stage),
+        }
+    }
+
+    pub(crate) fn execute_in_shell(&mut self, arguments: &[&str], stage: Stage) -> Report {
+        let Some(mut words) = shell::strict() else {
+            let message = "the image has neither bash nor sh; only a `command` that is a list runs";
+            return Report {
+                exit_code: Some(127),
+                ..Reason::CommandNotFound.because(message).into()
+            };
+        };
+        words.extend(arguments.iter().map(ToString::to_string));
+        self.execute_program(&words, stage)
+    }
+
+    /// Runs one program, and returns when none of its processes is left.
+    fn execute_program(&mut self, words: &[String], stage: Stage) -> Report {
         if let Some(cause) = self.interruption() {
             return cause.into();
         }
+        let files = (stage == Stage::Command).then(|| self.follow_files());
         let kills_before = processes::memory_kills();
+        let (program, arguments) =
+            words.split_first().map_or(("", words), |(a, b)| (a.as_str(), b));
         let folder = self.folder.as_deref();
-        let spawn = |variables: &_| processes::spawn(command, stage, variables, folder);
+        let spawn = |variables: &_| processes::spawn(program, arguments, variables, folder);
         let started = match &self.settings.sandbox {
             Some(sandbox) => sandbox.inside(&self.variables, spawn),
             None => spawn(&self.variables),
         };
         let (first, pipe) = match started {
             Ok(started) => started,
-            Err(error) => return self.could_not_start(command, &error),
+            Err(error) => return self.could_not_start(program, &error),
         };
         if let Some(certificate) = processes::birth_certificate(first) {
             self.settings.save_first_process(&certificate);
@@ -189,8 +253,9 @@ impl<'a> Attempt<'a> {
         let reader = (stage == Stage::Command).then(|| Reader::new(&self.assignment.judged));
         self.supervisor.heard.output_closed = false;
         spool.set_bounded(true);
+        let log = output::Log::new(spool, self.assignment.build.is_some());
         self.supervisor.spawn(move |events| {
-            output::pump(pipe, mask, reader, &spool, &latest);
+            output::pump(pipe, mask, reader, log, &latest);
             let _ = events.send(Event::OutputClosed);
         });
         self.supervisor.spawn(move |events| processes::reap(first, events));
@@ -210,7 +275,7 @@ impl<'a> Attempt<'a> {
                 Ok(_) => {}
                 Err(cause) => {
                     if self.assignment.build.is_some() {
-                        self.ask_why();
+                        self.ask_why(Duration::ZERO);
                     }
                     let grace =
                         if self.supervisor.heard.is_cut_off() { Duration::ZERO } else { grace };
@@ -226,6 +291,10 @@ impl<'a> Attempt<'a> {
         self.supervisor.spool.set_bounded(false);
         let deadline = Instant::now() + OUTPUT_PATIENCE;
         while !self.supervisor.heard.output_closed && self.supervisor.next(deadline).is_some() {}
+
+        if let Some(files) = files.and_then(|files| lock(&files).take()) {
+            files.finish();
+        }
 
         let mut report = Report { exit_code: exit.map(Exit::code), ..cause.into() };
         let tail = self.latest.take_tail();
@@ -276,32 +345,31 @@ impl<'a> Attempt<'a> {
         })
     }
 
-    /// A signal does not say why the job is being stopped.
-    pub(crate) fn ask_why(&mut self) {
-        let Supervisor { client, heard, .. } = self.supervisor;
-        if heard.told_to_stop
-            && let Ok(reply) = client.renew(&self.latest.renewal(), OUTPUT_PATIENCE)
-        {
-            heard.note(reply);
+    /// A signal does not say why the job is being stopped, and what is left to do depends on that.
+    /// So this asks until it has an answer, or for `patience`.
+    pub(crate) fn ask_why(&mut self, patience: Duration) {
+        let (deadline, mut backoff) = (Instant::now() + patience, Backoff::default());
+        let Self { supervisor, latest, .. } = self;
+        while supervisor.heard.told_to_stop && !supervisor.heard.unwanted {
+            match supervisor.client.renew(&latest.renewal(), OUTPUT_PATIENCE) {
+                Ok(reply) => return supervisor.heard.note(reply),
+                Err(Failure::Gone) => return,
+                Err(_) if Instant::now() >= deadline => return,
+                Err(failure) => drop(supervisor.next(Instant::now() + backoff.after(&failure))),
+            }
         }
     }
 
-    fn could_not_start(&self, command: &Command, error: &io::Error) -> Report {
+    fn could_not_start(&self, program: &str, error: &io::Error) -> Report {
         // The program's name is part of the private command, so it goes to the log only.
-        let program = processes::program(command);
         self.supervisor.spool.note(format_args!("cannot run `{program}`: {error}"));
-        let (reason, exit_code, hint) = match (error.kind(), command) {
-            (io::ErrorKind::NotFound, Command::Shell(_)) => (
-                Reason::CommandNotFound,
-                Some(127),
-                "; the image has no /bin/sh, so give it as a list",
-            ),
-            (io::ErrorKind::NotFound, _) => (
+        let (reason, exit_code, hint) = match error.kind() {
+            io::ErrorKind::NotFound => (
                 Reason::CommandNotFound,
                 Some(127),
                 "; its first word must be one program on PATH, which the log names",
             ),
-            (io::ErrorKind::WouldBlock | io::ErrorKind::OutOfMemory, _) => {
+            io::ErrorKind::WouldBlock | io::ErrorKind::OutOfMemory => {
                 (Reason::WorkerFailed, None, "")
             }
             _ => (Reason::CommandNotFound, Some(126), ""),
@@ -310,25 +378,38 @@ impl<'a> Attempt<'a> {
         Report { exit_code, ..cause.into() }
     }
 
-    /// Returns whether there are some, and none is missing.
+    /// Returns whether the checkpoints are all among them.
     fn save_outputs(&mut self, report: &mut Report) -> bool {
+        let (assignment, mask, folder) = (self.assignment, self.mask.clone(), self.workplace());
         let has_completed = report.cause.reason == Reason::Completed;
-        if self.assignment.outputs.is_empty() || report.cause.reason == Reason::LeaseExpired {
+        if assignment.outputs.is_empty() {
+            let left = (has_completed && !assignment.shares_folder).then(|| folder.new_files());
+            if let Some(left) = left.filter(|files| !files.is_empty()) {
+                let left = mask.hide(outputs::listed(&left));
+                let note = format!("the job has no `outputs`, so it leaves behind {left}");
+                self.supervisor.spool.note(note);
+            }
+            return false;
+        }
+        if report.cause.reason == Reason::LeaseExpired {
             return false;
         }
         self.latest.enter(Stage::Saving);
-        self.ask_why();
+        self.ask_why(assignment.terms.saving.to_std());
         // The job that it gives way to is waiting, and it will have another chance.
         if !has_completed && self.supervisor.heard.resumes {
             return false;
         }
-        let folder = self.folder.as_deref().unwrap_or(Path::new("."));
-        let saved = outputs::save(self.supervisor, self.assignment, folder);
+        let saved = outputs::save(self.supervisor, assignment, &folder, has_completed);
         report.outputs = saved.outputs;
-        let Some(why) = saved.failure else { return !saved.has_gaps };
-        let which = if saved.outputs.is_some() { "some of its outputs" } else { "its outputs" };
-        note_loss(report, which, &why);
-        false
+        if let Some(missing) = saved.missing {
+            report.cause = Reason::OutputMissing.because(mask.hide(missing));
+        }
+        if let Some(why) = saved.failure {
+            let which = if saved.outputs.is_some() { "some of its outputs" } else { "its outputs" };
+            note_loss(report, which, &why);
+        }
+        saved.has_checkpoints
     }
 }
 

@@ -4,11 +4,12 @@ use signal_hook::consts::SIGKILL;
 use stoker_common::protocol::Report;
 use stoker_common::{Cause, Reason, printable};
 
+use crate::launcher;
 use crate::mask::Mask;
 use crate::processes::Exit;
 use crate::progress::plain;
 
-/// How far back a cause is looked for. `torchrun` prints some fifty lines after it.
+/// How far back a cause is looked for.
 const LOOK_BACK: usize = 200;
 const LINES_AFTER: usize = 2;
 
@@ -122,12 +123,17 @@ pub(crate) fn plainly(exit: Exit) -> Cause {
 
 /// Gives a bad exit or a stall its proper name, and the lines that show it.
 pub(crate) fn refine(report: &mut Report, mut evidence: Evidence) {
-    let lines = last_lines(evidence.tail);
-    let (has_exited, plain) = (report.cause.reason == Reason::ExitCode, &report.cause.message);
-    let found = find_cause(&lines).filter(|_| has_exited);
+    let mut lines = last_lines(evidence.tail);
+    let has_exited = report.cause.reason == Reason::ExitCode;
+    let recent = |lines: &[String]| lines.len().saturating_sub(LOOK_BACK);
     // On this machine the control group is shared, so the job must show signs of a kill itself.
     let was_killed = report.exit_code == Some(128 + SIGKILL)
-        || lines.iter().any(|line| line.contains("Killed") || line.contains("SIGKILL"));
+        || lines[recent(&lines)..].iter().any(|it| it.contains("Killed") || it.contains("SIGKILL"));
+    if let Some(rank) = has_exited.then(|| launcher::narrow(&mut lines)).flatten() {
+        report.cause.message += &format!(" after {rank}");
+    }
+    let (lines, plain) = (&lines[recent(&lines)..], &report.cause.message);
+    let found = find_cause(lines).filter(|_| has_exited);
     if let Some(fault) = evidence.gpu_fault {
         report.cause = Reason::GpuLost.because(format!("lost its GPU ({fault}), and {plain}"));
     } else if has_exited && was_killed && evidence.has_memory_kill {
@@ -149,9 +155,9 @@ fn last_lines(tail: &[u8]) -> Vec<String> {
         let mut frames = line.rsplit(|&byte| byte == b'\r').map(plain);
         frames.find(|frame| !frame.trim().is_empty()).map(|frame| frame.trim_end().to_owned())
     };
-    let lines = tail.rsplit(|&byte| byte == b'\n').filter_map(last_frame);
-    let lines = lines.filter(|line| !line.starts_with("::progress")).take(LOOK_BACK);
-    lines.collect::<Vec<_>>().into_iter().rev().collect()
+    let lines = tail.split(|&byte| byte == b'\n').filter_map(last_frame);
+    let lines = lines.filter(|line| !line.starts_with("::progress"));
+    lines.collect()
 }
 
 /// The last line with a signature, unless the job got past it and died of something else.
@@ -247,6 +253,32 @@ mod tests {
         assert_eq!(reason(format!("{CUDA}{noise}")), Reason::CudaOutOfMemory);
         let launcher = "torch.distributed.elastic.multiprocessing.errors.ChildFailedError:";
         assert_eq!(reason(format!("[rank0]: {CUDA}{launcher}\n")), Reason::CudaOutOfMemory);
+    }
+
+    #[test]
+    fn under_a_launcher_the_failure_is_the_first_rank_s_and_not_the_summary() {
+        let torchrun = include_str!("../tests/fixtures/torchrun.log");
+        let ending = |output: &str| {
+            let Report { cause, last_lines, .. } = diagnose(output, 1, false);
+            format!("{}: {}", cause.message, last_lines.last().unwrap())
+        };
+        assert_eq!(
+            [
+                ending(torchrun),
+                ending(&torchrun.replace("KeyError: 'label'", CUDA.trim_end())),
+                ending(include_str!("../tests/fixtures/torchrun_signal.log")),
+                ending(include_str!("../tests/fixtures/accelerate.log")),
+            ],
+            [
+                "exited with code 1 after rank 1 failed: [rank1]: KeyError: 'label'",
+                &format!(
+                    "ran out of GPU memory, and exited with code 1 after rank 1 failed: [rank1]: {}",
+                    CUDA.trim_end()
+                ),
+                "exited with code 1 after rank 1 was killed by SIGSEGV: loading the labels",
+                "exited with code 1: KeyError: 'label'",
+            ]
+        );
     }
 
     #[test]

@@ -1,6 +1,5 @@
 //! Keeps each metric's curve in a bounded number of points, and sends the curves now and then.
 
-use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -24,15 +23,17 @@ struct Point {
 
 /// Keeps every point whose index is a multiple of a stride that doubles when the curve is full.
 #[derive(Default)]
-struct Curve {
+pub(crate) struct Curve {
     points: Vec<Point>,
     doublings: u32,
     /// The point at which the metric first diverged, which is never dropped.
     diverged_at: Option<u64>,
+    /// Nor are those with the least and the greatest finite value.
+    extremes: Option<(Point, Point)>,
 }
 
 impl Curve {
-    fn add(&mut self, time: Duration, step: Option<u64>, value: Metric) {
+    pub(crate) fn add(&mut self, time: Duration, step: Option<u64>, value: Metric) {
         let last = self.points.last().copied();
         // A bar is often drawn several times for one step.
         let is_redrawn =
@@ -41,40 +42,37 @@ impl Curve {
             return;
         }
         let index = last.map_or(0, |last| last.index + 1);
-        if !value.0.is_finite() {
+        let point = Point { index, time, step, value };
+        if value.0.is_finite() {
+            let (least, most) = self.extremes.unwrap_or((point, point));
+            let pick = |is_beyond: bool, old: Point| if is_beyond { point } else { old };
+            self.extremes =
+                Some((pick(value.0 < least.value.0, least), pick(value.0 > most.value.0, most)));
+        } else {
             self.diverged_at.get_or_insert(index);
         }
-        if last.is_some_and(|last| !self.keeps(last.index)) {
-            self.points.pop();
-        }
-        if self.points.len() == Series::MAX_POINTS {
+        let mut points = std::mem::take(&mut self.points);
+        points.retain(|point| self.keeps(point.index));
+        if points.len() == Series::MAX_POINTS {
             self.doublings += 1;
-            let points = std::mem::take(&mut self.points).into_iter();
-            self.points = points.filter(|point| self.keeps(point.index)).collect();
+            points.retain(|point| self.keeps(point.index));
         }
-        self.points.push(Point { index, time, step, value });
+        points.push(point);
+        self.points = points;
     }
 
     fn keeps(&self, index: u64) -> bool {
-        index.trailing_zeros() >= self.doublings || self.diverged_at == Some(index)
-    }
-}
-
-#[derive(Default)]
-pub(crate) struct Curves(BTreeMap<String, Curve>);
-
-impl Curves {
-    pub(crate) fn add(&mut self, name: String, time: Duration, step: Option<u64>, value: Metric) {
-        self.0.entry(name).or_default().add(time, step, value);
+        index.trailing_zeros() >= self.doublings
+            || self.diverged_at == Some(index)
+            || self.extremes.is_some_and(|(least, most)| [least.index, most.index].contains(&index))
     }
 
-    pub(crate) fn series(&self) -> BTreeMap<String, Series> {
-        let series = |Curve { points, .. }: &Curve| Series {
-            time_s: points.iter().map(|it| it.time.as_millis() as f64 / 1000.0).collect(),
-            step: points.iter().map(|it| it.step).collect(),
-            value: points.iter().map(|it| it.value).collect(),
-        };
-        self.0.iter().map(|(name, curve)| (name.clone(), series(curve))).collect()
+    pub(crate) fn series(&self) -> Series {
+        Series {
+            time_s: self.points.iter().map(|it| it.time.as_millis() as f64 / 1000.0).collect(),
+            step: self.points.iter().map(|it| it.step).collect(),
+            value: self.points.iter().map(|it| it.value).collect(),
+        }
     }
 }
 
@@ -113,14 +111,16 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_long_curve_keeps_its_ends_its_first_nan_and_even_steps_between() {
-        let mut curves = Curves::default();
+    fn a_long_curve_keeps_its_ends_its_extremes_its_first_nan_and_even_steps_between() {
+        let mut curve = Curve::default();
         for step in 0..100_003 {
-            let value = Metric(if step == 777 { f64::NAN } else { step as f64 });
-            curves.add("loss".into(), Duration::ZERO, Some(step), value);
+            let odd = [(777, f64::NAN), (1001, -1.0), (3001, -2.0), (5001, 1e9)];
+            let value = odd.iter().find(|it| it.0 == step).map_or(step as f64, |it| it.1);
+            curve.add(Duration::ZERO, Some(step), Metric(value));
         }
-        let steps: Vec<_> = curves.series()["loss"].step.iter().flatten().copied().collect();
-        let mut expected: Vec<_> = (0..100_003).step_by(512).chain([777, 100_002]).collect();
+        let steps: Vec<_> = curve.series().step.into_iter().flatten().collect();
+        let mut expected: Vec<_> =
+            (0..100_003).step_by(512).chain([777, 3001, 5001, 100_002]).collect();
         expected.sort();
         assert_eq!(steps, expected);
     }

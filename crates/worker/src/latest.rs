@@ -1,13 +1,15 @@
 //! All that is known of the running job, shared between the worker's threads.
 
+use std::collections::BTreeMap;
 use std::sync::{Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use stoker_common::protocol::{Renewal, Stage, Timing};
 use stoker_common::{GpuUse, History, Metric, Progress};
 
-use crate::history::Curves;
+use crate::history::Curve;
 use crate::lock;
+use crate::progress::{Merge, Reading};
 
 /// How much of the end of the output is kept, to name a failure by.
 const TAIL: usize = 64 * 1024;
@@ -19,21 +21,19 @@ pub(crate) struct Latest {
 }
 
 struct State {
-    progress: Progress,
+    merge: Merge,
+    gpu: Option<GpuUse>,
     /// Counts the changes that the dispatcher is to hear of.
     version: u64,
     /// Up to `stage_since`.
     timing: Timing,
     began: Instant,
     stage_since: Instant,
-    metrics: Curves,
-    gpu: Curves,
+    gpu_curves: BTreeMap<&'static str, Curve>,
     tail: Vec<u8>,
     /// Counts the times that the job has written.
     writes: u64,
     is_storing: bool,
-    /// Its step or a metric has changed since its last write was counted.
-    has_moved: bool,
 }
 
 impl State {
@@ -49,19 +49,18 @@ impl State {
 }
 
 impl Latest {
-    pub(crate) fn new(stage: Stage) -> Self {
+    pub(crate) fn new(stage: Stage, judged: &[String]) -> Self {
         let state = State {
-            progress: Progress::default(),
+            merge: Merge::new(judged),
+            gpu: None,
             version: 0,
             timing: Timing { stage, ..Timing::default() },
             began: Instant::now(),
             stage_since: Instant::now(),
-            metrics: Curves::default(),
-            gpu: Curves::default(),
+            gpu_curves: BTreeMap::new(),
             tail: Vec::new(),
             writes: 0,
             is_storing: false,
-            has_moved: false,
         };
         Self { state: Mutex::new(state), changed: Condvar::new() }
     }
@@ -82,39 +81,31 @@ impl Latest {
         }
     }
 
-    /// Takes `report`'s step and total as they are, and adds its metrics. Returns whether they were
-    /// within the limits.
-    pub(crate) fn absorb(&self, report: Progress) -> bool {
-        self.change(|state| {
-            let (step, time, metrics) =
-                (report.step, state.began.elapsed(), report.metrics.clone());
-            let is_known = |(name, value)| state.progress.metrics.get(name) == Some(value);
-            state.has_moved |= step != state.progress.step || !metrics.iter().all(is_known);
-            state.progress.total = report.total;
-            let is_whole = state.progress.absorb(report);
-            for (name, value) in metrics {
-                if state.progress.metrics.contains_key(&name) {
-                    state.metrics.add(name, time, step, value);
-                }
-            }
-            is_whole
-        })
+    /// Returns whether there was room for all that the job has reported.
+    pub(crate) fn absorb(&self, reading: Reading) -> bool {
+        self.change(|state| state.merge.absorb(reading, state.began.elapsed()))
+    }
+
+    /// A job that adds to a file of metrics is not silent.
+    pub(crate) fn absorb_from_file(&self, reading: Reading) {
+        self.absorb(reading);
+        lock(&self.state).writes += 1;
     }
 
     pub(crate) fn note_gpus(&self, reading: GpuUse) {
         let mut state = lock(&self.state);
-        let (step, time) = (state.progress.step, state.began.elapsed());
+        let (step, time) = (state.merge.step(), state.began.elapsed());
         let values = [
             ("utilization", reading.utilization.map(u64::from)),
             ("memory_used_bytes", reading.memory_used_bytes),
         ];
         for (name, value) in values.into_iter().filter_map(|(name, it)| Some((name, it?))) {
-            state.gpu.add(name.to_owned(), time, step, Metric(value as f64));
+            state.gpu_curves.entry(name).or_default().add(time, step, Metric(value as f64));
         }
-        let is_news = state.progress.gpu.as_ref() != Some(&reading);
+        let is_news = state.gpu.as_ref() != Some(&reading);
         drop(state);
         if is_news {
-            self.change(|state| state.progress.gpu = Some(reading));
+            self.change(|state| state.gpu = Some(reading));
         }
     }
 
@@ -127,7 +118,7 @@ impl Latest {
             state.tail.drain(..excess);
         }
         state.tail.extend_from_slice(bytes);
-        let has_moved = std::mem::take(&mut state.has_moved);
+        let has_moved = std::mem::take(&mut state.merge.has_moved);
         state.writes += u64::from(has_moved || memchr::memmem::find(bytes, ERASE_LINE).is_none());
         state.is_storing = true;
         drop(state);
@@ -147,12 +138,16 @@ impl Latest {
 
     pub(crate) fn renewal(&self) -> Renewal {
         let state = lock(&self.state);
-        Renewal { progress: state.progress.clone(), timing: state.timing() }
+        Renewal {
+            progress: Progress { gpu: state.gpu.clone(), ..state.merge.progress() },
+            timing: state.timing(),
+        }
     }
 
     pub(crate) fn history(&self) -> History {
         let state = lock(&self.state);
-        History { metrics: state.metrics.series(), gpu: state.gpu.series() }
+        let gpu = state.gpu_curves.iter().map(|(name, curve)| (name.to_string(), curve.series()));
+        History { metrics: state.merge.series(), gpu: gpu.collect() }
     }
 
     /// Waits for a change since `version`, or for `patience`, and gives the version then.

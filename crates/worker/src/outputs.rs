@@ -1,21 +1,25 @@
 //! Finds the files that a job's `outputs` name, and streams them to the dispatcher as one tar.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
-use std::fs::File;
+use std::fs::{File, canonicalize};
 use std::io::{self, BufWriter, PipeWriter};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use glob::{MatchOptions, Pattern};
-use stoker_common::protocol::{Assignment, DOWNLOADS};
-use stoker_common::{Bytes, Outputs};
+use stoker_common::protocol::{Assignment, CHECKPOINT_VARIABLE, DOWNLOADS};
+use stoker_common::{Bytes, Outputs, printable};
 use tar::HeaderMode;
-use walkdir::WalkDir;
+use walkdir::{DirEntry, WalkDir};
 
+use crate::folder::Folder;
 use crate::supervisor::Supervisor;
 use crate::{archive, upload};
 
 const MAX_FILES: usize = 100_000;
+const MAX_LISTED: usize = 5;
+const WILDCARDS: [char; 3] = ['*', '?', '['];
 /// As in a shell: `*` stops at a `/`, and does not match a name that starts with a dot.
 const AS_A_SHELL: MatchOptions = MatchOptions {
     case_sensitive: true,
@@ -32,26 +36,34 @@ pub(crate) struct Saved {
     pub(crate) outputs: Option<Outputs>,
     /// Why some or all of them could not be stored.
     pub(crate) failure: Option<String>,
-    /// A glob has matched nothing, or a linked folder has been left out.
-    pub(crate) has_gaps: bool,
+    /// What a command that succeeded has not made, and what it has made instead.
+    pub(crate) missing: Option<String>,
+    /// Every file in the checkpoint folder is among them.
+    pub(crate) has_checkpoints: bool,
 }
 
 /// A glob that cannot be stored does not cost the others.
-pub(crate) fn save(supervisor: &mut Supervisor, assignment: &Assignment, folder: &Path) -> Saved {
-    let (mut files, mut saved) = (Files::new(), Saved::default());
+pub(crate) fn save(
+    supervisor: &mut Supervisor,
+    assignment: &Assignment,
+    folder: &Folder,
+    has_completed: bool,
+) -> Saved {
+    let (mut files, mut saved, mut unmatched) = (Files::new(), Saved::default(), Vec::new());
     let total = |files: &Files| Outputs { files: files.len() as u64, bytes: files.values().sum() };
+    let checkpoints = assignment.env.get(CHECKPOINT_VARIABLE).and_then(|it| canonicalize(it).ok());
+    let most = assignment.max_outputs;
     for glob in &assignment.outputs {
-        let mut found = find(folder, glob);
-        let unmatched =
-            found.files.is_empty().then(|| format!("no file matches the output `{glob}`"));
-        let linked = found.linked.map(|it| {
-            format!("{} is a link to a folder; list it in `outputs` to have it", it.display())
-        });
-        for note in unmatched.into_iter().chain(linked) {
-            supervisor.spool.note(note);
-            saved.has_gaps = true;
+        let mut found = find(&folder.path, glob, checkpoints.as_deref());
+        if found.files.is_empty() && found.unreadable.is_none() {
+            supervisor.spool.note(format_args!("no file matches the output `{glob}`"));
+            unmatched.push(glob);
         }
-        let (own, most) = (total(&found.files), assignment.max_outputs);
+        if let Some(link) = found.linked.as_deref().map(shown) {
+            let note = format!("{link} is a link to a folder; list it in `outputs` to have it");
+            supervisor.spool.note(note);
+        }
+        let own = total(&found.files);
         found.files.extend(files.clone());
         let failure = if found.files.len() > MAX_FILES {
             Some(format!("`{glob}` makes more than {MAX_FILES} files; put them in an archive"))
@@ -63,17 +75,71 @@ pub(crate) fn save(supervisor: &mut Supervisor, assignment: &Assignment, folder:
         };
         saved.failure = saved.failure.or(failure);
     }
+    if unmatched.len() < assignment.outputs.len() {
+        unmatched.retain(|glob| !glob.contains(WILDCARDS) && !folder.path.join(glob).exists());
+    }
+    if has_completed && !unmatched.is_empty() {
+        let unmatched: Vec<_> = unmatched.iter().map(|glob| format!("`{glob}`")).collect();
+        let made = keep_new_files(&mut files, assignment, folder);
+        let missing = format!("the command succeeded, but made no {}", unmatched.join(" or "));
+        saved.missing = Some(format!("{missing}; {made}"));
+    }
     if !files.is_empty() {
         let outputs = total(&files);
         supervisor.spool.note(format_args!("storing outputs: {outputs}"));
-        let folder = folder.to_owned();
+        let has_checkpoints = checkpoints.is_some_and(|it| has_all_of(&it, &folder.path, &files));
+        let folder = folder.path.clone();
         let pack = move |pipe| pack(&folder, &files, pipe);
         match upload::send(supervisor, "outputs", pack, assignment.terms.saving) {
-            Ok(()) => saved.outputs = Some(outputs),
+            Ok(()) => (saved.outputs, saved.has_checkpoints) = (Some(outputs), has_checkpoints),
             Err(failure) => saved.failure = Some(failure),
         }
     }
     saved
+}
+
+/// Adds what the job has made, so that a mistyped name does not cost the run, and describes it.
+fn keep_new_files(files: &mut Files, assignment: &Assignment, folder: &Folder) -> String {
+    let mut new = folder.new_files();
+    new.retain(|(path, _)| !files.contains_key(path));
+    if new.is_empty() {
+        return "it made no other file".to_owned();
+    }
+    // They stay where they are, and some may be another job's.
+    if assignment.shares_folder {
+        return format!("its folder has the new {}", listed(&new));
+    }
+    let (mut room, mut left_out) = (assignment.max_outputs.0 - files.values().sum::<u64>(), 0);
+    for (path, size) in &new {
+        if *size <= room && files.len() < MAX_FILES && File::open(folder.path.join(path)).is_ok() {
+            room -= size;
+            files.insert(path.clone(), *size);
+        } else {
+            left_out += 1;
+        }
+    }
+    let but = (left_out > 0).then(|| format!(", but for {left_out} that cannot be"));
+    format!("its outputs now include what it did make{}: {}", but.unwrap_or_default(), listed(&new))
+}
+
+/// The first few files, with their sizes.
+pub(crate) fn listed(files: &[(PathBuf, u64)]) -> String {
+    let (first, rest) = files.split_at(files.len().min(MAX_LISTED));
+    let first =
+        first.iter().map(|(it, size)| format!("{} ({})", shown(it), Bytes(*size).rounded()));
+    let rest = (!rest.is_empty()).then(|| format!("and {} more", rest.len()));
+    first.chain(rest).collect::<Vec<_>>().join(", ")
+}
+
+fn shown(path: &Path) -> String {
+    printable(&path.to_string_lossy(), 200)
+}
+
+/// Whether every file under `checkpoints` is one of `files`, by whatever link.
+fn has_all_of(checkpoints: &Path, folder: &Path, files: &Files) -> bool {
+    let sent: BTreeSet<_> = files.keys().flat_map(|it| canonicalize(folder.join(it))).collect();
+    let is_sent = |it: DirEntry| !it.file_type().is_file() || sent.contains(it.path());
+    WalkDir::new(checkpoints).into_iter().all(|entry| entry.is_ok_and(is_sent))
 }
 
 #[derive(Default)]
@@ -85,16 +151,22 @@ struct Found {
 }
 
 /// The files that match, and those in folders that do. A link to a file counts as that file. A link
-/// to a folder is followed where the glob has a part for it, as in a shell.
-fn find(folder: &Path, glob: &str) -> Found {
+/// to a folder is followed where the glob has a part for it, as in a shell, and where it is the way
+/// into `checkpoints`.
+fn find(folder: &Path, glob: &str, checkpoints: Option<&Path>) -> Found {
     let parts: Vec<_> = glob.split('/').filter(|part| !matches!(*part, "" | ".")).collect();
     let pattern = Pattern::new(&parts.join("/")).unwrap_or_default();
     // Only the part of the tree that could match is walked.
-    let fixed = parts.iter().take_while(|part| !part.contains(['*', '?', '[']));
+    let fixed = parts.iter().take_while(|part| !part.contains(WILDCARDS));
     let start = folder.join(fixed.collect::<PathBuf>());
     let depth = parts.iter().position(|part| *part == "**").unwrap_or(parts.len());
     let leading: Vec<_> = parts[..depth].iter().filter_map(|it| Pattern::new(it).ok()).collect();
-    let walk = WalkDir::new(start).follow_links(true).same_file_system(depth < parts.len());
+    let device = |path: &Path| path.metadata().ok().map(|it| it.dev());
+    let own_device = device(&start).filter(|_| depth < parts.len());
+    let is_a_checkpoint = |path: &Path| {
+        checkpoints.is_some_and(|root| canonicalize(path).is_ok_and(|it| it.starts_with(root)))
+    };
+    let walk = WalkDir::new(start).follow_links(true);
     let (mut entries, mut found) = (walk.into_iter(), Found::default());
     while let Some(entry) = entries.next().filter(|_| found.files.len() <= MAX_FILES) {
         let Ok(entry) = entry else { continue };
@@ -103,8 +175,17 @@ fn find(folder: &Path, glob: &str) -> Found {
             |pattern: &Pattern, it: &OsStr| pattern.matches_with(&it.to_string_lossy(), AS_A_SHELL);
         let is_wanted = path.ancestors().any(|it| matches(&pattern, it.as_os_str()));
         if entry.file_type().is_dir() {
-            let is_stray_link = entry.path_is_symlink() && path.iter().count() > depth;
-            let is_beside = !leading.iter().zip(&path).all(|(part, name)| matches(part, name));
+            let is_the_way_in = || {
+                is_a_checkpoint(entry.path()) && !entry.path().parent().is_some_and(is_a_checkpoint)
+            };
+            let is_stray_link =
+                entry.path_is_symlink() && path.iter().count() > depth && !is_the_way_in();
+            // `**` does not wander into a mounted data set.
+            let is_mounted = own_device.is_some()
+                && device(entry.path()) != own_device
+                && !is_a_checkpoint(entry.path());
+            let is_beside =
+                is_mounted || !leading.iter().zip(&path).all(|(part, name)| matches(part, name));
             if is_stray_link || is_beside || (entry.depth() > 0 && entry.file_name() == DOWNLOADS) {
                 entries.skip_current_dir();
             }
@@ -113,7 +194,7 @@ fn find(folder: &Path, glob: &str) -> Found {
             match File::open(entry.path()).and_then(|file| file.metadata()) {
                 Ok(metadata) => drop(found.files.insert(path, metadata.len())),
                 Err(error) => {
-                    found.unreadable = Some(format!("cannot read {}: {error}", path.display()))
+                    found.unreadable = Some(format!("cannot read {}: {error}", shown(&path)))
                 }
             }
         }
@@ -145,7 +226,7 @@ mod tests {
         std::os::unix::fs::symlink("runs/1/c.pt", folder.path().join("best")).unwrap();
         std::os::unix::fs::symlink("..", folder.path().join("runs/loop")).unwrap();
         std::os::unix::fs::symlink("runs/1", folder.path().join("last")).unwrap();
-        assert_eq!(find(folder.path(), ".").linked, Some("last".into()));
+        assert_eq!(find(folder.path(), ".", None).linked, Some("last".into()));
         for (glob, expected) in [
             ("*/c.pt", "last/c.pt"),
             ("last", "last/.d last/c.pt"),
@@ -157,7 +238,7 @@ mod tests {
             (".", ".venv/e.pt a.pt b.txt best runs/1/.d runs/1/c.pt"),
             ("missing/*", ""),
         ] {
-            let files = find(folder.path(), glob).files;
+            let files = find(folder.path(), glob, None).files;
             let names: Vec<_> = files.keys().map(|path| path.to_str().unwrap()).collect();
             assert_eq!(names.join(" "), expected, "{glob}");
         }

@@ -13,8 +13,8 @@ use std::{env, fs};
 
 use rustix::io::Errno;
 use rustix::process::{self, Pid, Signal, WaitOptions};
-use stoker_common::protocol::{JOB_VARIABLES, Stage, setting};
-use stoker_common::{AttemptId, Command};
+use stoker_common::AttemptId;
+use stoker_common::protocol::{JOB_VARIABLES, setting};
 
 use crate::supervisor::Event;
 
@@ -35,34 +35,18 @@ impl Exit {
     }
 }
 
-/// What makes Python and its libraries show their progress on a pipe. A job may set them otherwise.
-const DEFAULTS: [(&str, &str); 3] = [
-    // Or it would hold its output back until a buffer fills.
-    ("PYTHONUNBUFFERED", "1"),
-    // Or rich, and so Lightning, would draw nothing until the end,
-    ("TTY_COMPATIBLE", "1"),
-    // and would cut metrics' names short.
-    ("COLUMNS", "200"),
-];
-
-/// Starts a command with both its outputs on one pipe, which keeps them in order.
+/// Starts a program with both its outputs on one pipe, which keeps them in order.
 pub(crate) fn spawn(
-    what: &Command,
-    stage: Stage,
+    program: &str,
+    arguments: &[String],
     variables: &BTreeMap<String, String>,
     folder: Option<&Path>,
 ) -> io::Result<(Pid, PipeReader)> {
     #[cfg(target_os = "linux")]
     process::set_child_subreaper(Some(process::getpid()))?;
     let (reader, writer) = io::pipe()?;
-    // A `setup` of several lines stops at its first failure, and its progress is not read.
-    let (shell_flags, defaults) =
-        if stage == Stage::Setup { ("-ec", &DEFAULTS[..1]) } else { ("-c", &DEFAULTS[..]) };
-    let mut command = std::process::Command::new(program(what));
-    match what {
-        Command::Shell(script) => command.arg(shell_flags).arg(script),
-        Command::Direct(words) => command.args(words.iter().skip(1)),
-    };
+    let mut command = std::process::Command::new(program);
+    command.args(arguments);
     if let Some(folder) = folder {
         command.current_dir(folder).env("PWD", folder);
     }
@@ -71,7 +55,8 @@ pub(crate) fn spawn(
     {
         command.env_remove(name);
     }
-    command.envs(defaults.iter().copied()).envs(variables);
+    // Or Python would hold its output back until a buffer fills.
+    command.env("PYTHONUNBUFFERED", "1").envs(variables);
     let child = command
         .stdin(Stdio::null())
         .stdout(writer.try_clone()?)
@@ -79,13 +64,6 @@ pub(crate) fn spawn(
         .process_group(0)
         .spawn()?;
     Ok((Pid::from_child(&child), reader))
-}
-
-pub(crate) fn program(command: &Command) -> &str {
-    match command {
-        Command::Shell(_) => "/bin/sh",
-        Command::Direct(words) => words.first().map_or("", String::as_str),
-    }
 }
 
 /// Reaps children until there are none.
@@ -108,11 +86,11 @@ pub(crate) fn reap(first: Pid, events: &Sender<Event>) {
     }
 }
 
-/// Signals every process of the job, once.
-pub(crate) fn signal_all(group: Pid, signal: Signal) {
-    let _ = process::kill_process_group(group, signal);
-    for (pid, _) in descendants().filter(|(_, stat)| stat.group != group.as_raw_pid()) {
-        let _ = process::kill_process(pid, signal);
+/// Kills every process of the job.
+pub(crate) fn kill_all(group: Pid) {
+    let _ = process::kill_process_group(group, Signal::KILL);
+    for (pid, _) in descendants() {
+        let _ = process::kill_process(pid, Signal::KILL);
     }
 }
 
@@ -128,7 +106,7 @@ pub(crate) fn work_done() -> [u64; 2] {
     })
 }
 
-fn descendants() -> impl Iterator<Item = (Pid, Stat)> {
+pub(crate) fn descendants() -> impl Iterator<Item = (Pid, Stat)> {
     let family: Vec<_> = all().filter_map(|pid| Some((pid, stat(pid)?))).collect();
     let parents: BTreeMap<_, _> =
         family.iter().map(|(pid, stat)| (pid.as_raw_pid(), stat.parent)).collect();
@@ -198,9 +176,9 @@ fn all() -> impl Iterator<Item = Pid> {
     entries.filter_map(|entry| Pid::from_raw(entry.file_name().to_str()?.parse().ok()?))
 }
 
-struct Stat {
-    is_zombie: bool,
-    parent: i32,
+pub(crate) struct Stat {
+    pub(crate) is_zombie: bool,
+    pub(crate) parent: i32,
     group: i32,
     /// Its own processor time, and that of the children that it has waited for.
     ticks: u64,

@@ -107,12 +107,11 @@ impl Settings {
                 fitting = json(&short);
             }
             if fitting.len() > RESULT_FILE_LIMIT {
-                short.progress = Progress::default();
                 // Without its metrics, a success could be taken to have missed its gates.
-                short.progress.metrics = judged
-                    .iter()
-                    .filter_map(|name| Some((name.clone(), report.progress.metric(name)?)))
-                    .collect();
+                let kept: Vec<_> =
+                    judged.iter().flat_map(|it| report.progress.meant_by(it)).collect();
+                short.progress.metrics.retain(|name, _| kept.contains(&name));
+                short.progress = Progress { gpu: None, ..short.progress }.tamed();
                 fitting = json(&short);
             }
             if let Err(error) = fs::write(path, fitting) {

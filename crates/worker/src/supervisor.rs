@@ -7,7 +7,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 use std::{fs, io};
 
-use rustix::process::{Pid, Signal};
+use rustix::process::Pid;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use stoker_common::gitlab::Parting;
 use stoker_common::protocol::{CHECKPOINT_VARIABLE, Renewed, Report};
@@ -20,12 +20,13 @@ use crate::processes::{self, Exit};
 use crate::settings::Settings;
 use crate::shipper;
 use crate::spool::Spool;
+use crate::termination::Termination;
 
 /// How long the dispatcher is sought before the command starts, and after it has ended. The second
 /// is long because giving up would mean training again.
 const CLAIM_PATIENCE: Duration = Duration::from_secs(60 * 60);
 pub(crate) const DELIVERY_PATIENCE: Duration = Duration::from_secs(24 * 60 * 60);
-/// How long a worker that has been told to stop keeps trying to deliver.
+/// The least time for which a worker that has been told to stop keeps trying to deliver.
 const PARTING_PATIENCE: Duration = Duration::from_secs(10);
 /// SIGKILL is repeated, to catch a process that was being forked. One stuck in a GPU driver
 /// outlasts all of them, and is given up on.
@@ -82,7 +83,8 @@ pub(crate) struct Heard {
     pub(crate) output_closed: bool,
     /// A process has outlasted every SIGKILL.
     has_survivors: bool,
-    signalled: bool,
+    /// When the first signal came.
+    signalled: Option<Instant>,
     shipped: Option<bool>,
 }
 
@@ -110,26 +112,31 @@ pub(crate) fn run(settings: Settings) -> io::Result<ExitCode> {
 
     if identity.inherited {
         end_leftovers(&settings);
-        let report = settings.saved_result().unwrap_or_else(|| {
-            Reason::WorkerFailed.because("the worker was killed, or its machine restarted").into()
-        });
-        settings.save_result(&report, &[]);
-        return supervisor.deliver(report, |_| Ok(())).map(|_| ExitCode::SUCCESS);
+        // With no result and no command, there is nothing to salvage either.
+        let unstarted = || settings.saved_first_process().is_none().then(killed);
+        if let Some(report) = settings.saved_result().or_else(unstarted) {
+            settings.save_result(&report, &[]);
+            let delivered = supervisor.deliver(report, Duration::ZERO, |_| Ok(()));
+            return delivered.map(|_| ExitCode::SUCCESS);
+        }
     }
 
     let claim = |client: &Client| Ok((Instant::now(), client.claim()?));
-    let claimed = supervisor.persist(Instant::now() + CLAIM_PATIENCE, Duration::ZERO, claim)?;
-    let Some((asked, assignment)) = claimed else { return Ok(ExitCode::SUCCESS) };
-    let Ending { report, history, has_saved_all } =
-        Attempt::new(&mut supervisor, &settings, &assignment, asked).run();
+    let patience = if identity.inherited { DELIVERY_PATIENCE } else { CLAIM_PATIENCE };
+    let claimed = supervisor.persist(Instant::now() + patience, Duration::ZERO, claim)?;
+    let Some((asked, mut assignment)) = claimed else { return Ok(ExitCode::SUCCESS) };
+    assignment.shares_folder &= settings.sandbox.is_none();
+    let attempt = Attempt::new(&mut supervisor, &settings, &assignment, asked);
+    let Ending { report, history, has_returned_checkpoints } =
+        if identity.inherited { attempt.salvage(killed()) } else { attempt.run() };
     settings.save_result(&report, &assignment.judged);
     // A kubelet keeps no record of having evicted a pod that exits with 0.
     let is_evicted = report.cause.reason == Reason::Evicted && settings.is_in_a_pod();
-    // Until the model is known to be elsewhere, its only copy may be among the checkpoints.
-    if supervisor.deliver(report, |client| history.send(client))?
+    let allowance = (assignment.terms.grace + assignment.terms.saving).to_std();
+    if supervisor.deliver(report, allowance, |client| history.send(client))?
         && let Some(checkpoints) = assignment.env.get(CHECKPOINT_VARIABLE)
     {
-        let _ = if has_saved_all {
+        let _ = if has_returned_checkpoints {
             fs::remove_dir_all(checkpoints)
         } else {
             fs::remove_dir(checkpoints)
@@ -143,6 +150,10 @@ pub(crate) fn end_leftovers(settings: &Settings) {
     let first = settings.saved_first_process();
     let is_left = |_: &u32| processes::kill_leftovers(settings.attempt, first.as_deref());
     (0..KILL_TRIES).take_while(is_left).for_each(|_| thread::sleep(KILL_INTERVAL));
+}
+
+fn killed() -> Report {
+    Reason::WorkerFailed.because("the worker was killed, or its machine restarted").into()
 }
 
 impl Supervisor {
@@ -181,7 +192,10 @@ impl Supervisor {
             self.events.recv_timeout(deadline.saturating_duration_since(Instant::now())).ok()?;
         let heard = &mut self.heard;
         match event {
-            Event::Signalled => (heard.signalled, heard.told_to_stop) = (true, true),
+            Event::Signalled => {
+                (heard.signalled, heard.told_to_stop) =
+                    (heard.signalled.or(Some(Instant::now())), true);
+            }
             Event::Dismissed => (heard.dismissed, heard.unwanted) = (true, true),
             Event::Untethered => heard.unwanted = true,
             Event::Renewed { until, reply } => {
@@ -212,7 +226,7 @@ impl Supervisor {
                 Err(failure) => failure,
             };
             self.next(Instant::now() + backoff.after(&failure));
-            if self.heard.signalled {
+            if self.heard.signalled.is_some() {
                 deadline = deadline.min(Instant::now() + parting);
             }
             if Instant::now() >= deadline {
@@ -229,17 +243,23 @@ impl Supervisor {
         grace: Duration,
         mut exit: Option<Exit>,
     ) -> Option<Exit> {
-        processes::signal_all(first, Signal::TERM);
+        let mut termination = Termination::begin(first);
+        let mut next_look = Instant::now() + KILL_INTERVAL;
         let (mut kill_at, mut kills) = (Instant::now() + grace, 0);
         while kills < KILL_TRIES {
-            match self.next(kill_at) {
+            match self.next(next_look.min(kill_at)) {
                 Some(Event::AllGone(last)) => return exit.or(last),
                 Some(Event::Exited(ended)) => exit = Some(ended),
                 Some(_) if self.heard.is_cut_off() => kill_at = Instant::now(),
                 Some(_) => {}
                 None => {
-                    processes::signal_all(first, Signal::KILL);
-                    (kill_at, kills) = (Instant::now() + KILL_INTERVAL, kills + 1);
+                    next_look = Instant::now() + KILL_INTERVAL;
+                    if kills == 0 && Instant::now() < kill_at {
+                        termination.advance();
+                    } else {
+                        processes::kill_all(first);
+                        (kill_at, kills) = (next_look, kills + 1);
+                    }
                 }
             }
         }
@@ -248,10 +268,12 @@ impl Supervisor {
     }
 
     /// Sends the rest of the log, the history and then the report, so that a finished job has them
-    /// whole. Returns whether the job has succeeded.
+    /// whole. After a signal the log has what is left of `allowance`. Returns whether the job has
+    /// succeeded.
     fn deliver(
         &mut self,
         mut report: Report,
+        allowance: Duration,
         send_history: impl Fn(&Client) -> Result<(), Failure>,
     ) -> io::Result<bool> {
         match self.spool.close() {
@@ -260,8 +282,9 @@ impl Supervisor {
         }
         let mut deadline = Instant::now() + DELIVERY_PATIENCE;
         while self.heard.shipped.is_none() && !self.heard.unwanted {
-            if self.heard.signalled {
-                deadline = deadline.min(Instant::now() + PARTING_PATIENCE);
+            if let Some(signalled) = self.heard.signalled {
+                let allowed = (signalled + allowance).max(Instant::now() + PARTING_PATIENCE);
+                deadline = deadline.min(allowed);
             }
             if self.next(deadline).is_none() {
                 break;

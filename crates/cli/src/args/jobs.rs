@@ -91,6 +91,9 @@ pub(crate) struct Fields {
     /// A condition on a final metric, such as 'reward >= 195'
     #[arg(long, alias = "gates", help_heading = FIELDS, value_name = "CONDITION")]
     pub(crate) gate: Vec<Gate>,
+    /// Where the job writes TensorBoard or CSV files, if not in its own folder
+    #[arg(long, help_heading = FIELDS, value_name = "PATH")]
+    pub(crate) metrics: Option<String>,
     /// A newer submission in the group cancels the older ones
     #[arg(long, help_heading = FIELDS)]
     pub(crate) group: Option<String>,

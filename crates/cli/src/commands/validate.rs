@@ -117,6 +117,7 @@ fn describe(checked: &Checked, spec: &JobSpec, workdir: Option<String>) -> Strin
         ("secrets", text(show::list(&spec.secrets))),
         ("mounts", text(show::list(&spec.mounts))),
         ("gates", text(show::list(&spec.gates))),
+        ("metrics", spec.metrics.clone()),
         (
             "matrix",
             text(render::pairs(spec.matrix.iter().map(|(name, it)| (name, it.join(","))), "\n")),

@@ -1,6 +1,8 @@
 //! Cuts a job's output into whole lines, leaving out the `::progress` ones, which are shown as
 //! progress.
 
+use stoker_common::reports;
+
 use super::live::Live;
 
 /// A line that grows past this is let through in parts.
@@ -24,7 +26,7 @@ impl Lines {
             whole.unwrap_or(if self.pending.len() > MAX_PENDING { self.pending.len() } else { 0 });
         let lines = self.live.feed(&self.pending[..end]);
         self.pending.drain(..end);
-        without_reports(&lines)
+        reports::strip(&lines)
     }
 
     /// The line being written, which is a bar's latest frame if the job draws one.
@@ -34,15 +36,8 @@ impl Lines {
 
     pub(super) fn finish(mut self) -> Vec<u8> {
         let rest = if self.pending.is_empty() { Vec::new() } else { self.feed(b"\n") };
-        [rest, without_reports(&self.live.finish())].concat()
+        [rest, reports::strip(&self.live.finish())].concat()
     }
-}
-
-fn without_reports(lines: &[u8]) -> Vec<u8> {
-    let is_output = |line: &&[u8]| {
-        !(line.starts_with(b"::progress {") && line.trim_ascii_end().ends_with(b"}"))
-    };
-    lines.split_inclusive(|&byte| byte == b'\n').filter(is_output).collect::<Vec<_>>().concat()
 }
 
 #[cfg(test)]
@@ -68,7 +63,7 @@ mod tests {
             let mut shown: Vec<u8> =
                 output.chunks(size).flat_map(|part| lines.feed(part)).collect();
             shown.extend(lines.finish());
-            assert_eq!(shown, b"one\r\n\r10%\r20%\n\xff ::progress {}\nlast\n");
+            assert_eq!(shown, b"one\r\n\r10%\r20%\n\xff \nlast\n");
         }
     }
 }

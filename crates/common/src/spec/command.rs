@@ -15,7 +15,7 @@ use crate::document::{Invalid, ensure};
 #[derive(Clone, PartialEq, Eq, Serialize)]
 #[serde(untagged)]
 pub enum Command {
-    /// A script for `sh -c`.
+    /// A script for a shell.
     Shell(String),
     /// A program and its arguments, with no shell between.
     Direct(Vec<String>),

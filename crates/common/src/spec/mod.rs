@@ -1,6 +1,7 @@
 //! A job as its author writes it.
 
 mod command;
+mod judging;
 mod matrix;
 mod values;
 
@@ -37,7 +38,8 @@ pub struct JobSpec {
     /// A name for people. By default, the model or kind.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub name: Option<String>,
-    /// What to run. A string runs in `sh`; a list runs directly.
+    /// What to run. A string runs in bash, or else sh, and stops at its first failure; a list runs
+    /// directly.
     pub command: Command,
     /// The model being trained, such as `ppo`. It decides the kind.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -63,7 +65,7 @@ pub struct JobSpec {
     /// Host memory. By default, the job's share of the node.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub memory: Option<Bytes>,
-    /// Environment variables. Values are kept exactly as written, and are private.
+    /// Environment variables. They are private. A value may name its own variable, or one of Stoker's.
     #[serde(default, deserialize_with = "or_empty", skip_serializing_if = "BTreeMap::is_empty")]
     #[schemars(with = "BTreeMap<EnvName, Scalar>")]
     pub env: BTreeMap<EnvName, String>,
@@ -126,6 +128,9 @@ pub struct JobSpec {
     /// Orders the sweep's results, like `max reward` or `min val_loss`. By default, the first gate.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub rank: Option<Ranking>,
+    /// A folder of TensorBoard files, or a CSV file, that the job writes outside its own folder.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub metrics: Option<String>,
 }
 
 /// Stands in the schema for a list whose brackets may be left off a single item.
@@ -154,6 +159,10 @@ impl Document for JobSpec {
         ("labels", "write it like `labels: {team: vision}`"),
         ("resources", "give `gpus`, `gpu_memory`, `cpus` and `memory` at the top level"),
         ("matrix", "write it like `matrix: {LR: [0.01, 0.001], SEED: [1, 2]}`"),
+        (
+            "metrics",
+            "give one path, like `metrics: /mnt/runs/$STOKER_JOB_ID`; conditions go in `gates`",
+        ),
         ("sweep", "use `matrix`"),
         ("checkpoints", "save them in the folder that STOKER_CHECKPOINT_DIR names"),
         ("artifacts", "use `outputs`"),
@@ -175,6 +184,7 @@ impl Document for JobSpec {
             ("pool", &self.pool),
             ("key", &self.key),
             ("group", &self.group),
+            ("metrics", &self.metrics),
         ] {
             if let Some(text) = text {
                 ensure(!text.trim().is_empty(), field, "is empty; give it a value or remove it")?;
@@ -214,6 +224,7 @@ impl Document for JobSpec {
             let too_many = format!("has too many entries; the most is {MAX_ENTRIES}");
             ensure(count <= MAX_ENTRIES, field, too_many)?;
         }
+        self.check_judging()?;
         for (name, value) in &self.labels {
             check_text("labels", name)?;
             ensure(

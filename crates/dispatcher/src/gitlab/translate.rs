@@ -16,13 +16,14 @@ use super::{Taken, checkout, logins};
 
 const PREFIX: &str = "STOKER_";
 /// The fields of a spec that variables set, each named like `STOKER_GPUS`.
-const FIELDS: [&str; 12] = [
+const FIELDS: [&str; 13] = [
     "gpus",
     "gpu_memory",
     "cpus",
     "memory",
     "priority",
     "gates",
+    "metrics",
     "pool",
     "secrets",
     "mounts",
@@ -88,6 +89,7 @@ pub(super) fn order(
         secrets: many(taken, "STOKER_SECRETS")?,
         mounts: many(taken, "STOKER_MOUNTS")?,
         gates: build.gates,
+        metrics: one(taken, "STOKER_METRICS")?,
         ..JobSpec::default()
     };
     let spec = spec.finish().and_then(|spec| stoker_planner::confine(config, &rule, spec));

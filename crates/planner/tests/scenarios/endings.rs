@@ -28,8 +28,9 @@ fn a_gate_fails_a_run_whose_metric_misses_diverged_or_was_never_reported() {
         (r#""reward": "NaN""#, Some("missed `reward >= 195` (reward is NaN)")),
         (
             r#""a/reward": 200, "b/reward": 1"#,
-            Some("missed `reward >= 195` (reward was never reported)"),
+            Some("missed `reward >= 195` (reward may be a/reward or b/reward)"),
         ),
+        (r#""rewards": 200"#, Some("missed `reward >= 195` (reward was never reported)")),
     ] {
         let mut world = World::new(CONFIG, &[("a", "small")]);
         let id = world.run("kind: small, retries: 3, gates: ['reward >= 195']");

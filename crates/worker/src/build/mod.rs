@@ -19,9 +19,9 @@ use std::{fs, io};
 use ring::digest;
 use stoker_common::gitlab::{Build, Parting, Step, Variables, section_end, section_start};
 use stoker_common::protocol::{Report, Stage};
-use stoker_common::{Cause, Command, Reason};
+use stoker_common::{Cause, Reason};
 
-use crate::attempt::Attempt;
+use crate::attempt::{Attempt, note_loss};
 use crate::lock;
 use crate::mask::Mask;
 use crate::spool::Spool;
@@ -77,19 +77,18 @@ impl Site {
     }
 }
 
-/// Gives the report, and whether the job has artifacts and all of them are stored.
-pub(crate) fn run(attempt: &mut Attempt, build: &Build) -> (Report, bool) {
+pub(crate) fn run(attempt: &mut Attempt, build: &Build) -> Report {
     let site = match prepare(attempt, build.clone()) {
         Ok(site) => Arc::new(site),
         Err(error) => {
             let cause = Reason::WorkerFailed.because(format!("cannot set the job up: {error}"));
-            return (cause.into(), false);
+            return cause.into();
         }
     };
     let restoring = site.clone();
     if let Err(cause) = attempt.fetch(move |client| restore::all(client, &restoring)) {
         site.enter(Err(()), "");
-        return (Cause { message: site.mask.hide(&cause.message), ..cause }.into(), false);
+        return Cause { message: site.mask.hide(&cause.message), ..cause }.into();
     }
     attempt.get_ready();
     attempt.latest.enter(Stage::Command);
@@ -99,20 +98,19 @@ pub(crate) fn run(attempt: &mut Attempt, build: &Build) -> (Report, bool) {
     let mut report = site.section("step_script", "Running the script", false, run);
 
     attempt.latest.enter(Stage::Saving);
-    attempt.ask_why();
+    attempt.ask_why(attempt.assignment.terms.saving.to_std());
     let (heard, has_completed) =
         (&attempt.supervisor.heard, report.cause.reason == Reason::Completed);
     let is_futile = heard.unwanted || heard.is_cut_off() || (heard.resumes && !has_completed);
     if is_futile || report.cause.reason == Reason::LeaseExpired {
-        return (report, false);
+        return report;
     }
     let is_cancelled = heard.parting == Some(Parting::Cancelled) && !has_completed;
     let has_time =
         (!heard.told_to_stop || is_cancelled || has_completed) && Instant::now() < whole_time.0;
     let progress = attempt.latest.renewal().progress;
-    let has_succeeded = has_completed
-        && (build.gates.iter())
-            .all(|gate| progress.metric(&gate.metric).is_some_and(|value| gate.admits(value)));
+    let has_succeeded =
+        has_completed && build.gates.iter().all(|gate| gate.miss(&progress).is_none());
     if let Some(step) = build.after_script.as_ref().filter(|_| has_time) {
         let status = if is_cancelled {
             "canceled"
@@ -131,8 +129,16 @@ pub(crate) fn run(attempt: &mut Attempt, build: &Build) -> (Report, bool) {
             }
         });
     }
-    let has_saved_all = store::all(attempt, &site, has_succeeded, &mut report);
-    (report, has_saved_all)
+    store::all(attempt, &site, has_succeeded, &mut report);
+    report
+}
+
+/// Stores what a failed job would have, after an earlier worker was killed in the middle of it.
+pub(crate) fn salvage(attempt: &mut Attempt, build: &Build, report: &mut Report) {
+    match prepare(attempt, Build { caches: Vec::new(), ..build.clone() }) {
+        Ok(site) => store::all(attempt, &site, false, report),
+        Err(error) => note_loss(report, "its artifacts", &error.to_string()),
+    }
 }
 
 /// Makes the project's folder and the variables' files, and gives the attempt its variables.
@@ -185,14 +191,5 @@ fn execute(attempt: &mut Attempt, name: &str, step: &Step, stage: Stage) -> Repo
     if let Err(error) = fs::write(&path, script::of(&step.lines)) {
         return Reason::WorkerFailed.because(format!("cannot write the {name}: {error}")).into();
     }
-    match script::shell() {
-        Some(shell) => {
-            let words = vec![shell.to_owned(), path.to_string_lossy().into_owned()];
-            attempt.execute(&Command::Direct(words), stage)
-        }
-        None => {
-            let cause = Reason::CommandNotFound.because("the image has neither bash nor sh");
-            Report { exit_code: Some(127), ..cause.into() }
-        }
-    }
+    attempt.execute_in_shell(&[&path.to_string_lossy()], stage)
 }

@@ -1,19 +1,8 @@
 //! Turns a step's commands into one shell script.
 
-use std::path::Path;
-
-/// They are not looked for on `PATH`, which the job may have set to anything.
-const SHELLS: [&str; 6] =
-    ["/usr/local/bin/bash", "/usr/bin/bash", "/bin/bash", "/bin/sh", "/usr/bin/sh", "/busybox/sh"];
-
-pub(super) fn shell() -> Option<&'static str> {
-    SHELLS.into_iter().find(|path| Path::new(path).is_file())
-}
-
-/// Shows each command, runs it, and stops at the first that fails.
+/// Shows each command, and runs it.
 pub(super) fn of(commands: &[String]) -> String {
-    let mut script =
-        "set -e\nif (set -o pipefail) 2>/dev/null; then set -o pipefail; fi\n".to_owned();
+    let mut script = String::new();
     for command in commands.iter().map(|command| command.trim()) {
         let shown = match command.split_once('\n') {
             Some((first, _)) => format!("{first} # collapsed multi-line command"),
@@ -31,7 +20,7 @@ mod tests {
 
     fn run(shell: &str, commands: &[&str]) -> (Option<i32>, String) {
         let script = of(&commands.iter().map(ToString::to_string).collect::<Vec<_>>());
-        let output = std::process::Command::new(shell).args(["-c", &script]).output().unwrap();
+        let output = std::process::Command::new(shell).args(["-ec", &script]).output().unwrap();
         let text = String::from_utf8(output.stdout).unwrap();
         (output.status.code(), text.replace("\x1b[32;1m", "").replace("\x1b[0m", ""))
     }
@@ -44,10 +33,5 @@ mod tests {
         for shell in ["sh", "bash"] {
             assert_eq!(run(shell, &commands), (Some(3), expected.to_owned()));
         }
-    }
-
-    #[test]
-    fn a_failure_inside_a_pipeline_counts() {
-        assert_eq!(run("bash", &["(exit 4) | cat", "echo no"]).0, Some(4));
     }
 }

@@ -12,17 +12,10 @@ use crate::{lock, upload};
 /// A cache is not worth keeping a GPU waiting for.
 const CACHE_PATIENCE: Duration = Duration::seconds(30);
 
-/// Returns whether there are artifacts, and every path of theirs has been found and stored.
-pub(super) fn all(
-    attempt: &mut Attempt,
-    site: &Site,
-    has_succeeded: bool,
-    report: &mut Report,
-) -> bool {
+pub(super) fn all(attempt: &mut Attempt, site: &Site, has_succeeded: bool, report: &mut Report) {
     let artifacts = site.build.artifacts.iter().enumerate();
     let artifacts: Vec<_> =
         artifacts.filter(|(_, it)| it.files.when.applies(has_succeeded)).collect();
-    let mut is_whole = artifacts.iter().any(|(_, artifact)| artifact.r#type == "archive");
     if !artifacts.is_empty() {
         site.section("pack_artifacts", "Collecting artifacts", false, || {
             for (index, artifact) in artifacts {
@@ -31,12 +24,9 @@ pub(super) fn all(
                     report => format!("the {report} report"),
                 };
                 let to = (format!("artifact?index={index}"), attempt.assignment.terms.saving);
-                match send(attempt, site, &name, (&artifact.files, artifact.format), to) {
-                    Ok(has_all) => is_whole &= has_all,
-                    Err(why) => {
-                        note_loss(report, &name, &site.mask.hide(why));
-                        is_whole = false;
-                    }
+                if let Err(why) = send(attempt, site, &name, (&artifact.files, artifact.format), to)
+                {
+                    note_loss(report, &name, &site.mask.hide(why));
                 }
             }
         });
@@ -56,17 +46,15 @@ pub(super) fn all(
             }
         });
     }
-    is_whole
 }
 
-/// Returns whether every path has matched something.
 fn send(
     attempt: &mut Attempt,
     site: &Site,
     name: &str,
     (archive, format): (&Archive, Format),
     (call, patience): (String, Duration),
-) -> Result<bool, String> {
+) -> Result<(), String> {
     let expand =
         |globs: &[String]| globs.iter().map(|it| site.build.variables.expand(it)).collect();
     let archive =
@@ -76,7 +64,7 @@ fn send(
     let (total, most) = (found.total(), attempt.assignment.max_outputs);
     if total.files == 0 {
         site.warn(format_args!("there are no files for {name}"));
-        return Ok(false);
+        return Ok(());
     }
     if Bytes(total.bytes) > most {
         return Err(format!("that is {total}, and `storage.max_outputs` is {most}"));
@@ -85,7 +73,7 @@ fn send(
         return Err(format!("GitLab takes one file for it, and {} match", total.files));
     }
     site.say(format_args!("Storing {name}: {total}"));
-    let (folder, is_whole) = (site.folder.clone(), found.warnings.is_empty());
+    let folder = site.folder.clone();
     let pack = move |pipe| pack::into(pipe, format, &folder, &found.entries);
-    upload::send(attempt.supervisor, &call, pack, patience).map(|()| is_whole)
+    upload::send(attempt.supervisor, &call, pack, patience)
 }

@@ -1,50 +1,71 @@
 //! `::progress` lines.
 
+use std::collections::BTreeSet;
+
 use serde::Deserialize;
-use serde_json::Value;
-use stoker_common::{Metric, Progress};
+use stoker_common::{Metric, Progress, reports};
 
-const MARK: &[u8] = b"::progress";
+use super::{Reading, Source, Value};
 
-/// The report on a line, if it has one. `is_redrawn` says that the line began with `\r`.
-pub(super) fn read(line: &[u8], is_redrawn: bool) -> Option<Result<Progress, String>> {
-    // A bar leaves the cursor at its own end, so a report printed next shares its line.
-    let start = if is_redrawn { memchr::memmem::find(line, MARK)? } else { 0 };
-    let json = line[start..].trim_ascii_start().strip_prefix(MARK)?;
-    (json.starts_with(b" ") || json.starts_with(b"{")).then(|| parse(json))
+#[derive(Default)]
+pub(super) struct Reports {
+    /// The names that have been reported, of those that the job may be judged by.
+    reported: BTreeSet<String>,
 }
 
-/// What looks like a bar's frame, on a line that it shares with a report.
-pub(super) fn frame_before(line: &[u8]) -> Option<&[u8]> {
-    Some(&line[..memchr::memmem::find(line, MARK)?]).filter(|frame| frame.ends_with(b"]"))
+impl Reports {
+    /// Every report in `text`, and what is wrong with one that cannot be read.
+    pub(super) fn read(&mut self, text: &str, judged: &[String]) -> Vec<Result<Reading, String>> {
+        let (mut found, mut text) = (Vec::new(), text.as_bytes());
+        while let Some((_, rest)) = reports::find(text) {
+            let next = || reports::find(rest).map_or(rest.len(), |(at, _)| at);
+            let json;
+            (json, text) = rest.split_at(reports::object_length(rest).unwrap_or_else(next));
+            let json = String::from_utf8_lossy(json);
+            match parse(&json) {
+                Ok(reading) => {
+                    let is_judged =
+                        |name: &&String| judged.iter().any(|it| Progress::stands_for(it, name));
+                    let names = reading.metrics.iter().map(|(name, _)| name).filter(is_judged);
+                    self.reported.extend(names.cloned());
+                    found.push(Ok(reading));
+                }
+                Err(problem) => found.extend([Ok(self.spoiled(&json, judged)), Err(problem)]),
+            }
+        }
+        found
+    }
+
+    /// The metrics that a garbled report may have had, whose earlier values are no longer the last.
+    fn spoiled(&self, json: &str, judged: &[String]) -> Reading {
+        let is_cut_short = json.matches('{').count() != json.matches('}').count();
+        let is_quoted = |name: &String| json.split(['"', '\'']).any(|word| word == name);
+        let earlier = self.reported.iter().filter(|name| is_cut_short || json.contains(*name));
+        let names = earlier.chain(judged.iter().filter(|name| is_quoted(name)));
+        Reading::of(Source::Report, names.map(|name| (name.clone(), Value::UNREADABLE)).collect())
+    }
 }
 
 /// Takes what is sound from a line, so that one odd metric does not hide the step.
-fn parse(json: &[u8]) -> Result<Progress, String> {
+fn parse(json: &str) -> Result<Reading, String> {
     #[derive(Deserialize)]
     #[serde(deny_unknown_fields)]
     struct Line {
         step: Option<f64>,
         total: Option<f64>,
-        metrics: Option<serde_json::Map<String, Value>>,
+        metrics: Option<serde_json::Map<String, serde_json::Value>>,
     }
 
-    let json = quote_non_finite(&String::from_utf8_lossy(json));
+    let json = quote_non_finite(json);
     let line: Line = serde_json::from_str(&json).map_err(|error| error.to_string())?;
     // Python writes `1e6` steps as `1000000.0`.
     let count =
         |number: Option<f64>| number.filter(|&number| number >= 0.0).map(|number| number as u64);
-    let metrics = line
-        .metrics
-        .into_iter()
-        .flatten()
-        .filter_map(|(name, value)| Some((name, Metric::deserialize(value).ok()?)));
-    Ok(Progress {
-        step: count(line.step),
-        total: count(line.total),
-        metrics: metrics.collect(),
-        ..Progress::default()
-    })
+    let metrics = line.metrics.into_iter().flatten().map(|(name, value)| {
+        (name, Metric::deserialize(value).map_or(Value::UNREADABLE, |it| Value::exact(it.0)))
+    });
+    let reading = Reading::of(Source::Report, metrics.collect());
+    Ok(Reading { step: count(line.step), total: count(line.total), ..reading })
 }
 
 /// Python's `json` and C's `printf` write a diverged loss as a bare word, which is not JSON.
@@ -64,26 +85,4 @@ fn quote_non_finite(json: &str) -> String {
         rest = &rest[c.len_utf8()..];
     }
     quoted
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_diverged_loss_is_a_value_and_text_is_left_out() {
-        let line = br#"{"metrics": {"loss": NaN, "a \" NaN": -Infinity, "c": -nan, "phase": "warm-up", "none": null}}"#;
-        let metrics = serde_json::to_string(&parse(line).unwrap().metrics).unwrap();
-        assert_eq!(metrics, r#"{"a \" NaN":"-Infinity","c":"NaN","loss":"NaN"}"#);
-    }
-
-    #[test]
-    fn a_mistaken_report_says_what_is_wrong() {
-        assert!(parse(b" {'step': 1}").is_err());
-        assert!(
-            parse(br#" {"reward": 1}"#)
-                .unwrap_err()
-                .contains("expected one of `step`, `total`, `metrics`")
-        );
-    }
 }

@@ -2,14 +2,15 @@
 
 use std::borrow::Cow;
 
-/// A longer line is passed to the log and not looked at.
+use memchr::memmem;
+use stoker_common::reports;
+
+/// A longer line is looked at in parts.
 const MAX_LINE: usize = 64 * 1024;
 
-/// How a line began and ended.
+/// How a line ended.
 #[derive(Clone, Copy)]
 pub(super) struct Edge {
-    /// It began with `\r`.
-    pub(super) is_redrawn: bool,
     /// It ended with `\n`.
     pub(super) is_final: bool,
     /// It has not ended, and looks like a whole frame. It will be seen again.
@@ -19,32 +20,36 @@ pub(super) struct Edge {
 #[derive(Default)]
 pub(super) struct Splitter {
     line: Vec<u8>,
-    overlong: bool,
     is_redrawn: bool,
 }
 
 impl Splitter {
     pub(super) fn feed(&mut self, mut bytes: &[u8], mut found: impl FnMut(&[u8], Edge)) {
         while let Some(end) = memchr::memchr2(b'\n', b'\r', bytes) {
-            self.keep(&bytes[..end]);
+            self.keep(&bytes[..end], &mut found);
             let is_final = bytes[end] == b'\n';
-            if !self.overlong && !self.line.is_empty() {
-                found(&self.line, Edge { is_redrawn: self.is_redrawn, is_final, is_open: false });
+            if !self.line.is_empty() {
+                found(&self.line, Edge { is_final, is_open: false });
             }
             self.line.clear();
-            (self.overlong, self.is_redrawn, bytes) = (false, !is_final, &bytes[end + 1..]);
+            (self.is_redrawn, bytes) = (!is_final, &bytes[end + 1..]);
         }
-        self.keep(bytes);
+        self.keep(bytes, &mut found);
         // tqdm ends a frame only by starting the next, which may be minutes away.
-        if self.is_redrawn && !self.overlong && self.line.ends_with(b"]") {
-            found(&self.line, Edge { is_redrawn: true, is_final: false, is_open: true });
+        if self.is_redrawn && self.line.ends_with(b"]") {
+            found(&self.line, Edge { is_final: false, is_open: true });
         }
     }
 
-    fn keep(&mut self, part: &[u8]) {
-        self.overlong |= self.line.len() + part.len() > MAX_LINE;
-        if !self.overlong {
-            self.line.extend_from_slice(part);
+    fn keep(&mut self, part: &[u8], found: &mut impl FnMut(&[u8], Edge)) {
+        self.line.extend_from_slice(part);
+        while self.line.len() > MAX_LINE {
+            // Before a report or after a comma, where no name is parted from its value.
+            let head = &self.line[..MAX_LINE];
+            let report = memmem::rfind(head, reports::MARK).filter(|&at| at > 0);
+            let end = report.or_else(|| Some(memmem::rfind(head, b", ")? + 1)).unwrap_or(MAX_LINE);
+            found(&head[..end], Edge { is_final: false, is_open: false });
+            self.line.drain(..end);
         }
     }
 }

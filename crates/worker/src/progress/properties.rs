@@ -1,8 +1,13 @@
 //! What holds for any output, wherever the reads cut it.
 
+use std::collections::BTreeSet;
+use std::time::Duration;
+
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
+use stoker_common::Progress;
 
+use super::lines::Splitter;
 use super::*;
 
 /// The sizes of reads, which are used in turn.
@@ -17,18 +22,17 @@ fn cut<'a>(output: &'a str, sizes: &[usize]) -> impl Iterator<Item = &'a [u8]> {
     })
 }
 
-fn reports(output: &str, sizes: &[usize]) -> Vec<Result<Progress, String>> {
-    let (mut reader, mut reports) = (Reader::default(), Vec::new());
-    cut(output, sizes).for_each(|part| reader.feed(part, |report| reports.push(report)));
-    reports
+fn reports(output: &str, sizes: &[usize]) -> Vec<Result<Reading, String>> {
+    let mut reader = Reader::new(&[]);
+    cut(output, sizes).flat_map(|part| reader.feed(part)).collect()
 }
 
 fn outcome(output: &str, sizes: &[usize]) -> Progress {
-    let mut progress = Progress::default();
+    let mut merge = Merge::default();
     for report in reports(output, sizes) {
-        progress.absorb(report.unwrap());
+        merge.absorb(report.unwrap(), Duration::ZERO);
     }
-    progress
+    merge.progress()
 }
 
 /// A line or a table such as a job or a library prints, or one that only looks like it.
@@ -108,10 +112,10 @@ proptest! {
     }
 
     #[test]
-    fn libraries_add_only_so_many_metrics(names in prop::collection::vec("[a-z]{3}", 0..80)) {
+    fn libraries_add_only_so_many_metrics(names in prop::collection::vec("[a-z]{3}", 0..90)) {
         let frame = |name| format!("\r1/9 [00:01<00:02, 3it/s, {name}=1]\n");
         let output: String = names.iter().map(frame).collect();
         let distinct = names.iter().collect::<BTreeSet<_>>().len();
-        prop_assert_eq!(outcome(&output, &[4096]).metrics.len(), distinct.min(MAX_INFERRED));
+        prop_assert_eq!(outcome(&output, &[4096]).metrics.len(), distinct.min(Progress::MAX_METRICS));
     }
 }

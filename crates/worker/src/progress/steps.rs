@@ -1,13 +1,15 @@
 //! Makes one count of steps out of the many bars that a run draws.
 //!
 //! The bar that counts is the outermost one that is not for data, validation or saving. A bar for
-//! each epoch becomes a count over all of them.
-
-use stoker_common::Metric;
+//! each epoch becomes a count over all of them, which has a total only if their number is known.
 
 use super::bars::{self, Bar, Style};
 use super::lines::Edge;
-use super::{Metrics, Reading, is_a_name, number};
+use super::syntax::{self, Format};
+use super::{Reading, Source, Value};
+
+/// The most text that the metrics of one rich bar are taken to fill.
+const MAX_WRAPPED: usize = 8192;
 
 /// The starts of words that mark a bar as not being training's, with the prefix that its metrics
 /// are given. Those with none are dropped.
@@ -44,6 +46,15 @@ struct Epoch {
     last: Option<u64>,
 }
 
+struct Plain {
+    /// The letters of its label.
+    title: String,
+    done: u64,
+    total: Option<u64>,
+    /// The steps of the same bar's earlier rounds.
+    earlier: u64,
+}
+
 #[derive(Default)]
 pub(super) struct Steps {
     /// The length of the bar that counts, while it is unfinished.
@@ -52,13 +63,13 @@ pub(super) struct Steps {
     announced: Option<Epoch>,
     /// The latest epoch's number, and how far it has got.
     furthest: Option<(u64, (u64, Option<u64>))>,
-    /// The length of the bar that last counted.
-    length: Option<u64>,
+    /// The bar that last counted, if it was not known to be an epoch's.
+    plain: Option<Plain>,
     /// The job has reported some, so it has been training.
     pub(super) has_metrics: bool,
     counts_from_zero: bool,
-    /// Inside the metrics of a rich bar, which wrap over lines: a name that has no value yet.
-    wrapped: Option<Option<String>>,
+    /// The metrics of a rich bar so far, which wrap over lines.
+    wrapped: Option<String>,
 }
 
 impl Steps {
@@ -66,82 +77,84 @@ impl Steps {
         self.wrapped.is_some()
     }
 
-    pub(super) fn read(&mut self, line: &str, is_nested: bool, edge: Edge) -> Option<Reading> {
+    pub(super) fn read(&mut self, line: &str, edge: Edge) -> Option<Reading> {
         if let Some((mut bar, rest)) = bars::rich(line) {
-            self.wrapped = Some(None);
-            bar.metrics = self.unwrap_metrics(rest);
+            bar.metrics =
+                syntax::metrics(self.wrapped.insert(rest.trim().to_owned()), Format::Shown);
             return Some(self.take(bar, edge));
         }
-        if self.wrapped.is_some() && line.starts_with("    ") {
-            return Some(Reading { position: None, metrics: self.unwrap_metrics(line) });
+        self.wrapped.take_if(|text| !line.starts_with("        ") || text.len() > MAX_WRAPPED);
+        if let Some(text) = &mut self.wrapped {
+            text.extend([" ", line.trim()]);
+            return Some(Reading::of(Source::Library, syntax::metrics(text, Format::Shown)));
         }
-        self.wrapped = None;
-        if let Some(bar) = bars::tqdm(line, is_nested).or_else(|| bars::keras(line)) {
+        if let Some(bar) = bars::keras(line) {
             return Some(self.take(bar, edge));
         }
-        if line.split_whitespace().take(3).count() == 2 {
-            self.announced = epoch_in(line).or(self.announced);
-        }
+        self.announced = announcement(line).or(self.announced);
         None
-    }
-
-    fn unwrap_metrics(&mut self, text: &str) -> Metrics {
-        let name = self.wrapped.get_or_insert_default();
-        let read = |word: &str| match word.strip_suffix(':').filter(|it| is_a_name(it)) {
-            Some(next) => name.replace(next.to_owned()).and(None),
-            None => name.take().filter(|name| name != "v_num").zip(number(word)),
-        };
-        text.split_whitespace().filter_map(read).collect()
     }
 
     pub(super) fn take(&mut self, mut bar: Bar, edge: Edge) -> Reading {
         // Lightning's name for the folder that it logs to.
         self.counts_from_zero |= bar.metrics.iter().any(|(name, _)| name == "v_num");
-        bar.metrics.retain(|(name, _)| name != "v_num");
         // Between epochs, a bar with no label is an evaluation, as Keras' `evaluate` draws one.
         // Keras also draws an epoch's last frame again if a callback has printed.
-        let is_between =
-            bar.label.is_empty() && self.furthest.is_some() && self.announced.is_none();
+        let epoch = epoch_in(&bar.label).or_else(|| counter_in(&bar)).or(self.announced);
+        let is_between = self.furthest.is_some() && epoch.is_none();
         if is_between && bar.metrics.iter().any(|(name, _)| name.starts_with("val_")) {
-            return Reading { position: None, metrics: bar.metrics };
+            return Reading::of(Source::Library, bar.metrics);
         }
-        let is_evaluation = is_between && !bar.is_nested && self.unfinished.is_none();
+        let is_evaluation =
+            is_between && bar.label.is_empty() && !bar.is_nested && self.unfinished.is_none();
         if let Some(prefix) = aside(&bar.label).or(is_evaluation.then_some(Some("eval_"))) {
-            let rename = |(name, value): (String, Metric)| {
+            let rename = |(name, value): (String, Value)| {
                 let prefix = prefix.filter(|_| name != "epoch")?;
-                let is_marked = name.starts_with(prefix.trim_end_matches('_'));
+                let is_marked = name.split(|c: char| !c.is_alphabetic()).any(syntax::is_a_phase);
                 Some((if is_marked { name } else { format!("{prefix}{name}") }, value))
             };
-            return Reading {
-                position: None,
-                metrics: bar.metrics.into_iter().filter_map(rename).collect(),
-            };
+            let metrics = bar.metrics.into_iter().filter_map(rename);
+            return Reading::of(Source::Library, metrics.collect());
         }
         // What marks an inner bar is not on its last frame, and may yet come on an open one.
-        let is_another = self.unfinished != Some(bar.total)
-            && (edge.is_open || (self.unfinished.is_some() && bar.done > 0));
-        // Such as that of Hugging Face's `evaluate`, after its `train`.
-        let is_an_afterthought = self.has_metrics
-            && bar.label.is_empty()
-            && bar.metrics.is_empty()
-            && bar.total < self.length;
-        let is_inner =
-            bar.style == Style::Tqdm && (bar.is_nested || is_another || is_an_afterthought);
-        let position = (!is_inner).then(|| self.position(&mut bar, edge));
-        Reading { position, metrics: bar.metrics }
+        let is_new = self.unfinished != Some(bar.total);
+        let is_another = is_new && (edge.is_open || (self.unfinished.is_some() && bar.done > 0));
+        // Such as that of Hugging Face's `evaluate` after its `train`, or one for sampling.
+        let title = bar.label.replace(|c: char| !c.is_alphabetic(), "");
+        let differs = |it: &Plain| it.title != title || bar.total < it.total;
+        let is_a_side_task = is_between
+            || (is_new
+                && epoch.is_none()
+                && self.has_metrics
+                && bar.metrics.is_empty()
+                && self.plain.as_ref().is_some_and(differs));
+        if bar.style == Style::Tqdm && (bar.is_nested || is_another || is_a_side_task) {
+            return Reading::of(Source::Library, bar.metrics);
+        }
+        let is_done = Some(bar.done) >= bar.total && bar.total.is_some();
+        self.unfinished = (!is_done).then_some(bar.total);
+        self.announced.take_if(|_| is_done && edge.is_final);
+        let (step, total) = match epoch.zip(bar.total) {
+            Some((epoch, length)) => self.over_epochs(&mut bar, epoch, length),
+            None => self.over_rounds(&bar, title),
+        };
+        Reading { step: Some(step), total, ..Reading::of(Source::Library, bar.metrics) }
     }
 
-    fn position(&mut self, bar: &mut Bar, edge: Edge) -> (u64, Option<u64>) {
-        let is_done = Some(bar.done) >= bar.total && bar.total.is_some();
-        self.length = bar.total;
-        self.unfinished = (!is_done).then_some(bar.total);
-        let epoch = epoch_in(&bar.label).or(self.announced);
-        if is_done && edge.is_final {
-            self.announced = None;
-        }
-        let Some((epoch, length)) = epoch.zip(bar.total) else { return (bar.done, bar.total) };
+    /// A bar that starts again is one epoch's, of an unknown number.
+    fn over_rounds(&mut self, bar: &Bar, title: String) -> (u64, Option<u64>) {
+        let same = self.plain.take().filter(|it| it.total == bar.total && it.title == title);
+        let earlier = same.map_or(0, |last| match bar.done < last.done {
+            true => last.earlier.saturating_add(last.total.unwrap_or(last.done)),
+            false => last.earlier,
+        });
+        self.plain = Some(Plain { title, done: bar.done, total: bar.total, earlier });
+        (earlier.saturating_add(bar.done), bar.total.filter(|_| earlier == 0))
+    }
+
+    fn over_epochs(&mut self, bar: &mut Bar, epoch: Epoch, length: u64) -> (u64, Option<u64>) {
         self.counts_from_zero |= epoch.number == 0 || bar.style == Style::Rich;
-        bar.metrics.push(("epoch".to_owned(), Metric(epoch.number as f64)));
+        bar.metrics.push(("epoch".to_owned(), Value::exact(epoch.number as f64)));
         let before = epoch.number.saturating_sub((!self.counts_from_zero).into());
         let epochs = epoch.last.map(|last| last.saturating_add((bar.style == Style::Rich).into()));
         let step = before.saturating_mul(length).saturating_add(bar.done);
@@ -152,6 +165,30 @@ impl Steps {
             .filter(|&(number, (reached, _))| number == epoch.number && reached > step);
         self.furthest.insert(earlier.unwrap_or((epoch.number, position))).1
     }
+}
+
+/// A line such as `Epoch 2/5` or `=== Starting epoch 2/5 ===`, as against an epoch's results.
+fn announcement(line: &str) -> Option<Epoch> {
+    let epoch = epoch_in(line)?;
+    let words: Vec<_> = line
+        .split(|c: char| !c.is_alphanumeric())
+        .filter(|it| !["", "of"].contains(it))
+        .take(6)
+        .collect();
+    let (_, after) = words.split_at(words.iter().position(|it| it.eq_ignore_ascii_case("epoch"))?);
+    let is_bare = after.len() == 2 + usize::from(epoch.last.is_some());
+    let starts = |word: &str| {
+        ["start", "begin", "train"].iter().any(|it| word.to_lowercase().starts_with(it))
+    };
+    (is_bare && (words.len() == after.len() || starts(words[0]))).then_some(epoch)
+}
+
+/// The `2/10` that a label starts with, alone or after one word, unless it is the bar's own count.
+fn counter_in(bar: &Bar) -> Option<Epoch> {
+    let words = bar.label.split_whitespace().take(2);
+    let (number, last) =
+        words.map(|it| it.trim_matches(['[', ']', '(', ')', ':'])).find_map(bars::fraction)?;
+    (last != bar.total && Some(number) <= last).then_some(Epoch { number, last })
 }
 
 /// `None` for training's own bar, and otherwise the prefix for the bar's metrics.
@@ -166,8 +203,9 @@ fn aside(label: &str) -> Option<Option<&'static str>> {
 
 /// `Epoch 3`, `epoch 3/10` or `Epoch [3/10]`.
 fn epoch_in(label: &str) -> Option<Epoch> {
-    let (_, rest) = label.split_once("Epoch").or_else(|| label.split_once("epoch"))?;
+    let (_, rest) = ["Epoch", "epoch", "EPOCH"].iter().find_map(|it| label.split_once(it))?;
     let rest = rest.trim_start_matches([' ', '[', ':', '=']);
+    let rest = rest.replacen(" of ", "/", 1).replacen(" / ", "/", 1);
     let counts = rest.split(|c: char| !c.is_ascii_digit() && c != '/').next()?;
     let (number, last) = counts.split_once('/').unwrap_or((counts, ""));
     Some(Epoch { number: number.parse().ok()?, last: last.parse().ok() })

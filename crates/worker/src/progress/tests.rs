@@ -1,19 +1,35 @@
 //! The fixtures are what the libraries really printed; `tests/fixtures/record.py` makes them.
 
+use std::time::Duration;
+
+use stoker_common::{Gate, Progress};
+
 use super::*;
 
-/// The progress after each report.
+/// The progress after each reading.
+fn read_for(judged: &[String], output: &[u8], read_size: usize) -> Vec<Progress> {
+    let (mut reader, mut merge) = (Reader::new(judged), Merge::new(judged));
+    let readings = output.chunks(read_size).chain([&b"\n"[..]]).flat_map(|part| reader.feed(part));
+    let states = readings.flatten().map(|reading| {
+        merge.absorb(reading, Duration::ZERO);
+        merge.progress()
+    });
+    [Progress::default()].into_iter().chain(states).collect()
+}
+
 fn read(output: &[u8], read_size: usize) -> Vec<Progress> {
-    let (mut reader, mut states) = (Reader::default(), vec![Progress::default()]);
-    for part in output.chunks(read_size).chain([&b"\n"[..]]) {
-        reader.feed(part, |report| {
-            let (report, last) = (report.unwrap(), states.last().unwrap().clone());
-            let mut progress = Progress { total: report.total, ..last };
-            assert!(progress.absorb(report));
-            states.push(progress);
-        });
-    }
-    states
+    read_for(&[], output, read_size)
+}
+
+/// Why the output fails the gate, or `passed`.
+fn verdict(gate: &str, output: &str) -> String {
+    let gate: Gate = gate.parse().unwrap();
+    let states = read_for(std::slice::from_ref(&gate.metric), output.as_bytes(), 4096);
+    gate.miss(states.last().unwrap()).unwrap_or("passed".to_owned())
+}
+
+fn bar(postfix: &str) -> String {
+    format!("\r100%|##| 2/2 [00:01<00:00, 2.00it/s, {postfix}]\n")
 }
 
 fn spell(progress: &Progress) -> String {
@@ -105,7 +121,7 @@ fn other_ways_of_writing_them_are_read() {
     for (output, expected) in [
         (
             "\r12it [00:01,  2.50s/it, train loss=tensor(0.5, device='cuda:0')]",
-            "12/? train_loss=0.5",
+            "12/? train loss=0.5",
         ),
         (
             "\rEpoch [2/4] loss: 0.25, acc=91%:  50%|## | 1.00k/2.00k [00:01<00:01, 9it/s]",
@@ -169,15 +185,224 @@ fn what_the_job_says_is_not_overwritten_by_a_library() {
 #[test]
 fn a_library_s_many_metrics_leave_room_for_those_that_count() {
     let entries: String = (0..100).map(|n| format!("'m{n}_loss': 1, ")).collect();
-    let (mut reader, mut progress) = (Reader::new(&["score".to_owned()]), Progress::default());
-    let output = format!(
-        "{{{entries}'score': 2, 'epoch': 1}}\n::progress {{\"metrics\": {{\"own\": 3}}}}\n"
-    );
-    reader.feed(output.as_bytes(), |report| assert!(progress.absorb(report.unwrap())));
+    let reported: String = (0..100).map(|n| format!(r#""r{n}": 1, "#)).collect();
+    let log = format!("{{{entries}'score': 2, 'epoch': 1}}\n");
+    let report = format!("::progress {{\"metrics\": {{{reported}\"z/own\": 3}}}}\n");
+    assert_eq!(last(&format!("{log}{report}")).matches(" r").count(), 64);
+    assert_eq!(verdict("score < 0", &format!("{report}{log}{report}")), "score is 2");
+    assert_eq!(verdict("own < 0", &format!("{log}{report}")), "own is 3");
+}
+
+#[test]
+fn a_number_is_read_whole_or_not_at_all() {
+    for (text, value) in [
+        ("1,212.5", "1212.5"),
+        ("-1,212,000", "-1212000"),
+        ("1_000", "1000"),
+        ("1.2k", "1200"),
+        ("2.5e+3", "2500"),
+        ("−0.5", "-0.5"),
+        (".5", "0.5"),
+        ("[21.]", "21"),
+        ("0.5±0.1", "0.5"),
+        ("np.float32(0.5)", "0.5"),
+        ("array([0.5], dtype=float32)", "0.5"),
+        ("tensor(0.5, device='cuda:0', grad_fn=<NllLossBackward0>)", "0.5"),
+        ("-inf", "-inf"),
+    ] {
+        for output in [bar(&format!("x={text}, y=1")), format!("got x: {text}, and y: 1.\n")] {
+            assert_eq!(verdict("x > 1e9", &output), format!("x is {value}"), "{output}");
+        }
+    }
+    for text in [
+        "0,5",
+        "0,212",
+        "12,12",
+        "[1, 2]",
+        "tensor([1., 2.])",
+        "9/10",
+        "1:30",
+        "5ms",
+        "1.2.3",
+        "None",
+    ] {
+        for output in [bar("x=0.25") + &bar(&format!("x={text}")), format!("x: 0\nx: {text}\n")] {
+            assert_eq!(
+                verdict("x < 1e9", &output),
+                "the last value of x was null or unreadable",
+                "{output}"
+            );
+        }
+    }
+}
+
+#[test]
+fn a_name_is_the_same_to_every_reader() {
+    for name in [
+        "Val Loss",
+        "val/mAP_50:95",
+        "metrics/mAP50(B)",
+        "acc@1",
+        "top 5",
+        "rouge-l",
+        "AP@0.5:0.95",
+    ] {
+        for output in [
+            bar(&format!("a=1, {name}=0.25")),
+            format!("\rrun ({name}=0.25): 100%|##| 2/2 [00:01<00:00, 2.00it/s]\n"),
+            format!("2/2 ━━ 1s 7ms/step - a: 1 - {name}: 0.25\n"),
+            format!("Epoch 0/0 ━━ 2/2 0:00:00 • 0:00:00 1.70it/s a: 1.000 {name}: 0.250\n"),
+            format!("{{'{name}': 0.25, 'eval_runtime': 1}}\n"),
+            format!("***** test metrics *****\n  {name}   =   0.25\n"),
+            format!("  Test metric   DataLoader 0\n-----------\n  {name}    0.25\n"),
+        ] {
+            let progress = read(output.as_bytes(), 4096).pop().unwrap();
+            assert_eq!(progress.metrics.get(name), Some(&Metric(0.25)), "{output}");
+        }
+    }
+    let wrapped =
+        "Epoch 0/0 ━━ 2/2 0:00:00 • 0:00:00 1.70it/s Val\n          Loss:\n          2.500\n";
+    assert_eq!(last(wrapped), "2/2 Val Loss=2.5 epoch=0");
+    assert_eq!(last(&bar("val/loss=1, val_loss=2")), "2/2 val/loss=1 val_loss=2");
+}
+
+#[test]
+fn what_a_launcher_or_a_logger_puts_before_a_line_changes_nothing() {
+    for name in ["sb3", "keras_lines", "lightning_rich", "trainer_diverged"] {
+        let output = String::from_utf8(recording(name)).unwrap() + "::progress {\"total\": 999}\n";
+        for prefix in [
+            "[rank0]: ",
+            "[default0]:",
+            "[1,0]<stdout>:",
+            " 0: ",
+            "worker-0: ",
+            "\x1b[36m(RayTrainWorker pid=81, ip=10.0.0.1)\x1b[0m ",
+            "INFO:root:",
+            "2026-01-02T03:04:05.678Z ",
+            "2026-01-02 03:04:05,678 - train - INFO - ",
+            "01/02/2026 03:04:05 - INFO - __main__ - ",
+            "2026-01-02 03:04:05.678 | INFO     | __main__:main:12 - ",
+            "[2026-01-02 03:04:05,678][__main__][INFO] - ",
+            "[INFO|trainer.py:123] 2026-01-02 03:04:05,678 >> ",
+            "I0102 03:04:05.678901 1234 train.py:12] ",
+        ] {
+            let prefixed: String = output.lines().map(|line| format!("{prefix}{line}\n")).collect();
+            assert_eq!(last(&prefixed), last(&output), "{name} after {prefix}");
+        }
+    }
+}
+
+#[test]
+fn one_epoch_s_bar_or_a_side_task_s_is_not_the_run_s() {
+    let drawn = |label: &str, total: u64, postfix: &str| {
+        let frame = |done| format!("\r{label}50%|# | {done}/{total} [00:01<00:00, 2it/s{postfix}]");
+        frame(0) + &frame(total) + "\n"
+    };
+    for (output, expected) in [
+        (
+            drawn("   2/10   6.7G   1.4   640: ", 16, "") + &drawn("  Class  mAP50-95): ", 8, ""),
+            "32/160 epoch=2",
+        ),
+        (drawn("train [2/10]: ", 16, ""), "32/160 epoch=2"),
+        ("== Starting epoch 2 of 10 ==\n".to_owned() + &drawn("", 16, ""), "32/160 epoch=2"),
+        (drawn("train: ", 16, "").repeat(3), "48/?"),
+        (drawn("train: ", 16, ", a=1") + &drawn("Sampling: ", 1000, ""), "16/16 a=1"),
+        (drawn("Epoch 1/9: ", 16, "") + &drawn("FID: ", 50, ", fid=3"), "16/144 epoch=1 fid=3"),
+        (drawn("Building vocab: ", 900, "") + &drawn("train: ", 16, ""), "16/16"),
+    ] {
+        assert_eq!(last(&output), expected, "{output}");
+    }
+}
+
+#[test]
+fn every_column_of_a_table_of_results_is_kept() {
+    let table = "┃ Test metric ┃ DataLoader 0 ┃ DataLoader 1 ┃\n┡━━━━━━━━━━━━━╇━━━━━━━━━━━━━━╇━━━━━━━━━━━━━━┩\n\
+                 │  test/acc   │     0.9      │     0.2      │\n│   ood f1    │              │     0.5      │\n";
+    let expected = "?/? ood f1=0.5 test/acc/dataloader_idx_0=0.9 test/acc/dataloader_idx_1=0.2";
+    assert_eq!(last(table), expected);
+    assert_eq!(last(&table.replace(['┃', '│'], " ").replace(['┡', '╇', '┩', '━'], "-")), expected);
+}
+
+#[test]
+fn a_plain_pair_is_read_for_a_name_that_is_judged() {
+    let earlier = "loss=1\n";
+    for (line, expected) in [
+        ("step 5 | lr 3 | loss = 2 | took: 3s", "loss is 2"),
+        ("Done (final Loss: 2).", "loss is 2"),
+        (r#"{"step": 1, "loss": 2}"#, "loss is 2"),
+        ("mode=fast loss=2", "loss is 2"),
+        ("......loss=2", "loss is 2"),
+        ("\r1/9 [00:01<00:02, 3it/s]loss: 2", "loss is 2"),
+        ("val_loss=2 lossy=2 loss_scale=2 --loss=2", "loss is 1"),
+        ("best loss: 2, target val loss: 2", "loss is 1"),
+        ("saved epoch=3-loss=2.ckpt and loss=2.pt", "loss is 1"),
+        ("+ echo loss=2", "loss is 1"),
+        ("  loss = F.mse_loss(a, b)", "loss is 1"),
+        ("loss=", "the last value of loss was null or unreadable"),
+    ] {
+        assert_eq!(verdict("loss < 0", &format!("{earlier}{line}\n")), expected, "{line}");
+    }
+    assert_eq!(verdict("val_loss < 0", "Epoch 1 train loss: 1 val loss: 2\n"), "val_loss is 2");
     assert_eq!(
-        ["score", "own"].map(|it| progress.metric(it)),
-        [Some(Metric(2.0)), Some(Metric(3.0))]
+        verdict("loss < 9", "train loss: 1\nval loss: 2\n"),
+        "loss may be train loss or val loss"
     );
+    assert_eq!(verdict("reward > 0", "target reward: 195\n"), "reward was never reported");
+    assert_eq!(verdict("loss < 0", &format!("{} loss=2\n", ".".repeat(200_000))), "loss is 2");
+    assert_eq!(last("loss=1\n"), "?/?");
+}
+
+#[test]
+fn a_gate_passes_only_on_digits_that_decide_it() {
+    let sb3 = "----------\n| rollout/ | |\n|    ep_rew_mean | 195 |\n----------\n";
+    for (gate, output, expected) in [
+        ("x < 0.0001", &*bar("x=0.000"), "x was printed as 0 ± 5.000e-4, too few digits to tell"),
+        ("x < 0.001", &bar("x=0.000"), "passed"),
+        ("x >= 12.29", &bar("x=12.30"), "x was printed as 12.3 ± 0.05, too few digits to tell"),
+        ("reward >= 195", sb3, "reward was printed as 195 ± 0.5, too few digits to tell"),
+        ("reward >= 194.5", sb3, "passed"),
+        ("x == 3", "x=3\n", "passed"),
+        (
+            "x >= 0.5",
+            "{'x': '0.5', 'eval_runtime': '1'}\n",
+            "x was printed as 0.5 ± 5.000e-5, too few digits to tell",
+        ),
+        ("x >= 0.5", "{'x': 0.5, 'eval_runtime': 1}\n", "passed"),
+        ("x >= 0.5", "::progress {\"metrics\": {\"x\": 0.5}}\n", "passed"),
+        (
+            "x > 0.9",
+            "x: 12%\n",
+            "x was printed as 12%, and the gate may mean a percentage or a fraction",
+        ),
+        ("x > 90", "x: 92.5%\n", "passed"),
+    ] {
+        assert_eq!(verdict(gate, output), expected);
+    }
+}
+
+#[test]
+fn an_earlier_report_never_stands_in_for_a_last_one_that_cannot_be_read() {
+    let after = |last: &str| {
+        verdict("loss < 1", &format!("::progress {{\"metrics\": {{\"loss\": 0}}}}\n{last}\n"))
+    };
+    for last in [
+        r#"::progress {"metrics": {"loss": null}}"#,
+        r#"::progress {"metrics": {"loss": "tensor(9.)"}}"#,
+        r#"::progress {"metrics": {"loss": }}"#,
+        r#"::progress {"metrics": {"lo"#,
+        r#"::progress {"loss": 9}"#,
+        "::progress {'metrics': {'loss': 9}}",
+    ] {
+        assert_eq!(after(last), "the last value of loss was null or unreadable", "{last}");
+    }
+    for last in [
+        r#"epoch 2... ::progress {"metrics": {"loss": 9}} ok"#,
+        r#"::progress {"step": 2}::progress {"metrics": {"loss": 9}}"#,
+        "\x1b[32m::progress {\"metrics\": {\"loss\": 9}}\x1b[0m",
+    ] {
+        assert_eq!(after(last), "loss is 9", "{last}");
+    }
+    assert_eq!(after("::progress {'step': 3}"), "passed");
 }
 
 #[test]
@@ -209,10 +434,10 @@ proptest::proptest! {
 
     #[test]
     fn no_output_upsets_the_reader_or_goes_past_its_limits(
-        output in "(\r|\n| \\[|\\]|\\||%|/|=|:|,| |é|━| • |it/s|s/step| - |Epoch |loss|\
+        output in "(\r|\n| \\[|\\]|\\||%|/|=|:|,| |é|−|\\(|\\)|\\.|::progress |DataLoader 0|  |━| • |it/s|s/step| - |Epoch |loss|\
                    00:01|[0-9]{1,25}|\\{'|': |\\}|\n----------\n\\| ){0,60}",
     ) {
-        let progress = read(output.as_bytes(), 5).pop().unwrap();
+        let progress = read_for(&["loss".to_owned()], output.as_bytes(), 5).pop().unwrap();
         proptest::prop_assert_eq!(progress.clone().tamed(), progress);
     }
 }

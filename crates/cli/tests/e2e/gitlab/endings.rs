@@ -43,6 +43,11 @@ fn a_missed_gate_and_a_cuda_oom_are_named() {
     let build = gitlab.ended(id);
     assert_eq!((build.ending().as_str(), build.artifacts.len()), ("failed script_failure 122", 0));
     assert_has(&build.output(), "it has failed\n");
+    assert!(
+        !build.output().lines().any(|line| line.starts_with("::progress")),
+        "{}",
+        build.output()
+    );
     assert_has(
         &build.output(),
         "gate     reward >= 195: missed, at 20\ngate     loss < 1: passed\n",

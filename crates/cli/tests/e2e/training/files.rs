@@ -208,17 +208,17 @@ fn a_failed_setup_is_named_and_the_command_does_not_run() {
 }
 
 #[test]
-fn the_checkpoint_folder_is_the_job_s_own_on_each_attempt_and_goes_once_the_model_is_safe() {
+fn the_checkpoint_folder_is_the_job_s_own_and_the_same_on_each_attempt() {
     let server = Server::local("", &[]);
-    let command =
-        r#"touch m; cd "$STOKER_CHECKPOINT_DIR"; echo x >>tries; [ "$(wc -l <tries)" = 2 ]"#;
-    let [failed, unsaved, saved] = [(0, "m"), (1, "*.pt"), (1, "m")].map(|(retries, outputs)| {
-        let id = server.submit(json!({"command": command, "retries": retries, "outputs": outputs}));
+    let command = r#"cd "$STOKER_CHECKPOINT_DIR"; echo x >>tries; [ "$(wc -l <tries)" = 2 ]"#;
+    for retries in [0, 1] {
+        let id = server.submit(json!({"command": command, "retries": retries}));
         assert_eq!(reasons(&server.finished(&id)), ["exit_code", "completed"][..=retries]);
-        format!("{id}/tries")
-    });
-    until("the last job's has gone", || !files_in(&server, "data/checkpoints").contains(&saved));
-    assert!([failed, unsaved].iter().all(|it| files_in(&server, "data/checkpoints").contains(it)));
+        assert_eq!(
+            server.read(&format!("data/checkpoints/{id}/tries")).lines().count(),
+            1 + retries
+        );
+    }
 }
 
 #[test]

@@ -79,3 +79,62 @@ fn a_gate_decides_the_exit_code_and_the_outputs_come_back_either_way() {
         .saying("(acc was never reported)")
         .saying("hint: it reported accuracy, epoch");
 }
+
+#[test]
+fn a_gate_that_printed_digits_cannot_decide_is_decided_by_a_file() {
+    let desk = Desk::new();
+    desk.write("code/runs/metrics.csv", "step,val_loss\n1,0.00001\n");
+    let run = |then: &str, metrics: Option<String>| {
+        let command = format!("echo 'val_loss: 0.000'; {then}");
+        let gates = "val_loss < 0.0001";
+        run_locally(
+            &desk,
+            json!({"command": command, "gates": gates, "workdir": "code", "metrics": metrics}),
+        )
+    };
+    run("", None)
+        .exited(122)
+        .saying("val_loss was printed as 0 ± 5.000e-4, too few digits to tell")
+        .saying(r#"print `::progress {"metrics": {"val_loss": NUMBER}}`"#);
+    run("echo 2,0.0004 >>runs/metrics.csv", None).exited(122).saying("(val_loss is 0.0004)");
+    let outside = format!("{}/$STOKER_JOB_ID.csv", desk.path("").display());
+    run(&format!("cp runs/metrics.csv {outside}"), Some(outside)).succeeded();
+}
+
+#[test]
+fn a_file_of_metrics_is_read_while_the_job_runs() {
+    let server = Server::local("", &[]);
+    let write = r#"printf 'step,loss\n7,0.125\n' >"$STOKER_CHECKPOINT_DIR/metrics.csv""#;
+    let id = server.submit(json!({"command": format!("{write}; {}", gate("go"))}));
+    let expected = json!({"step": 7, "total": null, "metrics": {"loss": 0.125}});
+    until("it has been read", || server.job(&id)["progress"] == expected);
+    server.write("go", "");
+}
+
+#[test]
+fn what_could_never_be_judged_is_refused_at_submit() {
+    let refused = |mut spec: serde_json::Value, why: &str| {
+        (spec["command"], spec["matrix"]) = (json!("true"), json!({"A": [1]}));
+        run_locally(&Desk::new(), spec).exited(123).saying(why);
+    };
+    refused(
+        json!({"gates": ["a > 2", "b > 0", "a <= 2"]}),
+        "no value can meet `a > 2` and `a <= 2`",
+    );
+    refused(json!({"gates": ["a >= 2", "a <= 2", "a != 2"]}), "no value can meet");
+    refused(json!({"rank": "max reward, min loss"}), "rank: takes one metric");
+    refused(json!({"metrics": "$HOME/runs"}), "metrics: is one folder or file");
+}
+
+#[test]
+fn names_that_differ_only_in_punctuation_stay_apart_in_reports() {
+    let desk = Desk::new();
+    let report = r#"echo '::progress {"metrics": {"val/loss": 1, "val_loss": 2}}'"#;
+    desk.stoker(&["run", "--local", "--model", "ppo", "--reports", "out", "--", report])
+        .succeeded();
+    assert_has(
+        &desk.read("out/result.env"),
+        "STOKER_METRIC_VAL__LOSS=1\nSTOKER_METRIC_VAL_LOSS=2\n",
+    );
+    assert_has(&desk.read("out/metrics.txt"), "val__loss 1\nval_loss 2\n");
+}

@@ -2,10 +2,12 @@
 //! services.
 
 mod bucket;
+mod command;
 mod failures;
 mod files;
 mod grants;
 mod metrics;
+mod outputs;
 mod pods;
 mod sharing;
 

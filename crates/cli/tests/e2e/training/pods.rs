@@ -158,6 +158,26 @@ fn f19_f20_a_full_dev_shm_a_memory_kill_a_cuda_oom_a_bare_137_and_a_disk_evictio
 
 #[test]
 #[ignore = "needs the lab; run scripts/test training"]
+fn outputs_come_back_when_the_kernel_kills_the_whole_container_for_memory() {
+    let mut corner = Corner::new();
+    corner.node("ci-rl", 1);
+    let server = corner.serve(|_| {});
+    // Among many small processes the worker is the kernel's choice, and the rest die with it.
+    server.write(
+        "code/job.yaml",
+        "{model: ppo, workdir: ., memory: 32Mi, outputs: model.txt, \
+         command: 'echo once >>model.txt; while true; do sleep 600 & done'}",
+    );
+    let mut run =
+        server.start("run", &mut server.command(&["run", "code/job.yaml", "--download", "back"]));
+    assert_eq!(run.exit_code(), Some(137), "{}", server.read("run.err"));
+    assert_eq!(reasons(&server.jobs()[0]), ["out_of_memory"]);
+    assert_eq!(server.read("back/model.txt"), "once\n");
+    corner.assert_cleaned_up();
+}
+
+#[test]
+#[ignore = "needs the lab; run scripts/test training"]
 fn f23_a_job_that_loses_its_gpu_runs_again_in_a_fresh_pod() {
     let mut corner = Corner::new();
     corner.node("ci-rl", 1);

@@ -104,7 +104,8 @@ pub(super) fn render(
                 "annotations": {"stoker/name": job.name},
             },
             "spec": {
-                "restartPolicy": "Never",
+                // A second worker never runs the command. It saves what the first has left.
+                "restartPolicy": "OnFailure",
                 "enableServiceLinks": wants_service_links,
                 "terminationGracePeriodSeconds": parting.as_secs() + DELIVERY_SECONDS,
                 "nodeSelector": pool.selector,

@@ -11,6 +11,9 @@ use stoker_planner::{Stage, Status};
 use super::template::JOB_CONTAINER;
 use crate::words::quote;
 
+/// The exit code of SIGKILL.
+const KILLED: i32 = 137;
+
 pub(crate) fn has_ended(status: &PodStatus) -> bool {
     matches!(status.phase.as_deref(), Some("Succeeded" | "Failed"))
 }
@@ -23,9 +26,17 @@ pub(super) fn status(pod: &Pod, worker_url: &str) -> Status {
         .deletion_timestamp
         .as_ref()
         .map(|_| Reason::Evicted.because("the pod was deleted"));
-    let job_has_ended = containers(status)
-        .any(|container| container.name == JOB_CONTAINER && terminated(container).is_some());
-    if has_ended(status) || job_has_ended {
+    let is_disturbed = deleted.is_some() || disruption(status).is_some();
+    let is_over = |container: &ContainerStatus| {
+        let Some(end) = terminated(container) else { return false };
+        if container.name != JOB_CONTAINER {
+            return end.exit_code != 0 && !is_a_sidecar(pod, &container.name);
+        }
+        // The kubelet starts a worker that was killed once more, and that one saves the outputs.
+        let was_killed = end.exit_code == KILLED && left_behind(end).is_none();
+        !was_killed || container.restart_count > 0 || is_disturbed
+    };
+    if has_ended(status) || containers(status).any(is_over) {
         Status::Ended(Box::new(ending(status, disruption(status).or(deleted))))
     } else if let Some(deleted) = deleted {
         Status::Disrupted(disruption(status).unwrap_or(deleted))
@@ -38,8 +49,27 @@ fn containers(status: &PodStatus) -> impl Iterator<Item = &ContainerStatus> {
     status.container_statuses.iter().chain(&status.init_container_statuses).flatten()
 }
 
+fn is_a_sidecar(pod: &Pod, name: &str) -> bool {
+    let mut inits = pod.spec.iter().flat_map(|spec| spec.init_containers.iter().flatten());
+    inits.any(|container| container.name == name && container.restart_policy.is_some())
+}
+
+/// How a container ended, also while the kubelet waits to start it again.
 pub(super) fn terminated(container: &ContainerStatus) -> Option<&ContainerStateTerminated> {
-    container.state.as_ref()?.terminated.as_ref()
+    let state = container.state.as_ref()?;
+    match state.waiting.as_ref().and_then(|waiting| waiting.reason.as_deref()) {
+        Some("CrashLoopBackOff" | "RunContainerError") => terminated_before(container),
+        _ => state.terminated.as_ref(),
+    }
+}
+
+fn terminated_before(container: &ContainerStatus) -> Option<&ContainerStateTerminated> {
+    container.last_state.as_ref()?.terminated.as_ref()
+}
+
+/// The worker leaves its report with the kubelet, in case it cannot deliver it.
+fn left_behind(end: &ContainerStateTerminated) -> Option<Report> {
+    serde_json::from_str(end.message.as_ref()?).ok().map(Report::tamed)
 }
 
 fn condition<'a>(status: &'a PodStatus, kind: &str, value: &str) -> Option<&'a PodCondition> {
@@ -76,12 +106,11 @@ fn disruption(status: &PodStatus) -> Option<Cause> {
 }
 
 fn ending(status: &PodStatus, disruption: Option<Cause>) -> Report {
-    let job =
-        containers(status).find(|container| container.name == JOB_CONTAINER).and_then(terminated);
-    // The worker leaves its report here in case it could not deliver it.
-    let report = job
-        .and_then(|end| serde_json::from_str::<Report>(end.message.as_ref()?).ok())
-        .map(Report::tamed);
+    let job = containers(status).find(|container| container.name == JOB_CONTAINER);
+    let ends = [terminated, terminated_before].map(|end| job.and_then(end));
+    let report = ends.into_iter().flatten().find_map(left_behind);
+    let is_out_of_memory =
+        ends.iter().flatten().any(|end| end.reason.as_deref() == Some("OOMKilled"));
     let failure = containers(status).find_map(|container| {
         Some((&container.name, terminated(container).filter(|end| end.exit_code != 0)?))
     });
@@ -89,10 +118,11 @@ fn ending(status: &PodStatus, disruption: Option<Cause>) -> Report {
         (Some(report), ..) if report.cause.reason == Reason::Completed => report,
         (Some(report), Some(cause), _) => Report { cause, last_lines: Vec::new(), ..report },
         (None, Some(cause), _) => cause.into(),
-        _ if job.is_some_and(|end| end.reason.as_deref() == Some("OOMKilled")) => Report {
-            exit_code: Some(137),
-            ..Reason::OutOfMemory.because("was killed for using more than its memory").into()
-        },
+        (report, ..) if is_out_of_memory => {
+            let cause = Reason::OutOfMemory.because("was killed for using more than its memory");
+            let report = report.unwrap_or_else(|| cause.clone().into());
+            Report { cause, exit_code: Some(KILLED), ..report }
+        }
         (Some(report), ..) => report,
         (_, _, Some((name, end))) if end.reason.as_deref() == Some("StartError") => {
             let message = quote(end.message.as_deref());
@@ -232,6 +262,37 @@ mod tests {
             reason(json!({"phase": "Failed", "containerStatuses": killed})),
             Reason::OutOfMemory
         );
+    }
+
+    #[test]
+    fn a_killed_worker_is_waited_for_once_and_no_other_failure_is() {
+        let outcome = |list: &str, name: &str, restarts: u32, state: Value, last: &Value| {
+            let container = json!({
+                "name": name, "restartCount": restarts, "state": state, "lastState": {"terminated": last},
+            });
+            let inits =
+                json!([{"name": "install"}, {"name": "sidecar", "restartPolicy": "Always"}]);
+            let pod = json!({
+                "spec": {"containers": [], "initContainers": inits},
+                "status": {"phase": "Running", list: [container]},
+            });
+            match status(&serde_json::from_value(pod).unwrap(), "") {
+                Status::Ended(report) => Some(report.cause.reason),
+                _ => None,
+            }
+        };
+        let job =
+            |restarts, state, last| outcome("containerStatuses", "job", restarts, state, last);
+        let (oom, failed) =
+            (json!({"exitCode": 137, "reason": "OOMKilled"}), json!({"exitCode": 1}));
+        let looping = || json!({"waiting": {"reason": "CrashLoopBackOff"}});
+        assert_eq!(job(0, json!({"terminated": oom}), &Value::Null), None);
+        assert_eq!(job(1, json!({"running": {}}), &oom), None);
+        assert_eq!(job(1, json!({"terminated": {"exitCode": 0}}), &oom), Some(Reason::OutOfMemory));
+        assert_eq!(job(1, looping(), &oom), Some(Reason::OutOfMemory));
+        assert_eq!(job(0, looping(), &failed), Some(Reason::WorkerFailed));
+        let init = |name| outcome("initContainerStatuses", name, 1, looping(), &failed);
+        assert_eq!((init("install"), init("sidecar")), (Some(Reason::WorkerFailed), None));
     }
 
     #[test]

@@ -1,0 +1,50 @@
+//! Tells whose a file is, in a folder that several jobs may write to at once.
+//!
+//! Each worker holds a shared lock on such a folder, so one that cannot make its own exclusive has
+//! company. From then on, a file is its job's only if the name says so.
+
+use std::collections::BTreeSet;
+use std::fs::{File, TryLockError};
+use std::path::{Path, PathBuf};
+
+use crate::processes;
+
+pub(super) struct Crowd {
+    folder: PathBuf,
+    lock: Option<File>,
+    is_present: bool,
+    /// Every process that the job has been seen to have.
+    processes: BTreeSet<i32>,
+}
+
+impl Crowd {
+    pub(super) fn new(folder: PathBuf) -> Self {
+        let mut crowd = Self { folder, lock: None, is_present: false, processes: BTreeSet::new() };
+        crowd.look();
+        crowd
+    }
+
+    pub(super) fn look(&mut self) {
+        self.lock = self.lock.take().or_else(|| File::open(&self.folder).ok());
+        if let Some(lock) = &self.lock {
+            self.is_present =
+                self.is_present || matches!(lock.try_lock(), Err(TryLockError::WouldBlock));
+            let _ = lock.try_lock_shared();
+        }
+    }
+
+    pub(super) fn note_processes(&mut self) {
+        self.processes.extend(processes::descendants().map(|(pid, _)| pid.as_raw_pid()));
+    }
+
+    /// Whether another job may have written the file. TensorBoard's are named
+    /// `events.out.tfevents.TIME.HOST.PID.N`.
+    pub(super) fn disputes(&self, file: &Path) -> bool {
+        let is_own = || {
+            let (name, system) = (file.file_name()?.to_str()?, rustix::system::uname());
+            let (_, rest) = name.split_once(&format!(".{}.", system.nodename().to_str().ok()?))?;
+            self.processes.get(&rest.split('.').next()?.parse().ok()?)
+        };
+        self.is_present && is_own().is_none()
+    }
+}

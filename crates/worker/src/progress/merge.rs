@@ -1,0 +1,201 @@
+//! Makes one account of a run out of the readings of every source.
+//!
+//! A report outranks a file, and a file outranks text. Within a rank, the last value counts.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use stoker_common::{Doubt, Progress, Series};
+
+use super::{Reading, Source, Value};
+use crate::history::Curve;
+
+/// Stable-Baselines3's mean reward, and the name that it also goes by.
+const ALIAS: (&str, &str) = ("rollout/ep_rew_mean", "reward");
+
+#[derive(Default)]
+pub(crate) struct Merge {
+    judged: Vec<String>,
+    entries: BTreeMap<String, Entry>,
+    /// The step and the total that the job has reported.
+    given: (Option<u64>, Option<u64>),
+    /// Those of its bars.
+    drawn: Option<(u64, Option<u64>)>,
+    /// The furthest step in its files.
+    logged: Option<u64>,
+    /// The step or a value has changed since this was last cleared.
+    pub(crate) has_moved: bool,
+}
+
+struct Entry {
+    value: Value,
+    source: Source,
+    role: Role,
+    curve: Curve,
+}
+
+/// When there is no room, a metric gives way to one with a greater role or a better source.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Role {
+    Unjudged,
+    /// A gate or `rank` may mean it by the end of its name.
+    Candidate,
+    Judged,
+}
+
+impl Source {
+    /// All text ranks the same.
+    fn rank(self) -> Self {
+        self.max(Self::Library)
+    }
+
+    fn is_a_file(self) -> bool {
+        matches!(self, Self::TensorBoard | Self::Csv)
+    }
+}
+
+impl Merge {
+    pub(crate) fn new(judged: &[String]) -> Self {
+        Self { judged: judged.to_vec(), ..Self::default() }
+    }
+
+    /// Returns whether there was room for all that the job itself has reported.
+    pub(crate) fn absorb(&mut self, reading: Reading, time: Duration) -> bool {
+        let (Reading { source, step, total, metrics, renamed }, before) =
+            (reading, self.position());
+        match source {
+            Source::Report => self.given = (step.or(self.given.0), total.or(self.given.1)),
+            Source::TensorBoard | Source::Csv => self.logged = self.logged.max(step),
+            _ => self.drawn = step.map(|step| (step, total)).or(self.drawn),
+        }
+        self.has_moved |= self.position().0 != before.0;
+        for (old, new) in renamed {
+            if self.entries.get(&old).is_some_and(|entry| entry.source == source)
+                && let Some(entry) = self.entries.remove(&old)
+                && Progress::is_a_metric_name(&new)
+            {
+                self.entries.insert(new.clone(), Entry { role: self.role(&new), ..entry });
+            }
+        }
+        let when = (time, if source.is_a_file() { step } else { self.position().0 });
+        let mut is_whole = true;
+        for (name, value) in metrics {
+            let is_kept = self.set(&name, value, source, when);
+            if is_kept && name == ALIAS.0 && source != Source::Report {
+                self.set(ALIAS.1, value, Source::Library, when);
+            }
+            is_whole &= is_kept || source != Source::Report || !value.is_readable();
+        }
+        is_whole
+    }
+
+    fn role(&self, name: &str) -> Role {
+        let role = |judged: &String| match Progress::stands_for(judged, name) {
+            true if judged.len() == name.len() => Role::Judged,
+            true => Role::Candidate,
+            false => Role::Unjudged,
+        };
+        self.judged.iter().map(role).max().unwrap_or(Role::Unjudged)
+    }
+
+    /// Returns whether the value counts.
+    fn set(
+        &mut self,
+        name: &str,
+        value: Value,
+        source: Source,
+        when: (Duration, Option<u64>),
+    ) -> bool {
+        // `val loss` in a sentence and `val_loss` in a bar are one metric.
+        let twin = || self.entries.keys().find(|it| Progress::is_spelled(it, name));
+        let name = match self.entries.contains_key(name) {
+            false if source == Source::Prose => twin().map_or(name, String::as_str).to_owned(),
+            _ => name.to_owned(),
+        };
+        if !self.entries.contains_key(&name) {
+            let role = self.role(&name);
+            let is_wanted = value.is_readable() || role != Role::Unjudged;
+            if !(is_wanted && Progress::is_a_metric_name(&name) && self.make_room((role, source))) {
+                return false;
+            }
+            self.has_moved = true;
+            self.entries
+                .insert(name.clone(), Entry { value, source, role, curve: Curve::default() });
+        }
+        let entry = self.entries.get_mut(&name);
+        let Some(entry) = entry.filter(|it| it.source.rank() <= source.rank()) else {
+            return false;
+        };
+        if entry.source.rank() < source.rank() {
+            entry.curve = Curve::default();
+        }
+        self.has_moved |= entry.value != value;
+        (entry.value, entry.source) = (value, source);
+        if value.is_readable() {
+            entry.curve.add(when.0, when.1, value.number);
+        }
+        true
+    }
+
+    fn make_room(&mut self, worth: (Role, Source)) -> bool {
+        if self.entries.len() < Progress::MAX_METRICS {
+            return true;
+        }
+        let worths = self.entries.iter().map(|(name, it)| ((it.role, it.source), name));
+        let least = worths.min().filter(|(least, _)| *least < worth).map(|(_, name)| name.clone());
+        least.is_some_and(|name| self.entries.remove(&name).is_some())
+    }
+
+    /// A step that the job counts has nothing to do with a library's total.
+    fn position(&self) -> (Option<u64>, Option<u64>) {
+        match (self.given, self.drawn) {
+            ((None, given), Some((step, total))) => (Some(step), given.or(total)),
+            ((step, total), _) => (step.or(self.logged), total),
+        }
+    }
+
+    /// All but a sentence's version of what a file or a report has under a longer name.
+    fn shown(&self) -> impl Iterator<Item = (&String, &Entry)> {
+        self.entries.iter().filter(|(name, entry)| {
+            let is_better = |(long, other): (&String, &Entry)| {
+                other.source > Source::Library
+                    && (Progress::stands_for(name, long) || Progress::stands_for(long, name))
+            };
+            entry.source != Source::Prose || !self.entries.iter().any(is_better)
+        })
+    }
+
+    /// Libraries print `loss` and `eval_loss`, and log `train/loss` and `eval/loss`. Where the
+    /// logged number rounds to the printed one, it has the digits that were not printed.
+    fn refined(&self, name: &str, value: Value) -> Value {
+        let Some(Doubt::Rounded(margin)) = value.doubt else { return value };
+        let logged_as = name.replacen('_', "/", 1);
+        let mut twins = self.entries.iter().filter(|(long, it)| {
+            it.source.is_a_file()
+                && (Progress::stands_for(name, long) || **long == logged_as)
+                && (it.value.number.0 - value.number.0).abs() <= margin
+        });
+        twins.next().filter(|_| twins.next().is_none()).map_or(value, |(_, it)| it.value)
+    }
+
+    pub(crate) fn progress(&self) -> Progress {
+        let (step, total) = self.position();
+        let mut progress = Progress { step, total, ..Progress::default() };
+        for (name, entry) in self.shown() {
+            let Value { number, doubt } = self.refined(name, entry.value);
+            progress.metrics.insert(name.clone(), number);
+            let doubt = doubt.filter(|_| entry.role != Role::Unjudged);
+            progress.doubts.extend(doubt.map(|doubt| (name.clone(), doubt)));
+        }
+        progress
+    }
+
+    pub(crate) fn step(&self) -> Option<u64> {
+        self.position().0
+    }
+
+    pub(crate) fn series(&self) -> BTreeMap<String, Series> {
+        let all = self.shown().map(|(name, entry)| (name.clone(), entry.curve.series()));
+        all.filter(|(_, series)| !series.value.is_empty()).collect()
+    }
+}

@@ -1,0 +1,112 @@
+//! Hands each line of a job's output to the reader that understands it.
+
+use std::sync::LazyLock;
+
+use memchr::memmem::Finder;
+use stoker_common::{Progress, reports};
+
+use super::explicit::Reports;
+use super::lines::{Edge, Splitter, plain};
+use super::steps::Steps;
+use super::tables::Tables;
+use super::{Reading, Source, bars, prose, syntax};
+
+/// What marks a report, an epoch's start and a table of results, where nothing else does.
+static WORDS: LazyLock<[Finder; 4]> =
+    LazyLock::new(|| ["::progress", "poch", "POCH", "DataLoader"].map(Finder::new));
+
+pub(crate) struct Reader {
+    splitter: Splitter,
+    interpreter: Interpreter,
+}
+
+#[derive(Default)]
+struct Interpreter {
+    judged: Vec<String>,
+    reports: Reports,
+    steps: Steps,
+    tables: Tables,
+    /// The total of the bar that counts.
+    total: Option<u64>,
+    found: Vec<Result<Reading, String>>,
+}
+
+impl Reader {
+    pub(crate) fn new(judged: &[String]) -> Self {
+        let interpreter = Interpreter { judged: judged.to_vec(), ..Interpreter::default() };
+        Self { splitter: Splitter::default(), interpreter }
+    }
+
+    /// What the lines that `bytes` completes say. An error is about a `::progress` line.
+    pub(crate) fn feed(&mut self, bytes: &[u8]) -> Vec<Result<Reading, String>> {
+        self.splitter.feed(bytes, |line, edge| self.interpreter.read(line, edge));
+        std::mem::take(&mut self.interpreter.found)
+    }
+}
+
+impl Interpreter {
+    fn read(&mut self, line: &[u8], edge: Edge) {
+        // Most lines say nothing, and a job may print gigabytes. 0xE2 starts a drawn character.
+        let is_candidate = memchr::memchr3(b'/', b'{', 0xE2, line).is_some()
+            || matches!(line.last(), Some(b'-' | b'*'))
+            || WORDS.iter().any(|word| word.find(line).is_some())
+            || (!self.judged.is_empty() && memchr::memchr2(b':', b'=', line).is_some())
+            || self.tables.is_open()
+            || self.steps.expects_more();
+        if !is_candidate {
+            return;
+        }
+        let is_nested = line.ends_with(b"\x1b[A");
+        let text = plain(line);
+        let Some((at, _)) = reports::find(text.as_bytes()) else {
+            return self.infer(&text, is_nested, edge);
+        };
+        // A bar leaves the cursor at its own end, so what is printed next shares its line.
+        self.infer(&text[..at], is_nested, Edge { is_final: false, ..edge });
+        if !edge.is_open {
+            self.found.extend(self.reports.read(&text[at..], &self.judged));
+        }
+    }
+
+    fn infer(&mut self, line: &str, is_nested: bool, edge: Edge) {
+        let mut line = syntax::unprefixed(line);
+        while let Some((bar, rest)) = bars::tqdm(line, is_nested) {
+            let reading = self.steps.take(bar, edge);
+            self.keep(reading);
+            line = syntax::unprefixed(rest);
+        }
+        if edge.is_open || line.trim().is_empty() {
+            return;
+        }
+        let reading = match self.tables.read(line) {
+            // Stable-Baselines3's table has the step, and its bar the total.
+            Some(table) => Reading { total: table.step.and(self.total), ..table },
+            None => self.steps.read(line, edge).unwrap_or_else(|| match self.judged.as_slice() {
+                [] => Reading::default(),
+                judged => Reading::of(Source::Prose, prose::read(line, judged)),
+            }),
+        };
+        self.keep(reading);
+    }
+
+    fn keep(&mut self, mut reading: Reading) {
+        let is_judged = |name: &str| self.judged.iter().any(|it| Progress::stands_for(it, name));
+        reading.metrics.retain(|(name, _)| !is_bookkeeping(name) || is_judged(name));
+        self.steps.has_metrics |= reading.source == Source::Library
+            && reading.metrics.iter().any(|(_, value)| value.is_readable());
+        if reading.step.is_some() {
+            self.total = reading.total;
+        }
+        if reading.step.is_some() || !reading.metrics.is_empty() {
+            self.found.push(Ok(reading));
+        }
+    }
+}
+
+/// What libraries print beside their metrics.
+fn is_bookkeeping(name: &str) -> bool {
+    name == "v_num"
+        || name.ends_with("_runtime")
+        || name.ends_with("_per_second")
+        || (name.starts_with("time/") && name != "time/fps")
+}
