@@ -104,7 +104,7 @@ try {
   await viewer.goto(`${link}/${failed}`);
   await shown(viewer, "h1", "This job cannot be shown");
   await viewer.goto(link.slice(0, -4));
-  await shown(viewer, "p", "this link is damaged");
+  await shown(viewer, "p", "or is damaged");
 
   assert.deepEqual(troubles, []);
   console.log("all is well");
