@@ -283,7 +283,12 @@ impl Client {
         request: RequestBuilder,
     ) -> Result<T, Error> {
         let copy = request.try_clone().and_then(|it| it.build().ok());
-        let (only_looks, started) = (copy.is_some_and(|it| it.method().is_safe()), Instant::now());
+        let only_looks = copy.is_some_and(|it| {
+            let is_a_trial =
+                matches!(it.url().path().rsplit('/').next(), Some("validate" | "preview"));
+            it.method().is_safe() || (is_a_trial && it.method() == Method::POST)
+        });
+        let started = Instant::now();
         while let Some(copy) = request.try_clone().filter(|_| started.elapsed() < TAKEOVER) {
             match self.send(copy).await {
                 Err(Error::Refused(it)) if it.code == RefusalCode::RateLimited => {}

@@ -2,6 +2,8 @@
 
 use std::io::Write;
 use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use rustix::process::Signal;
 use serde_json::{Value, json};
@@ -11,7 +13,8 @@ use super::{JOB, contents, half_a_submission, token};
 use crate::support::certificates::Authority;
 use crate::support::nats::{Nats, states};
 use crate::support::{
-    Desk, Server, TOKEN, assert_has, gate, private_address, reasons, run_with_input, until,
+    Desk, Server, TOKEN, assert_has, gate, private_address, reasons, run_with_input, serve_fake,
+    until,
 };
 
 const STREAM: &str = "STOKER_COMMITS";
@@ -271,4 +274,27 @@ fn a_lost_stream_is_started_anew_from_the_folder_that_has_the_most() {
         leader.read("serve.err").matches("this dispatcher leads").count() == 2
     });
     assert_eq!(stale.jobs(), [job]);
+}
+
+#[test]
+fn a_submission_waits_out_a_handover_from_its_first_request_on() {
+    let refusal = |status: u16, code: &str| {
+        let problem =
+            json!({"type": "", "title": "", "status": status, "code": code, "detail": code});
+        (axum::http::StatusCode::from_u16(status).unwrap(), axum::Json(problem))
+    };
+    for words in ["submit", "run --dry-run"] {
+        let is_over = Arc::new(AtomicBool::new(false));
+        let answer = async move || match is_over.swap(true, Ordering::Relaxed) {
+            false => refusal(503, "unavailable"),
+            true => refusal(402, "over_budget"),
+        };
+        let ((url, _fake), desk) = (serve_fake(axum::Router::new().fallback(answer)), Desk::new());
+        let mut command = desk.command(&Vec::from_iter(words.split(' ')));
+        command
+            .args(["--model", "ppo", "--", "true"])
+            .env("STOKER_URL", url)
+            .env("STOKER_TOKEN", TOKEN);
+        run_with_input(&mut command, "").saying("over_budget");
+    }
 }
