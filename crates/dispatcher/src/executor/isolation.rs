@@ -46,7 +46,9 @@ impl Isolation {
         let parts = |dir| ["attempts", "checkpoints", "cache"].map(|it| Path::new(dir).join(it));
         let secret = config.secret_files().into_iter().chain(config.storage.path.as_deref());
         let secret = secret.chain([&*data_dir.root]).map(absolute).chain(shared.flat_map(parts));
-        let private = config.mounts.values().map(Mount::on_host).chain([".".into()]);
+        let scratch = config.pools.values().filter_map(|pool| Some(&pool.slurm.as_ref()?.scratch));
+        let private = config.mounts.values().map(Mount::on_host).chain(scratch.map(Into::into));
+        let private = private.chain([".".into(), std::env::temp_dir()]);
         let base = Sandbox {
             secret: secret.collect(),
             private: private.map(absolute).collect(),

@@ -3,9 +3,11 @@
 use serde_json::json;
 
 use super::{examined, pool_says, serve, serve_with, submit, until_none};
-use crate::support::lab::{Corner, next_port};
+use crate::support::lab::{Corner, next_port, static_worker};
 use crate::support::slurm::Slurm;
-use crate::support::{Desk, assert_has, eventually, gate, possible, reasons, text, until};
+use crate::support::{
+    Desk, assert_has, eventually, gate, in_repository, possible, reasons, text, until,
+};
 
 #[test]
 #[ignore = "needs the lab; run scripts/test backends"]
@@ -172,4 +174,21 @@ fn projects_that_share_a_pool_are_kept_apart_unless_they_are_trusted() {
         );
         until_none(|| slurm.leftovers());
     }
+}
+
+#[test]
+#[ignore = "needs the lab; run scripts/test backends"]
+fn a_node_that_cannot_isolate_a_job_runs_nothing_of_it() {
+    let (slurm, desk) = (Slurm::start(), Desk::new());
+    slurm.equip(&desk);
+    let wrapper = in_repository("crates/cli/tests/e2e/support/without_landlock.py");
+    let worker = format!("exec python3 {} {} \"$@\"", wrapper.display(), static_worker());
+    slurm.desk.program("stoker-worker", &worker);
+    let server = serve_with(desk, slurm.pool("none"), |config| {
+        (config["projects"]["speech"], config["attempts"]["infrastructure_retries"]) =
+            (json!({}), 0.into());
+    });
+    let job = server.finished(&submit(&server, "touch ran"));
+    assert_eq!((reasons(&job), server.path("ran").exists()), (vec!["worker_failed"], false));
+    assert_has(text(&job["message"]), "`trust_projects` is not set: that takes Linux 6.12");
 }

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::token;
 use crate::support::gitlab::Gitlab;
 use crate::support::{Desk, Server, TOKEN, assert_has, gate, is_alive, possible, private_address};
-use crate::support::{TRUSTING, reasons, run_with_input, send, until};
+use crate::support::{TRUSTING, in_repository, reasons, run_with_input, send, until};
 
 /// The config calls its secrets readable, which must not make them so.
 fn serve(trust_projects: bool) -> Server {
@@ -164,17 +164,10 @@ fn a_gitlab_job_is_isolated_with_no_token_having_been_made() {
         .for_each(|it| assert_has(&output, it));
 }
 
-/// Runs `command` as on a kernel that has no Landlock: a seccomp filter answers its call with ENOSYS.
 fn without_landlock(command: &Command) -> Command {
-    let script = "import ctypes, os, struct, sys
-steps = [0x20, 0, 0, 0, 0x15, 0, 1, 444, 6, 0, 0, 0x50000 + 38, 6, 0, 0, 0x7FFF0000]
-steps = ctypes.create_string_buffer(struct.pack('HBBI' * 4, *steps))
-prctl, long = ctypes.CDLL(None).prctl, ctypes.c_ulong
-assert prctl(38, long(1), long(0), long(0), long(0)) == 0
-assert prctl(22, long(2), struct.pack('HP', 4, ctypes.addressof(steps))) == 0
-os.execv(sys.argv[1], sys.argv[1:])";
     let mut wrapped = Command::new("python3");
-    wrapped.args(["-c", script]).arg(command.get_program()).args(command.get_args()).env_clear();
+    wrapped.arg(in_repository("crates/cli/tests/e2e/support/without_landlock.py"));
+    wrapped.arg(command.get_program()).args(command.get_args()).env_clear();
     wrapped.envs(command.get_envs().filter_map(|(name, value)| Some((name, value?))));
     wrapped.current_dir(command.get_current_dir().unwrap());
     wrapped
