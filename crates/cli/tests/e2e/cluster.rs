@@ -94,7 +94,8 @@ fn jobs_from_nats_run_once_on_their_own_pools_with_their_whole_logs_across_a_kil
         assert_has(&server.read("wait.out"), &format!("{metric}="));
         assert_eq!(pods[n]["spec"]["nodeName"], format!("node-{}", nodes[n]));
         assert_eq!(log.lines().next(), Some(image));
-        assert_eq!(log, server.read(&format!("{}.log", names[n])));
+        let (printed, _) = log.split_once("stoker: the job has no `outputs`").unwrap();
+        assert_eq!(printed, server.read(&format!("{}.log", names[n])));
         assert_eq!(server.read(&format!("{}.runs", names[n])), "run\n");
     }
     assert_eq!(server.read("logs.out"), server.log(ids[0]));
@@ -113,7 +114,7 @@ fn a_pod_has_what_its_job_needs_and_no_credentials_and_stops_gracefully() {
         config["pools"]["ci-rl"]["tolerations"] = json!([{"key": "team", "value": "ml"}])
     });
     let script = "trap 'echo checkpoint; exit' TERM; echo $SECRET; ls /var/run/secrets \
-                  2>/dev/null; df -m /dev/shm | awk 'END {print $1, $2}'; touch ready; sleep 170 \
+                  2>/dev/null || true; df -m /dev/shm | awk 'END {print $1, $2}'; touch ready; sleep 170 \
                   & wait";
     let id = server.submit(
         json!({"command": script, "env": {"SECRET": "hunter2"}, "gpus": 2, "memory": "512Mi"}),
@@ -169,7 +170,7 @@ fn the_worker_runs_in_an_image_that_has_nothing_else_and_as_any_user() {
     let direct = server.submit(json!({"image": empty, "command": ["/stoker-worker", "--version"]}));
     let shell = server.submit(json!({"image": empty, "command": "true"}));
     let copied_in = server.submit(json!({"command": "id -u"}));
-    assert_has(message(&server.finished(&shell)), "the image has no /bin/sh");
+    assert_has(message(&server.finished(&shell)), "the image has neither bash nor sh");
     server.stoker(&["wait", &direct, &copied_in]).succeeded();
     assert_eq!(
         (server.log(&direct), server.log(&copied_in)),

@@ -3,8 +3,8 @@
 
 use stoker_common::Progress;
 
-use super::Metrics;
 use super::syntax::{self, Format};
+use super::{Reading, Source};
 
 /// Words that make another quantity of the name after them.
 const OTHERS: [&str; 14] = [
@@ -24,10 +24,10 @@ const OTHERS: [&str; 14] = [
     "std",
 ];
 
-pub(super) fn read(line: &str, judged: &[String]) -> Metrics {
-    // A shell is echoing a command.
-    if line.starts_with("$ ") || line.starts_with("+ ") {
-        return Metrics::new();
+pub(super) fn read(line: &str, judged: &[String]) -> Reading {
+    // After `$ ` or `+ `, a shell is echoing a command.
+    if line.starts_with("$ ") || line.starts_with("+ ") || judged.is_empty() {
+        return Reading::default();
     }
     let pairs = syntax::pairs(line, Format::Shown);
     let found = judged.iter().flat_map(|wanted| {
@@ -39,7 +39,7 @@ pub(super) fn read(line: &str, judged: &[String]) -> Metrics {
             (if are_several { pair.name.to_owned() } else { name }, pair.value)
         })
     });
-    found.collect()
+    Reading::of(Source::Prose, found.collect())
 }
 
 /// What to call the metric that `words` ends with, if that is the `wanted` one. `Final loss` is

@@ -11,9 +11,10 @@ use super::steps::Steps;
 use super::tables::Tables;
 use super::{Reading, Source, bars, prose, syntax};
 
-/// What marks a report, an epoch's start and a table of results, where nothing else does.
-static WORDS: LazyLock<[Finder; 4]> =
-    LazyLock::new(|| ["::progress", "poch", "POCH", "DataLoader"].map(Finder::new));
+/// What is in a report, an epoch's start, the first line of a table, or a bar that is not tqdm's.
+static MARKS: LazyLock<[Finder; 7]> = LazyLock::new(|| {
+    ["::progress", "poch", "POCH", "DataLoader", "{'", "it/s", "s/step"].map(Finder::new)
+});
 
 pub(crate) struct Reader {
     splitter: Splitter,
@@ -46,14 +47,16 @@ impl Reader {
 
 impl Interpreter {
     fn read(&mut self, line: &[u8], edge: Edge) {
-        // Most lines say nothing, and a job may print gigabytes. 0xE2 starts a drawn character.
-        let is_candidate = memchr::memchr3(b'/', b'{', 0xE2, line).is_some()
+        // Most lines are none of these, and a job may print gigabytes.
+        let is_candidate = (line.contains(&b']') && line.contains(&b'/'))
             || matches!(line.last(), Some(b'-' | b'*'))
-            || WORDS.iter().any(|word| word.find(line).is_some())
-            || (!self.judged.is_empty() && memchr::memchr2(b':', b'=', line).is_some())
+            || MARKS.iter().any(|mark| mark.find(line).is_some())
             || self.tables.is_open()
             || self.steps.expects_more();
         if !is_candidate {
+            if !self.judged.is_empty() && memchr::memchr2(b':', b'=', line).is_some() {
+                self.keep(prose::read(&plain(line), &self.judged));
+            }
             return;
         }
         let is_nested = line.ends_with(b"\x1b[A");
@@ -81,10 +84,7 @@ impl Interpreter {
         let reading = match self.tables.read(line) {
             // Stable-Baselines3's table has the step, and its bar the total.
             Some(table) => Reading { total: table.step.and(self.total), ..table },
-            None => self.steps.read(line, edge).unwrap_or_else(|| match self.judged.as_slice() {
-                [] => Reading::default(),
-                judged => Reading::of(Source::Prose, prose::read(line, judged)),
-            }),
+            None => self.steps.read(line, edge).unwrap_or_else(|| prose::read(line, &self.judged)),
         };
         self.keep(reading);
     }

@@ -38,8 +38,8 @@ fn a_job_whose_node_is_killed_resumes_from_its_checkpoint_on_another() {
     server.write("code/train.py", TRAIN);
     server.write(
         "code/job.yaml",
-        "{model: ppo, workdir: ., command: python3 train.py, \
-         gates: reward >= 195, outputs: model.txt}",
+        "{model: ppo, workdir: ., setup: 'ln -s $STOKER_CHECKPOINT_DIR ckpt', \
+         command: python3 train.py, gates: reward >= 195, outputs: [model.txt, '**/step']}",
     );
     let mut run =
         server.start("run", &mut server.command(&["run", "code/job.yaml", "--download", "back"]));
@@ -56,6 +56,7 @@ fn a_job_whose_node_is_killed_resumes_from_its_checkpoint_on_another() {
     assert_eq!(reasons(&job), ["lease_expired", "completed"]);
     assert_ne!(job["attempts"][1]["node"], node);
     assert_eq!(server.read("back/model.txt"), "trained from 17");
+    assert_eq!(server.read("back/ckpt/step"), "40");
     until("the checkpoint has been removed", || files_in(&volume, "shared").is_empty());
     corner.assert_cleaned_up();
 }
