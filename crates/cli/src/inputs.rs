@@ -142,7 +142,7 @@ fn overridden(mut spec: JobSpec, flags: &Fields) -> Result<JobSpec, Invalid> {
     spec.labels.extend(flags.label.iter().cloned());
     for (name, values) in &flags.matrix {
         let name = name.parse().map_err(|problem: String| Invalid::new("--matrix", problem))?;
-        spec.matrix.insert(name, values.split(',').map(|it| it.trim().to_owned()).collect());
+        spec.matrix.insert(name, matrix_values(values)?);
     }
     // Parsed here for the same reason as `--env`.
     let secret = |name: &String| {
@@ -181,4 +181,43 @@ fn overridden(mut spec: JobSpec, flags: &Fields) -> Result<JobSpec, Invalid> {
         rank: flags.rank.clone().or(spec.rank),
         ..spec
     })
+}
+
+/// Splits at each comma that is outside brackets of any kind.
+fn matrix_values(list: &str) -> Result<Vec<String>, Invalid> {
+    let mut depth = 0usize;
+    let values = list.split(|c| {
+        match c {
+            '[' | '(' | '{' => depth += 1,
+            ']' | ')' | '}' => depth = depth.saturating_sub(1),
+            _ => {}
+        }
+        c == ',' && depth == 0
+    });
+    let values: Vec<_> = values.map(|it| it.trim().to_owned()).collect();
+    match values.last().filter(|last| depth > 0 && last.contains(',')) {
+        Some(last) => Err(Invalid::new(
+            "--matrix",
+            format!("`{last}` has an open bracket; close it, or list the values in a job file"),
+        )),
+        None => Ok(values),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn commas_inside_brackets_do_not_split_a_matrix_value() {
+        for (list, expected) in [
+            ("1e-3, 3e-4", "1e-3|3e-4"),
+            ("[64,64], [128, 128],32", "[64,64]|[128, 128]|32"),
+            ("(0.9,0.99),{a:[1,2],b:3},f(x,[y])", "(0.9,0.99)|{a:[1,2],b:3}|f(x,[y])"),
+            ("[0,1),a),b(", "[0,1)|a)|b("),
+        ] {
+            assert_eq!(matrix_values(list).unwrap().join("|"), expected);
+        }
+        assert!(matrix_values("[64,64,[128,128]").unwrap_err().message.contains("open bracket"));
+    }
 }
