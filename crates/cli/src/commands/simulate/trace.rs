@@ -10,6 +10,7 @@ use stoker_planner::simulator::Run;
 
 const LARGEST: u64 = 256 << 20;
 const REQUIRED: [&str; 2] = ["submit_s", "duration_s"];
+const OPTIONAL: [&str; 4] = ["gpus", "user", "name", "kind"];
 /// A trace's time 0: midnight in UTC, on a Monday.
 const START: Timestamp = Timestamp::from_millis(1_799_020_800_000);
 /// Times from this on are taken as Unix times.
@@ -32,20 +33,40 @@ pub(super) fn read(path: &Path) -> Result<Vec<Run>, Invalid> {
     runs.map_err(|invalid| invalid.in_file(path.display()))
 }
 
-fn rows(text: &str, delimiter: u8) -> impl Iterator<Item = StringRecord> {
+/// `# text` is a comment, and so is `#text` with no delimiter. A spreadsheet's `#N/A` and a job's
+/// `#12` start rows, and numpy writes its header as `# submit_s,duration_s`.
+fn is_comment(line: &str, delimiter: char) -> bool {
+    let rest = line.trim_start_matches('#');
+    let is_prose = rest.starts_with(' ') || !(rest.contains(delimiter) || rest.starts_with("N/A"));
+    line.starts_with('#') && is_prose && !is_header(&line.split(delimiter).collect())
+}
+
+/// Comments become rows of empty cells, so that lines keep their numbers and a quote in one is no quote.
+fn rows(text: &str, delimiter: u8) -> impl Iterator<Item = StringRecord> + use<> {
+    let kept = |line| if is_comment(line, delimiter.into()) { " " } else { line };
+    let text = text.lines().flat_map(|line| [kept(line), "\n"]).collect::<String>();
     let mut builder = ReaderBuilder::new();
     builder.delimiter(delimiter).has_headers(false).flexible(true).trim(Trim::All);
     // Text in memory gives no error.
-    let records = builder.comment(Some(b'#')).from_reader(text.as_bytes()).into_records().flatten();
+    let records = builder.from_reader(std::io::Cursor::new(text)).into_records().flatten();
     records.filter(|row| row.iter().any(|cell| !cell.is_empty()))
 }
 
+/// `Submit S`, `submit-s` and `Submit (s)` are all `submit_s`.
+fn is_named(cell: &str, name: &str) -> bool {
+    let letters = |it: &char| it.is_alphanumeric();
+    cell.chars().filter(letters).map(|it| it.to_ascii_lowercase()).eq(name.chars().filter(letters))
+}
+
 fn column(header: &StringRecord, name: &str) -> Option<usize> {
-    header.iter().position(|cell| cell.trim_matches('"').eq_ignore_ascii_case(name))
+    header.iter().position(|cell| is_named(cell, name))
+}
+
+fn is_header(row: &StringRecord) -> bool {
+    REQUIRED.iter().all(|name| column(row, name).is_some())
 }
 
 fn parse(text: &str) -> Result<Vec<Run>, Invalid> {
-    let is_header = |row: &StringRecord| REQUIRED.iter().all(|name| column(row, name).is_some());
     let found = b",;\t|".iter().find_map(|&delimiter| {
         let mut rows = rows(text, delimiter);
         Some((rows.find(is_header)?, rows, delimiter))
@@ -53,12 +74,19 @@ fn parse(text: &str) -> Result<Vec<Run>, Invalid> {
     let (header, rows, delimiter) = found.ok_or_else(|| {
         Invalid::whole("has no header; start it with a line like `submit_s,duration_s,gpus,user`")
     })?;
+    let is_repeated = |name: &&str| header.iter().filter(|cell| is_named(cell, name)).count() > 1;
+    if let Some(name) = REQUIRED.into_iter().chain(OPTIONAL).find(is_repeated) {
+        return Err(Invalid::new(name, "names two columns; rename one"));
+    }
     let mut names = header.iter().filter(|_| column(&header, "gpus").is_none());
     if let Some(name) = names.find(|name| name.to_lowercase().contains("gpu")) {
         let name = printable(name, 40);
         return Err(Invalid::whole(format!("has `{name}` and no `gpus`; name the count that")));
     }
-    let runs = rows.filter(|row| *row != header).map(|cells| {
+    let places = |row: &StringRecord| REQUIRED.map(|name| column(row, name));
+    let is_repeat =
+        |row: &StringRecord| row.len() == header.len() && places(row) == places(&header);
+    let runs = rows.filter(|row| !is_repeat(row)).map(|cells| {
         let line = cells.position().map(csv::Position::line);
         Row { header: &header, cells, delimiter }.run().map_err(|it| Invalid { line, ..it })
     });
@@ -108,6 +136,11 @@ impl Row<'_> {
                 "has more cells than the header; quote any that has a comma",
             ));
         }
+        let is_a_row =
+            |line: &str| line.split(char::from(self.delimiter)).count() >= self.header.len();
+        if self.cells.iter().any(|cell| cell.lines().skip(1).any(is_a_row)) {
+            return Err(Invalid::whole("has a quote that takes in the rows below; close it"));
+        }
         let gpus = column(self.header, "gpus").map(|_| self.number("gpus", 1e6)).transpose()?;
         let spec = JobSpec {
             // A pool expects a job to take as long as the last few of its name.
@@ -142,6 +175,9 @@ mod tests {
             "submit_s,duration_s,gpus,user\n0,90.5,1,a\n1500,60,2,\n",
             "Our jobs\n\n GPUs ;Duration_s;submit_s\n1.0;90.5;0\n;;\n# note\n2;60;1.5e3;;\n",
             "\"submit_s\"\t\"duration_s\"\tgpus\n0\t90.5\t0.25\nsubmit_s\tduration_s\tgpus\n1500\t60\t2",
+            "Submit S,Duration (s),GPUs\n0,90.5,1\n#note\n# a,\"b\n1500,60,2\n",
+            "# submit_s,duration_s,gpus\n0,90.5,1\n# 7,7,7\n1500,60,2\n",
+            "user,submit-s,DurationS,# GPUs\n#N/A,0,90.5,1\n#12,1500,60,2\n",
             "submit_s,duration_s,gpus\n1799020800,90.5,1\n1799022300,60,2\n",
         ] {
             assert_eq!(
@@ -155,6 +191,7 @@ mod tests {
     #[test]
     fn a_column_that_would_be_misread_is_refused() {
         assert!(parse("submit_s,duration_s,num_gpu\n0,60,8").is_err());
+        assert!(parse("submit_s,duration_s,Submit S\n0,60,8").is_err());
         assert!(parse("submit_s,duration_s\n0,60\n1700000000,60").is_err());
     }
 
@@ -163,6 +200,9 @@ mod tests {
         for (text, said) in [
             ("submit_s;duration_s\n1.500;60", "thousands"),
             ("submit_s,duration_s\n1,500,60", "more cells"),
+            ("submit_s,duration_s\n#N/A,60", "`#N/A` is not a number"),
+            ("submit_s,duration_s\n####,60", "`####` is not a number"),
+            ("submit_s,duration_s,user\n0,60,\"a\n5,60,b", "quote"),
             ("submit_s,duration_s\n0,-1", "`-1` is not a number"),
             ("submit_s,duration_s\n0,NaN", "`NaN` is not a number"),
             ("submit_s,duration_s,gpus\n0,60", "is empty"),
