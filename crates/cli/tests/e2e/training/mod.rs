@@ -10,6 +10,7 @@ mod metrics;
 mod outputs;
 mod pods;
 mod sharing;
+mod workdirs;
 
 use serde_json::Value;
 
@@ -28,7 +29,7 @@ fn text<'a>(job: &'a Value, field: &str) -> &'a str {
 /// The paths of the files under a folder of the desk, in order.
 fn files_in(desk: &Desk, folder: &str) -> Vec<String> {
     let root = desk.path(folder);
-    let entries = ignore::WalkBuilder::new(&root).standard_filters(false).build().flatten();
+    let entries = walkdir::WalkDir::new(&root).into_iter().flatten();
     let files = entries.filter(|entry| entry.path().is_file());
     let mut paths: Vec<_> =
         files.map(|it| it.path().strip_prefix(&root).unwrap().display().to_string()).collect();
