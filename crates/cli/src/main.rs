@@ -29,21 +29,31 @@ fn main() -> ExitCode {
         return stoker_worker::main(words);
     }
     stoker_worker::install_tls_provider();
-    let cli = match args::Cli::try_parse() {
-        Ok(cli) => cli,
-        Err(error) => {
-            let _ = error.print();
-            if error
-                .get(ContextKind::InvalidArg)
-                .is_some_and(|it| it.to_string().starts_with("--output "))
-            {
-                render::say("Files to bring back are given with --outputs.");
-            }
-            return ExitCode::from(if error.use_stderr() { exit::INVALID } else { 0 });
-        }
+    let status = match args::Cli::try_parse() {
+        Ok(cli) => tokio::runtime::Runtime::new()
+            .map_err(anyhow::Error::from)
+            .and_then(|runtime| runtime.block_on(commands::run(cli)))
+            .unwrap_or_else(|error| failure::report(&error)),
+        Err(error) => explain_usage(&error),
     };
-    let outcome = tokio::runtime::Runtime::new()
-        .map_err(anyhow::Error::from)
-        .and_then(|runtime| runtime.block_on(commands::run(cli)));
-    ExitCode::from(outcome.unwrap_or_else(|error| failure::report(&error)))
+    let is_incomplete = status == 0 && render::has_lost_output();
+    ExitCode::from(if is_incomplete { exit::INFRASTRUCTURE } else { status })
+}
+
+/// `--help` and `--version` come here too.
+fn explain_usage(error: &clap::Error) -> u8 {
+    if !error.use_stderr() {
+        let help = error.render();
+        let text =
+            if console::colors_enabled() { help.ansi().to_string() } else { help.to_string() };
+        let _ = render::write(std::io::stdout(), text.as_bytes());
+        return 0;
+    }
+    // It quotes the arguments, which may be files' names.
+    render::say(error.render().to_string().trim_end());
+    if error.get(ContextKind::InvalidArg).is_some_and(|it| it.to_string().starts_with("--output "))
+    {
+        render::say("Files to bring back are given with --outputs.");
+    }
+    exit::INVALID
 }

@@ -3,12 +3,13 @@
 use std::fmt::Display;
 use std::io::{self, Write};
 use std::sync::LazyLock;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::SystemTime;
 
 use comfy_table::{Table, presets};
 use indicatif::MultiProgress;
 use serde::Serialize;
-use stoker_common::{Bytes, Duration, GpuUse, Job, Progress, Reason, Timestamp};
+use stoker_common::{Bytes, Duration, GpuUse, Job, Progress, Reason, Timestamp, escaped};
 
 use crate::args::Format;
 
@@ -18,9 +19,26 @@ pub(crate) const HEADLINE: usize = 5;
 /// The progress bars at the foot of the terminal, which everything else is printed above.
 pub(crate) static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
 
+static HAS_LOST_OUTPUT: AtomicBool = AtomicBool::new(false);
+
 /// Talks. Unlike `eprintln!`, it does not panic when nobody is listening.
 pub(crate) fn say(line: impl Display) {
-    let _ = BARS.suspend(|| writeln!(io::stderr(), "{line}"));
+    let _ = BARS.suspend(|| writeln!(io::stderr(), "{}", escaped(line)));
+}
+
+/// Writes a result just as it is. A failure is said here, once, and fails the command at its end. To
+/// the caller it is then as if the reader had gone.
+pub(crate) fn write(mut stream: impl Write, bytes: &[u8]) -> io::Result<()> {
+    BARS.suspend(|| stream.write_all(bytes).and_then(|()| stream.flush())).map_err(|error| {
+        if error.kind() != io::ErrorKind::BrokenPipe && !HAS_LOST_OUTPUT.swap(true, Relaxed) {
+            say(format_args!("error: cannot write the output: {error}"));
+        }
+        io::ErrorKind::BrokenPipe.into()
+    })
+}
+
+pub(crate) fn has_lost_output() -> bool {
+    HAS_LOST_OUTPUT.load(Relaxed)
 }
 
 /// Cuts `text` to `width` columns at a space, so that no number is shown in part.
@@ -33,7 +51,7 @@ pub(crate) fn fit(text: &str, width: usize) -> String {
 }
 
 pub(crate) fn print(text: impl Display) -> io::Result<()> {
-    writeln!(io::stdout(), "{text}")
+    write(io::stdout(), (escaped(text) + "\n").as_bytes())
 }
 
 pub(crate) fn json(value: &impl Serialize) -> io::Result<()> {
@@ -66,7 +84,10 @@ pub(crate) fn csv<const N: usize>(
             row.map(|cell| if is_formula(&cell) { format!("'{cell}") } else { cell }),
         )?;
     }
-    io::stdout().write_all(&writer.into_inner().map_err(io::Error::other)?)
+    print(
+        String::from_utf8_lossy(&writer.into_inner().map_err(io::Error::other)?)
+            .trim_end_matches('\n'),
+    )
 }
 
 pub(crate) fn table<R: IntoIterator<Item = String>>(rows: impl IntoIterator<Item = R>) -> String {

@@ -136,3 +136,15 @@ pub(crate) fn thousandths(value: u64) -> String {
 pub fn printable(text: &str, limit: usize) -> String {
     text.chars().filter(|c| !c.is_control()).take(limit).collect()
 }
+
+/// Spells out what a terminal would act on, other than new lines and tabs. JSON stays the same JSON.
+pub fn escaped(text: impl fmt::Display) -> String {
+    let mut safe = String::new();
+    for c in text.to_string().chars() {
+        match c.is_control() && !matches!(c, '\n' | '\t') {
+            true => safe.push_str(&format!("\\u{:04x}", u32::from(c))),
+            false => safe.push(c),
+        }
+    }
+    safe
+}

@@ -96,7 +96,7 @@ impl Spool {
 
     /// Adds a line of the worker's own.
     pub(crate) fn note(&self, note: impl std::fmt::Display) {
-        self.on_a_new_line(&format!("stoker: {note}\n"));
+        self.on_a_new_line(&format!("stoker: {}\n", stoker_common::escaped(note)));
     }
 
     pub(crate) fn on_a_new_line(&self, text: &str) {

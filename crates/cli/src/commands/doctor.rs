@@ -2,11 +2,11 @@
 
 use std::path::Path;
 
-use stoker_common::exit;
+use stoker_common::{escaped, exit};
 use stoker_dispatcher::{Finding, TOKEN_FILE, Verdict};
 
 use super::serve;
-use crate::args::{Global, variable};
+use crate::args::{Format, Global, variable};
 use crate::render::{self, say};
 
 pub(super) async fn run(global: &Global, config: &Path, local: bool) -> anyhow::Result<u8> {
@@ -16,7 +16,11 @@ pub(super) async fn run(global: &Global, config: &Path, local: bool) -> anyhow::
         || Some(std::fs::read_to_string(data_dir.join(TOKEN_FILE)).ok()?.trim().to_owned());
     let admin = variable("STOKER_TOKEN").or_else(stored).map(Into::into);
     let findings = stoker_dispatcher::examine(config, &data_dir, admin).await;
-    findings.iter().try_for_each(|finding| render::result(global.output, finding, describe))?;
+    // A reader that has gone must not turn a failed check into a success.
+    let _ = findings.iter().try_for_each(|finding| match global.output {
+        Format::Json => render::json(finding),
+        _ => render::write(std::io::stdout(), describe(finding).as_bytes()),
+    });
     let count = |verdict| findings.iter().filter(|it| it.verdict == verdict).count();
     let [ok, skipped, warnings, failed] =
         [Verdict::Ok, Verdict::Skipped, Verdict::Warning, Verdict::Failed].map(count);
@@ -32,5 +36,5 @@ fn describe(Finding { check, verdict, message, fix }: &Finding) -> String {
         Verdict::Failed => console::style("FAILED").red().bold(),
     };
     let fix = fix.as_ref().map(|fix| format!("\n{:20}fix: {fix}", "")).unwrap_or_default();
-    format!("{verdict:9}{check:11}{message}{fix}")
+    format!("{verdict:9}{check:11}{}\n", escaped(format_args!("{message}{fix}")))
 }

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use stoker_common::{Job, State};
+use stoker_common::{Job, State, escaped};
 
 use crate::render::{self, BARS};
 
@@ -96,7 +96,7 @@ impl Bar {
         };
         let columns = usize::from(console::Term::stderr().size().1);
         let room = columns.saturating_sub(taken + console::measure_text_width(&self.bar.prefix()));
-        self.bar.set_message(render::fit(text, room));
+        self.bar.set_message(render::fit(&escaped(text), room));
     }
 }
 

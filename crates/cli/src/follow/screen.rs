@@ -1,7 +1,7 @@
 //! Shows followed jobs: with a bar each on a terminal, and as plain lines anywhere else.
 
 use std::cell::{Cell, OnceCell, RefCell};
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, IsTerminal};
 use std::time::{Duration, Instant};
 
 use stoker_common::{Job, State};
@@ -150,12 +150,10 @@ impl Panel<'_> {
         }
         if !text.is_empty() {
             // A reader that has gone must not end the jobs.
-            BARS.suspend(|| match self.screen.output {
-                Output::Stdout => {
-                    drop(io::stdout().write_all(&text).and_then(|()| io::stdout().flush()))
-                }
-                _ => drop(io::stderr().write_all(&text)),
-            });
+            let _ = match self.screen.output {
+                Output::Stdout => render::write(io::stdout(), &text),
+                _ => render::write(io::stderr(), &text),
+            };
         }
     }
 

@@ -16,5 +16,6 @@ mod nats;
 mod restart;
 mod scaling;
 mod simulate;
+mod streams;
 mod support;
 mod training;
