@@ -28,6 +28,7 @@ const LOCK_TRIES: u32 = 20;
 /// A data folder that no other dispatcher can use while this exists.
 pub(crate) struct DataDir {
     pub(crate) root: PathBuf,
+    checkpoints: PathBuf,
     _lock: File,
 }
 
@@ -40,8 +41,8 @@ impl DataDir {
         for _ in 0..LOCK_TRIES {
             match lock.try_lock() {
                 Ok(()) => {
-                    let folder =
-                        Self { root: root.canonicalize().map_err(unusable())?, _lock: lock };
+                    let root = root.canonicalize().map_err(unusable())?;
+                    let folder = Self { checkpoints: root.join("checkpoints"), root, _lock: lock };
                     for part in [folder.store(), folder.attempts()] {
                         create_private(&part).map_err(unusable())?;
                     }
@@ -108,7 +109,11 @@ impl DataDir {
     }
 
     pub(crate) fn checkpoints(&self) -> PathBuf {
-        self.root.join("checkpoints")
+        self.checkpoints.clone()
+    }
+
+    pub(crate) fn with_checkpoints_in(self, folder: Option<PathBuf>) -> Self {
+        Self { checkpoints: folder.unwrap_or(self.checkpoints), ..self }
     }
 
     pub(crate) fn caches(&self) -> PathBuf {

@@ -84,6 +84,16 @@ impl Dispatcher {
         self.life.host.reloader.clone()
     }
 
+    /// Resolves once no local worker is left. A worker tidies up after its job has ended.
+    pub fn workers_gone(&self) -> impl Future<Output = ()> + use<> {
+        let attempts = self.life.host.data_dir.attempts();
+        async move {
+            while attempts.read_dir().is_ok_and(|mut folders| folders.next().is_some()) {
+                tokio::time::sleep(Duration::from_millis(5)).await;
+            }
+        }
+    }
+
     /// Serves until `stop` resolves or something fails. Workers are left running, to be adopted.
     pub async fn run_until(self, stop: impl Future<Output = ()>) -> Result<(), Error> {
         let Self { role, mut life, .. } = self;

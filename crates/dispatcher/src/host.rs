@@ -49,6 +49,7 @@ impl Host {
         ensure(is_named, "failover", name)?;
 
         let data_dir = DataDir::open(&options.data_dir).await?;
+        let data_dir = data_dir.with_checkpoints_in(options.checkpoints.clone());
         let listener = TcpListener::bind(listen).await.map_err(Error::when(format!(
             "cannot listen on {listen}; choose another address with --listen"
         )))?;

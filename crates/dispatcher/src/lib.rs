@@ -48,6 +48,7 @@ pub use executor::kubernetes::check_worker_source;
 pub use executor::local::WorkerProgram;
 pub use executor::{check, run_locally};
 pub use restore::{Contents, Restored, check_backup, restore};
+pub use storage::outputs_folder;
 
 /// Reads the config as it is now.
 pub type ConfigSource = Box<dyn Fn() -> Result<Config, Invalid> + Send + Sync>;
@@ -64,6 +65,8 @@ pub struct Options {
     pub advertise: Option<SocketAddr>,
     /// Where state and logs are kept.
     pub data_dir: PathBuf,
+    /// Where local jobs' checkpoints are kept, if not in `data_dir`.
+    pub checkpoints: Option<PathBuf>,
     /// The admin token. Without one, it is kept in the data folder.
     pub token: Option<SecretString>,
     /// How local pools start a worker.

@@ -54,19 +54,37 @@ impl<R: Read> Read for Rationed<'_, R> {
 }
 
 /// Unpacks a tar, plain or gzipped, as it is read. `unpacked` is told each file's path and size.
-pub fn unpack(
-    mut source: impl BufRead,
+pub(crate) fn unpack(
+    source: impl BufRead,
     folder: &Path,
     links: Links,
     mut unpacked: impl FnMut(PathBuf, u64),
+) -> io::Result<()> {
+    std::fs::create_dir_all(folder)?;
+    read_tar(source, links, |path, entry| {
+        // It refuses a path that leads out through a link, and replaces a link rather than follow
+        // it.
+        entry.unpack_in(folder)?;
+        if entry.header().entry_type() != EntryType::Directory {
+            unpacked(path.to_owned(), entry.size());
+        }
+        Ok(())
+    })
+}
+
+/// Hands `write` each entry of a tar, plain or gzipped, once its path and kind are found to be safe.
+pub fn read_tar(
+    mut source: impl BufRead,
+    links: Links,
+    mut write: impl FnMut(&Path, &mut tar::Entry<Box<dyn Read + '_>>) -> io::Result<()>,
 ) -> io::Result<()> {
     let source: Box<dyn Read> = match source.fill_buf()? {
         [0x1f, 0x8b, ..] => Box::new(flate2::bufread::MultiGzDecoder::new(source)),
         _ => Box::new(source),
     };
-    std::fs::create_dir_all(folder)?;
     let left = Cell::new(MAX_HEADERS);
-    let mut archive = tar::Archive::new(Rationed { source, left: &left });
+    let mut archive =
+        tar::Archive::<Box<dyn Read>>::new(Box::new(Rationed { source, left: &left }));
     archive.set_preserve_mtime(false);
     archive.set_mask(0o022);
     for entry in archive.entries()? {
@@ -78,32 +96,26 @@ pub fn unpack(
             )),
             _ => io::Error::other("it is not a whole tar"),
         })?;
-        let (path, size) = (entry.path()?.into_owned(), entry.size());
+        let path = entry.path()?.into_owned();
         let refuse = |why: &dyn std::fmt::Display| {
             io::Error::other(format!("`{}` {why}", printable(&path.to_string_lossy(), 200)))
         };
         if !path.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir)) {
             return Err(refuse(&"is outside the archive's folder"));
         }
-        let kind = entry.header().entry_type();
-        match kind {
+        match entry.header().entry_type() {
             EntryType::Regular | EntryType::GNUSparse | EntryType::Directory => {}
             EntryType::Symlink | EntryType::Link if links == Links::Allowed => {}
             EntryType::XGlobalHeader => continue,
             _ => return Err(refuse(&"is not a plain file or folder")),
         }
         left.set(u64::MAX);
-        // It refuses a path that leads out through a link, and replaces a link rather than follow
-        // it.
-        entry.unpack_in(folder).map_err(|error| {
+        write(&path, &mut entry).map_err(|error| {
             let causes =
                 std::iter::successors(Some(&error as &dyn std::error::Error), |it| it.source());
             refuse(&format_args!("cannot be written: {}", causes.last().unwrap_or(&error)))
         })?;
         left.set(MAX_HEADERS);
-        if kind != EntryType::Directory {
-            unpacked(path, size);
-        }
     }
     Ok(())
 }

@@ -46,7 +46,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use stoker_common::sandbox::{CHECK_FLAG, FLAG};
 
-pub use archive::{Links, append, unpack};
+pub use archive::{Links, append, read_tar};
 
 const USAGE: &str = "\
 stoker-worker supervises one attempt of a Stoker job. The dispatcher starts it.

@@ -15,18 +15,19 @@ mod upkeep;
 mod validate;
 mod warm;
 
-use std::io::{self, Write};
+use std::io;
 
 use clap::CommandFactory;
 use reqwest::Method;
 use stoker_common::api::{Control, Found, Link};
 use stoker_common::config::Config;
 use stoker_common::document::ensure;
-use stoker_common::{JobId, JobSpec, State};
+use stoker_common::{JobId, JobSpec, State, exit};
 
 use crate::args::{Cli, Command, Format, Global, Ids, PoolAction, SchemaOf};
 use crate::client::Client;
 use crate::follow::{self, Output};
+use crate::signals::Interrupts;
 use crate::{download, failure, render, results};
 
 /// Returns the exit code.
@@ -57,7 +58,12 @@ pub(crate) async fn run(Cli { command, global }: Cli) -> anyhow::Result<u8> {
         }
         Command::Metrics { id, attempt } => metrics::run(&client()?, id, attempt, format).await?,
         Command::Outputs { id, to, attempt } => {
-            download::run(&client()?, id, to.as_deref(), attempt, format).await?
+            let (client, mut interrupts) = (client()?, Interrupts::catch()?);
+            tokio::select! {
+                fetched = download::run(&client, id, to.as_deref(), attempt, format) => fetched?,
+                // Unlike dying of the signal, this removes what has half arrived.
+                () = interrupts.next() => return Ok(exit::CANCELLED),
+            }
         }
         Command::Cost(billing) => cost::run(&client()?, &billing, format).await?,
         Command::Simulate(options) => simulate::run(&global, &options).await?,
@@ -114,7 +120,7 @@ pub(crate) async fn run(Cli { command, global }: Cli) -> anyhow::Result<u8> {
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "stoker", &mut script);
-            io::stdout().write_all(&script)?;
+            render::write(io::stdout(), &script)?;
         }
     }
     Ok(0)
@@ -147,7 +153,7 @@ async fn logs(
     attempt: Option<u32>,
     follow: bool,
 ) -> anyhow::Result<()> {
-    let write = |bytes: &[u8]| io::stdout().write_all(bytes).and_then(|()| io::stdout().flush());
+    let write = |bytes: &[u8]| render::write(io::stdout(), bytes);
     if attempt.is_some() || !follow {
         return client.log(id, attempt, follow, write).await;
     }

@@ -1,11 +1,9 @@
 //! `run` and `submit`.
 
-use std::fs::Permissions;
-use std::os::unix::fs::PermissionsExt;
+use std::cell::RefCell;
 use std::path::Path;
 use std::rc::Rc;
 
-use anyhow::Context;
 use reqwest::Method;
 use stoker_common::api::Submitted;
 use stoker_common::config::{Config, Storage};
@@ -17,7 +15,7 @@ use super::{serve, show};
 use crate::addresses::Addresses;
 use crate::args::{Attendance, Format, Global, Jobs, LogFormat, variable};
 use crate::client::{self, Client};
-use crate::download::Delivery;
+use crate::download::{Delivery, Leftovers, private_folder};
 use crate::follow::{self, Output};
 use crate::inputs::{self, Origin};
 use crate::render::{self, say};
@@ -27,12 +25,16 @@ use crate::{failure, reports, results};
 
 /// A CI runner can be killed with no signal to anything that it has started.
 const LEASE_IN_CI: Duration = Duration::minutes(2);
+/// How long local workers are given to tidy up and go.
+const WORKER_PATIENCE: Duration = Duration::seconds(3);
 
 /// What is done for jobs that are followed to their end.
 struct Escort<'a> {
     download: Delivery<'a>,
     reports: Option<&'a Path>,
     lease: Option<Duration>,
+    /// The jobs that have been accepted.
+    jobs: RefCell<Vec<JobId>>,
 }
 
 impl<'a> Escort<'a> {
@@ -45,6 +47,7 @@ impl<'a> Escort<'a> {
                 .lease
                 .or(is_in_ci.then_some(LEASE_IN_CI))
                 .filter(|&it| it > Duration::ZERO),
+            jobs: RefCell::default(),
         }
     }
 }
@@ -102,7 +105,7 @@ pub(super) async fn remotely(
     attached(&Client::find(global)?, &parcels, global.output, escort, Interrupts::catch()?).await
 }
 
-/// Runs a dispatcher of its own for as long as the jobs take, and leaves nothing behind.
+/// Runs a dispatcher of its own for as long as the jobs take, and keeps only what they made.
 pub(super) async fn locally(
     global: &Global,
     given: &Jobs,
@@ -124,16 +127,9 @@ pub(super) async fn locally(
     serve::log_to_stderr("stoker=warn", LogFormat::Text);
     // Dying of a closed terminal would leave the folder behind, with the jobs' `env` in it.
     let interrupts = Interrupts::catch()?.and_hangup()?;
-    let temporary = || {
-        let mut folder = tempfile::Builder::new();
-        folder
-            .prefix("stoker-")
-            .permissions(Permissions::from_mode(0o700))
-            .tempdir()
-            .context("cannot make a temporary folder")
-    };
-    let (folder, objects) = (temporary()?, temporary()?);
-    config.storage.path = Some(objects.path().to_owned());
+    let (folder, leftovers) =
+        (private_folder(&std::env::temp_dir())?, Leftovers::new(global.data_dir())?);
+    config.storage.path = Some(leftovers.objects.path().to_owned());
     let (listen, data_dir) = (([127, 0, 0, 1], 0).into(), folder.path().to_owned());
     let dispatcher = Dispatcher::start(Options {
         config,
@@ -141,6 +137,7 @@ pub(super) async fn locally(
         listen,
         advertise: None,
         data_dir,
+        checkpoints: Some(leftovers.checkpoints()),
         token: None,
         worker: serve::worker(true)?,
     })
@@ -154,16 +151,18 @@ pub(super) async fn locally(
     let escort = &Escort::new(attendance, true);
 
     say("Running on this machine: routing is as on a cluster, but images are not used.");
-    let mut outcome = Ok(exit::INFRASTRUCTURE);
-    dispatcher
+    let (mut outcome, workers_gone) = (Ok(exit::INFRASTRUCTURE), dispatcher.workers_gone());
+    let served = dispatcher
         .run_until(async {
-            outcome = attached(&client, &parcels, global.output, escort, interrupts).await
+            outcome = attached(&client, &parcels, global.output, escort, interrupts).await;
+            // Only then is it known which checkpoints stay.
+            if !matches!(outcome, Ok(exit::CANCELLED)) {
+                let _ = tokio::time::timeout(WORKER_PATIENCE.to_std(), workers_gone).await;
+            }
         })
-        .await?;
-    if escort.download.is_pending.get() && objects.path().join("outputs").exists() {
-        let kept = objects.keep().join("outputs");
-        say(format_args!("The outputs are kept as tar files under {}.", kept.display()));
-    }
+        .await;
+    leftovers.keep(&escort.jobs.borrow(), &escort.download);
+    served?;
     outcome
 }
 
@@ -200,7 +199,7 @@ async fn attached(
     client: &Client,
     parcels: &[Parcel],
     format: Format,
-    Escort { download, reports, lease }: &Escort<'_>,
+    Escort { download, reports, lease, jobs: all_ids }: &Escort<'_>,
     mut interrupts: Interrupts,
 ) -> anyhow::Result<u8> {
     let wants_outputs = parcels.iter().any(|it| !it.spec.outputs.is_empty()) && download.begin()?;
@@ -210,6 +209,7 @@ async fn attached(
         let id = accepted.first().map(|job| job.sweep.unwrap_or(job.id));
         ids.extend(id);
         made.extend(id.filter(|_| is_new));
+        all_ids.borrow_mut().extend(accepted.iter().map(|job| job.id));
         jobs.extend(accepted);
     });
     let mut was_interrupted = false;

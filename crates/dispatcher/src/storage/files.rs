@@ -10,7 +10,7 @@ use object_store::path::Path;
 use object_store::{Error, ObjectStoreExt, WriteMultipart};
 use ring::digest;
 use stoker_common::api::{Refusal, RefusalCode};
-use stoker_common::{AttemptId, Digest, Project, config};
+use stoker_common::{AttemptId, Digest, JobId, Project, config};
 use tokio::sync::{Mutex, Semaphore};
 
 use super::{Objects, refusal};
@@ -54,6 +54,11 @@ pub(super) fn workdir_path(project: &Project, digest: &Digest) -> Path {
 
 pub(super) fn attempt_path(table: &str, attempt: AttemptId) -> Path {
     format!("{table}/{}/{}", attempt.job, attempt.number).into()
+}
+
+/// Where in storage a job's outputs are: a tar for each attempt, named by its number.
+pub fn outputs_folder(job: JobId) -> String {
+    format!("{OUTPUTS}/{job}")
 }
 
 impl Files {

@@ -35,6 +35,7 @@ use stoker_common::api::{Refusal, RefusalCode};
 use stoker_common::config::{self, Bucket};
 use stoker_common::document::Invalid;
 
+pub use files::outputs_folder;
 pub(crate) use files::{Download, Files};
 
 use crate::vault::reveal;

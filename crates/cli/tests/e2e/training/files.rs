@@ -222,27 +222,6 @@ fn the_checkpoint_folder_is_the_job_s_own_and_the_same_on_each_attempt() {
 }
 
 #[test]
-fn with_no_server_outputs_that_cannot_be_downloaded_are_kept() {
-    let desk = Desk::new();
-    desk.write("back/m/in-the-way", "");
-    let words = [
-        "run",
-        "--local",
-        "--model",
-        "ppo",
-        "--outputs",
-        "m",
-        "--download",
-        "back",
-        "--",
-        "echo weights >m",
-    ];
-    let told = desk.stoker(&words).exited(125).stderr;
-    let kept = told.rsplit_once("tar files under ").unwrap().1.trim_end_matches(".\n");
-    assert_has(&desk.read(&format!("{kept}/{}", files_in(&desk, kept)[0])), "weights");
-}
-
-#[test]
 fn what_is_past_its_retention_goes_and_what_an_unfinished_job_needs_stays() {
     let config = "storage: {path: kept, retention: {logs: 2s, outputs: 2s, workdirs: 5s}}";
     let server = Server::local(config, &[]);

@@ -3,6 +3,7 @@
 
 mod bucket;
 mod command;
+mod downloads;
 mod failures;
 mod files;
 mod grants;

@@ -1,27 +1,35 @@
-//! Brings outputs from the dispatcher into a folder, as they arrive.
+//! Brings outputs from the dispatcher into a folder, where they appear whole or not at all.
 
-use std::cell::Cell;
-use std::io;
+mod leftovers;
+mod staged;
+
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+use std::io::BufReader;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
-use futures::TryStreamExt;
 use reqwest::Method;
 use serde::Serialize;
 use stoker_common::api::{Found, Sweep};
 use stoker_common::document::{Invalid, ensure};
 use stoker_common::protocol::DOWNLOADS;
-use stoker_common::{Job, JobId, Outputs, printable};
-use stoker_worker::Links;
-use tokio_util::io::{StreamReader, SyncIoBridge};
+use stoker_common::{AttemptId, Job, JobId, Outputs};
+use tokio::io::AsyncWriteExt;
+use tokio_util::io::SyncIoBridge;
+
+pub(crate) use leftovers::{Leftovers, private_folder};
 
 use crate::args::{Download, Format};
 use crate::client::{Client, Error};
 use crate::render::{self, say};
 use crate::results;
+use staged::Staged;
 
 /// How often a download that is cut off is started again.
 const TRIES: u32 = 5;
+/// How far the network may run ahead of the disk.
+const BUFFER: usize = 256 * 1024;
 
 #[derive(Serialize)]
 struct Fetched {
@@ -77,7 +85,7 @@ pub(crate) async fn run(
             prepare(to)?;
         }
         for file in fetch(client, job.id, attempt, &folder_for(job, to, is_alone)).await? {
-            render::result(format, &file, |file| printable(&file.path, usize::MAX))?;
+            render::result(format, &file, |file| file.path.replace('\n', "\\n"))?;
         }
     }
     Ok(())
@@ -86,24 +94,26 @@ pub(crate) async fn run(
 /// The downloads at the end of `stoker run`.
 pub(crate) struct Delivery<'a> {
     options: &'a Download,
-    /// The dispatcher ends with this process, and takes with it whatever is not fetched.
+    /// The dispatcher ends with this process, so nothing can be fetched later.
     is_last_chance: bool,
-    /// Outputs are expected, and have not all arrived.
-    pub(crate) is_pending: Cell<bool>,
+    fetched: RefCell<BTreeSet<AttemptId>>,
 }
 
 impl<'a> Delivery<'a> {
     pub(crate) fn new(options: &'a Download, is_last_chance: bool) -> Self {
-        Self { options, is_last_chance, is_pending: Cell::new(false) }
+        Self { options, is_last_chance, fetched: RefCell::default() }
+    }
+
+    fn has_fetched(&self, attempt: AttemptId) -> bool {
+        self.fetched.borrow().contains(&attempt)
     }
 
     /// Returns whether outputs are wanted.
     pub(crate) fn begin(&self) -> Result<bool, Invalid> {
         if !self.options.no_download {
             prepare(self.options.to.as_deref())?;
-            self.is_pending.set(true);
         }
-        Ok(self.is_pending.get())
+        Ok(!self.options.no_download)
     }
 
     /// Of a ranked sweep it takes only the best job's, if the rest can be had later.
@@ -127,10 +137,13 @@ impl<'a> Delivery<'a> {
             }
         }
         let mut outcome = Ok(());
-        for job in wanted.iter().filter(|job| job.attempt_with_outputs().is_some()) {
+        for job in &wanted {
+            let Some(attempt) = job.attempt_with_outputs() else { continue };
             let folder = folder_for(job, self.options.to.as_deref(), jobs.len() == 1);
             match fetch(client, job.id, None, &folder).await {
                 Ok(files) => {
+                    let attempt = AttemptId { job: job.id, number: attempt.number };
+                    self.fetched.borrow_mut().insert(attempt);
                     let total = Outputs {
                         files: files.len() as u64,
                         bytes: files.iter().map(|it| it.bytes).sum(),
@@ -144,7 +157,6 @@ impl<'a> Delivery<'a> {
                 Err(error) => outcome = outcome.and(Err(error)),
             }
         }
-        self.is_pending.set(outcome.is_err());
         outcome
     }
 }
@@ -158,30 +170,35 @@ async fn fetch(
     let request = || {
         client.request(Method::GET, &format!("jobs/{job}/outputs")).query(&[("attempt", attempt)])
     };
+    let failure = || format!("cannot download the outputs of job {job}");
     let mut tries = 0;
     loop {
-        let response = client.patiently(|| client.send(request())).await?;
-        let (cut, was_cut) = std::sync::mpsc::channel();
-        let parts = response.bytes_stream().map_err(move |error| {
-            let _ = cut.send(error);
-            io::Error::other("the download was cut off")
-        });
-        let (source, folder) = (SyncIoBridge::new(StreamReader::new(parts)), folder.to_owned());
-        let unpack = move || {
-            let mut files = Vec::new();
-            // A job's files are not to be trusted with a link to the user's own.
-            stoker_worker::unpack(source, &folder, Links::Refused, |path, bytes| {
-                files.push(Fetched { job, path: folder.join(path).display().to_string(), bytes });
-            })
-            .map(|()| files)
+        let mut response = client.patiently(|| client.send(request())).await?;
+        // The thread waits on this pipe alone, so it ends and tidies up if this future is dropped.
+        let (mut writer, reader) = tokio::io::duplex(BUFFER);
+        let source = BufReader::with_capacity(BUFFER, SyncIoBridge::new(reader));
+        let folder = folder.to_owned();
+        let unpacking = tokio::task::spawn_blocking(move || Staged::unpack(source, &folder));
+        let received = async move {
+            while let Some(bytes) = response.chunk().await?
+                && writer.write_all(&bytes).await.is_ok()
+            {}
+            Ok(())
         };
-        let unpacked = tokio::task::spawn_blocking(unpack).await?;
+        let (received, staged) = (received.await, unpacking.await?);
         tries += 1;
-        let failure = || format!("the outputs of job {job} are incomplete");
-        match was_cut.try_recv() {
-            Ok(_) if tries < TRIES => {}
-            Ok(error) => return Err::<_, Error>(client.failure(&error)).with_context(failure),
-            Err(_) => return unpacked.with_context(failure),
+        match received {
+            Err(_) if tries < TRIES => {}
+            Err(error) => return Err::<_, Error>(client.failure(&error)).with_context(failure),
+            Ok(()) => {
+                let files = staged.and_then(Staged::commit).with_context(failure)?.into_iter();
+                let fetched = |(path, bytes): (PathBuf, u64)| Fetched {
+                    job,
+                    path: path.display().to_string(),
+                    bytes,
+                };
+                return Ok(files.map(fetched).collect());
+            }
         }
     }
 }
