@@ -104,7 +104,10 @@ impl Service {
         let mut tasks = backends.tasks(host, &mut engine, &link, gpus)?;
         tasks.push(registry::serve(handle.clone(), engine.outlets.attach_registries()).boxed());
         let (store, checkpoints) = (store.clone(), data_dir.checkpoints());
-        let janitor = Janitor { engine: handle.clone(), files, store: store.clone(), checkpoints };
+        let folder = config.storage.path.clone().unwrap_or_else(|| data_dir.objects());
+        let folder = config.storage.s3.is_none().then_some(folder);
+        let janitor =
+            Janitor { engine: handle.clone(), files, store: store.clone(), checkpoints, folder };
         tasks.push(janitor.run().boxed());
         tasks.extend(gitlab.clone().map(|gitlab| gitlab.run().boxed()));
 

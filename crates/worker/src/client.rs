@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use serde::de::{DeserializeOwned, IgnoredAny};
 use stoker_common::History;
+use stoker_common::api::Refusal;
 use stoker_common::protocol::{self, Assignment, Finished, LogReceipt, Renewal, Renewed, Report};
 use ureq::http::Response;
 use ureq::tls::{self, PemItem, RootCerts, TlsConfig};
@@ -28,8 +29,9 @@ const BUFFER: usize = 32 * 1024;
 pub(crate) enum Failure {
     #[error("the attempt is over")]
     Gone,
-    #[error("the dispatcher's storage has failed")]
-    Storage,
+    /// The dispatcher is up, and says why it cannot store anything.
+    #[error("{0}")]
+    Storage(String),
     #[error("it is not in the dispatcher's storage")]
     Missing,
     /// A file that was being sent.
@@ -168,11 +170,15 @@ impl Client {
         outcome
     }
 
-    fn accept(&self, call: &str, response: Response<Body>) -> Result<Response<Body>, Failure> {
+    fn accept(&self, call: &str, mut response: Response<Body>) -> Result<Response<Body>, Failure> {
         match response.status().as_u16() {
             200 => Ok(response),
             410 => Err(Failure::Gone),
-            507 => Err(Failure::Storage),
+            507 => {
+                let body = response.body_mut().read_to_vec().unwrap_or_default();
+                let said = serde_json::from_slice(&body).map(|it: Refusal| it.detail);
+                Err(Failure::Storage(said.unwrap_or_else(|_| "storage failed".to_owned())))
+            }
             _ => Err(self.passing(call, response.status())),
         }
     }

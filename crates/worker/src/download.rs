@@ -44,7 +44,7 @@ pub(crate) fn file(client: &Client, (call, what): (&str, &str)) -> Result<Option
             Ok(()) => return file.rewind().map(|()| Some(file)).map_err(unwritable),
             Err(failure) => failure,
         };
-        refusals += u32::from(matches!(failure, Failure::Storage));
+        refusals += u32::from(matches!(failure, Failure::Storage(_)));
         breaks += u32::from(matches!(failure, Failure::Passing(_)) && client.is_there());
         let reason = match failure {
             Failure::Missing => return Ok(None),

@@ -51,7 +51,7 @@ pub(crate) fn ship(client: &Client, spool: &Spool) -> bool {
             }
             Err(Failure::Gone) => return false,
             Err(failure) => {
-                refusals += u32::from(extent.closed && matches!(failure, Failure::Storage));
+                refusals += u32::from(extent.closed && matches!(failure, Failure::Storage(_)));
                 if refusals == STORAGE_TRIES {
                     warn("giving up on the end of the log");
                     return false;

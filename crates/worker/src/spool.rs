@@ -1,7 +1,7 @@
 //! The job's output, on disk until the dispatcher says it is in storage.
 //!
 //! It is kept in files of a fixed size, named by their place in the log, so that the start can be
-//! removed while the end is written.
+//! removed while the end is written. What the disk refuses waits in memory instead.
 
 use std::fs::{self, File};
 use std::io;
@@ -17,6 +17,10 @@ use crate::lock;
 const FILE_SIZE: u64 = 4 * MAX_LOG_CHUNK as u64;
 /// With this much undelivered, the job's writes wait, as they would on a full pipe.
 const MAX_BACKLOG: u64 = 1 << 30;
+/// The most that waits in memory. The dispatcher stores a log once it has half of this.
+const MAX_HELD: usize = 2 * MAX_LOG_CHUNK;
+/// How long a write waits for room there before output is dropped.
+const ROOM_PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 struct State {
@@ -24,11 +28,20 @@ struct State {
     /// The first file that has not been removed.
     first_file: u64,
     file: Option<(u64, File)>,
-    /// Bytes dropped because the disk refused them, and not yet owned up to in the log.
+    /// The end of the log, from where the disk refused it.
+    held: Vec<u8>,
+    /// Bytes for which there was no room anywhere, and that the log has not yet owned up to.
     dropped: u64,
     is_mid_line: bool,
     unbounded: bool,
     closed: bool,
+}
+
+impl State {
+    /// Where `held` begins.
+    fn on_disk(&self) -> u64 {
+        self.written - self.held.len() as u64
+    }
 }
 
 /// How much there is to send.
@@ -71,27 +84,31 @@ impl Spool {
         let is_full = |state: &mut State| {
             !state.unbounded && state.written - state.first_file * FILE_SIZE > MAX_BACKLOG
         };
-        let mut state = self
-            .changed
-            .wait_while(lock(&self.state), is_full)
-            .unwrap_or_else(PoisonError::into_inner);
+        let state = self.changed.wait_while(lock(&self.state), is_full);
+        let state = state.unwrap_or_else(PoisonError::into_inner);
+        let must_wait = |state: &mut State| state.held.len() >= MAX_HELD && state.dropped == 0;
+        let waited = self.changed.wait_timeout_while(state, ROOM_PATIENCE, must_wait);
+        let (mut state, _) = waited.unwrap_or_else(PoisonError::into_inner);
         if state.closed {
             return;
         }
-        if state.dropped > 0 {
-            let note = format!(
-                "\nstoker: {} bytes of output were lost, because the worker could not write to \
-                 its disk\n",
-                state.dropped
-            );
-            if self.write(&mut state, note.as_bytes()).is_ok() {
-                state.dropped = 0;
-            }
-        }
-        if state.dropped > 0 || self.write(&mut state, bytes).is_err() {
+        if state.held.len() >= MAX_HELD {
             state.dropped += bytes.len() as u64;
+        } else {
+            self.own_up(&mut state);
+            self.write(&mut state, bytes);
         }
         self.changed.notify_all();
+    }
+
+    fn own_up(&self, state: &mut State) {
+        if let dropped @ 1.. = std::mem::take(&mut state.dropped) {
+            let note = format!(
+                "\nstoker: {dropped} bytes of output were lost, because the worker could not write \
+                 to its disk\n"
+            );
+            self.write(state, note.as_bytes());
+        }
     }
 
     /// Adds a line of the worker's own.
@@ -104,23 +121,26 @@ impl Spool {
         self.append(format!("{gap}{text}").as_bytes());
     }
 
-    fn write(&self, state: &mut State, mut bytes: &[u8]) -> io::Result<()> {
+    fn write(&self, state: &mut State, mut bytes: &[u8]) {
+        state.is_mid_line = bytes.last().map_or(state.is_mid_line, |&last| last != b'\n');
         while !bytes.is_empty() {
-            let (index, within) = (state.written / FILE_SIZE, state.written % FILE_SIZE);
-            let file = match state.file.take() {
-                Some((open, file)) if open == index => file,
-                _ => File::options()
-                    .write(true)
-                    .create(true)
-                    .truncate(false)
-                    .open(self.path(index))?,
-            };
-            let (part, rest) = bytes.split_at(bytes.len().min((FILE_SIZE - within) as usize));
-            file.write_all_at(part, within)?;
-            (state.file, bytes) = (Some((index, file)), rest);
-            state.written += part.len() as u64;
-            state.is_mid_line = !part.ends_with(b"\n");
+            let room = FILE_SIZE - state.written % FILE_SIZE;
+            let (part, rest) = bytes.split_at(bytes.len().min(room as usize));
+            if !state.held.is_empty() || self.write_to_disk(state, part).is_err() {
+                state.held.extend_from_slice(part);
+            }
+            (state.written, bytes) = (state.written + part.len() as u64, rest);
         }
+    }
+
+    fn write_to_disk(&self, state: &mut State, part: &[u8]) -> io::Result<()> {
+        let index = state.written / FILE_SIZE;
+        let file = match state.file.take() {
+            Some((open, file)) if open == index => file,
+            _ => File::options().write(true).create(true).truncate(false).open(self.path(index))?,
+        };
+        file.write_all_at(part, state.written % FILE_SIZE)?;
+        state.file = Some((index, file));
         Ok(())
     }
 
@@ -131,12 +151,15 @@ impl Spool {
         self.changed.notify_all();
     }
 
+    pub(crate) fn length(&self) -> u64 {
+        lock(&self.state).written
+    }
+
     /// Gives the log's length.
     pub(crate) fn close(&self) -> u64 {
-        self.set_bounded(false);
-        self.append(&[]);
         let mut state = lock(&self.state);
-        state.closed = true;
+        self.own_up(&mut state);
+        (state.closed, state.unbounded) = (true, true);
         self.changed.notify_all();
         state.written
     }
@@ -152,11 +175,15 @@ impl Spool {
 
     /// Fills `buffer` with as much of `offset..end` as one call carries.
     pub(crate) fn read(&self, offset: u64, end: u64, buffer: &mut Vec<u8>) -> io::Result<()> {
-        let within = offset % FILE_SIZE;
-        buffer.resize(
-            end.saturating_sub(offset).min(FILE_SIZE - within).min(MAX_LOG_CHUNK as u64) as usize,
-            0,
-        );
+        let (state, within) = (lock(&self.state), offset % FILE_SIZE);
+        let most = end.saturating_sub(offset).min(MAX_LOG_CHUNK as u64);
+        if let Some(skipped) = offset.checked_sub(state.on_disk()) {
+            buffer.clear();
+            buffer.extend(state.held.iter().skip(skipped as usize).take(most as usize));
+            return Ok(());
+        }
+        buffer.resize(most.min(state.on_disk() - offset).min(FILE_SIZE - within) as usize, 0);
+        drop(state);
         if buffer.is_empty() {
             Ok(())
         } else {
@@ -168,6 +195,8 @@ impl Spool {
     /// is.
     pub(crate) fn trim(&self, stored: u64) {
         let mut state = lock(&self.state);
+        let forgotten = stored.min(state.written).saturating_sub(state.on_disk());
+        state.held.drain(..forgotten as usize);
         while state.first_file < stored.min(state.written.saturating_sub(1)) / FILE_SIZE {
             let _ = fs::remove_file(self.path(state.first_file));
             state.first_file += 1;
@@ -213,17 +242,30 @@ mod tests {
     }
 
     #[test]
-    fn output_that_the_disk_refuses_is_owned_up_to() {
+    fn output_that_the_disk_refuses_waits_in_memory_until_it_is_stored() {
         let dir = tempfile::tempdir().unwrap();
         let spool = Spool::open(dir.path()).unwrap();
         fs::create_dir(spool.path(0)).unwrap();
         spool.append(b"12345");
         fs::remove_dir(spool.path(0)).unwrap();
-        spool.append(b"after");
-        let log = String::from_utf8(read_from(&spool, 0)).unwrap();
-        assert!(
-            log.starts_with("\nstoker: 5 bytes of output were lost") && log.ends_with("\nafter"),
-            "{log}"
-        );
+        spool.append(b"67");
+        spool.trim(3);
+        assert_eq!(read_from(&spool, 3), b"4567");
+        spool.trim(7);
+        spool.append(b"89");
+        assert_eq!(read_from(&spool, 7), b"89");
+        assert!(fs::read(spool.path(0)).unwrap().ends_with(b"89"));
+    }
+
+    #[test]
+    fn output_that_has_no_room_anywhere_is_owned_up_to_though_the_disk_stays_full() {
+        let dir = tempfile::tempdir().unwrap();
+        let spool = Spool::open(dir.path()).unwrap();
+        fs::create_dir(spool.path(0)).unwrap();
+        spool.append(&vec![b'x'; MAX_HELD]);
+        (0..2).for_each(|_| spool.append(b"12345"));
+        spool.close();
+        let end = String::from_utf8(read_from(&spool, MAX_HELD as u64 - 1)).unwrap();
+        assert!(end.starts_with("x\nstoker: 10 bytes of output were lost"), "{end}");
     }
 }

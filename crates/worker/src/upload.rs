@@ -33,7 +33,7 @@ pub(crate) fn send(
         });
     };
     let (began, mut backoff, mut furthest) = (Instant::now(), Backoff::default(), 0);
-    let (mut deadline, mut last_failure) = (began + limit.to_std(), String::new());
+    let (mut deadline, mut last_failure) = (began + limit.to_std(), None);
     let may_go_on = |it: &Supervisor| !it.heard.told_to_stop && began.elapsed() < DELIVERY_PATIENCE;
     send(supervisor, Duration::ZERO);
     loop {
@@ -46,17 +46,16 @@ pub(crate) fn send(
                 return Err(failure.to_string());
             }
             Some(Event::Saved(_, Err(failure))) => {
-                last_failure = format!(": {failure}");
                 send(supervisor, backoff.after(&failure));
+                last_failure = Some(failure);
                 may_go_on(supervisor) && !supervisor.client.is_there()
             }
             Some(_) => false,
             None => {
                 let before = std::mem::replace(&mut furthest, load.furthest.load(Relaxed));
                 if !may_go_on(supervisor) || (furthest == before && supervisor.client.is_there()) {
-                    return Err(format!(
-                        "`attempts.output_timeout` ({limit}) has passed{last_failure}"
-                    ));
+                    let cause = last_failure.map(|it| format!("{it}, and ")).unwrap_or_default();
+                    return Err(format!("{cause}`attempts.output_timeout` ({limit}) has passed"));
                 }
                 true
             }

@@ -142,11 +142,16 @@ impl Files {
     pub(super) async fn put_from_worker<E>(
         &self,
         path: &Path,
-        body: impl Stream<Item = Result<Bytes, E>> + Unpin,
+        mut body: impl Stream<Item = Result<Bytes, E>> + Unpin,
     ) -> Result<(), Refusal> {
         let too_large = RefusalCode::TooLarge.because("the outputs are over `storage.max_outputs`");
         let limit = (self.settings.max_outputs.0 + TAR_OVERHEAD, too_large);
-        self.receive(path, body, limit, None).await
+        let outcome = self.receive(path, &mut body, limit, None).await;
+        // A worker reads the reply only once it has sent all, and would blame a broken pipe.
+        if outcome.as_ref().is_err_and(|it| it.code == RefusalCode::Storage) {
+            while let Ok(Some(Ok(_))) = tokio::time::timeout(SENDER_PATIENCE, body.next()).await {}
+        }
+        outcome
     }
 
     pub(crate) async fn outputs(&self, attempt: AttemptId) -> Result<Option<Download>, Refusal> {

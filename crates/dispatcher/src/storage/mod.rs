@@ -16,12 +16,15 @@
 mod attempts;
 mod builds;
 pub(crate) mod doctor;
+mod drafts;
 mod files;
 mod history;
 pub(crate) mod logs;
 pub(crate) mod retention;
 mod snapshots;
 
+use std::error::Error as _;
+use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -132,9 +135,18 @@ fn describe(error: &object_store::Error) -> String {
     quote(root_cause(error).split("</Message>").next())
 }
 
-/// Logs a failure, which the caller is not told the particulars of.
+/// Logs a failure, and gives its cause without the operator's paths and addresses.
 pub(crate) fn refusal(error: object_store::Error) -> Refusal {
+    let whole = describe(&error);
     crate::metrics::STORAGE_FAILURES.inc();
-    tracing::error!("storage failed: {}", describe(&error));
-    RefusalCode::Storage.because("storage failed; the dispatcher's own log has the cause")
+    tracing::error!("storage failed: {whole}");
+    let mut causes = std::iter::successors(error.source(), |&it| it.source());
+    let of_the_system = causes.find_map(|it| it.downcast_ref::<io::Error>()?.raw_os_error());
+    let of_the_bucket = whole.split_once("<Code>").and_then(|it| it.1.split_once("</Code>"));
+    let cause = match (of_the_system, of_the_bucket) {
+        (Some(code), _) => io::Error::from_raw_os_error(code).to_string(),
+        (_, Some((code, _))) => format!("the bucket says {code}"),
+        _ => "its own log has the cause".to_owned(),
+    };
+    RefusalCode::Storage.because(format!("the dispatcher's storage failed: {cause}"))
 }

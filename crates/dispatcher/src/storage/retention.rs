@@ -16,7 +16,7 @@ use stoker_common::{Duration, Job, JobId, Timestamp};
 use super::builds::{ARTIFACTS, CACHES};
 use super::files::{METRICS, OUTPUTS, WORKDIRS, workdir_path};
 use super::logs::LOGS;
-use super::{Files, refusal};
+use super::{Files, drafts, refusal};
 use crate::engine::Handle;
 use crate::store::{SCAN_BATCH, Store};
 
@@ -49,6 +49,8 @@ pub(crate) struct Janitor {
     pub(crate) store: Arc<Store>,
     /// Has a folder for each local job.
     pub(crate) checkpoints: PathBuf,
+    /// Where storage is, unless it is a bucket.
+    pub(crate) folder: Option<PathBuf>,
 }
 
 impl Janitor {
@@ -58,6 +60,7 @@ impl Janitor {
             .into_iter()
             .flatten()
             .fold(INTERVAL, Duration::min);
+        self.sweep_drafts(SystemTime::now()).await;
         tokio::time::sleep(interval.min(FIRST_PAUSE).to_std()).await;
         loop {
             // A failure has been logged, and the next round tries again.
@@ -79,6 +82,13 @@ impl Janitor {
             }
             let _ = self.sweep_checkpoints(outputs).await;
             tokio::time::sleep(interval.to_std()).await;
+            self.sweep_drafts(SystemTime::now() - INTERVAL.to_std()).await;
+        }
+    }
+
+    async fn sweep_drafts(&self, cutoff: SystemTime) {
+        if let Some(folder) = self.folder.clone() {
+            let _ = tokio::task::spawn_blocking(move || drafts::remove(&folder, cutoff)).await;
         }
     }
 

@@ -8,7 +8,7 @@ use stoker_common::api::{Refusal, RefusalCode};
 
 use super::{Download, Files, refusal};
 
-const SNAPSHOTS: &str = "snapshots/v1";
+pub(super) const SNAPSHOTS: &str = "snapshots/v1";
 const LARGEST: u64 = 64 << 30;
 
 fn path(name: &str) -> Path {

@@ -11,6 +11,7 @@ mod metrics;
 mod outputs;
 mod pods;
 mod sharing;
+mod storage;
 mod workdirs;
 
 use serde_json::Value;
