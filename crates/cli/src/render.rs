@@ -164,7 +164,7 @@ pub(crate) fn seconds(seconds: f64) -> Duration {
 
 /// The name, with the job's own values if it is part of a sweep.
 pub(crate) fn title(job: &Job) -> String {
-    format!("{} {}", job.name, pairs(&job.matrix, " ")).trim_end().to_owned()
+    format!("{} {}", job.name, pairs(&*job.matrix, " ")).trim_end().to_owned()
 }
 
 /// `1200/5000 (24%)`, or as much of that as is known.

@@ -129,6 +129,13 @@ pub struct GateResult {
     pub passed: Option<bool>,
 }
 
+impl From<Gate> for GateResult {
+    /// One that has not been judged.
+    fn from(gate: Gate) -> Self {
+        Self { gate, value: None, passed: None }
+    }
+}
+
 impl fmt::Display for GateResult {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let gate = &self.gate;

@@ -19,6 +19,7 @@ mod record;
 pub mod reports;
 mod resources;
 pub mod sandbox;
+mod shared;
 mod spec;
 mod text;
 mod time;
@@ -33,6 +34,7 @@ pub use record::{
     Attempt, Cost, Job, Limits, Needs, Outputs, Route, RouteReason, State, Times, exact_image,
 };
 pub use resources::Resources;
+pub use shared::Shared;
 pub use spec::{Combination, Command, Digest, EnvName, JobSpec, Priority};
 pub use text::{escaped, or_empty, printable};
 pub use time::{Day, Duration, Timestamp};

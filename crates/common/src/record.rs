@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use crate::gitlab::{GitlabJob, Via};
 use crate::{
     AttemptId, Bytes, Cause, Combination, Cpus, Digest, Duration, GateResult, GpuMemory, JobId,
-    KindName, MountName, PoolName, Progress, Project, Ranking, Reason, Resources, Timestamp, exit,
+    KindName, MountName, PoolName, Progress, Project, Ranking, Reason, Resources, Shared, Timestamp, exit,
 };
 
 /// A job as it reads back. Its commands, `env` and secrets are private, and never part of it.
@@ -29,7 +29,7 @@ pub struct Job {
     pub sweep: Option<JobId>,
     /// Its own values of the sweep's variables.
     #[serde(default)]
-    pub matrix: Combination,
+    pub matrix: Shared<Combination>,
     /// The most jobs of its sweep that run at once.
     pub parallel: Option<u32>,
     /// What its sweep is ranked by.
@@ -74,7 +74,7 @@ pub struct Job {
     #[serde(flatten)]
     pub limits: Limits,
     /// Free-form, for search.
-    pub labels: BTreeMap<String, String>,
+    pub labels: Shared<BTreeMap<String, String>>,
     /// The archive of the folder that it runs in.
     pub workdir: Option<Digest>,
     /// Whether it has a `setup` command.
@@ -82,13 +82,13 @@ pub struct Job {
     pub has_setup: bool,
     /// The globs of the files that it brings back.
     #[serde(default)]
-    pub outputs: Vec<String>,
+    pub outputs: Shared<Vec<String>>,
     /// The volumes that it is given.
     #[serde(default)]
     pub mounts: Vec<MountName>,
     /// The conditions on its final metrics.
     #[serde(default)]
-    pub gates: Vec<GateResult>,
+    pub gates: Shared<Vec<GateResult>>,
     /// Where it is in its life.
     pub state: State,
     /// Why it waits or why it ended.

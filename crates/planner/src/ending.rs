@@ -70,7 +70,7 @@ impl Change<'_> {
     /// Why the run fails, if it does.
     fn judge_gates(&mut self) -> Option<Cause> {
         let (job, mut misses) = (&mut self.entry.job, Vec::new());
-        for result in &mut job.gates {
+        for result in job.gates.iter_mut() {
             let (gate, miss) = (&result.gate, result.gate.miss(&job.progress));
             (result.value, result.passed) =
                 (job.progress.metric(&gate.metric), Some(miss.is_none()));

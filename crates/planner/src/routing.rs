@@ -162,13 +162,12 @@ pub fn record(
 ) -> Job {
     let Resolved { name, model, kind, pool, image, route, needs, priority, limits, resources: _ } =
         resolved;
-    let unjudged = |gate| GateResult { gate, value: None, passed: None };
     Job {
         id,
         name,
         project,
         sweep: None,
-        matrix: Combination::new(),
+        matrix: Combination::new().into(),
         parallel: spec.parallel,
         rank: (spec.rank.clone())
             .or_else(|| spec.gates.first().filter(|_| !spec.matrix.is_empty())?.ranking()),
@@ -188,12 +187,12 @@ pub fn record(
         needs,
         priority,
         limits,
-        labels: spec.labels.clone(),
+        labels: spec.labels.clone().into(),
         workdir: spec.workdir.as_ref().and_then(|digest| digest.parse().ok()),
         has_setup: spec.setup.is_some(),
-        outputs: spec.outputs.clone(),
+        outputs: spec.outputs.clone().into(),
         mounts: spec.mounts.clone(),
-        gates: spec.gates.iter().cloned().map(unjudged).collect(),
+        gates: spec.gates.iter().cloned().map(GateResult::from).collect::<Vec<_>>().into(),
         state: State::Queued,
         reason: None,
         message: None,

@@ -4,7 +4,8 @@ use std::time::Instant;
 
 use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode};
-use axum::{Extension, Json};
+use axum::response::Response;
+use axum::Extension;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use stoker_common::api::{Found, IDEMPOTENCY_HEADER, Refusal, RefusalCode, Submitted, Sweep};
@@ -14,7 +15,7 @@ use stoker_planner::Input;
 
 use super::access::{Caller, Who};
 use super::extract::{Body, Id, Parameters};
-use super::{Answer, App, Shared};
+use super::{Answer, App, Shared, many};
 use crate::engine::{Provenance, Submission, Target, check_workdir};
 use crate::store;
 
@@ -40,7 +41,7 @@ pub(super) async fn submit(
     Parameters(Submitting { project, lease }): Parameters<Submitting>,
     headers: HeaderMap,
     Body(source): Body,
-) -> Answer<(StatusCode, Json<Submitted>)> {
+) -> Answer<(StatusCode, Response)> {
     ensure(lease.is_none_or(|it| it >= Duration::seconds(1)), "lease", "must be at least `1s`")?;
     let (project, spec) = (caller.project(project)?, document::read(&source)?);
     let spec = caller.confine(&app.engine.config, spec).map_err(|it| it.located_in(&source))?;
@@ -68,7 +69,7 @@ pub(super) async fn retry(
     Extension(caller): Who,
     Id(id): Id<JobId>,
     headers: HeaderMap,
-) -> Answer<(StatusCode, Json<Submitted>)> {
+) -> Answer<(StatusCode, Response)> {
     let mut jobs = find(&app, id).await?.into_jobs();
     if let Some(Job { id, state, .. }) = jobs.iter().find(|job| !job.state.is_final()) {
         return Err(RefusalCode::Conflict
@@ -111,7 +112,7 @@ async fn admit(
     caller: &Caller,
     submission: Submission,
     source: &[u8],
-) -> Answer<(StatusCode, Json<Submitted>)> {
+) -> Answer<(StatusCode, Response)> {
     let admitted = app
         .engine
         .submit(submission)
@@ -123,7 +124,7 @@ async fn admit(
     let link = id.and_then(|id| app.links.make(caller.key(), Some(id)));
     Ok((
         if admitted.is_new { StatusCode::CREATED } else { StatusCode::OK },
-        Json(Submitted { jobs: admitted.jobs, link }),
+        many::respond(Submitted { jobs: admitted.jobs, link }, |it| &mut it.jobs),
     ))
 }
 
@@ -155,13 +156,13 @@ pub(super) fn no_attempt(job: &Job, number: u32) -> Refusal {
     RefusalCode::NotFound.because(format!("job {id} has no attempt {number}; it has had {count}"))
 }
 
-pub(super) async fn get(State(app): App, Id(id): Id<JobId>) -> Answer<Json<Found>> {
-    Ok(Json(find(&app, id).await?))
+pub(super) async fn get(State(app): App, Id(id): Id<JobId>) -> Answer<Response> {
+    Ok(many::found(find(&app, id).await?))
 }
 
-pub(super) async fn cancel(State(app): App, Id(id): Id<JobId>) -> Answer<Json<Found>> {
+pub(super) async fn cancel(State(app): App, Id(id): Id<JobId>) -> Answer<Response> {
     let target = Target::Id(id, None);
-    Ok(Json(
+    Ok(many::found(
         app.engine
             .cancel(target.clone())
             .await

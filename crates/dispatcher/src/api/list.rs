@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 use axum::extract::State;
-use axum::{Extension, Json};
+use axum::response::Response;
+use axum::Extension;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use stoker_common::api::JobPage;
@@ -12,7 +13,7 @@ use stoker_common::{Job, JobId, KindName, PoolName, Project};
 
 use super::access::Who;
 use super::extract::Parameters;
-use super::{Answer, App};
+use super::{Answer, App, many};
 use crate::store::SCAN_BATCH;
 
 const DEFAULT_PAGE: usize = 100;
@@ -70,7 +71,7 @@ pub(super) async fn list(
     State(app): App,
     Extension(caller): Who,
     Parameters(query): Parameters<Listing>,
-) -> Answer<Json<JobPage>> {
+) -> Answer<Response> {
     let (states, labels, limit) =
         (query.states()?, query.labels()?, query.limit.unwrap_or(DEFAULT_PAGE));
     ensure((1..=MAX_PAGE).contains(&limit), "limit", format!("must be 1 to {MAX_PAGE}"))?;
@@ -106,8 +107,9 @@ pub(super) async fn list(
             found.extend(Some(entry.job).filter(matches));
         }
     }
-    Ok(Json(JobPage {
+    let page = JobPage {
         jobs: app.engine.ask(None, |view| view.freshen(found)).await?,
         next: more.then(|| before.to_string()),
-    }))
+    };
+    Ok(many::respond(page, |it| &mut it.jobs))
 }

@@ -13,6 +13,7 @@ mod jobs;
 mod list;
 mod listener;
 mod logs;
+mod many;
 mod openapi;
 mod page;
 mod pools;

@@ -148,7 +148,7 @@ impl Core {
         let (inputs, mut commit) = admission.finish();
 
         let plan = self.planner.step(inputs, clocks.wall);
-        self.record(&plan, &mut commit);
+        self.record(&plan, &mut commit)?;
         for (account, &more) in &plan.spent {
             let mut spend = self.store.spend(account)?;
             spend += more;
@@ -180,12 +180,12 @@ impl Core {
         error.max(overslept.unwrap_or_default()) > CLOCK_JUMP
     }
 
-    fn record(&mut self, plan: &Plan, commit: &mut Commit) {
-        plan.changed.values().for_each(|entry| commit.put_job(entry));
+    fn record(&mut self, plan: &Plan, commit: &mut Commit) -> Result<(), store::Error> {
+        plan.changed.values().try_for_each(|entry| commit.put_job(entry, &self.store))?;
         plan.nodes.iter().for_each(|(name, record)| commit.set_node(name, record.as_ref()));
         plan.pools.iter().for_each(|(name, record)| commit.put_pool(name, record));
         if plan.events.is_empty() {
-            return;
+            return Ok(());
         }
         // Events that NATS has yet to take are kept however many there are.
         let expendable = if self.config.nats.is_some() { self.meta.published } else { u64::MAX };
@@ -193,10 +193,9 @@ impl Core {
             self.meta.trimmed += 1;
             commit.remove_event(self.meta.trimmed);
         }
-        for job in &plan.events {
-            self.meta.event += 1;
-            commit.put_event(self.meta.event, job);
-        }
+        commit.put_events(self.meta.event + 1, &plan.events);
+        self.meta.event += plan.events.len() as u64;
+        Ok(())
     }
 }
 

@@ -5,7 +5,7 @@ use std::time::Instant;
 use stoker_common::api::{Refusal, RefusalCode};
 use stoker_common::document::{Invalid, ensure};
 use stoker_common::gitlab::GitlabJob;
-use stoker_common::{Combination, Duration, Job, JobId, JobSpec, PoolName, Project};
+use stoker_common::{Combination, Duration, Job, JobId, JobSpec, PoolName, Project, Shared};
 use stoker_planner::admit;
 
 use super::Handle;
@@ -17,7 +17,7 @@ pub(crate) struct Submission {
     /// Names the message or request, so that a second delivery of it makes no second job.
     pub(crate) delivery: Option<String>,
     /// The jobs to make: each one's values of the sweep's variables, and the job that it retries.
-    pub(crate) jobs: Vec<(Combination, Option<JobId>)>,
+    pub(crate) jobs: Vec<(Shared<Combination>, Option<JobId>)>,
     /// What the registry said of its image, or why its workdir cannot be used.
     pub(crate) pin: Pin,
     pub(crate) provenance: Provenance,
@@ -45,7 +45,7 @@ impl Submission {
             _ => engine.registries.pin_job(&spec, arrived).await,
         };
         let pin = check_workdir(engine, &project, &spec).await.and(pin);
-        let jobs = spec.combinations().into_iter().map(|values| (values, None)).collect();
+        let jobs = spec.combinations().into_iter().map(|values| (values.into(), None)).collect();
         Self { project, spec, delivery: None, jobs, pin, provenance: Provenance::default() }
     }
 }

@@ -90,7 +90,7 @@ impl Clients {
             let submission = Submission {
                 project: ["x", "y"][number % 2].parse().unwrap(),
                 delivery: Some(number.to_string()),
-                jobs: spec.combinations().into_iter().map(|values| (values, None)).collect(),
+                jobs: spec.combinations().into_iter().map(|values| (values.into(), None)).collect(),
                 spec,
                 pin: Ok(Default::default()),
                 provenance: Provenance::default(),

@@ -1,5 +1,6 @@
 //! Changes that become durable together.
 
+use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
 use serde::Serialize;
@@ -7,11 +8,17 @@ use stoker_common::api::{Spend, Token};
 use stoker_common::{Job, JobId, PoolName};
 use stoker_planner::{Account, Entry, NodeRecord, PoolRecord};
 
-use super::{Change, FORMAT, META, Meta, Receipt, ReceiptKey, StoredToken, account_key, numbered};
+use super::abridged::{Common, Record};
+use super::{
+    Change, Error, FORMAT, META, Meta, Receipt, ReceiptKey, Store, StoredToken, account_key, get,
+    numbered,
+};
 
 #[derive(Default)]
 pub(crate) struct Commit {
     changes: Vec<Change>,
+    /// Those that its records rest on, by their keys.
+    commons: BTreeMap<String, Common>,
 }
 
 impl Commit {
@@ -52,11 +59,24 @@ impl Commit {
         self.put(account_key(account), &spend);
     }
 
-    pub(crate) fn put_job(&mut self, entry: &Entry) {
-        self.put(numbered("job", entry.number), entry);
+    pub(crate) fn put_job(&mut self, entry: &Entry, store: &Store) -> Result<(), Error> {
+        let key = numbered("job", entry.number);
+        match entry.job.sweep.filter(|_| Common::is_large_in(&entry.job)) {
+            Some(sweep) => {
+                // The sweep's other jobs rest on it, so it is never replaced.
+                let common_key = format!("common/{sweep}");
+                if !self.commons.contains_key(&common_key) {
+                    let stored = get(&**store.disk(), &common_key)?;
+                    self.commons.extend(stored.map(|common| (common_key.clone(), common)));
+                }
+                self.put_abridged(key, entry.clone(), common_key);
+            }
+            None => self.put(key, entry),
+        }
         if entry.job.state.is_final() {
             self.changes.push((numbered("live", entry.number), None));
         }
+        Ok(())
     }
 
     pub(crate) fn set_node(&mut self, name: &str, record: Option<&NodeRecord>) {
@@ -78,12 +98,21 @@ impl Commit {
         self.put(key.0.clone(), receipt);
     }
 
-    pub(crate) fn put_event(&mut self, number: u64, job: &Job) {
-        self.put(numbered("event", number), job);
+    /// Events go oldest first and may outlast their jobs, so what a sweep's have in common is kept
+    /// with the last of them.
+    pub(crate) fn put_events(&mut self, first: u64, jobs: &[Job]) {
+        let lasts: BTreeMap<_, _> = jobs.iter().map(|job| job.sweep).zip(first..).collect();
+        for (number, job) in (first..).zip(jobs) {
+            let key = numbered("event", number);
+            match job.sweep.is_some() && Common::is_large_in(job) {
+                true => self.put_abridged(key, job.clone(), numbered("common", lasts[&job.sweep])),
+                false => self.put(key, job),
+            }
+        }
     }
 
     pub(crate) fn remove_event(&mut self, number: u64) {
-        self.changes.push((numbered("event", number), None));
+        self.changes.extend(["event", "common"].map(|table| (numbered(table, number), None)));
     }
 
     pub(crate) fn put_token(&mut self, stored: &StoredToken) {
@@ -104,7 +133,7 @@ impl Commit {
     pub(crate) fn remove_job(&mut self, Entry { number, job, .. }: &Entry) {
         let whole = job.sweep.unwrap_or(job.id);
         let own = [numbered("job", *number), format!("id/{}", job.id), format!("links/{}", job.id)];
-        let shared = ["payload", "sweep", "links"].map(|table| format!("{table}/{whole}"));
+        let shared = ["payload", "sweep", "links", "common"].map(|table| format!("{table}/{whole}"));
         self.changes.extend(own.into_iter().chain(shared).map(|key| (key, None)));
     }
 
@@ -117,9 +146,20 @@ impl Commit {
         self.changes
     }
 
+    fn put_abridged(&mut self, key: String, mut record: impl Record, common_key: String) {
+        if !self.commons.contains_key(&common_key) {
+            let common = Common::of(record.job());
+            self.put(common_key.clone(), &common);
+            self.commons.insert(common_key.clone(), common);
+        }
+        self.commons[&common_key].take_from(record.job());
+        self.put(key, &(common_key, record));
+    }
+
     fn put(&mut self, key: String, value: &impl Serialize) {
         let mut bytes = vec![FORMAT];
         serde_json::to_writer(&mut bytes, value).expect("stored records have only text keys");
+        bytes.shrink_to_fit();
         self.changes.push((key, Some(bytes)));
     }
 }

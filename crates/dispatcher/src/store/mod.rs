@@ -10,6 +10,7 @@
 //! | `payload/<job or sweep id>` | The sealed spec |
 //! | `key/<project>/<key>`, `delivery/<project>/<id>` | A [`Receipt`] |
 //! | `event/<number>` | A job's record at a change of state |
+//! | `common/<sweep id, or an event's number>` | What [`abridged`] jobs or events have in common |
 //! | `node/<name>`, `pool/<name>` | The planner's `NodeRecord` and `PoolRecord` |
 //! | `spent/<day>/<pool>/<project, or nothing>` | A [`Spend`] |
 //! | `token/<name>` | A [`StoredToken`] |
@@ -21,6 +22,7 @@
 //! Each value is one byte of format version, then JSON (or, for a payload, ciphertext). Reads
 //! block, and never see a commit that has not been synced.
 
+mod abridged;
 pub(crate) mod backup;
 mod commit;
 mod disk;
@@ -41,6 +43,7 @@ use stoker_planner::{Account, Book, Entry, Stored};
 pub(crate) use commit::Commit;
 
 use crate::lock;
+use abridged::Reader;
 
 const FORMAT: u8 = 1;
 const META: &str = "meta";
@@ -270,8 +273,8 @@ impl Store {
 
     pub(crate) fn job(&self, id: JobId) -> Result<Option<Job>, Error> {
         let disk = self.disk();
-        let entry =
-            get(&**disk, &format!("id/{id}"))?.map(|number| entry(&**disk, number)).transpose()?;
+        let read = |number| entry(&mut Reader::default(), &**disk, number);
+        let entry = get(&**disk, &format!("id/{id}"))?.map(read).transpose()?;
         Ok(entry.map(|entry| entry.job))
     }
 
@@ -282,8 +285,9 @@ impl Store {
 
     pub(crate) fn sweep_entries(&self, id: JobId) -> Result<Vec<Entry>, Error> {
         let numbers: Option<RangeInclusive<u64>> = get(&**self.disk(), &format!("sweep/{id}"))?;
+        let mut reader = Reader::default();
         // It may pass its retention between two of these.
-        let read = |number| get(&**self.disk(), &numbered("job", number));
+        let read = |number| reader.get(&**self.disk(), &numbered("job", number));
         let entries: Option<_> =
             numbers.into_iter().flatten().map(read).collect::<Result<_, _>>()?;
         Ok(entries.unwrap_or_default())
@@ -298,8 +302,9 @@ impl Store {
     /// Up to [`SCAN_BATCH`] jobs numbered above `after`, oldest first.
     pub(crate) fn jobs_after(&self, after: u64) -> Result<Vec<Entry>, Error> {
         let keys = numbered("job", after + 1)..numbered("job", u64::MAX);
-        let read = |(key, value): (String, Vec<u8>)| decode(&key, &value);
-        self.disk().range(keys).take(SCAN_BATCH).map(|pair| read(pair?)).collect()
+        let (disk, mut reader) = (self.disk(), Reader::default());
+        let mut read = |(key, value): (String, Vec<u8>)| reader.decode(&**disk, &key, &value);
+        disk.range(keys).take(SCAN_BATCH).map(|pair| read(pair?)).collect()
     }
 
     /// Up to [`SCAN_BATCH`] receipts that follow `after`.
@@ -338,13 +343,13 @@ impl Store {
         count: usize,
         unfinished_only: bool,
     ) -> Result<Vec<Entry>, Error> {
-        let disk = self.disk();
+        let (disk, mut reader) = (self.disk(), Reader::default());
         let table = if unfinished_only { "live" } else { "job" };
-        let read = |(key, value): (String, Vec<u8>)| {
+        let mut read = |(key, value): (String, Vec<u8>)| {
             if unfinished_only {
-                entry(&**disk, decode(&key, &value)?)
+                entry(&mut reader, &**disk, decode(&key, &value)?)
             } else {
-                decode(&key, &value)
+                reader.decode(&**disk, &key, &value)
             }
         };
         disk.range(numbered(table, 0)..numbered(table, before))
@@ -385,12 +390,14 @@ impl Store {
 
     /// Up to `count` of the events that are still kept and are numbered above `after`, in order.
     pub(crate) fn events(&self, after: u64, count: usize) -> Result<Vec<(u64, Job)>, Error> {
-        let read = |(key, value): (String, Vec<u8>)| {
+        let (disk, mut reader) = (self.disk(), Reader::default());
+        let mut read = |(key, value): (String, Vec<u8>)| {
             let number = key.rsplit('/').next().and_then(|hex| u64::from_str_radix(hex, 16).ok());
-            Ok((number.ok_or_else(|| Error::Damaged(key.clone()))?, decode(&key, &value)?))
+            let number = number.ok_or_else(|| Error::Damaged(key.clone()))?;
+            Ok((number, reader.decode(&**disk, &key, &value)?))
         };
         let keys = numbered("event", after.saturating_add(1))..numbered("event", u64::MAX);
-        self.disk().range(keys).take(count).map(|pair| read(pair?)).collect()
+        disk.range(keys).take(count).map(|pair| read(pair?)).collect()
     }
 
     pub(crate) fn size(&self) -> Result<u64, Error> {
@@ -411,9 +418,9 @@ fn account_key(Account { day, project, pool }: &Account) -> String {
     format!("spent/{day}/{pool}/{}", project.as_ref().map_or("", Project::as_str))
 }
 
-fn entry(disk: &dyn Map, number: u64) -> Result<Entry, Error> {
+fn entry(reader: &mut Reader, disk: &dyn Map, number: u64) -> Result<Entry, Error> {
     let key = numbered("job", number);
-    get(disk, &key)?.ok_or(Error::Damaged(key))
+    reader.get(disk, &key)?.ok_or(Error::Damaged(key))
 }
 
 fn get<T: DeserializeOwned>(disk: &dyn Map, key: &str) -> Result<Option<T>, Error> {

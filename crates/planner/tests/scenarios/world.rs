@@ -204,7 +204,11 @@ impl World {
             let image_digest = job.image.as_deref().and_then(&digest);
             Input::Submit { number, job: Box::new(Job { image_digest, sweep, matrix, ..job }) }
         };
-        let inputs: Vec<_> = numbers.clone().zip(spec.combinations()).map(submit).collect();
+        let inputs: Vec<_> = numbers
+            .clone()
+            .zip(spec.combinations().into_iter().map(Into::into))
+            .map(submit)
+            .collect();
         self.step(inputs);
         numbers.map(id).collect()
     }

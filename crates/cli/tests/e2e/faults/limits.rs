@@ -157,3 +157,33 @@ fn every_answer_is_as_the_openapi_document_says() {
     assert_has(&run_with_input(&mut schemathesis, "").succeeded().stdout, " passed");
     assert!(server.jobs().iter().all(|job| job["attempts"] == json!([])));
 }
+
+#[test]
+fn a_sweep_s_jobs_read_back_whole_though_what_they_share_is_stored_once() {
+    let mut server = Server::local("", &[]);
+    server.stoker(&["pools", "pause", "ci-rl"]).succeeded();
+    let long = |n| format!("{n:0>250}");
+    let labels = serde_json::Value::from_iter((0..64).map(|n| (long(n), long(n))));
+    let id = server.submit(json!({
+        "command": r#"echo '::progress {"metrics": {"reward": 3}}'; touch m"#,
+        "labels": labels,
+        "outputs": "m",
+        "gates": "reward > 2",
+        "matrix": {"N": Vec::from_iter(0..10)},
+    }));
+    let sweep = server.job(&id);
+    server.restart();
+    let fields = |jobs: &serde_json::Value| {
+        let of = |job| ["labels", "outputs", "gates"].map(|field| serde_json::Value::get(job, field).cloned());
+        jobs.as_array().unwrap().iter().map(of).collect::<Vec<_>>()
+    };
+    let with = |value, passed| {
+        let gates = json!([{"gate": "reward > 2", "value": value, "passed": passed}]);
+        vec![[labels.clone(), json!(["m"]), gates].map(Some); 10]
+    };
+    assert_eq!(fields(&sweep["jobs"]), with(None, None));
+    assert_eq!(fields(&server.get("/v1/jobs")["jobs"]), with(None, None));
+    server.stoker(&["pools", "resume", "ci-rl"]).succeeded();
+    server.stoker(&["wait", &id]).succeeded();
+    assert_eq!(fields(&server.job(&id)["jobs"]), with(Some(3.0), Some(true)));
+}
