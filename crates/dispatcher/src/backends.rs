@@ -8,6 +8,7 @@ use stoker_common::config::{Config, ExecutorKind};
 use stoker_common::document::Invalid;
 
 use crate::engine::Engine;
+use crate::executor::checkpoints::Sweeper;
 use crate::executor::kubernetes::Cluster;
 use crate::executor::{self, Contact, Link, Remote, Site};
 use crate::host::Host;
@@ -50,6 +51,11 @@ impl Backends {
         let (config, mut tasks) = (&link.config, Vec::new());
         for site in self.sites {
             let pool = site.name.clone();
+            if let Some(retention) = config.checkpoint_retention(&pool) {
+                let (site, cluster) = (site.clone(), self.cluster.clone());
+                let (engine, store) = (link.engine.clone(), host.store.clone());
+                tasks.push(Sweeper { site, cluster, engine, store }.run(retention).boxed());
+            }
             tasks.extend(provider::task(provider::Link {
                 site: &site,
                 cluster: self.cluster.as_ref(),

@@ -55,6 +55,7 @@ stoker-worker supervises one attempt of a Stoker job. The dispatcher starts it.
     --sandbox FILE             confine it and its job to what FILE allows
     --check-sandbox            only find out whether this machine can do that
   stoker-worker install PATH   copy this program to PATH
+  stoker-worker remove PATH... remove folders of checkpoints that are past their retention
   stoker-worker --version";
 
 /// Runs the worker's command line. It exits with 0 once the dispatcher needs nothing more from it,
@@ -68,6 +69,9 @@ pub fn main(arguments: impl Iterator<Item = OsString>) -> ExitCode {
             sandbox::check().map(|()| ExitCode::SUCCESS)
         }
         [verb, path] if verb == "install" => install(Path::new(path)).map(|()| ExitCode::SUCCESS),
+        [verb, paths @ ..] if verb == "remove" => {
+            paths.iter().map(|path| remove(Path::new(path))).fold(Ok(ExitCode::SUCCESS), Result::and)
+        }
         [flag] if flag == "--version" => {
             println!("stoker-worker {}", env!("CARGO_PKG_VERSION"));
             Ok(ExitCode::SUCCESS)
@@ -103,6 +107,13 @@ pub fn install_tls_provider() {
 /// The worker's image needs no `cp`, and so nothing but the worker.
 fn install(path: &Path) -> io::Result<()> {
     std::fs::copy(std::env::current_exe()?, path).map(drop).map_err(context(path.display()))
+}
+
+fn remove(folder: &Path) -> io::Result<ExitCode> {
+    match std::fs::remove_dir_all(folder) {
+        Err(error) if error.kind() != io::ErrorKind::NotFound => Err(context(folder.display())(error)),
+        _ => Ok(ExitCode::SUCCESS),
+    }
 }
 
 /// Writes to standard error, and carries on if that is on a full disk.

@@ -68,7 +68,7 @@ pub struct Retention {
     pub jobs: Option<Duration>,
     /// Logs and metric histories. By default, for good.
     pub logs: Option<Duration>,
-    /// Outputs, and local jobs' checkpoints. By default, for good.
+    /// Outputs and checkpoints. By default, for good.
     pub outputs: Option<Duration>,
     /// Workdirs, which `stoker retry` needs. By default 30 days; null is for good.
     pub workdirs: Option<Duration>,
@@ -122,5 +122,13 @@ impl Storage {
             "write it like `fr-par` or `us-east-1`",
         )?;
         check_url("storage.s3.endpoint", &bucket.endpoint)
+    }
+}
+
+impl super::Config {
+    /// How long checkpoints stay on a pool's volume or in its `shared_dir`, if not for good.
+    pub fn checkpoint_retention(&self, pool: &crate::PoolName) -> Option<Duration> {
+        self.pools.get(pool).filter(|it| it.checkpoints.is_some() || it.shared_dir.is_some())?;
+        self.storage.retention.outputs.into_iter().chain(self.storage.retention.jobs).min()
     }
 }

@@ -5,6 +5,7 @@
 //! holds no state that it could not find again after a restart.
 
 pub(crate) mod azure_batch;
+pub(crate) mod checkpoints;
 mod contact;
 pub(crate) mod doctor;
 pub(crate) mod folders;

@@ -1,6 +1,7 @@
 //! Removes jobs that are past `storage.retention.jobs`. What they cost stays in the accounts.
 
 use stoker_common::api::Refusal;
+use stoker_common::config::Config;
 use stoker_common::{Duration, JobId};
 use stoker_planner::Entry;
 
@@ -13,9 +14,10 @@ use crate::store::{self, Commit, Store};
 impl Janitor {
     pub(super) async fn sweep_history(&self, retention: Duration) -> Result<(), Refusal> {
         let mut after = 0;
-        while let Some((last, expired)) =
-            self.store.read(move |store| next_expired(store, after, retention)).await?
-        {
+        loop {
+            let config = self.engine.config.clone();
+            let next = self.store.read(move |store| next_expired(store, &config, after, retention));
+            let Some((last, expired)) = next.await? else { break };
             // Files first, because those of a job that is not known are never removed.
             let mut commit = Commit::default();
             for entry in &expired {
@@ -58,6 +60,7 @@ impl Janitor {
 /// The number of the last job looked at, and those that are to go. A sweep goes whole or not at all.
 fn next_expired(
     store: &Store,
+    config: &Config,
     after: u64,
     retention: Duration,
 ) -> Result<Option<(u64, Vec<Entry>)>, store::Error> {
@@ -67,9 +70,15 @@ fn next_expired(
             continue;
         }
         last = entry.number;
-        let is_awaited = entry.job.build().map_or(Ok(false), |id| store.has_pickup(id))?;
+        let mut is_awaited = entry.job.build().map_or(Ok(false), |id| store.has_pickup(id))?;
         let jobs = entry.job.sweep.map_or(Ok(vec![entry]), |sweep| store.sweep_entries(sweep))?;
         last = jobs.last().map_or(last, |it| it.number);
+        for Entry { job, .. } in &jobs {
+            let pools = job.attempts.iter().map(|attempt| &attempt.pool);
+            for pool in pools.filter(|pool| config.checkpoint_retention(pool).is_some()) {
+                is_awaited |= job.finished_at > Some(store.swept_until(pool)?);
+            }
+        }
         if !is_awaited && jobs.iter().all(|it| has_expired(&it.job, Some(retention))) {
             expired.extend(jobs);
         }

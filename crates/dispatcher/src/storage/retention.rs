@@ -20,7 +20,7 @@ use super::{Files, drafts, refusal};
 use crate::engine::Handle;
 use crate::store::{SCAN_BATCH, Store};
 
-const INTERVAL: Duration = Duration::minutes(60);
+pub(crate) const INTERVAL: Duration = Duration::minutes(60);
 const FIRST_PAUSE: Duration = Duration::minutes(1);
 
 pub(super) fn has_expired(job: &Job, retention: Option<Duration>) -> bool {

@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 
 use serde::Serialize;
 use stoker_common::api::{Spend, Token};
-use stoker_common::{Job, JobId, PoolName};
+use stoker_common::{Job, JobId, PoolName, Timestamp};
 use stoker_planner::{Account, Entry, NodeRecord, PoolRecord};
 
 use super::abridged::{Common, Record};
@@ -88,6 +88,10 @@ impl Commit {
 
     pub(crate) fn put_pool(&mut self, name: &PoolName, record: &PoolRecord) {
         self.put(format!("pool/{name}"), record);
+    }
+
+    pub(crate) fn put_swept_until(&mut self, pool: &PoolName, time: Timestamp) {
+        self.put(format!("swept/{pool}"), &time);
     }
 
     pub(crate) fn put_digest(&mut self, image: &str, digest: &str) {

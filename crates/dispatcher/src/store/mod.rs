@@ -12,6 +12,7 @@
 //! | `event/<number>` | A job's record at a change of state |
 //! | `common/<sweep id, or an event's number>` | What [`abridged`] jobs or events have in common |
 //! | `node/<name>`, `pool/<name>` | The planner's `NodeRecord` and `PoolRecord` |
+//! | `swept/<pool>` | Jobs that ended by this time have no checkpoints left in the pool |
 //! | `spent/<day>/<pool>/<project, or nothing>` | A [`Spend`] |
 //! | `token/<name>` | A [`StoredToken`] |
 //! | `links/<job or sweep id, or all>` | How often the links to that page have been revoked |
@@ -37,7 +38,7 @@ use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard, Weak};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use stoker_common::api::{Spend, Token};
-use stoker_common::{Day, Job, JobId, Project, TokenName};
+use stoker_common::{Day, Job, JobId, PoolName, Project, Timestamp, TokenName};
 use stoker_planner::{Account, Book, Entry, Stored};
 
 pub(crate) use commit::Commit;
@@ -265,6 +266,10 @@ impl Store {
             .range(format!("{table}/")..format!("{table}0"))
             .map(|pair| read(pair?))
             .collect()
+    }
+
+    pub(crate) fn swept_until(&self, pool: &PoolName) -> Result<Timestamp, Error> {
+        Ok(get(&**self.disk(), &format!("swept/{pool}"))?.unwrap_or_default())
     }
 
     pub(crate) fn digest(&self, image: &str) -> Result<Option<String>, Error> {

@@ -63,6 +63,30 @@ fn a_job_whose_node_is_killed_resumes_from_its_checkpoint_on_another() {
 
 #[test]
 #[ignore = "needs the lab; run scripts/test training"]
+fn a_checkpoint_on_a_volume_goes_with_its_job_s_record_and_no_other_does() {
+    let (mut corner, volume) = (Corner::new(), Desk::new());
+    volume.write("shared/checkpoints/default/b000000000/unknown", "");
+    corner.node("ci-rl", 2);
+    let server = corner.serve(|config| {
+        config["pools"]["ci-rl"]["checkpoints"] = host_path(&volume, "shared");
+        config["storage"]["retention"]["jobs"] = "3s".into();
+    });
+    let save = r#"echo w >"$STOKER_CHECKPOINT_DIR/last.pt""#;
+    let live = server.submit(json!({"command": format!("{save}; {}", gate("never"))}));
+    let failed = server.submit(json!({"command": format!("{save}; {}; exit 1", gate("go"))}));
+    until("both have saved", || files_in(&volume, "shared").len() == 3);
+    server.write("go", "");
+    until("the record has gone", || server.job(&failed)["code"] == "not_found");
+    assert!(!volume.path(&format!("shared/checkpoints/default/{failed}")).exists());
+    assert_eq!(volume.read(&format!("shared/checkpoints/default/{live}/last.pt")), "w\n");
+    assert_eq!(files_in(&volume, "shared").len(), 2);
+    server.stoker(&["cancel", &live]).succeeded();
+    until("the other has gone too", || server.jobs().is_empty());
+    corner.assert_cleaned_up();
+}
+
+#[test]
+#[ignore = "needs the lab; run scripts/test training"]
 fn a_pod_gets_its_secret_mount_and_cache_and_a_cancelled_one_still_returns_its_outputs() {
     let (mut corner, volume) = (Corner::new(), Desk::new());
     volume.write("sets/labels", "cat dog\n");

@@ -17,7 +17,7 @@ use crate::words::{last_words, quote};
 pub(super) const LABEL: &str = "stoker/task";
 /// What a pull takes from the pool's template: enough to be admitted and to sign in, and no volume,
 /// which could keep it from starting.
-const INHERITED: [&str; 4] =
+pub(super) const INHERITED: [&str; 4] =
     ["imagePullSecrets", "serviceAccountName", "securityContext", "priorityClassName"];
 
 pub(super) fn name(id: &str) -> String {

@@ -45,7 +45,7 @@ fn name(index: usize) -> String {
     format!("stoker-volume-{index}")
 }
 
-fn named(source: &Volume, name: &str) -> Value {
+pub(super) fn named(source: &Volume, name: &str) -> Value {
     let mut volume = Value::Object(source.clone());
     volume["name"] = name.into();
     volume

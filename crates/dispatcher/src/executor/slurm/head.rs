@@ -30,7 +30,7 @@ const LASTING: [&str; 7] = [
 ];
 
 /// Gives what the script printed. It goes by standard input, so no process list shows it.
-pub(super) async fn run(ssh: Option<&Ssh>, script: &str) -> Result<String, Fault> {
+pub(crate) async fn run(ssh: Option<&Ssh>, script: &str) -> Result<String, Fault> {
     let mut command = Command::new(if ssh.is_some() { "ssh" } else { "sh" });
     let names = INHERITED.into_iter().chain(ssh.map(|_| "SSH_AUTH_SOCK"));
     command.env_clear().envs(names.filter_map(|name| Some((name, std::env::var_os(name)?))));

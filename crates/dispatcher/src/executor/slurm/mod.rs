@@ -3,7 +3,7 @@
 //! Jobs are found again by their names. Each worker leaves its result in a shared folder too, so
 //! nothing depends on Slurm's accounting, or on how long it remembers a job.
 
-mod head;
+pub(super) mod head;
 mod queue;
 mod scripts;
 

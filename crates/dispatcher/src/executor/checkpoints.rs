@@ -1,0 +1,90 @@
+//! Removes the checkpoints that are past their retention from a pool's volume or `shared_dir`.
+//!
+//! The store has, for each such pool, the time up to which its jobs' checkpoints have been removed.
+//! A job's record is kept until that has passed its end, since only the record leads to its folder.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use stoker_common::{Duration, Job, Timestamp};
+
+use super::kubernetes::{self, Cluster};
+use super::site::{Site, quoted};
+use super::{folders, slurm};
+use crate::engine::Handle;
+use crate::storage::retention::INTERVAL;
+use crate::store::{Commit, Store};
+use crate::words::Complaints;
+
+/// How many folders one command is given.
+const BATCH: usize = 200;
+
+pub(crate) struct Sweeper {
+    pub(crate) site: Site,
+    pub(crate) cluster: Option<Arc<Cluster>>,
+    pub(crate) engine: Handle,
+    pub(crate) store: Arc<Store>,
+}
+
+impl Sweeper {
+    pub(crate) async fn run(self, retention: Duration) {
+        let what = format!("remove old checkpoints of {}", self.site.name);
+        let mut complaints = Complaints::default();
+        loop {
+            if let Err(why) = self.sweep(retention).await {
+                complaints.make(&what, why);
+            }
+            tokio::time::sleep(retention.min(INTERVAL).to_std()).await;
+        }
+    }
+
+    async fn sweep(&self, retention: Duration) -> Result<(), String> {
+        let (pool, until) = (self.site.name.clone(), Timestamp::from(SystemTime::now()) - retention);
+        let read = move |store: &Store| {
+            let (since, mut after, mut due) = (store.swept_until(&pool)?, 0, Vec::new());
+            let is_due = |job: &&Job| {
+                job.finished_at.is_some_and(|end| since < end && end <= until)
+                    && job.attempts.iter().any(|attempt| attempt.pool == pool)
+            };
+            while let batch @ [.., last] = &*store.jobs_after(after)? {
+                after = last.number;
+                let jobs = batch.iter().map(|entry| &entry.job).filter(is_due);
+                due.extend(jobs.map(|job| folders::in_shared(job)[0].clone()));
+            }
+            Ok(due)
+        };
+        let mut outcome = Ok(());
+        for batch in self.store.read(read).await.map_err(|it| it.to_string())?.chunks(BATCH) {
+            outcome = outcome.and(self.remove(batch).await);
+        }
+        outcome?;
+        let mut commit = Commit::default();
+        commit.put_swept_until(&self.site.name, until);
+        self.engine.write(commit).await.map_err(|it| it.to_string())
+    }
+
+    async fn remove(&self, folders: &[String]) -> Result<(), String> {
+        let Site { config, name, pool, .. } = &self.site;
+        let root = Path::new(pool.shared_dir.as_deref().unwrap_or_default());
+        let paths = folders.iter().map(|folder| root.join(folder));
+        if let (Some(cluster), Some(volume)) = (&self.cluster, &pool.checkpoints) {
+            return kubernetes::remove_folders(config, cluster, (name, pool), volume, folders).await;
+        }
+        if let Some(settings) = &pool.slurm {
+            let script = format!("rm -rf -- {}", quoted(paths.map(|it| it.display().to_string())));
+            let ran = slurm::head::run(settings.ssh.as_ref(), &script).await;
+            return ran.map(drop).map_err(|fault| fault.message);
+        }
+        // Azure Batch and Cloud TPU have no machine that runs anything but jobs.
+        if !root.join("checkpoints").is_dir() {
+            return Err(format!("this machine has no {}; mount it there", root.display()));
+        }
+        let paths: Vec<_> = paths.collect();
+        let removing = tokio::task::spawn_blocking(|| {
+            let removals = paths.into_iter().filter(|it| it.exists()).map(std::fs::remove_dir_all);
+            removals.fold(Ok(()), Result::and)
+        });
+        removing.await.map_err(|it| it.to_string())?.map_err(|it| it.to_string())
+    }
+}
