@@ -10,8 +10,8 @@ use ring::rand::{SecureRandom, SystemRandom};
 use secrecy::{ExposeSecret, SecretString};
 use serde::de::DeserializeOwned;
 use stoker_common::api::{
-    Firing, Found, IDEMPOTENCY_HEADER, LOG_OFFSET_HEADER, Link, Problem, Refusal, RefusalCode,
-    Resolved, Submitted, WarmRequest, log_gap_note,
+    Firing, Found, IDEMPOTENCY_HEADER, LOG_LOST_HEADER, LOG_OFFSET_HEADER, Link, Problem, Refusal,
+    RefusalCode, Resolved, Submitted, WarmRequest, log_gap_note,
 };
 use stoker_common::{Job, JobId, JobSpec, Project};
 use stoker_dispatcher::{CA_FILE, TOKEN_FILE, URL_FILE};
@@ -223,7 +223,9 @@ impl Client {
             let start = response.headers().get(LOG_OFFSET_HEADER);
             let start = start.and_then(|it| it.to_str().ok()?.parse().ok()).unwrap_or(offset);
             if start > offset {
-                write(log_gap_note(start - offset).as_bytes())?;
+                let are_lost = response.headers().contains_key(LOG_LOST_HEADER);
+                write(log_gap_note(start - offset, are_lost).as_bytes())?;
+                fruitless = 0;
             }
             offset = start;
             let opened = Instant::now();

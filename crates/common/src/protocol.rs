@@ -164,6 +164,9 @@ pub struct Renewal {
     /// What the worker is doing.
     #[serde(default)]
     pub timing: Timing,
+    /// How long the log is so far.
+    #[serde(default)]
+    pub log_bytes: u64,
 }
 
 /// The reply to `renew`.
@@ -223,6 +226,9 @@ pub struct Report {
     /// The output that shows why it failed.
     #[serde(default)]
     pub last_lines: Vec<String>,
+    /// How long the log is.
+    #[serde(default)]
+    pub log_bytes: u64,
     /// What has been stored.
     pub outputs: Option<Outputs>,
 }
@@ -258,7 +264,7 @@ impl Report {
 
 impl From<Cause> for Report {
     fn from(cause: Cause) -> Self {
-        let (exit_code, progress, timing, last_lines, outputs) = Default::default();
-        Self { cause, exit_code, progress, timing, last_lines, outputs }
+        let (exit_code, progress, timing, last_lines, log_bytes, outputs) = Default::default();
+        Self { cause, exit_code, progress, timing, last_lines, log_bytes, outputs }
     }
 }

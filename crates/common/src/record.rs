@@ -13,7 +13,8 @@ use serde::{Deserialize, Serialize};
 use crate::gitlab::{GitlabJob, Via};
 use crate::{
     AttemptId, Bytes, Cause, Combination, Cpus, Digest, Duration, GateResult, GpuMemory, JobId,
-    KindName, MountName, PoolName, Progress, Project, Ranking, Reason, Resources, Shared, Timestamp, exit,
+    KindName, MountName, PoolName, Progress, Project, Ranking, Reason, Resources, Shared,
+    Timestamp, exit,
 };
 
 /// A job as it reads back. Its commands, `env` and secrets are private, and never part of it.
@@ -364,6 +365,9 @@ pub struct Attempt {
     /// If it failed, the lines of its output that show why.
     #[serde(default)]
     pub last_lines: Vec<String>,
+    /// How long its log is, by its worker's last word. What storage lacks of that has been lost.
+    #[serde(default)]
+    pub log_bytes: u64,
     /// What it brought back.
     pub outputs: Option<Outputs>,
 }
@@ -387,6 +391,7 @@ impl Attempt {
             message: None,
             exit_code: None,
             last_lines: Vec::new(),
+            log_bytes: 0,
             outputs: None,
         }
     }

@@ -7,6 +7,8 @@ const MOST_BYTES = 256 * 1024;
 const MOST_LINES = 3000;
 const LONGEST_LINE = 10_000;
 const ESCAPE = "\x1b";
+/** The dispatcher's note, which stands for bytes that count towards offsets. */
+const GAP = /\nstoker: (\d+) bytes are (?:lost|left out) here, .*\n/g;
 /** What follows an escape: a control sequence, or a title or a link. */
 const SEQUENCE = /^(?:\[([\d;?]*)([A-Za-z])|\][^\p{Cc}]*\p{Cc}?|\\)?/u;
 
@@ -57,13 +59,15 @@ export function logView(path) {
     ];
     if (!bytes.byteLength) return;
     const isAtEnd = element.scrollHeight - element.scrollTop - element.clientHeight < 40;
-    const lines = (unfinished + decoder.decode(bytes, { stream: true })).split("\n");
+    const text = decoder.decode(bytes, { stream: true });
+    const lines = (unfinished + text).split("\n");
     draft?.remove();
     if (start > offset) {
       lines.shift();
       element.replaceChildren(h("div.quiet", "… `stoker logs` has what came before"));
     }
     offset = start + bytes.byteLength;
+    for (const [note, missing] of text.matchAll(GAP)) offset += Number(missing) - note.length;
     unfinished = (lines.pop() ?? "").slice(-LONGEST_LINE);
     const frames = lines.slice(-MOST_LINES).map(lastFrame);
     // A GitLab section's end is a line with nothing to see.

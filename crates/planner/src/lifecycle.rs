@@ -143,6 +143,9 @@ impl Change<'_> {
         if renewal.progress != Progress::default() {
             self.absorb(renewal.progress);
         }
+        if let Some(attempt) = self.entry.job.attempts.last_mut() {
+            attempt.log_bytes = attempt.log_bytes.max(renewal.log_bytes);
+        }
         let Phase::Running(running) = &mut self.entry.phase else { return };
         running.heard = self.now;
         if renewal.timing.stage > running.stage {

@@ -110,7 +110,9 @@ impl<'a> Attempt<'a> {
     fn under_lease(mut self, work: impl FnOnce(&mut Self) -> (Report, bool)) -> Ending {
         let (client, latest) = (self.supervisor.client.clone(), self.latest.clone());
         let lease = self.assignment.terms.lease.to_std();
-        self.supervisor.spawn_later(move |events| lease::keep(&client, lease, &latest, events));
+        let spool = self.supervisor.spool.clone();
+        self.supervisor
+            .spawn_later(move |events| lease::keep(&client, lease, &latest, &spool, events));
         let courier = Arc::new(Courier::new(self.latest.clone()));
         let (client, regular) = (self.supervisor.client.clone(), courier.clone());
         self.supervisor.spawn_later(move |_| regular.send_regularly(&client));

@@ -141,6 +141,7 @@ impl Latest {
         Renewal {
             progress: Progress { gpu: state.gpu.clone(), ..state.merge.progress() },
             timing: state.timing(),
+            log_bytes: 0,
         }
     }
 

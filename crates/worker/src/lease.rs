@@ -4,8 +4,11 @@ use std::sync::mpsc::Sender;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
+use stoker_common::protocol::Renewal;
+
 use crate::client::{Backoff, Client, Failure};
 use crate::latest::Latest;
+use crate::spool::Spool;
 use crate::supervisor::Event;
 
 /// The longest time between renewals, and so before a worker learns that it has been replaced.
@@ -15,13 +18,19 @@ const PACE: Duration = Duration::from_millis(200);
 
 /// Runs until the attempt is over. The supervisor, not this thread, decides that a lease has
 /// lapsed, so a call that hangs cannot keep a job alive.
-pub(crate) fn keep(client: &Client, lease: Duration, latest: &Latest, events: &Sender<Event>) {
+pub(crate) fn keep(
+    client: &Client,
+    lease: Duration,
+    latest: &Latest,
+    spool: &Spool,
+    events: &Sender<Event>,
+) {
     let interval = HEARTBEAT.min(lease / 5);
     let (mut sent, mut patience, mut backoff) = (0, interval, Backoff::default());
     loop {
         let version = latest.wait_past(sent, patience);
         let asked = Instant::now();
-        match client.renew(&latest.renewal(), lease / 3) {
+        match client.renew(&Renewal { log_bytes: spool.length(), ..latest.renewal() }, lease / 3) {
             Ok(reply) => {
                 let _ = events.send(Event::Renewed { until: asked + lease, reply });
                 (sent, patience, backoff) =

@@ -69,9 +69,10 @@ pub fn main(arguments: impl Iterator<Item = OsString>) -> ExitCode {
             sandbox::check().map(|()| ExitCode::SUCCESS)
         }
         [verb, path] if verb == "install" => install(Path::new(path)).map(|()| ExitCode::SUCCESS),
-        [verb, paths @ ..] if verb == "remove" => {
-            paths.iter().map(|path| remove(Path::new(path))).fold(Ok(ExitCode::SUCCESS), Result::and)
-        }
+        [verb, paths @ ..] if verb == "remove" => paths
+            .iter()
+            .map(|path| remove(Path::new(path)))
+            .fold(Ok(ExitCode::SUCCESS), Result::and),
         [flag] if flag == "--version" => {
             println!("stoker-worker {}", env!("CARGO_PKG_VERSION"));
             Ok(ExitCode::SUCCESS)
@@ -111,7 +112,9 @@ fn install(path: &Path) -> io::Result<()> {
 
 fn remove(folder: &Path) -> io::Result<ExitCode> {
     match std::fs::remove_dir_all(folder) {
-        Err(error) if error.kind() != io::ErrorKind::NotFound => Err(context(folder.display())(error)),
+        Err(error) if error.kind() != io::ErrorKind::NotFound => {
+            Err(context(folder.display())(error))
+        }
         _ => Ok(ExitCode::SUCCESS),
     }
 }

@@ -276,7 +276,8 @@ impl Supervisor {
         allowance: Duration,
         send_history: impl Fn(&Client) -> Result<(), Failure>,
     ) -> io::Result<bool> {
-        match self.spool.close() {
+        report.log_bytes = self.spool.close();
+        match report.log_bytes {
             0 => self.heard.shipped = Some(true),
             _ => self.later.start_now(),
         }

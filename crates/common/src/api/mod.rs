@@ -31,11 +31,16 @@ pub const MAX_WORKDIR_HEADER: &str = "stoker-max-workdir";
 /// The response header that says how many bytes of a log have been skipped.
 pub const LOG_OFFSET_HEADER: &str = "stoker-offset";
 
-/// What stands in a log for the bytes that `storage.max_log` has taken out of it.
-pub fn log_gap_note(bytes: u64) -> String {
-    format!(
-        "\nstoker: {bytes} bytes are left out here, because the log is over `storage.max_log`\n"
-    )
+/// The header that is there when the bytes before [`LOG_OFFSET_HEADER`] were lost, and not left out.
+pub const LOG_LOST_HEADER: &str = "stoker-lost";
+
+/// What stands in a log for bytes that were lost, or that `storage.max_log` has taken out of it.
+pub fn log_gap_note(bytes: u64, are_lost: bool) -> String {
+    let why = match are_lost {
+        true => "lost here, because they could not be stored",
+        false => "left out here, because the log is over `storage.max_log`",
+    };
+    format!("\nstoker: {bytes} bytes are {why}\n")
 }
 
 /// Jobs that were submitted.

@@ -2,10 +2,10 @@
 
 use std::time::Instant;
 
+use axum::Extension;
 use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::Response;
-use axum::Extension;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use stoker_common::api::{Found, IDEMPOTENCY_HEADER, Refusal, RefusalCode, Submitted, Sweep};

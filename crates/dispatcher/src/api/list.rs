@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
+use axum::Extension;
 use axum::extract::State;
 use axum::response::Response;
-use axum::Extension;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use stoker_common::api::JobPage;

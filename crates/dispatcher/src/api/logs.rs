@@ -6,10 +6,12 @@ use std::sync::Arc;
 use axum::body::{Body, Bytes};
 use axum::extract::State;
 use axum::http::header;
-use axum::response::IntoResponse;
+use axum::response::{AppendHeaders, IntoResponse};
 use schemars::JsonSchema;
 use serde::Deserialize;
-use stoker_common::api::{Found, LOG_OFFSET_HEADER, Refusal, RefusalCode, log_gap_note};
+use stoker_common::api::{
+    Found, LOG_LOST_HEADER, LOG_OFFSET_HEADER, Refusal, RefusalCode, log_gap_note,
+};
 use stoker_common::document::ensure;
 use stoker_common::{AttemptId, Job, JobId};
 use tokio::sync::{broadcast, watch};
@@ -32,8 +34,9 @@ pub(super) struct Reading {
     follow: bool,
     /// Only this attempt's log, counting from 1.
     attempt: Option<u32>,
-    /// Give no note for bytes that `storage.max_log` has left out, but start after them, or else
-    /// cut the response off there. Offsets can then be counted from `stoker-offset`.
+    /// Give no note for bytes that are left out or lost, but start after them, or else cut the
+    /// response off there. Offsets can then be counted from `stoker-offset`, and `stoker-lost` is set
+    /// if lost bytes were skipped.
     #[serde(default, deserialize_with = "flag")]
     contiguous: bool,
 }
@@ -59,7 +62,7 @@ pub(super) async fn get(
     let last_to_end = jobs.iter().max_by_key(|job| (job.finished_at.is_none(), job.finished_at));
     let kept = app.engine.config.storage.retention.logs;
     last_to_end.map_or(Ok(()), |job| retention::require_kept(job, "logs", kept))?;
-    let offset = start(&app, &jobs, &query).await.map_err(storage::refusal)?;
+    let (offset, is_past_a_loss) = start(&app, &jobs, &query).await.map_err(storage::refusal)?;
     let mut later: Vec<_> = jobs.iter().rev().map(|job| job.id).collect();
     let first = AttemptId { job: later.pop().unwrap_or(id), number: query.attempt.unwrap_or(1) };
     let reader = Reader { app, cursor: Cursor::new(first, offset), later, query, grown, events };
@@ -74,31 +77,45 @@ pub(super) async fn get(
     Ok((
         headers,
         [("x-accel-buffering", "no".to_owned()), (LOG_OFFSET_HEADER, offset.to_string())],
+        AppendHeaders(is_past_a_loss.then_some((LOG_LOST_HEADER, "true"))),
         Body::from_stream(chunks),
     ))
 }
 
-/// Where in the whole of these jobs' logs the response begins.
-async fn start(app: &Shared, jobs: &[Job], query: &Reading) -> object_store::Result<u64> {
-    let may_be_in_a_gap = |offset| query.contiguous && offset > 0;
-    if query.last.is_none() && !may_be_in_a_gap(query.offset) {
-        return Ok(query.offset);
+/// How long an attempt's log would be if none of its end had been lost. While it runs, its worker
+/// still has what storage lacks.
+fn written(app: &Shared, job: &Job, number: u32) -> u64 {
+    let is_kept = !retention::has_expired(job, app.engine.config.storage.retention.logs);
+    let attempt = job.attempts.get(number as usize - 1);
+    attempt.filter(|it| is_kept && it.finished_at.is_some()).map_or(0, |it| it.log_bytes)
+}
+
+/// Where in the whole of these jobs' logs the response begins, and whether that is past lost bytes.
+async fn start(app: &Shared, jobs: &[Job], query: &Reading) -> object_store::Result<(u64, bool)> {
+    if query.last.is_none() && !query.contiguous {
+        return Ok((query.offset, false));
     }
-    let (mut starts, mut length) = (Vec::new(), 0);
+    let (mut logs, mut length) = (Vec::new(), 0u64);
     for job in jobs {
         for number in 1..=job.attempts.len() as u32 {
             if query.attempt.is_none_or(|only| only == number) {
                 let attempt = AttemptId { job: job.id, number };
-                starts.push((length, attempt));
-                length += app.logs.length(attempt).await?;
+                let (start, stored) = (length, app.logs.length(attempt).await?);
+                length = start.saturating_add(stored.max(written(app, job, number)));
+                logs.push((attempt, start..start.saturating_add(stored), length));
             }
         }
     }
-    let offset = query.offset.max(length.saturating_sub(query.last.unwrap_or(u64::MAX)));
-    match starts.into_iter().rfind(|&(start, _)| start <= offset && may_be_in_a_gap(offset)) {
-        Some((start, attempt)) => Ok(offset + app.logs.gap_at(attempt, offset - start).await?),
-        None => Ok(offset),
+    let mut offset = query.offset.max(length.saturating_sub(query.last.unwrap_or(u64::MAX)));
+    let mut is_past_a_loss = false;
+    for (attempt, stored, end) in logs.into_iter().filter(|_| query.contiguous) {
+        if stored.contains(&offset) {
+            offset += app.logs.gap_at(attempt, offset - stored.start).await?;
+        } else if (stored.end..end).contains(&offset) {
+            (offset, is_past_a_loss) = (end, true);
+        }
     }
+    Ok((offset, is_past_a_loss))
 }
 
 struct Reader {
@@ -130,13 +147,19 @@ impl Reader {
                     if let Some(bytes) = self.read().await? {
                         return Ok(Some(bytes));
                     }
+                    let written = written(&self.app, &job, attempt.number);
+                    if self.cursor.offset < written {
+                        let lost = written - std::mem::replace(&mut self.cursor.offset, written);
+                        return self.note(lost, true);
+                    }
                     if self.query.attempt.is_some() {
                         return Ok(None);
                     }
-                    self.move_to(AttemptId { number: attempt.number + 1, ..attempt }).await?;
+                    self.move_to(AttemptId { number: attempt.number + 1, ..attempt }, written)
+                        .await?;
                 }
                 _ if job.state.is_final() || !self.query.follow => match self.later.pop() {
-                    Some(job) => self.move_to(AttemptId { job, number: 1 }).await?,
+                    Some(job) => self.move_to(AttemptId { job, number: 1 }, 0).await?,
                     None => return Ok(None),
                 },
                 _ => self.wait().await,
@@ -145,20 +168,24 @@ impl Reader {
     }
 
     /// What is left of the offset is skipped there.
-    async fn move_to(&mut self, next: AttemptId) -> Result<(), Refusal> {
+    async fn move_to(&mut self, next: AttemptId, written: u64) -> Result<(), Refusal> {
         let length = self.app.logs.length(self.cursor.attempt).await.map_err(storage::refusal)?;
-        self.cursor = Cursor::new(next, self.cursor.offset.saturating_sub(length));
+        self.cursor = Cursor::new(next, self.cursor.offset.saturating_sub(length.max(written)));
         Ok(())
     }
 
     async fn read(&mut self) -> Result<Option<Bytes>, Refusal> {
         match self.app.logs.next(&mut self.cursor).await.map_err(storage::refusal)? {
-            Some(Stretch::Gap(_)) if self.query.contiguous => {
-                Err(RefusalCode::Gone.because("the next bytes have been left out"))
-            }
-            Some(Stretch::Gap(length)) => Ok(Some(log_gap_note(length).into())),
+            Some(Stretch::Gap(length)) => self.note(length, false),
             Some(Stretch::Bytes(bytes)) => Ok(Some(bytes)),
             None => Ok(None),
+        }
+    }
+
+    fn note(&self, missing: u64, are_lost: bool) -> Result<Option<Bytes>, Refusal> {
+        match self.query.contiguous {
+            true => Err(RefusalCode::Gone.because("the next bytes are missing")),
+            false => Ok(Some(log_gap_note(missing, are_lost).into())),
         }
     }
 

@@ -26,7 +26,8 @@ pub(super) fn respond<T: Serialize>(mut reply: T, jobs: fn(&mut T) -> &mut Vec<J
         serde_json::to_writer(&mut bytes, &job).map(|()| Bytes::from(bytes))
     });
     let [head, tail] = [format!("{head}{JOBS}"), tail.to_owned()].map(|it| Ok(Bytes::from(it)));
-    let body = Body::from_stream(futures::stream::iter([head].into_iter().chain(jobs).chain([tail])));
+    let body =
+        Body::from_stream(futures::stream::iter([head].into_iter().chain(jobs).chain([tail])));
     ([(header::CONTENT_TYPE, "application/json")], body).into_response()
 }
 

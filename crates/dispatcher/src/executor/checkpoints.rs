@@ -40,7 +40,8 @@ impl Sweeper {
     }
 
     async fn sweep(&self, retention: Duration) -> Result<(), String> {
-        let (pool, until) = (self.site.name.clone(), Timestamp::from(SystemTime::now()) - retention);
+        let (pool, until) =
+            (self.site.name.clone(), Timestamp::from(SystemTime::now()) - retention);
         let read = move |store: &Store| {
             let (since, mut after, mut due) = (store.swept_until(&pool)?, 0, Vec::new());
             let is_due = |job: &&Job| {
@@ -69,7 +70,8 @@ impl Sweeper {
         let root = Path::new(pool.shared_dir.as_deref().unwrap_or_default());
         let paths = folders.iter().map(|folder| root.join(folder));
         if let (Some(cluster), Some(volume)) = (&self.cluster, &pool.checkpoints) {
-            return kubernetes::remove_folders(config, cluster, (name, pool), volume, folders).await;
+            return kubernetes::remove_folders(config, cluster, (name, pool), volume, folders)
+                .await;
         }
         if let Some(settings) = &pool.slurm {
             let script = format!("rm -rf -- {}", quoted(paths.map(|it| it.display().to_string())));

@@ -128,10 +128,14 @@ impl Teller<'_> {
             }
             let id = AttemptId { job: job.id, number: attempt.number };
             let is_last = job.state.is_final() && attempt.number as usize == job.attempts.len();
-            self.output(id, logs.length(id).await.map_err(refusal)?, is_last, limit);
+            let length = logs.length(id).await.map_err(refusal)?;
+            self.output(id, length, is_last, limit);
             if attempt.finished_at.is_none() {
                 self.sign_of_life(job);
                 return Ok(());
+            }
+            if let lost @ 1.. = attempt.log_bytes.saturating_sub(length) {
+                self.warning(format_args!("the last {lost} bytes of output could not be stored"));
             }
             if !is_last {
                 let why = attempt.message.as_deref().unwrap_or_default();

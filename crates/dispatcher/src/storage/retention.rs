@@ -23,7 +23,7 @@ use crate::store::{SCAN_BATCH, Store};
 pub(crate) const INTERVAL: Duration = Duration::minutes(60);
 const FIRST_PAUSE: Duration = Duration::minutes(1);
 
-pub(super) fn has_expired(job: &Job, retention: Option<Duration>) -> bool {
+pub(crate) fn has_expired(job: &Job, retention: Option<Duration>) -> bool {
     let now = Timestamp::from(SystemTime::now());
     job.finished_at.zip(retention).is_some_and(|(finished, kept)| finished + kept <= now)
 }

@@ -137,7 +137,8 @@ impl Commit {
     pub(crate) fn remove_job(&mut self, Entry { number, job, .. }: &Entry) {
         let whole = job.sweep.unwrap_or(job.id);
         let own = [numbered("job", *number), format!("id/{}", job.id), format!("links/{}", job.id)];
-        let shared = ["payload", "sweep", "links", "common"].map(|table| format!("{table}/{whole}"));
+        let shared =
+            ["payload", "sweep", "links", "common"].map(|table| format!("{table}/{whole}"));
         self.changes.extend(own.into_iter().chain(shared).map(|key| (key, None)));
     }
 

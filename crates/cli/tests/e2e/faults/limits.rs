@@ -174,7 +174,9 @@ fn a_sweep_s_jobs_read_back_whole_though_what_they_share_is_stored_once() {
     let sweep = server.job(&id);
     server.restart();
     let fields = |jobs: &serde_json::Value| {
-        let of = |job| ["labels", "outputs", "gates"].map(|field| serde_json::Value::get(job, field).cloned());
+        let of = |job| {
+            ["labels", "outputs", "gates"].map(|field| serde_json::Value::get(job, field).cloned())
+        };
         jobs.as_array().unwrap().iter().map(of).collect::<Vec<_>>()
     };
     let with = |value, passed| {
