@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use crate::client::{Backoff, Client, Failure};
 use crate::supervisor::{DELIVERY_PATIENCE, Event, Supervisor};
+use crate::warn;
 
 struct Load {
     call: String,
@@ -35,6 +36,7 @@ pub(crate) fn send(
     let (began, mut backoff, mut furthest) = (Instant::now(), Backoff::default(), 0);
     let (mut deadline, mut last_failure) = (began + limit.to_std(), None);
     let may_go_on = |it: &Supervisor| !it.heard.told_to_stop && began.elapsed() < DELIVERY_PATIENCE;
+    let mut has_warned = false;
     send(supervisor, Duration::ZERO);
     loop {
         let is_renewed = match supervisor.next(deadline) {
@@ -61,6 +63,9 @@ pub(crate) fn send(
             }
         };
         if is_renewed {
+            if began.elapsed() > limit.to_std() && !std::mem::replace(&mut has_warned, true) {
+                warn(format_args!("the upload has taken over {limit}; waiting for it"));
+            }
             deadline = Instant::now() + limit.to_std();
         }
     }

@@ -148,6 +148,7 @@ fn f13_a_frozen_worker_loses_its_attempt_when_the_lease_has_passed() {
     let server = Server::local("attempts: {lease: 3s, grace: 0s}", &[]);
     let id = server.submit(json!({"command": NEVER_TWO}));
     server.pid_in("pid");
+    until("the worker has noted its job's process", || !server.log(&id).is_empty());
     send(server.pid_in("worker"), Signal::STOP);
     assert_eq!(reasons(&server.finished(&id)), ["lease_expired", "completed"]);
 }
@@ -161,23 +162,6 @@ fn a_worker_that_cannot_renew_stops_its_job_by_itself() {
     until("the job has been stopped", || !is_alive(job));
     server.restart();
     assert_eq!(reasons(&server.finished(&id)), ["lease_expired", "completed"]);
-}
-
-#[test]
-fn a_dispatcher_that_was_paused_for_longer_than_a_lease_runs_nothing_again() {
-    let mut server = Server::local("attempts: {lease: 3s, grace: 0s}", &[]);
-    let id =
-        server.submit(json!({"command": format!("echo $$ >pid; {}; echo run >>runs", gate("go"))}));
-    server.pid_in("pid");
-    server.process().signal(Signal::STOP);
-    let paused = std::time::Instant::now();
-    server.write("go", "");
-    until("the lease is long past", || paused.elapsed().as_secs() >= 8);
-    server.process().signal(Signal::CONT);
-    assert_eq!(
-        (reasons(&server.finished(&id)), server.read("runs").as_str()),
-        (vec!["completed"], "run\n")
-    );
 }
 
 #[test]

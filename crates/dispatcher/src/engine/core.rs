@@ -221,3 +221,53 @@ fn check_fit(config: &Config, stored: &Stored) -> Result<(), Invalid> {
     }
     Ok(())
 }
+
+#[cfg(test)]
+mod tests {
+    use stoker_common::document::read;
+    use stoker_planner::{Node, record, route};
+
+    use super::*;
+
+    struct Alone;
+
+    impl Surroundings for Alone {
+        fn replicate(&mut self, _: &[Change], _: Point) -> Result<(), Halt> {
+            Ok(())
+        }
+
+        fn confirm(&mut self) -> Result<(), Halt> {
+            Ok(())
+        }
+
+        fn act(&mut self, _: Plan, _: u64, _: bool) {}
+    }
+
+    #[test]
+    fn a_dispatcher_that_was_paused_for_longer_than_a_lease_gives_the_worker_a_new_one() {
+        let (dir, config) =
+            (tempfile::tempdir().unwrap(), Arc::new(read::<Config>(b"{}").unwrap()));
+        let (store, vault) = (Store::open(dir.path()), Vault::new(&"a".repeat(64).into()));
+        let at = |steady| Clocks { wall: Timestamp::default() + steady, steady };
+        let (state, mut now) = ((store.unwrap().into(), vault.unwrap().into()), Duration::ZERO);
+        let mut core = Core::new(config.clone(), state, None, Box::new(|| 0), at(now)).unwrap();
+
+        let (id, spec) = (JobId::from_bits(1), read(b"{kind: rl, command: x}").unwrap());
+        let job = record(id, <_>::default(), &spec, route(&config, &spec).unwrap(), at(now).wall);
+        let node = Input::NodeSeen(Node::boundless("n".into(), [job.pool.clone()]).into());
+        let claim = Input::Claim { attempt: AttemptId { job: id, number: 1 }, worker: "w".into() };
+        for input in [node, Input::Submit { number: 1, job: job.into() }, claim] {
+            core.turn(vec![Message::Tell(input)], at(now), &mut Alone).unwrap();
+        }
+        let state = |core: &Core| core.planner.job(id).unwrap().state;
+
+        let woken = config.attempts.lease + Duration::minutes(60);
+        now = woken;
+        core.turn(Vec::new(), at(now), &mut Alone).unwrap();
+        while state(&core) == State::Running {
+            now = now + core.patience().unwrap();
+            core.turn(Vec::new(), at(now), &mut Alone).unwrap();
+        }
+        assert!(now - woken >= config.attempts.lease, "it was given up after {}", now - woken);
+    }
+}

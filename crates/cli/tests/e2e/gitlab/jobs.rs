@@ -9,7 +9,7 @@ use crate::support::gitlab::{Gitlab, merge};
 #[test]
 fn variables_are_expanded_raw_in_files_and_masked() {
     let (gitlab, server) = start();
-    let build = gitlab.run(json!({
+    let id = gitlab.push(json!({
         "env": {"OUT": "$CI_PROJECT_DIR/out", "PRICE": "$$5 `id` $(id)", "CUDA_VISIBLE_DEVICES": "7", "STOKER_JOB_ID": "x"},
         "variables": [
             {"key": "RAW", "value": "$OUT", "raw": true},
@@ -21,11 +21,15 @@ fn variables_are_expanded_raw_in_files_and_masked() {
         "script": [
             "test \"$OUT\" = \"$PWD/out\" && test \"$PWD\" = \"$CI_BUILDS_DIR/ml/app\"",
             "echo \"$PRICE|$RAW|$EMPTY|$CI_JOB_STATUS|$CUDA_VISIBLE_DEVICES|$STOKER_JOB_ID\"; cat \"$KEY\"; echo",
-            "printf correct-; sleep 0.2; echo horse $CI_JOB_TOKEN registry-pass gldt-abc 'x?private_token=t'",
+            format!("printf 'read\\ncorrect-'; {}; echo horse $CI_JOB_TOKEN registry-pass gldt-abc 'x?private_token=t'", super::gate(&server, "rest")),
             "echo \"::progress {\\\"metrics\\\": {\\\"$PASSWORD\\\": 1}}\"",
         ],
         "artifacts": artifacts(&["$PASSWORD"], "on_success"),
     }));
+    // The worker has then read half of the password, and must hold it back.
+    gitlab.when_it_says(id, "\nread\n");
+    server.write("rest", "");
+    let build = gitlab.ended(id);
     let (output, job) = (build.clone().succeeded().output(), server.jobs().remove(0));
     assert_has(
         &output,

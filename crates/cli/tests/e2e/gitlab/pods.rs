@@ -9,34 +9,49 @@ use super::{artifacts, record};
 use crate::scaling::{node_when, on_command, until_no_nodes};
 use crate::support::gitlab::{Gitlab, PROJECT};
 use crate::support::lab::{Corner, HUB, lab};
-use crate::support::{assert_has, gate};
+use crate::support::{Server, assert_has, gate};
 
 #[test]
 #[ignore = "needs the lab; run scripts/test gitlab"]
-fn a_three_stage_pipeline_runs_on_pods_and_a_fourth_job_is_cancelled() {
+fn a_three_stage_pipeline_runs_on_pods() {
     let (mut corner, gitlab) = (Corner::new(), Gitlab::start());
     corner.node("ci-rl", 1);
     corner.node("ci-training", 1);
     let server = corner.serve(|config| config["gitlab"] = gitlab.settings(&["rl", "supervised"]));
     assert_has(&three_stages(&gitlab, &server).output(), "cost     EUR ");
-
-    for status in ["canceling", "canceled"] {
-        let id = gitlab.push(json!({
-            "script": ["if which git; then exit 1; fi", "touch model.pt; echo training", gate("never")],
-            "after_script": [format!("echo $CI_JOB_STATUS >/desk/{status}")],
-            "artifacts": artifacts(&["model.pt"], "always"),
-        }));
-        gitlab.when_it_says(id, "training\n");
-        gitlab.set_status(id, status);
-        let job = server.finished(record(&server, id)["id"].as_str().unwrap());
-        assert_eq!(job["state"], "cancelled");
-        if status == "canceling" {
-            assert_eq!(gitlab.ended(id).files().len(), 1);
-        }
-    }
-    assert_eq!(server.read("canceling"), "canceled\n");
-    assert!(!server.path("canceled").exists());
     corner.assert_cleaned_up();
+}
+
+/// Runs a job in a pod, and gives it that status in GitLab. The pod has gone when this returns.
+fn interrupted(status: &str) -> (Gitlab, Server, u64) {
+    let (mut corner, gitlab) = (Corner::new(), Gitlab::start());
+    corner.node("ci-rl", 1);
+    let server = corner.serve(|config| config["gitlab"] = gitlab.settings(&["rl"]));
+    let id = gitlab.push(json!({
+        "script": ["if which git; then exit 1; fi", "touch model.pt; echo training", gate("never")],
+        "after_script": ["echo $CI_JOB_STATUS >/desk/after"],
+        "artifacts": artifacts(&["model.pt"], "always"),
+    }));
+    gitlab.when_it_says(id, "\ntraining\n");
+    gitlab.set_status(id, status);
+    assert_eq!(server.finished(record(&server, id)["id"].as_str().unwrap())["state"], "cancelled");
+    corner.assert_cleaned_up();
+    (gitlab, server, id)
+}
+
+#[test]
+#[ignore = "needs the lab; run scripts/test gitlab"]
+fn a_cancelled_pod_runs_after_script_and_hands_in_its_artifacts() {
+    let (gitlab, server, id) = interrupted("canceling");
+    assert_eq!(gitlab.ended(id).files().len(), 1);
+    assert_eq!(server.read("after"), "canceled\n");
+}
+
+#[test]
+#[ignore = "needs the lab; run scripts/test gitlab"]
+fn a_force_cancelled_pod_runs_nothing_more() {
+    let (_gitlab, server, _) = interrupted("canceled");
+    assert!(!server.path("after").exists());
 }
 
 #[test]

@@ -193,6 +193,7 @@ impl Drop for Corner {
     fn drop(&mut self) {
         if std::thread::panicking() {
             eprintln!("{}", self.try_kubectl("get pods,events --output wide", "").stdout);
+            eprintln!("{}", self.try_kubectl("logs --selector stoker/job --prefix", "").stdout);
         }
         for number in &self.nodes {
             run_with_input(&mut lab_command(&["node-down", number]), "");

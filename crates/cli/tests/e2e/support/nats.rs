@@ -31,8 +31,9 @@ impl Nats {
         Self::of(&[settings.to_owned()])
     }
 
-    /// Three servers that can hold a stream together. With NATS 2.10, about one new cluster in twenty
-    /// cannot until it is restarted.
+    /// Three servers that can hold a stream together. About one new NATS 2.10.27 cluster in twenty
+    /// settles on a Raft group of two and never adds the third server, whatever their order of
+    /// starting and with or without route pooling. Only a restart mends that.
     pub(crate) fn cluster() -> Self {
         let routes = [(); 3].map(|()| private_address());
         let all = routes.clone().map(|route| format!("'nats://{route}'")).join(", ");

@@ -204,7 +204,12 @@ impl Drop for Server {
     /// Workers that are still running end when they find their folder gone.
     fn drop(&mut self) {
         if std::thread::panicking() {
-            eprintln!("the dispatcher's log:\n{}", self.desk.read("serve.err"));
+            eprintln!("the dispatcher's log:\n{}", self.desk.read_so_far("serve.err"));
+            for folder in self.desk.path("data/attempts").read_dir().into_iter().flatten().flatten()
+            {
+                let log = std::fs::read_to_string(folder.path().join("worker.log"));
+                eprintln!("the worker of {}: {log:?}", folder.file_name().display());
+            }
         }
     }
 }

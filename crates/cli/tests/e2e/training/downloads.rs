@@ -112,7 +112,6 @@ fn with_no_server_outputs_that_are_not_downloaded_are_kept() {
     };
     for (flags, command, code) in [
         (&["--download", "back"][..], "echo 1 >m", 125),
-        (&["--no-download"], "echo 1 >m", 0),
         (&["--retries", "1"], "echo $STOKER_ATTEMPT >m; [ $STOKER_ATTEMPT = 2 ]", 0),
     ] {
         let told = run(flags, command).exited(code).stderr;
@@ -122,6 +121,9 @@ fn with_no_server_outputs_that_are_not_downloaded_are_kept() {
 
     std::fs::remove_dir_all(desk.path("data/outputs")).unwrap();
     desk.write("data/outputs", "in the way");
-    let told = run(&["--no-download"], "echo weights >m").succeeded().stderr;
-    assert_has(&desk.read(told.rsplit_once("as the tar file ").unwrap().1.trim_end()), "weights");
+    let told = run(&["--download", "back"], "echo weights >m").exited(125).stderr;
+    assert_has(
+        &desk.read(told.rsplit_once("as the tar file ").unwrap().1.lines().next().unwrap()),
+        "weights",
+    );
 }

@@ -100,8 +100,7 @@ fn outputs_outlast_a_dispatcher_that_is_down_for_longer_than_they_may_take() {
     server.kill();
     server.write("go", "");
     until("the worker has tried for that long", || {
-        let written = std::fs::metadata(server.path("big")).and_then(|it| it.modified());
-        written.is_ok_and(|time| time.elapsed().is_ok_and(|age| age.as_secs() >= 4))
+        server.read(&format!("data/attempts/{id}-1/worker.log")).contains("waiting for it")
     });
     server.restart();
     assert_eq!(reasons(&server.finished(&id)), ["completed"]);

@@ -66,7 +66,8 @@ fn log_bytes_that_storage_lacks_are_said_to_be_lost() {
 fn output_that_dies_with_its_worker_while_storage_fails_is_said_to_be_lost() {
     let server = Server::local("attempts: {infrastructure_retries: 0, lease: 5s}", &[]);
     server.write("data/objects/logs", "in the way");
-    let id = server.submit(json!({"command": format!("echo $PPID >worker; echo 1234; {}", gate("never"))}));
+    let id = server
+        .submit(json!({"command": format!("echo $PPID >worker; echo 1234; {}", gate("never"))}));
     server.job_when(&id, "its length is known", |job| job["attempts"][0]["log_bytes"] == 5);
     std::fs::remove_file(server.path(&format!("data/attempts/{id}-1/log.0"))).unwrap();
     send(server.pid_in("worker"), Signal::KILL);
