@@ -67,9 +67,9 @@ impl Progress {
         name.len() <= Self::MAX_NAME && !name.contains(char::is_control)
     }
 
-    /// Whether two names are the same, but for `_` in place of a space.
+    /// Whether two names are the same, but for their case and for `_` in place of a space.
     pub fn is_spelled(one: &str, other: &str) -> bool {
-        let joined = |byte| if byte == b' ' { b'_' } else { byte };
+        let joined = |byte: u8| if byte == b' ' { b'_' } else { byte.to_ascii_lowercase() };
         one.len() == other.len() && one.bytes().map(joined).eq(other.bytes().map(joined))
     }
 
@@ -85,7 +85,7 @@ impl Progress {
     pub fn meant_by(&self, name: &str) -> Vec<&String> {
         let mut found: Vec<_> =
             self.metrics.keys().filter(|it| Self::stands_for(name, it)).collect();
-        let closeness = |full: &String| (full == name, full.len() == name.len());
+        let closeness = |full: &String| (full.len() == name.len(), full.ends_with(name));
         let closest = found.iter().map(|full| closeness(full)).max();
         found.retain(|full| Some(closeness(full)) == closest);
         found
@@ -192,7 +192,7 @@ mod tests {
         let names = ["val_loss", "val/loss", "Train Loss", "a b", "a_b", "x/a_b"];
         let metrics = names.map(|name| (name.to_owned(), Metric(0.0))).into();
         let progress = Progress { metrics, ..Progress::default() };
-        let meant = ["val_loss", "loss", "Train_Loss", "Loss", "a_b", "oss"];
+        let meant = ["val_loss", "loss", "train_loss", "Loss", "a_b", "oss"];
         assert_eq!(
             meant.map(|name| format!("{:?}", progress.meant_by(name))).join(" "),
             r#"["val_loss"] ["val/loss"] ["Train Loss"] ["Train Loss"] ["a_b"] []"#

@@ -89,6 +89,9 @@ pub struct Assignment {
     /// Whether it runs in the dispatcher's own folder, which outlasts it and which others may use.
     #[serde(default)]
     pub shares_folder: bool,
+    /// Whether its checkpoint folder ends with the attempt, for want of a volume.
+    #[serde(default)]
+    pub loses_checkpoints: bool,
     /// What to run first.
     pub setup: Option<Command>,
     /// Globs of the files to send back.

@@ -104,6 +104,8 @@ pub(crate) fn make(
         secrets: spec.secrets.iter().map(secret).collect::<Result<_, Invalid>>()?,
         has_workdir: job.workdir.is_some(),
         shares_folder,
+        loses_checkpoints: remote
+            .is_some_and(|it| it.checkpoints.is_none() && it.shared_dir.is_none()),
         setup: spec.setup,
         outputs: job.outputs.to_vec(),
         max_outputs: config.storage.max_outputs,

@@ -385,8 +385,8 @@ impl<'a> Attempt<'a> {
         let (assignment, mask, folder) = (self.assignment, self.mask.clone(), self.workplace());
         let has_completed = report.cause.reason == Reason::Completed;
         if assignment.outputs.is_empty() {
-            let left = (has_completed && !assignment.shares_folder).then(|| folder.new_files());
-            if let Some(left) = left.filter(|files| !files.is_empty()) {
+            let left = outputs::left_behind(assignment, &folder, has_completed);
+            if !left.is_empty() {
                 let left = mask.hide(outputs::listed(&left));
                 let note = format!("the job has no `outputs`, so it leaves behind {left}");
                 self.supervisor.spool.note(note);

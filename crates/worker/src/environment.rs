@@ -12,7 +12,10 @@ pub(crate) fn expanded(env: &BTreeMap<String, String>) -> BTreeMap<String, Strin
             true => Some(std::env::var(name).unwrap_or_default()),
             false => stoker_s(env, name),
         };
-        (own.clone(), if is_set_by_stoker(own) { value.clone() } else { replace(value, value_of) })
+        let full = if is_set_by_stoker(own) { value.clone() } else { replace(value, value_of) };
+        // An empty entry in a search path would mean the working folder.
+        let has_gap = own.ends_with("PATH") && full != *value;
+        (own.clone(), if has_gap { full.trim_matches(':').to_owned() } else { full })
     };
     env.iter().map(expand).collect()
 }

@@ -2,8 +2,9 @@
 
 use std::cmp::Reverse;
 use std::fs::Metadata;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use stoker_common::protocol::DOWNLOADS;
 use walkdir::{DirEntry, WalkDir};
@@ -42,8 +43,19 @@ impl Folder {
         file.modified().is_ok_and(|time| time >= self.since)
     }
 
+    /// Whether the command has not so much as moved a file here, or changed a folder or a link on the way.
+    pub(crate) fn is_untouched(&self, path: &Path) -> bool {
+        let changed =
+            |it: Metadata| UNIX_EPOCH + Duration::new(it.ctime() as u64, it.ctime_nsec() as u32);
+        let parts = path
+            .ancestors()
+            .take(path.iter().count())
+            .map(|it| self.path.join(it).symlink_metadata());
+        parts.flatten().all(|it| changed(it) < self.since)
+    }
+
     /// The files under `root`, less those in folders that a job would not put its results in.
-    pub(crate) fn search(&self, root: &Path) -> impl Iterator<Item = DirEntry> {
+    pub(crate) fn search(&self, root: &Path) -> impl Iterator<Item = DirEntry> + use<'_> {
         let is_searched = |entry: &DirEntry| {
             let (name, path) = (entry.file_name().to_string_lossy(), entry.path());
             let is_foreign = || {
@@ -60,9 +72,15 @@ impl Folder {
         entries.filter(|entry| entry.file_type().is_file())
     }
 
-    /// The files that the command has written, with their sizes, the largest first.
-    pub(crate) fn new_files(&self) -> Vec<(PathBuf, u64)> {
-        let new = self.search(&self.path).filter_map(|entry| {
+    /// The files that the command has written, with their sizes, the largest first. Of links, only
+    /// one to the `checkpoints` folder is followed.
+    pub(crate) fn new_files(&self, checkpoints: Option<&Path>) -> Vec<(PathBuf, u64)> {
+        let entries = self.path.read_dir().into_iter().flatten().flatten().map(|it| it.path());
+        let link = entries
+            .filter(|it| it.is_symlink())
+            .find(|it| it.canonicalize().is_ok_and(|it| Some(&*it) == checkpoints));
+        let roots = [self.path.clone()].into_iter().chain(link);
+        let new = roots.flat_map(|root| self.search(&root)).filter_map(|entry| {
             let size = entry.metadata().ok().filter(|it| self.is_new(it))?.len();
             Some((entry.path().strip_prefix(&self.path).ok()?.to_owned(), size))
         });

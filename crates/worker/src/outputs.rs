@@ -1,5 +1,6 @@
 //! Finds the files that a job's `outputs` name, and streams them to the dispatcher as one tar.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
 use std::fs::{File, canonicalize};
@@ -11,13 +12,15 @@ use glob::{MatchOptions, Pattern};
 use stoker_common::protocol::{Assignment, CHECKPOINT_VARIABLE, DOWNLOADS};
 use stoker_common::{Bytes, Outputs, printable};
 use tar::HeaderMode;
-use walkdir::{DirEntry, WalkDir};
+use walkdir::WalkDir;
 
 use crate::folder::Folder;
 use crate::supervisor::Supervisor;
 use crate::{archive, upload};
 
 const MAX_FILES: usize = 100_000;
+/// Among the outputs, the folder for a checkpoint that has nowhere else to be kept.
+const RESCUED: &str = "stoker-checkpoint";
 const MAX_LISTED: usize = 5;
 const WILDCARDS: [char; 3] = ['*', '?', '['];
 /// As in a shell: `*` stops at a `/`, and does not match a name that starts with a dot.
@@ -78,18 +81,53 @@ pub(crate) fn save(
     if unmatched.len() < assignment.outputs.len() {
         unmatched.retain(|glob| !glob.contains(WILDCARDS) && !folder.path.join(glob).exists());
     }
+    // What was there before is not the run's result, unless an earlier attempt may have made it.
+    let may_be_its_own = |path: &PathBuf| {
+        let is_resumed = assignment.env.get("STOKER_ATTEMPT").is_some_and(|it| it != "1");
+        !folder.is_untouched(path) || is_resumed
+    };
+    if has_completed
+        && unmatched.is_empty()
+        && saved.failure.is_none()
+        && !files.keys().any(may_be_its_own)
+        && !folder.new_files(checkpoints.as_deref()).is_empty()
+    {
+        unmatched.extend(&assignment.outputs);
+    }
     if has_completed && !unmatched.is_empty() {
         let unmatched: Vec<_> = unmatched.iter().map(|glob| format!("`{glob}`")).collect();
-        let made = keep_new_files(&mut files, assignment, folder);
+        let made = keep_new_files(
+            &mut files,
+            folder.new_files(checkpoints.as_deref()),
+            assignment,
+            folder,
+        );
         let missing = format!("the command succeeded, but made no {}", unmatched.join(" or "));
         saved.missing = Some(format!("{missing}; {made}"));
+    }
+    let mut unsent = checkpoints.as_deref().map(|it| unsent(it, &folder.path, &files));
+    let mut sources: Vec<_> = files.keys().map(|it| (folder.path.join(it), it.clone())).collect();
+    if assignment.loses_checkpoints
+        && let Some((root, left)) = checkpoints.as_ref().zip(unsent.as_mut())
+        && !left.is_empty()
+    {
+        let size = left.iter().map(|(_, size)| size).sum::<u64>() + total(&files).bytes;
+        if Bytes(size) > most || files.len() + left.len() > MAX_FILES {
+            supervisor.spool.note("the checkpoint does not fit among the outputs, and the pool has nowhere to keep it");
+        } else {
+            let is_readable = |(path, _): &mut (PathBuf, _)| File::open(root.join(path)).is_ok();
+            for (path, size) in left.extract_if(.., is_readable) {
+                let name = Path::new(RESCUED).join(&path);
+                sources.push((root.join(path), name.clone()));
+                files.insert(name, size);
+            }
+        }
     }
     if !files.is_empty() {
         let outputs = total(&files);
         supervisor.spool.note(format_args!("storing outputs: {outputs}"));
-        let has_checkpoints = checkpoints.is_some_and(|it| has_all_of(&it, &folder.path, &files));
-        let folder = folder.path.clone();
-        let pack = move |pipe| pack(&folder, &files, pipe);
+        let has_checkpoints = unsent.is_some_and(|left| left.is_empty());
+        let pack = move |pipe| pack(&sources, pipe);
         match upload::send(supervisor, "outputs", pack, assignment.terms.saving) {
             Ok(()) => (saved.outputs, saved.has_checkpoints) = (Some(outputs), has_checkpoints),
             Err(failure) => saved.failure = Some(failure),
@@ -99,8 +137,12 @@ pub(crate) fn save(
 }
 
 /// Adds what the job has made, so that a mistyped name does not cost the run, and describes it.
-fn keep_new_files(files: &mut Files, assignment: &Assignment, folder: &Folder) -> String {
-    let mut new = folder.new_files();
+fn keep_new_files(
+    files: &mut Files,
+    mut new: Vec<(PathBuf, u64)>,
+    assignment: &Assignment,
+    folder: &Folder,
+) -> String {
     new.retain(|(path, _)| !files.contains_key(path));
     if new.is_empty() {
         return "it made no other file".to_owned();
@@ -135,11 +177,35 @@ fn shown(path: &Path) -> String {
     printable(&path.to_string_lossy(), 200)
 }
 
-/// Whether every file under `checkpoints` is one of `files`, by whatever link.
-fn has_all_of(checkpoints: &Path, folder: &Path, files: &Files) -> bool {
+/// The files under `checkpoints` that are not among `files` by any link, with their sizes. What
+/// cannot be listed counts as one.
+fn unsent(checkpoints: &Path, folder: &Path, files: &Files) -> Vec<(PathBuf, u64)> {
     let sent: BTreeSet<_> = files.keys().flat_map(|it| canonicalize(folder.join(it))).collect();
-    let is_sent = |it: DirEntry| !it.file_type().is_file() || sent.contains(it.path());
-    WalkDir::new(checkpoints).into_iter().all(|entry| entry.is_ok_and(is_sent))
+    let relative = |path: &Path| path.strip_prefix(checkpoints).unwrap_or(path).to_owned();
+    let unsent = WalkDir::new(checkpoints).into_iter().filter_map(|entry| match entry {
+        Ok(it) if !it.file_type().is_file() || sent.contains(it.path()) => None,
+        Ok(it) => Some((relative(it.path()), it.metadata().map_or(0, |it| it.len()))),
+        Err(error) => Some((relative(error.path().unwrap_or(checkpoints)), 0)),
+    });
+    unsent.collect()
+}
+
+/// What a job with no `outputs` has made that ends with its attempt, the largest first.
+pub(crate) fn left_behind(
+    assignment: &Assignment,
+    folder: &Folder,
+    has_completed: bool,
+) -> Vec<(PathBuf, u64)> {
+    let is_temporary = has_completed && !assignment.shares_folder;
+    let mut left = if is_temporary { folder.new_files(None) } else { Vec::new() };
+    if let Some(root) =
+        assignment.env.get(CHECKPOINT_VARIABLE).filter(|_| assignment.loses_checkpoints)
+    {
+        let lost = unsent(Path::new(root), &folder.path, &Files::new());
+        left.extend(lost.into_iter().map(|(path, size)| (Path::new(root).join(path), size)));
+    }
+    left.sort_by_key(|&(_, size)| Reverse(size));
+    left
 }
 
 #[derive(Default)]
@@ -202,10 +268,11 @@ fn find(folder: &Path, glob: &str, checkpoints: Option<&Path>) -> Found {
     found
 }
 
-fn pack(folder: &Path, files: &Files, pipe: PipeWriter) -> io::Result<()> {
+/// Each file is given with its name among the outputs.
+fn pack(files: &[(PathBuf, PathBuf)], pipe: PipeWriter) -> io::Result<()> {
     let mut tar = tar::Builder::new(BufWriter::with_capacity(256 * 1024, pipe));
-    for path in files.keys() {
-        archive::append(&mut tar, &folder.join(path), path, HeaderMode::Complete)
+    for (source, path) in files {
+        archive::append(&mut tar, source, path, HeaderMode::Complete)
             .map_err(crate::context(path.display()))?;
     }
     tar.into_inner()?.into_inner().map(drop).map_err(Into::into)

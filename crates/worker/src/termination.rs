@@ -6,7 +6,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::fs;
-use std::path::PathBuf;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::time::{Duration, Instant};
 
 use rustix::process::{self, Pid, Signal};
@@ -14,6 +14,8 @@ use rustix::process::{self, Pid, Signal};
 use crate::processes::descendants;
 
 const SHELLS: [&str; 8] = ["sh", "bash", "dash", "ash", "zsh", "ksh", "mksh", "busybox"];
+/// It would pass the signal on to its whole group. It ends with its program, so it needs none.
+const TIMEOUT: &str = "timeout";
 /// How long the reader of a pipe has to empty it, once nothing writes to it.
 const DRAIN: Duration = Duration::from_millis(500);
 
@@ -47,7 +49,8 @@ impl Termination {
         let mut due = Vec::new();
         for &pid in parents.keys().filter(|pid| !self.signalled.contains(pid)) {
             let input = pipe(pid, 0);
-            if writers.iter().any(|(writer, pipe)| *writer != pid && Some(pipe) == input.as_ref()) {
+            let is_fed = writers.iter().any(|&(writer, pipe)| writer != pid && Some(pipe) == input);
+            if runs(pid, &[TIMEOUT]) || is_fed {
                 self.original.entry(pid).and_modify(|fed| *fed = Instant::now());
                 continue;
             }
@@ -67,14 +70,17 @@ impl Termination {
     }
 }
 
-fn link(pid: Pid, name: &str) -> Option<PathBuf> {
-    fs::read_link(format!("/proc/{}/{name}", pid.as_raw_pid())).ok()
+/// What identifies a pipe, whether or not it has a name.
+fn pipe(pid: Pid, number: u8) -> Option<(u64, u64)> {
+    let file = fs::metadata(format!("/proc/{}/fd/{number}", pid.as_raw_pid())).ok()?;
+    file.file_type().is_fifo().then(|| (file.dev(), file.ino()))
 }
 
-fn pipe(pid: Pid, descriptor: u8) -> Option<PathBuf> {
-    link(pid, &format!("fd/{descriptor}")).filter(|it| it.to_string_lossy().starts_with("pipe:"))
+fn runs(pid: Pid, names: &[&str]) -> bool {
+    let program = fs::read_link(format!("/proc/{}/exe", pid.as_raw_pid()));
+    program.is_ok_and(|program| names.iter().any(|name| program.ends_with(name)))
 }
 
 fn is_a_shell(pid: Pid) -> bool {
-    link(pid, "exe").is_some_and(|program| SHELLS.iter().any(|shell| program.ends_with(shell)))
+    runs(pid, &SHELLS) || runs(pid, &[TIMEOUT])
 }

@@ -3,6 +3,9 @@
 use super::syntax::{self, Format};
 use super::{Metrics, Value};
 
+/// The most bytes that a rate such as `12.34 samples/s` takes.
+const MAX_RATE: usize = 40;
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Style {
     Tqdm,
@@ -18,6 +21,8 @@ pub(super) struct Bar {
     pub(super) total: Option<u64>,
     /// It is drawn below another.
     pub(super) is_nested: bool,
+    /// tqdm has cut it short, to fit a width.
+    pub(super) is_cut: bool,
     pub(super) metrics: Metrics,
 }
 
@@ -46,10 +51,12 @@ fn split_label(text: &str) -> (String, Metrics) {
             metrics.extend(number.map(|number| ("epoch".to_owned(), number)));
             continue;
         }
-        // The words before a name may say what the bar is for, as in `Validation loss=0.5`.
-        others.extend([&text[from..pair.span.start], before]);
+        if pair.value.is_readable() {
+            // Its first words may say what the bar is for, as in `Validation loss=0.5`.
+            others += if pair.span.start == 0 { before } else { &text[from..pair.span.start] };
+            from = pair.span.end;
+        }
         metrics.push((pair.name.to_owned(), pair.value));
-        from = pair.span.end;
     }
     (others + &text[from..], metrics)
 }
@@ -57,24 +64,28 @@ fn split_label(text: &str) -> (String, Metrics) {
 /// `Epoch 1: 40%|██ | 4/10 [00:01<00:02, 3it/s, loss=0.5]`, or with no total `4it [00:01, …]`, and
 /// what was printed after it. A bar that counts bytes is a download, and is left out.
 pub(super) fn tqdm(line: &str, is_nested: bool) -> Option<(Bar, &str)> {
-    memchr::memchr(b']', line.as_bytes())?;
     line.match_indices(" [").find_map(|(at, _)| {
-        let (before, rest) = (line[..at].trim_end(), line[at + 2..].trim_start());
-        let time = rest.trim_start_matches(|c: char| c.is_ascii_digit() || ":<?- ".contains(c));
-        let has_time = rest[..rest.len() - time.len()].contains(':');
-        let rest = time.strip_prefix(',').filter(|_| has_time)?;
-        let (rate, rest) = rest.split_at(rest.find(['/', ']'])?);
-        let (unit, rest) = rest.split_at(rest.find([',', ']'])?);
-        let is_a_rate = (unit.starts_with("/s") && !rate.ends_with('B'))
-            || (rate.ends_with('s') && unit.starts_with('/') && !unit.ends_with('B'));
+        let (before, inside) = (line[..at].trim_end(), line[at + 2..].trim_start());
+        let rest = inside.trim_start_matches(|c: char| c.is_ascii_digit() || ":<?- ".contains(c));
+        inside[..inside.len() - rest.len()].find(':')?;
+        let rest = rest.strip_prefix(',').or(rest.is_empty().then_some(rest))?;
+        let near = &rest[..rest.floor_char_boundary(MAX_RATE)];
+        let near = near.split(']').next()?;
+        let (rate, rest) = rest.split_at(near.find(", ").unwrap_or(near.len()));
+        let is_a_rate = (rate.contains("/s") || rate.contains("s/") || rest.is_empty())
+            && !rate.contains("B/s")
+            && !rate.contains("s/B");
         let (head, counts) = before.rsplit_once(' ').unwrap_or(("", before));
         let endless = || Some((count(counts.trim_end_matches(char::is_lowercase))?, None));
         let (done, total) = is_a_rate.then(|| fraction(counts).or_else(endless))??;
         let mut depth = 1;
-        let (postfix, after) = rest.split_once(|c| {
+        let closed = rest.split_once(|c| {
             depth += i32::from(c == '[') - i32::from(c == ']');
             depth == 0
-        })?;
+        });
+        // The last pair of a frame that is cut short may have lost digits.
+        let whole = || (rest.rsplit_once(", ").map_or("", |it| it.0), "");
+        let ((postfix, after), is_cut) = (closed.unwrap_or_else(whole), closed.is_none());
         // The drawn part is last, and has the percentage before it.
         let head = head.trim_end_matches([' ', '━', '╸', '╺']);
         let head =
@@ -83,7 +94,7 @@ pub(super) fn tqdm(line: &str, is_nested: bool) -> Option<(Bar, &str)> {
         let (label, mut metrics) =
             split_label(percent.unwrap_or(head).trim_end_matches([' ', ':']));
         metrics.extend(syntax::metrics(postfix, Format::Tqdm));
-        Some((Bar { style: Style::Tqdm, label, done, total, is_nested, metrics }, after))
+        Some((Bar { style: Style::Tqdm, label, done, total, is_nested, is_cut, metrics }, after))
     })
 }
 
@@ -93,7 +104,10 @@ pub(super) fn rich(line: &str) -> Option<(Bar, &str)> {
     let (head, counts) = before.trim_end().rsplit_once(' ')?.0.trim_end().rsplit_once(' ')?;
     let ((done, total), (_, rest)) = (fraction(counts)?, after.split_once("it/s")?);
     let (label, metrics) = (head.trim_end_matches([' ', '━', '╸', '╺']).to_owned(), Metrics::new());
-    Some((Bar { style: Style::Rich, label, done, total, is_nested: false, metrics }, rest))
+    Some((
+        Bar { style: Style::Rich, label, done, total, is_nested: false, is_cut: false, metrics },
+        rest,
+    ))
 }
 
 /// `4/16 ━━━━ 1s 7ms/step - loss: 0.78`, `16/16 - 0s - 4ms/step - loss: 0.78`, or Keras 2's
@@ -103,5 +117,13 @@ pub(super) fn keras(line: &str) -> Option<Bar> {
     let is_a_bar = rest.contains("s/step") || rest.contains("] - ETA: ");
     let (done, total) = is_a_bar.then(|| fraction(counts))??;
     let metrics = syntax::metrics(rest, Format::Shown);
-    Some(Bar { style: Style::Keras, label: String::new(), done, total, is_nested: false, metrics })
+    Some(Bar {
+        style: Style::Keras,
+        label: String::new(),
+        done,
+        total,
+        is_nested: false,
+        is_cut: false,
+        metrics,
+    })
 }

@@ -70,16 +70,16 @@ impl Merge {
         }
         self.has_moved |= self.position().0 != before.0;
         for (old, new) in renamed {
-            if self.entries.get(&old).is_some_and(|entry| entry.source == source)
-                && let Some(entry) = self.entries.remove(&old)
-                && Progress::is_a_metric_name(&new)
-            {
-                self.entries.insert(new.clone(), Entry { role: self.role(&new), ..entry });
+            if self.entries.get(&old).is_some_and(|entry| entry.source == source) {
+                self.rename(&old, &new);
             }
         }
         let when = (time, if source.is_a_file() { step } else { self.position().0 });
         let mut is_whole = true;
         for (name, value) in metrics {
+            if source == Source::Prose && name == ALIAS.1 && self.entries.contains_key(ALIAS.0) {
+                continue;
+            }
             let is_kept = self.set(&name, value, source, when);
             if is_kept && name == ALIAS.0 && source != Source::Report {
                 self.set(ALIAS.1, value, Source::Library, when);
@@ -87,6 +87,12 @@ impl Merge {
             is_whole &= is_kept || source != Source::Report || !value.is_readable();
         }
         is_whole
+    }
+
+    fn rename(&mut self, old: &str, new: &str) {
+        if let Some(entry) = self.entries.remove(old).filter(|_| Progress::is_a_metric_name(new)) {
+            self.entries.insert(new.to_owned(), Entry { role: self.role(new), ..entry });
+        }
     }
 
     fn role(&self, name: &str) -> Role {
@@ -106,11 +112,18 @@ impl Merge {
         source: Source,
         when: (Duration, Option<u64>),
     ) -> bool {
-        // `val loss` in a sentence and `val_loss` in a bar are one metric.
-        let twin = || self.entries.keys().find(|it| Progress::is_spelled(it, name));
-        let name = match self.entries.contains_key(name) {
-            false if source == Source::Prose => twin().map_or(name, String::as_str).to_owned(),
-            _ => name.to_owned(),
+        // Where sources spell a name differently, as `val loss` and `Val_Loss`, it is one metric.
+        let is_twin = |(other, entry): &(&String, &Entry)| {
+            Progress::is_spelled(other, name) && (entry.source != source || source == Source::Prose)
+        };
+        let twin = (!self.entries.contains_key(name)).then(|| self.entries.iter().find(is_twin));
+        let name = match twin.flatten().map(|(twin, entry)| (twin.clone(), entry.source)) {
+            Some((twin, own)) if source == Source::Prose || source.rank() < own.rank() => twin,
+            Some((twin, _)) => {
+                self.rename(&twin, name);
+                name.to_owned()
+            }
+            None => name.to_owned(),
         };
         if !self.entries.contains_key(&name) {
             let role = self.role(&name);
@@ -154,14 +167,16 @@ impl Merge {
         }
     }
 
-    /// All but a sentence's version of what a file or a report has under a longer name.
+    /// All but a sentence's version of what a file or a report has under another name.
     fn shown(&self) -> impl Iterator<Item = (&String, &Entry)> {
-        self.entries.iter().filter(|(name, entry)| {
-            let is_better = |(long, other): (&String, &Entry)| {
-                other.source > Source::Library
-                    && (Progress::stands_for(name, long) || Progress::stands_for(long, name))
-            };
-            entry.source != Source::Prose || !self.entries.iter().any(is_better)
+        let has_better = |judged: &String| {
+            let mut better = self.entries.iter().filter(|(_, it)| it.source > Source::Library);
+            better.any(|(name, _)| Progress::stands_for(judged, name))
+        };
+        let unanswered: Vec<_> = self.judged.iter().filter(|it| !has_better(it)).collect();
+        self.entries.iter().filter(move |(name, entry)| {
+            entry.source != Source::Prose
+                || unanswered.iter().any(|it| Progress::stands_for(it, name))
         })
     }
 

@@ -3,13 +3,14 @@
 //! The bar that counts is the outermost one that is not for data, validation or saving. A bar for
 //! each epoch becomes a count over all of them, which has a total only if their number is known.
 
+use std::collections::BTreeSet;
+
+use stoker_common::Progress;
+
 use super::bars::{self, Bar, Style};
 use super::lines::Edge;
 use super::syntax::{self, Format};
-use super::{Reading, Source, Value};
-
-/// The most text that the metrics of one rich bar are taken to fill.
-const MAX_WRAPPED: usize = 8192;
+use super::{Metrics, Reading, Source, Value};
 
 /// The starts of words that mark a bar as not being training's, with the prefix that its metrics
 /// are given. Those with none are dropped.
@@ -68,7 +69,9 @@ pub(super) struct Steps {
     /// The job has reported some, so it has been training.
     pub(super) has_metrics: bool,
     counts_from_zero: bool,
-    /// The metrics of a rich bar so far, which wrap over lines.
+    /// The names that bars have had, which a frame that is cut short may have lost.
+    shown: BTreeSet<String>,
+    /// Inside the metrics of a rich bar, which wrap over lines: the start of the next name.
     wrapped: Option<String>,
 }
 
@@ -79,14 +82,11 @@ impl Steps {
 
     pub(super) fn read(&mut self, line: &str, edge: Edge) -> Option<Reading> {
         if let Some((mut bar, rest)) = bars::rich(line) {
-            bar.metrics =
-                syntax::metrics(self.wrapped.insert(rest.trim().to_owned()), Format::Shown);
+            bar.metrics = self.unwrap_metrics(String::new(), rest);
             return Some(self.take(bar, edge));
         }
-        self.wrapped.take_if(|text| !line.starts_with("        ") || text.len() > MAX_WRAPPED);
-        if let Some(text) = &mut self.wrapped {
-            text.extend([" ", line.trim()]);
-            return Some(Reading::of(Source::Library, syntax::metrics(text, Format::Shown)));
+        if let Some(start) = self.wrapped.take().filter(|_| line.starts_with("        ")) {
+            return Some(Reading::of(Source::Library, self.unwrap_metrics(start, line)));
         }
         if let Some(bar) = bars::keras(line) {
             return Some(self.take(bar, edge));
@@ -95,7 +95,24 @@ impl Steps {
         None
     }
 
+    fn unwrap_metrics(&mut self, start: String, line: &str) -> Metrics {
+        let text = start + " " + line.trim();
+        let mut pairs = syntax::pairs(&text, Format::Shown);
+        pairs.pop_if(|_| text.ends_with(':'));
+        let rest = &text[pairs.last().map_or(0, |pair| pair.span.end)..];
+        self.wrapped = (rest.len() <= Progress::MAX_NAME).then(|| rest.to_owned());
+        pairs.into_iter().map(|pair| (pair.name.to_owned(), pair.value)).collect()
+    }
+
     pub(super) fn take(&mut self, mut bar: Bar, edge: Edge) -> Reading {
+        if bar.is_cut {
+            let is_missing = |name: &&String| !bar.metrics.iter().any(|(own, _)| own == *name);
+            let missing =
+                self.shown.iter().filter(is_missing).map(|name| (name.clone(), Value::UNREADABLE));
+            bar.metrics.extend(missing.collect::<Vec<_>>());
+        }
+        let room = Progress::MAX_METRICS.saturating_sub(self.shown.len());
+        self.shown.extend(bar.metrics.iter().take(room).map(|(name, _)| name.clone()));
         // Lightning's name for the folder that it logs to.
         self.counts_from_zero |= bar.metrics.iter().any(|(name, _)| name == "v_num");
         // Between epochs, a bar with no label is an evaluation, as Keras' `evaluate` draws one.
@@ -110,7 +127,8 @@ impl Steps {
         if let Some(prefix) = aside(&bar.label).or(is_evaluation.then_some(Some("eval_"))) {
             let rename = |(name, value): (String, Value)| {
                 let prefix = prefix.filter(|_| name != "epoch")?;
-                let is_marked = name.split(|c: char| !c.is_alphabetic()).any(syntax::is_a_phase);
+                let is_marked =
+                    name.split(|c: char| !c.is_alphabetic()).any(|it| syntax::phase(it).is_some());
                 Some((if is_marked { name } else { format!("{prefix}{name}") }, value))
             };
             let metrics = bar.metrics.into_iter().filter_map(rename);
@@ -193,12 +211,21 @@ fn counter_in(bar: &Bar) -> Option<Epoch> {
 
 /// `None` for training's own bar, and otherwise the prefix for the bar's metrics.
 fn aside(label: &str) -> Option<Option<&'static str>> {
+    let has_epoch = epoch_in(label).is_some();
     let label = label.to_lowercase();
-    let has =
-        |start: &str| label.split(|c: char| !c.is_alphabetic()).any(|it| it.starts_with(start));
-    let found = ASIDES.iter().find(|(starts, _)| starts.iter().any(|start| has(start)));
-    let is_training = label.starts_with("train") || has("value");
-    found.filter(|_| !is_training).map(|&(_, prefix)| prefix)
+    // What comes just before a number, as in `val loss 0.5`, is that number's name.
+    let mut words: Vec<_> = label.split_whitespace().collect();
+    let is_a_value = |word: &&str| {
+        word.contains('.') && word.trim_end_matches([',', '%']).parse::<f64>().is_ok()
+    };
+    if let Some(at) = words.iter().position(is_a_value) {
+        words.truncate(at.saturating_sub(2).max(1));
+    }
+    let words = words.iter().flat_map(|word| word.split(|c: char| !c.is_alphabetic()));
+    let has = |start: &str| words.clone().any(|it| it.starts_with(start));
+    let (_, prefix) = ASIDES.iter().find(|(starts, _)| starts.iter().any(|start| has(start)))?;
+    let is_training = label.starts_with("train") || has("value") || (has_epoch && prefix.is_none());
+    (!is_training).then_some(*prefix)
 }
 
 /// `Epoch 3`, `epoch 3/10` or `Epoch [3/10]`.

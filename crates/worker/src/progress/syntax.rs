@@ -11,8 +11,6 @@ use super::{Metrics, Value};
 
 const MAX_WORDS: usize = 4;
 const NULLS: [&str; 7] = ["null", "none", "nil", "na", "n/a", "undefined", "<na>"];
-const PHASES: [&str; 9] =
-    ["train", "training", "val", "valid", "validation", "eval", "evaluation", "test", "testing"];
 
 /// How a writer rounds, as far as that is known.
 #[derive(Clone, Copy, PartialEq)]
@@ -60,7 +58,12 @@ fn read(text: &str, format: Format) -> Option<Value> {
         regex(&format!(r"^([-+−]?)({whole})(?:\.(\d*))?(?:[eE]([-+]?\d{{1,3}}))?([%kKMG]?)$"))
     });
     let Some(parts) = NUMBER.captures(text) else {
-        return text.parse().ok().filter(|it: &f64| !it.is_finite()).map(Value::exact);
+        return text
+            .trim_end_matches('%')
+            .parse()
+            .ok()
+            .filter(|it: &f64| !it.is_finite())
+            .map(Value::exact);
     };
     let [sign, whole, decimals, exponent, unit] =
         [1, 2, 3, 4, 5].map(|index| parts.get(index).map_or("", |it| it.as_str()));
@@ -119,13 +122,22 @@ pub(super) fn pairs(text: &str, format: Format) -> Vec<Pair<'_>> {
         }
         let word = first_value(rest);
         let end = text.len() - rest.len() + word.len();
-        let word = without_punctuation(word);
-        let value = number(word, format);
-        let is_numeric =
-            bare(word).trim_start_matches(['-', '+']).starts_with(|c: char| c.is_ascii_digit());
-        let is_null = NULLS.iter().any(|null| null.eq_ignore_ascii_case(bare(word)));
-        // After a colon, other words are as likely to start a sentence, or the next name.
-        if value.is_readable() || is_numeric || is_null || is_tight {
+        let (word, tail) = (without_punctuation(word), text[end..].trim_start());
+        let value = match tail.starts_with('%') {
+            true => number(&format!("{word}%"), format),
+            false if goes_on(tail) => Value::UNREADABLE,
+            false => number(word, format),
+        };
+        let inner = bare(word).trim_start_matches(['-', '+']);
+        let is_numeric = value.is_readable()
+            || inner.starts_with(|c: char| c.is_ascii_digit())
+            || inner.starts_with("nan,")
+            || NULLS.iter().any(|null| null.eq_ignore_ascii_case(inner));
+        // After a colon, a word is as likely to start a sentence, or the next name.
+        let is_a_word = word.trim_start_matches(['\'', '"']).starts_with(char::is_alphabetic);
+        if is_numeric || is_tight || (sign == ":" && !is_a_word) {
+            // Brackets may hold pairs of their own.
+            let end = if is_numeric || !word.contains(['=', ':']) { end } else { from };
             from = end;
             if !is_a_file(word) {
                 pairs.push(Pair { name, value, span: start - name.len()..end });
@@ -133,6 +145,15 @@ pub(super) fn pairs(text: &str, format: Format) -> Vec<Pair<'_>> {
         }
     }
     pairs
+}
+
+/// Whether a number is only the first of two, as in `45 / 100`, `0.1 -> 0.9`, or a meter's last value
+/// and average, `0.20 (0.91)`.
+fn goes_on(tail: &str) -> bool {
+    let second = ["/", "of ", "out of ", "->", "→"].iter().find_map(|it| tail.strip_prefix(it));
+    let bracketed = tail.starts_with('(').then(|| first_value(tail).trim_matches(['(', ')', ' ']));
+    second.is_some_and(|it| it.trim_start().starts_with(|c: char| c.is_ascii_digit()))
+        || bracketed.is_some_and(|it| it.parse::<f64>().is_ok())
 }
 
 pub(super) fn metrics(text: &str, format: Format) -> Metrics {
@@ -202,9 +223,15 @@ fn is_a_file(word: &str) -> bool {
     word.starts_with(|c: char| c.is_ascii_digit()) && (word.contains('=') || has_extension)
 }
 
-/// Whether a word says which part of a run a metric comes from.
-pub(super) fn is_a_phase(word: &str) -> bool {
-    PHASES.iter().any(|phase| phase.eq_ignore_ascii_case(word))
+/// The part of a run that a word names, if it names one.
+pub(super) fn phase(word: &str) -> Option<&'static str> {
+    Some(match &*word.to_ascii_lowercase() {
+        "train" | "training" => "train",
+        "val" | "valid" | "validation" => "val",
+        "eval" | "evaluation" => "eval",
+        "test" | "testing" => "test",
+        _ => return None,
+    })
 }
 
 /// A line less the ranks, times, levels and loggers' names before it.

@@ -304,6 +304,9 @@ fn one_epoch_s_bar_or_a_side_task_s_is_not_the_run_s() {
             "32/160 epoch=2",
         ),
         (drawn("train [2/10]: ", 16, ""), "32/160 epoch=2"),
+        (drawn("Epoch 2/2 (saved best): ", 16, ", a=1"), "32/32 a=1 epoch=2"),
+        (drawn("Epoch 2/2 val loss 0.5: ", 16, ", a=1"), "32/32 a=1 epoch=2"),
+        (drawn("Epoch 2/2 | val loss: 0.5: ", 16, ""), "32/32 epoch=2 val loss=0.5"),
         ("== Starting epoch 2 of 10 ==\n".to_owned() + &drawn("", 16, ""), "32/160 epoch=2"),
         (drawn("train: ", 16, "").repeat(3), "48/?"),
         (drawn("train: ", 16, ", a=1") + &drawn("Sampling: ", 1000, ""), "16/16 a=1"),
@@ -338,6 +341,12 @@ fn a_plain_pair_is_read_for_a_name_that_is_judged() {
         ("saved epoch=3-loss=2.ckpt and loss=2.pt", "loss is 1"),
         ("+ echo loss=2", "loss is 1"),
         ("  loss = F.mse_loss(a, b)", "loss is 1"),
+        ("Epoch 2 Loss: 2, Val Loss: 3", "loss is 2"),
+        ("\r9/9 [00:01<00:00, 3it/s, Loss=2]", "loss is 2"),
+        ("result: (loss=2)", "loss is 2"),
+        ("Best model at epoch 3, loss: 2", "loss is 1"),
+        ("Test: loss: 2", "loss is 1"),
+        ("loss: nan%", "loss is NaN"),
         ("loss=", "the last value of loss was null or unreadable"),
     ] {
         assert_eq!(verdict("loss < 0", &format!("{earlier}{line}\n")), expected, "{line}");
@@ -350,6 +359,51 @@ fn a_plain_pair_is_read_for_a_name_that_is_judged() {
     assert_eq!(verdict("reward > 0", "target reward: 195\n"), "reward was never reported");
     assert_eq!(verdict("loss < 0", &format!("{} loss=2\n", ".".repeat(200_000))), "loss is 2");
     assert_eq!(last("loss=1\n"), "?/?");
+}
+
+#[test]
+fn a_part_of_the_run_that_a_line_names_is_part_of_its_names() {
+    for line in [
+        "val Loss: 9 Acc: 2",
+        "Val: loss=9 acc=2",
+        "[val] acc: 2",
+        "Validation set - Acc: 2",
+        "Epoch: 3 | train loss: 9, acc: 7 | validation loss: 9, acc: 2",
+        "[3] valid_0's acc: 2  training's acc: 7",
+    ] {
+        assert_eq!(verdict("val_acc < 0", &format!("{line}\n")), "val_acc is 2", "{line}");
+    }
+    assert_eq!(
+        verdict("acc > 0", "Test: acc: 1\nTrain: acc: 2\n"),
+        "acc may be test acc or train acc"
+    );
+}
+
+#[test]
+fn the_first_of_two_numbers_is_not_the_value() {
+    for text in
+        ["0.2012 (0.9123)", "45 / 100", "45 out of 100", "0.1 -> 0.9", "[nan nan]", "--", ""]
+    {
+        let verdict = verdict("x < 99", &format!("x: 0\nx: {text}\n"));
+        assert_eq!(verdict, "the last value of x was null or unreadable", "{text}");
+    }
+    assert!(verdict("x > 0.9", "x: 54 %\n").contains("a percentage or a fraction"));
+    assert_eq!(verdict("x < 0", "x: 2 (best 1) / y: 3\n"), "x is 2");
+}
+
+#[test]
+fn a_frame_that_tqdm_has_cut_short_counts_and_gives_no_part_of_a_number() {
+    let whole = "\r1/3 [00:01<00:02, 3.00it/s, acc=0.512, loss=0.125]";
+    for cut in ["0", "0.9", "3.00i", "<00:0", "acc=0.512, lo"] {
+        let frame = "\r3/3 [00:01<00:00, 3.00it/s, acc=0.512, loss=0.987";
+        let output = format!("{whole}{}\n", &frame[..frame.rfind(cut).unwrap() + cut.len()]);
+        assert_eq!(
+            verdict("loss < 1", &output),
+            "the last value of loss was null or unreadable",
+            "{output}"
+        );
+        assert!(last(&output).starts_with("3/3 "), "{output}");
+    }
 }
 
 #[test]

@@ -48,7 +48,7 @@ impl Reader {
 impl Interpreter {
     fn read(&mut self, line: &[u8], edge: Edge) {
         // Most lines are none of these, and a job may print gigabytes.
-        let is_candidate = (line.contains(&b']') && line.contains(&b'/'))
+        let is_candidate = (line.contains(&b'[') && line.contains(&b'/'))
             || matches!(line.last(), Some(b'-' | b'*'))
             || MARKS.iter().any(|mark| mark.find(line).is_some())
             || self.tables.is_open()

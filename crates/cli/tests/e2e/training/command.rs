@@ -40,6 +40,7 @@ fn a_script_runs_in_bash_and_a_crash_anywhere_in_it_fails_the_job() {
 fn a_variable_may_name_itself_or_one_of_stoker_s_and_nothing_else_is_set_or_replaced() {
     let env = json!({
         "PATH": "/first:$PATH",
+        "UNSET_PATH": "/lib:$UNSET_PATH",
         "UNSET": "a${UNSET}b",
         "OUT": "${STOKER_JOB_NAME}/$STOKER_ATTEMPT.pt",
         "KEPT": "$PATH $HOME ${OUT} $STOKER_ATTEMPTS $STOKER_WORKER_URL $$ ${ $",
@@ -49,6 +50,7 @@ fn a_variable_may_name_itself_or_one_of_stoker_s_and_nothing_else_is_set_or_repl
     let value = |name: &str| shown.lines().find_map(|it| it.strip_prefix(name)?.strip_prefix('='));
     assert!(value("PATH").unwrap().ends_with(&std::env::var("PATH").unwrap()), "{shown}");
     assert!(value("PATH").unwrap().starts_with("/first:"));
+    assert_eq!(value("UNSET_PATH"), Some("/lib"));
     assert_eq!(
         ["UNSET", "OUT", "KEPT", "TTY_COMPATIBLE", "COLUMNS"].map(value),
         [Some("ab"), Some("$STOKER_PROJECT/1.pt"), env["KEPT"].as_str(), None, None]
@@ -62,6 +64,7 @@ fn sigterm_reaches_the_trainer_through_any_shells_and_its_helpers_outlast_it() {
         json!("python3 train.py 2>&1 | tee /dev/null | cat; echo went on"),
         json!("exec > >(cat); bash -c 'wrapper; echo went on'; echo went on"),
         json!("yes | python3 train.py | while read -r line; do echo $line; done"),
+        json!("mkfifo out; cat <out & timeout 170 python3 train.py >out; echo went on"),
         json!(["python3", "-c", "import os; os.system('python3 train.py')"]),
     ] {
         let server = Server::local("", &[]);

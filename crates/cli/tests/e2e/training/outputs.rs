@@ -66,3 +66,19 @@ fn outputs_come_back_when_the_worker_is_killed_with_the_job() {
     server.stoker(&["outputs", &id, "--to", "back"]).succeeded();
     assert_eq!(server.read("back/out/model.pt"), "weights\n");
 }
+
+#[test]
+fn an_old_model_from_the_workdir_does_not_stand_in_for_one_under_another_name() {
+    let desk = Desk::new();
+    desk.write("code/model.pt", "old");
+    let run = |command: &str, output: &str| {
+        run_locally(&desk, json!({"command": command, "workdir": "code", "outputs": output}))
+    };
+    run("echo new >final.pt", "model.pt")
+        .exited(1)
+        .saying("made no `model.pt`")
+        .saying("final.pt (4B)");
+    run("echo log >log; mv model.pt moved.pt", "moved.pt").succeeded();
+    run("ln -s $STOKER_CHECKPOINT_DIR ckpt; echo new >ckpt/m.pt", "ckpt/model.pt")
+        .saying("did make: ckpt/m.pt");
+}

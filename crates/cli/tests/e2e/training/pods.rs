@@ -203,6 +203,21 @@ fn outputs_come_back_when_the_kernel_kills_the_whole_container_for_memory() {
 
 #[test]
 #[ignore = "needs the lab; run scripts/test training"]
+fn a_checkpoint_with_no_volume_to_stay_on_comes_back_or_is_said_to_be_left_behind() {
+    let mut corner = Corner::new();
+    corner.node("ci-rl", 2);
+    let server = corner.serve(|_| {});
+    let command = "echo weights >$STOKER_CHECKPOINT_DIR/last.pt; exit 3";
+    let [named, unnamed] = [json!(["model.pt"]), json!([])]
+        .map(|outputs| server.submit(json!({"command": command, "outputs": outputs})));
+    server.stoker(&["wait", &named, &unnamed]).exited(3);
+    server.stoker(&["outputs", &named, "--to", "back"]).succeeded();
+    assert_eq!(server.read("back/stoker-checkpoint/last.pt"), "weights\n");
+    assert_has(&server.log(&unnamed), "leaves behind /.stoker/checkpoints/last.pt (8B)");
+}
+
+#[test]
+#[ignore = "needs the lab; run scripts/test training"]
 fn f23_a_job_that_loses_its_gpu_runs_again_in_a_fresh_pod() {
     let mut corner = Corner::new();
     corner.node("ci-rl", 1);

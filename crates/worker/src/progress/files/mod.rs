@@ -9,6 +9,7 @@ mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{File, Metadata};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::time::{Duration, Instant, SystemTime};
@@ -28,6 +29,9 @@ const PACE: Duration = Duration::from_secs(2);
 const GLANCE: Duration = Duration::from_millis(200);
 /// With nothing to judge, a job's start and end wait for a search of only this many files.
 const QUICK_SEARCH: usize = 5000;
+
+/// More files than this are not held open.
+const MAX_HANDLES: usize = 256;
 
 /// What is found, or a note for the job's log.
 type Sink = Box<dyn FnMut(Result<Reading, String>) + Send>;
@@ -52,6 +56,8 @@ struct Followed {
     format: Format,
     /// The file as it was when last read.
     stamp: Option<Stamp>,
+    /// Keeps the end of it readable if the job moves or removes it.
+    handle: Option<File>,
     /// This attempt has written to it.
     is_own: bool,
     names: BTreeSet<String>,
@@ -142,12 +148,19 @@ impl Files {
             });
             found.extend(files.map(|entry| (entry.into_path(), index)));
         }
+        let held = |file: &Followed| file.handle.as_ref()?.metadata().ok();
+        let inodes: BTreeSet<_> =
+            self.followed.values().filter_map(held).map(|it| (it.dev(), it.ino())).collect();
         for path in self.followed.keys() {
             found.entry(path.clone()).or_default();
         }
         let described = found.into_iter().filter_map(|(path, root)| {
-            let metadata = path.metadata().ok()?;
-            Some((path, root, metadata))
+            let metadata = match self.followed.get(&path) {
+                Some(file) => path.metadata().ok().or_else(|| held(file)),
+                // One that has been moved goes on being read as what it was.
+                None => path.metadata().ok().filter(|it| !inodes.contains(&(it.dev(), it.ino()))),
+            };
+            Some((path, root, metadata?))
         });
         let mut found: Vec<_> = described.collect();
         found.sort_by_key(|(.., metadata)| Stamp::of(metadata));
@@ -161,7 +174,7 @@ impl Files {
             true => Format::Events(Events::new(self.folder.since)),
             false => Format::Table(Table::new(is_named())),
         };
-        Followed { format, stamp: None, is_own: false, names: BTreeSet::new() }
+        Followed { format, stamp: None, handle: None, is_own: false, names: BTreeSet::new() }
     }
 
     fn read(&mut self, is_over: bool) {
@@ -196,7 +209,10 @@ impl Files {
     }
 
     fn read_file(&mut self, path: &Path, followed: &mut Followed, stamp: Stamp, is_over: bool) {
-        let Followed { format, names, .. } = followed;
+        let Followed { format, names, handle, .. } = followed;
+        let file = File::open(path).or_else(|error| handle.take().ok_or(error));
+        let copy = file.as_ref().ok().and_then(|it| it.try_clone().ok());
+        *handle = copy.filter(|_| self.followed.len() < MAX_HANDLES);
         let within = path.strip_prefix(self.folder.path.canonicalize().unwrap_or_default());
         let folder = within.unwrap_or(path).parent().unwrap_or(path);
         let mut found = |reading: Reading| {
@@ -205,7 +221,7 @@ impl Files {
         };
         let (source, outcome) = match format {
             Format::Events(events) => {
-                (Source::TensorBoard, File::open(path).and_then(|it| events.read(it, &mut found)))
+                (Source::TensorBoard, file.and_then(|it| events.read(it, &mut found)))
             }
             Format::Table(table) => {
                 let is_rewritten =
@@ -213,7 +229,7 @@ impl Files {
                 if followed.stamp.is_some_and(|old| old != stamp && is_rewritten(old)) {
                     table.rewind();
                 }
-                (Source::Csv, File::open(path).and_then(|it| table.read(it, is_over, &mut found)))
+                (Source::Csv, file.and_then(|it| table.read(it, is_over, &mut found)))
             }
         };
         // What could not be read may have been the last value of any of them.

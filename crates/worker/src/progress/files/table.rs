@@ -19,6 +19,9 @@ pub(super) struct Table {
     /// The job has named it, so it holds metrics whatever its columns are.
     is_named: bool,
     header: Vec<String>,
+    /// Lightning leaves a cell empty for what it did not log at that step. In a table that has had no
+    /// such gaps, an empty cell is how pandas writes `NaN`.
+    is_sparse: bool,
     offset: u64,
     witness: Vec<u8>,
     /// The rows before `offset`.
@@ -75,25 +78,30 @@ impl Table {
                 (self.header, self.seen) = (header, if is_widened { self.seen } else { 0 });
             }
             for row in rows {
+                let row = row?;
+                let has_gaps = row.contains(&String::new());
+                self.is_sparse |= has_gaps && self.row == 0;
                 self.row += 1;
                 if self.row > self.seen {
                     self.seen = self.row;
-                    self.reading(&row?).into_iter().for_each(&mut *found);
+                    self.reading(&row).into_iter().for_each(&mut *found);
                 }
+                self.is_sparse |= has_gaps;
             }
             self.advance(&file, self.offset + chunk.len() as u64)?;
         }
     }
 
     fn reading(&self, row: &[String]) -> Option<Reading> {
-        let column = |name: &str| self.header.iter().position(|it| it == name);
+        let column = |name: &str| self.header.iter().position(|it| it.eq_ignore_ascii_case(name));
         // Any other `metrics.csv` is as likely to be a table of classes, or of other models.
         let counter = column("step").or(column("epoch"));
         if counter.is_none() && !self.is_named {
             return None;
         }
         let value = |index: usize| match row.len() == self.header.len() {
-            true => (!row[index].is_empty()).then(|| syntax::number(&row[index], Format::Exact)),
+            true if row[index].is_empty() && self.is_sparse => None,
+            true => Some(syntax::number(&row[index], Format::Exact)),
             false => Some(Value::UNREADABLE),
         };
         let names = self

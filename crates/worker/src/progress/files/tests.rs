@@ -178,3 +178,29 @@ fn a_file_that_may_be_another_job_s_is_left_alone() {
         assert!(lock(&run.notes)[0].ends_with("give the job a `workdir`"));
     }
 }
+
+#[test]
+fn a_file_that_the_job_moves_or_removes_is_read_to_its_end() {
+    let moved: fn(&Path) = |folder| fs::rename(folder, folder.with_file_name("final")).unwrap();
+    for tidy in [moved, |folder| fs::remove_dir_all(folder).unwrap()] {
+        let dir = TempDir::new().unwrap();
+        let mut run = Run::start(&dir, "loss", None);
+        append(&dir, "tmp/metrics.csv", "step,loss\n1,1\n");
+        run.read(false);
+        append(&dir, "tmp/metrics.csv", "2,9\n");
+        tidy(&dir.path().join("tmp"));
+        assert_eq!(run.read(true), "loss=9");
+    }
+}
+
+#[test]
+fn an_empty_cell_is_a_gap_only_in_a_table_that_has_gaps() {
+    for (rows, expected) in
+        [("1,1,2\n2,3,\n3,4,\n", "a=4 b=NaN"), ("1,1,\n1,,2\n2,3,\n", "a=3 b=2")]
+    {
+        let dir = TempDir::new().unwrap();
+        let mut run = Run::start(&dir, "b", None);
+        append(&dir, "metrics.csv", format!("step,a,b\n{rows}"));
+        assert_eq!(run.read(true), expected);
+    }
+}
