@@ -112,7 +112,9 @@ impl Files {
     /// Returns once the files have been taken to be finished.
     pub(crate) fn follow(files: &Mutex<Option<Self>>) {
         let mut due = Instant::now() + PACE;
-        while let Some(pause) = lock(files).as_mut().map(|files| files.glance(&mut due)) {
+        // In a closure, so that the lock is not held through the pause.
+        let mut glance = || lock(files).as_mut().map(|files| files.glance(&mut due));
+        while let Some(pause) = glance() {
             std::thread::sleep(pause);
         }
     }
