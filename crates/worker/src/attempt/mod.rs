@@ -1,14 +1,15 @@
 //! A claimed attempt, stage by stage: workdir, `setup`, the command, and outputs.
 
+mod command;
+
 use std::collections::BTreeMap;
-use std::io;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use stoker_common::gitlab::Parting;
 use stoker_common::protocol::{Assignment, CACHE_VARIABLE, CHECKPOINT_VARIABLE, Report, Stage};
-use stoker_common::{Cause, Command, Reason};
+use stoker_common::{Cause, Reason};
 
 use crate::client::{Backoff, Client, Failure};
 use crate::folder::Folder;
@@ -16,18 +17,12 @@ use crate::gpus::Gpus;
 use crate::history::Courier;
 use crate::latest::Latest;
 use crate::mask::Mask;
-use crate::processes::{self, Exit};
-use crate::progress::{Files, Reader};
 use crate::settings::Settings;
 use crate::supervisor::{Event, Supervisor};
-use crate::{build, diagnosis, download, environment, lease, lock, output, outputs, shell, stall};
+use crate::{build, download, environment, lease, outputs, stall};
 
 /// How long output is waited for if something outside the job has got hold of its pipe.
 const OUTPUT_PATIENCE: Duration = Duration::from_secs(5);
-/// Slurm, and a machine that shuts down, send every process SIGTERM. A job that has died of it is
-/// not to blame if the worker's own comes within this long.
-const SIGNAL_PATIENCE: Duration = Duration::from_millis(500);
-const TERMINATED: i32 = 128 + signal_hook::consts::SIGTERM;
 
 pub(crate) struct Ending {
     pub(crate) report: Report,
@@ -129,27 +124,6 @@ impl<'a> Attempt<'a> {
         self.workplace.get_or_insert_with(new).clone()
     }
 
-    /// Follows the files of metrics that the command is about to write.
-    fn follow_files(&mut self) -> Arc<Mutex<Option<Files>>> {
-        let Assignment { env, metrics, judged, shares_folder, .. } = self.assignment;
-        let folder = self.workplace();
-        let named = metrics.iter().map(|path| (environment::expanded_path(env, path).into(), true));
-        let checkpoints = env.get(CHECKPOINT_VARIABLE).map(|path| (path.into(), false));
-        let roots =
-            [(folder.path.clone(), *shares_folder)].into_iter().chain(checkpoints).chain(named);
-        let (latest, spool) = (self.latest.clone(), self.supervisor.spool.clone());
-        let sink = Box::new(move |found| match found {
-            Ok(reading) => latest.absorb_from_file(reading),
-            Err(note) => spool.note(note),
-        });
-        let files =
-            Files::new(folder, roots.collect(), (!judged.is_empty(), self.mask.clone()), sink);
-        let files = Arc::new(Mutex::new(Some(files)));
-        let followed = files.clone();
-        self.supervisor.spawn_later(move |_| Files::follow(&followed));
-        files
-    }
-
     fn fetch_workdir(&mut self) -> Result<(), Cause> {
         let Some(folder) = self.folder.clone() else { return Ok(()) };
         self.fetch(move |client| {
@@ -209,109 +183,6 @@ impl<'a> Attempt<'a> {
         (report, has_returned_checkpoints)
     }
 
-    fn execute(&mut self, command: &Command, stage: Stage) -> Report {
-        match command {
-            Command::Shell(script) => self.execute_in_shell(&["-c", script], stage),
-            Command::Direct(words) => self.execute_program(words, stage),
-        }
-    }
-
-    pub(crate) fn execute_in_shell(&mut self, arguments: &[&str], stage: Stage) -> Report {
-        let Some(mut words) = shell::strict() else {
-            let message = "the image has neither bash nor sh; only a `command` that is a list runs";
-            return Report {
-                exit_code: Some(127),
-                ..Reason::CommandNotFound.because(message).into()
-            };
-        };
-        words.extend(arguments.iter().map(ToString::to_string));
-        self.execute_program(&words, stage)
-    }
-
-    /// Runs one program, and returns when none of its processes is left.
-    fn execute_program(&mut self, words: &[String], stage: Stage) -> Report {
-        if let Some(cause) = self.interruption() {
-            return cause.into();
-        }
-        let files = (stage == Stage::Command).then(|| self.follow_files());
-        let kills_before = processes::memory_kills();
-        let (program, arguments) =
-            words.split_first().map_or(("", words), |(a, b)| (a.as_str(), b));
-        let folder = self.folder.as_deref();
-        let spawn = |variables: &_| processes::spawn(program, arguments, variables, folder);
-        let started = match &self.settings.sandbox {
-            Some(sandbox) => sandbox.inside(&self.variables, spawn),
-            None => spawn(&self.variables),
-        };
-        let (first, pipe) = match started {
-            Ok(started) => started,
-            Err(error) => return self.could_not_start(program, &error),
-        };
-        if let Some(certificate) = processes::birth_certificate(first) {
-            self.settings.save_first_process(&certificate);
-        }
-        let (spool, latest) = (self.supervisor.spool.clone(), self.latest.clone());
-        let mask = self.mask.clone();
-        let reader = (stage == Stage::Command).then(|| Reader::new(&self.assignment.judged));
-        self.supervisor.heard.output_closed = false;
-        spool.set_bounded(true);
-        let log = output::Log::new(spool, self.assignment.build.is_some());
-        self.supervisor.spawn(move |events| {
-            output::pump(pipe, mask, reader, log, &latest);
-            let _ = events.send(Event::OutputClosed);
-        });
-        self.supervisor.spawn(move |events| processes::reap(first, events));
-
-        // The first of these is the cause: a job that exits with 0 because it was told to stop has
-        // not finished its work.
-        let grace = self.assignment.terms.grace.to_std();
-        let (mut cause, exit) = loop {
-            match self.next() {
-                Ok(Event::AllGone(Some(exit))) => break (diagnosis::plainly(exit), Some(exit)),
-                Ok(Event::Exited(exit)) => {
-                    break (
-                        diagnosis::plainly(exit),
-                        self.supervisor.stop(first, grace, Some(exit)),
-                    );
-                }
-                Ok(_) => {}
-                Err(cause) => {
-                    if self.assignment.build.is_some() {
-                        self.ask_why(Duration::ZERO);
-                    }
-                    let grace =
-                        if self.supervisor.heard.is_cut_off() { Duration::ZERO } else { grace };
-                    break (cause, self.supervisor.stop(first, grace, None));
-                }
-            }
-        };
-        if cause.reason == Reason::ExitCode && exit.map(Exit::code) == Some(TERMINATED) {
-            let deadline = Instant::now() + SIGNAL_PATIENCE;
-            while self.interruption().is_none() && self.supervisor.next(deadline).is_some() {}
-            cause = self.interruption().unwrap_or(cause);
-        }
-        self.supervisor.spool.set_bounded(false);
-        let deadline = Instant::now() + OUTPUT_PATIENCE;
-        while !self.supervisor.heard.output_closed && self.supervisor.next(deadline).is_some() {}
-
-        if let Some(files) = files.and_then(|files| lock(&files).take()) {
-            files.finish();
-        }
-
-        let mut report = Report { exit_code: exit.map(Exit::code), ..cause.into() };
-        let tail = self.latest.take_tail();
-        if matches!(report.cause.reason, Reason::ExitCode | Reason::Stalled) {
-            let evidence = diagnosis::Evidence {
-                tail: &tail,
-                mask: self.mask.clone(),
-                gpu_fault: self.gpus.as_ref().and_then(|gpus| lock(gpus).confirm_fault()),
-                has_memory_kill: kills_before.is_some() && processes::memory_kills() > kills_before,
-            };
-            diagnosis::refine(&mut report, evidence);
-        }
-        report
-    }
-
     /// The next event, unless there is a reason to end the job.
     fn next(&mut self) -> Result<Event, Cause> {
         loop {
@@ -360,24 +231,6 @@ impl<'a> Attempt<'a> {
                 Err(failure) => drop(supervisor.next(Instant::now() + backoff.after(&failure))),
             }
         }
-    }
-
-    fn could_not_start(&self, program: &str, error: &io::Error) -> Report {
-        // The program's name is part of the private command, so it goes to the log only.
-        self.supervisor.spool.note(format_args!("cannot run `{program}`: {error}"));
-        let (reason, exit_code, hint) = match error.kind() {
-            io::ErrorKind::NotFound => (
-                Reason::CommandNotFound,
-                Some(127),
-                "; its first word must be one program on PATH, which the log names",
-            ),
-            io::ErrorKind::WouldBlock | io::ErrorKind::OutOfMemory => {
-                (Reason::WorkerFailed, None, "")
-            }
-            _ => (Reason::CommandNotFound, Some(126), ""),
-        };
-        let cause = reason.because(format!("could not be started: {error}{hint}"));
-        Report { exit_code, ..cause.into() }
     }
 
     /// Returns whether the checkpoints are all among them.
