@@ -10,7 +10,7 @@ from .bench import dispatcher, folder, table, timed
 ROUNDS = 3
 LINE = "epoch 3 iteration 51200 of 100000, loss 0.4312, learning rate 0.0003, 1843 samples/s"
 WRITERS = {
-    "`yes`": f"yes '{LINE}' | head -c 1000000000",
+    "`yes`": f"(yes '{LINE}' || true) | head -c 1000000000",
     "Python's `print`": f"env -u PYTHONUNBUFFERED python -c "
     f"'for _ in range({10**9 // (len(LINE) + 1)}): print(\"{LINE}\")'",
 }

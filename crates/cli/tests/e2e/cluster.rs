@@ -94,11 +94,10 @@ fn jobs_from_nats_run_once_on_their_own_pools_with_their_whole_logs_across_a_kil
         assert_has(&server.read("wait.out"), &format!("{metric}="));
         assert_eq!(pods[n]["spec"]["nodeName"], format!("node-{}", nodes[n]));
         assert_eq!(log.lines().next(), Some(image));
-        let (printed, _) = log.split_once("stoker: the job has no `outputs`").unwrap();
-        assert_eq!(printed, server.read(&format!("{}.log", names[n])));
+        assert_eq!(log, server.read(&format!("{}.log", names[n])));
         assert_eq!(server.read(&format!("{}.runs", names[n])), "run\n");
     }
-    assert_eq!(server.read("logs.out"), server.log(ids[0]));
+    assert_eq!(server.read("logs.out"), server.stoker(&["logs", ids[0]]).succeeded().stdout);
     corner.assert_cleaned_up();
 }
 

@@ -11,10 +11,10 @@ use super::steps::Steps;
 use super::tables::Tables;
 use super::{Reading, Source, bars, prose, syntax};
 
-/// What is in a report, an epoch's start, the first line of a table, or a bar that is not tqdm's.
-static MARKS: LazyLock<[Finder; 7]> = LazyLock::new(|| {
-    ["::progress", "poch", "POCH", "DataLoader", "{'", "it/s", "s/step"].map(Finder::new)
-});
+/// What is in a report, the first line of a table, or a bar that is not tqdm's.
+static MARKS: LazyLock<[Finder; 5]> =
+    LazyLock::new(|| ["::progress", "DataLoader", "{'", "it/s", "s/step"].map(Finder::new));
+static EPOCH: LazyLock<[Finder; 2]> = LazyLock::new(|| ["poch", "POCH"].map(Finder::new));
 
 pub(crate) struct Reader {
     splitter: Splitter,
@@ -51,6 +51,7 @@ impl Interpreter {
         let is_candidate = (line.contains(&b'[') && line.contains(&b'/'))
             || matches!(line.last(), Some(b'-' | b'*'))
             || MARKS.iter().any(|mark| mark.find(line).is_some())
+            || may_start_an_epoch(line)
             || self.tables.is_open()
             || self.steps.expects_more();
         if !is_candidate {
@@ -101,6 +102,12 @@ impl Interpreter {
             self.found.push(Ok(reading));
         }
     }
+}
+
+/// Whether little more than a count follows the word for it.
+fn may_start_an_epoch(line: &[u8]) -> bool {
+    let rest = EPOCH.iter().find_map(|word| Some(&line[word.find(line)?..]));
+    rest.is_some_and(|rest| rest.iter().filter(|it| it.is_ascii_alphanumeric()).nth(24).is_none())
 }
 
 /// What libraries print beside their metrics.
