@@ -124,12 +124,12 @@ fn a_damaged_file_gives_no_earlier_value() {
 fn a_table_that_gains_a_column_keeps_each_row_once() {
     let dir = TempDir::new().unwrap();
     let mut run = Run::start(&dir, "loss", None);
-    append(&dir, "metrics.csv", "\u{feff}loss,step\r\n0.5,0\r\n0.2");
+    append(&dir, "metrics.csv", "\u{feff}loss,step\r\n1,0\r\n0.5,1\r\n0.2");
     assert_eq!(run.read(false), "loss=0.5");
-    let widened = "hunter2hunter2,loss,step\r\n,0.5,0\r\n,0.25,1\r\n0.75,,1";
+    let widened = "hunter2hunter2,loss,step\r\n,1,0\r\n,0.5,1\r\n,0.25,2\r\n0.75,,2";
     fs::write(dir.path().join("metrics.csv"), widened).unwrap();
     assert_eq!(run.read(true), "[MASKED]=0.75 loss=0.25");
-    assert_eq!(lock(&run.merge).series()["loss"].step, [Some(0), Some(1)]);
+    assert_eq!(lock(&run.merge).series()["loss"].step, [0, 1, 2].map(Some));
 }
 
 #[test]
