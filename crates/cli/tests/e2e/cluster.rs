@@ -97,7 +97,7 @@ fn jobs_from_nats_run_once_on_their_own_pools_with_their_whole_logs_across_a_kil
         assert_eq!(log, server.read(&format!("{}.log", names[n])));
         assert_eq!(server.read(&format!("{}.runs", names[n])), "run\n");
     }
-    assert_eq!(server.read("logs.out"), server.stoker(&["logs", ids[0]]).succeeded().stdout);
+    assert_eq!(server.read("logs.out"), server.log(ids[0]));
     corner.assert_cleaned_up();
 }
 

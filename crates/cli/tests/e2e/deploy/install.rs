@@ -12,9 +12,7 @@ use crate::support::certificates::Authority;
 use crate::support::lab::{Corner, HUB, lab};
 use crate::support::prometheus::Prometheus;
 use crate::support::proxy::Proxy;
-use crate::support::{
-    Desk, assert_has, eventually, reasons, run_with_input, text, until, without_leftovers,
-};
+use crate::support::{Desk, assert_has, eventually, reasons, run_with_input, text, until};
 
 /// The address of both Services.
 const FRONT: &str = "198.18.0.2";
@@ -186,7 +184,8 @@ fn the_chart_runs_a_job_and_an_upgrade_does_not_disturb_one() {
     assert_eq!(stoker(&["pools", "-o", "json"]).objects()[0]["price"]["hourly"], 2.0);
     corner.kubectl(&format!("exec --namespace {namespace}-jobs stoker-{id}-1 -- touch /tmp/go"));
     assert_eq!(reasons(&stoker(&["wait", &id, "-o", "json"]).objects()[0]), ["completed"]);
-    assert_eq!(without_leftovers(&stoker(&["logs", &id]).stdout), "before\nafter\n");
+    let note = "stoker: the job has no `outputs`, so it leaves behind tmp/go (0B)\n";
+    assert_eq!(stoker(&["logs", &id]).stdout, format!("before\nafter\n{note}"));
     let prometheus = scrape_as_the_operator_would(&corner, &values);
     until("the built-in NATS has every event", || {
         prometheus.numbers("stoker_nats_events_pending", true) == [0.0]

@@ -24,7 +24,7 @@ use std::time::{Duration, Instant};
 use rustix::process::{Pid, Resource, Rlimit, Signal, kill_process, prlimit};
 use serde_json::Value;
 
-pub(crate) use server::{Server, TOKEN, without_leftovers};
+pub(crate) use server::{Server, TOKEN};
 
 /// Only a failing test ever waits this long.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(180);

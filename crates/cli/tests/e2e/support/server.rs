@@ -147,9 +147,8 @@ impl Server {
         self.job_when(id, "the job has finished", |job| !job["finished_at"].is_null())
     }
 
-    /// Without the note on files left behind. A pod runs in the desk, where the test makes files too.
     pub(crate) fn log(&self, id: &str) -> String {
-        without_leftovers(&self.stoker(&["logs", id]).succeeded().stdout)
+        self.stoker(&["logs", id]).succeeded().stdout
     }
 
     /// A request with no token.
@@ -213,9 +212,4 @@ impl Drop for Server {
             }
         }
     }
-}
-
-pub(crate) fn without_leftovers(log: &str) -> String {
-    let lines = log.split_inclusive('\n');
-    lines.filter(|line| !line.starts_with("stoker: the job has no `outputs`")).collect()
 }

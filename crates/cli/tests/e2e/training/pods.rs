@@ -213,10 +213,7 @@ fn a_checkpoint_with_no_volume_to_stay_on_comes_back_or_is_said_to_be_left_behin
     server.stoker(&["wait", &named, &unnamed]).exited(3);
     server.stoker(&["outputs", &named, "--to", "back"]).succeeded();
     assert_eq!(server.read("back/stoker-checkpoint/last.pt"), "weights\n");
-    assert_has(
-        &server.stoker(&["logs", &unnamed]).succeeded().stdout,
-        "leaves behind /.stoker/checkpoints/last.pt (8B)",
-    );
+    assert_has(&server.log(&unnamed), "leaves behind /.stoker/checkpoints/last.pt (8B)");
 }
 
 #[test]

@@ -106,7 +106,7 @@ pub(super) fn settle(site: &Site, names: &BTreeSet<String>) -> Tally {
             *tally.retried.entry(earlier["reason"].as_str().unwrap().to_owned()).or_default() += 1;
         }
         let beats = lines.iter().filter(|&&it| it == (attempts.len(), "beat")).count();
-        let log = crate::support::without_leftovers(&log(site, job, attempts.len()));
+        let log = log(site, job, attempts.len());
         let is_whole = log == (1..=beats).map(|n| format!("{n}\n")).collect::<String>();
         if job["state"] != "succeeded"
             || lines.last() != Some(&(attempts.len(), "end"))
