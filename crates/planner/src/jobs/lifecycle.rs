@@ -285,16 +285,12 @@ impl Change<'_> {
         let cause = reason.because(match reason {
             Reason::Backoff => return self.requeue(),
             Reason::Timeout => {
-                return self.stop(
-                    reason
-                        .because(format!("ran for longer than its timeout of {}", limits.timeout)),
-                );
+                let message = format!("ran for longer than its timeout of {}", limits.timeout);
+                return self.stop(reason.because(message));
             }
             Reason::QueueTimeout => {
-                format!(
-                    "waited for longer than its queue_timeout of {}{last_news}",
-                    limits.queue_timeout.unwrap_or_default()
-                )
+                let most = limits.queue_timeout.unwrap_or_default();
+                format!("waited for longer than its queue_timeout of {most}{last_news}")
             }
             Reason::LeaseExpired | Reason::Stopping => {
                 "the worker has been silent for longer than its lease".to_owned()
@@ -305,8 +301,7 @@ impl Change<'_> {
         match &self.entry.phase {
             // A worker that has not answered a stop may not have heard it.
             Phase::Running(running) => self.end_attempt(cause.into(), running.fenced_at()),
-            Phase::Launching(_) => self.end_attempt(cause.into(), self.now),
-            _ => self.end_job(cause, None),
+            _ => self.halt(cause),
         }
     }
 

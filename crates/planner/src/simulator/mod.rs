@@ -156,17 +156,12 @@ pub fn simulate(
     };
     let end = routed.iter().map(|(run, _)| run.at + run.duration).max().unwrap_or(start);
 
-    let mut autoscalers = vec![("stock".to_owned(), Autoscaler::STOCK)];
-    autoscalers.push((
-        "stock+daemonset".to_owned(),
-        Autoscaler { pulls_ahead: true, ..Autoscaler::STOCK },
-    ));
-    autoscalers.extend(
-        TUNED_MINUTES.map(|it| (format!("tuned-{it}m"), Autoscaler::tuned(Duration::minutes(it)))),
-    );
+    let pulling = Autoscaler { pulls_ahead: true, ..Autoscaler::STOCK };
+    let stock = [("stock".to_owned(), Autoscaler::STOCK), ("stock+daemonset".to_owned(), pulling)];
+    let tune = |it| (format!("tuned-{it}m"), Autoscaler::tuned(Duration::minutes(it)));
     let mut outcomes =
         vec![replay::replay(config.clone(), &routed, delays).outcome("stoker", given)];
-    for (name, autoscaler) in autoscalers {
+    for (name, autoscaler) in stock.into_iter().chain(TUNED_MINUTES.map(tune)) {
         let model = |pool: &Pool, runs: &[&Routed], totals: &mut Totals| {
             autoscaler.replay(pool, runs, (delays, start..end), totals);
         };

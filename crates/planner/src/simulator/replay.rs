@@ -96,7 +96,11 @@ impl World<'_> {
     }
 
     fn tell(&mut self, input: Input) {
-        self.foresee(self.now, Event::Tell(input.into()));
+        self.tell_at(self.now, input);
+    }
+
+    fn tell_at(&mut self, at: Timestamp, input: Input) {
+        self.foresee(at, Event::Tell(input.into()));
     }
 
     fn happen(&mut self, event: Event) -> Option<Input> {
@@ -139,10 +143,7 @@ impl World<'_> {
     fn end(&mut self, attempt: AttemptId, at: Timestamp, reason: Reason) {
         let exit_code = (reason == Reason::Completed).then_some(0);
         let report = Report { exit_code, ..reason.because("").into() };
-        self.foresee(
-            at,
-            Event::Tell(Input::Finish { attempt, worker: String::new(), report }.into()),
-        );
+        self.tell_at(at, Input::Finish { attempt, worker: String::new(), report });
     }
 
     fn carry_out(&mut self, plan: Plan) {
@@ -158,10 +159,7 @@ impl World<'_> {
             match action {
                 NodeAction::Run(id, Task::Pull { image, .. }) => {
                     let done = self.pull(&node, image);
-                    self.foresee(
-                        done,
-                        Event::Tell(Input::TaskEnded { node, id, outcome: Ok(()) }.into()),
-                    );
+                    self.tell_at(done, Input::TaskEnded { node, id, outcome: Ok(()) });
                 }
                 NodeAction::Cordon(since) => {
                     self.tell(Input::Cordoned { node, since, guests: Ok(0) })
