@@ -9,7 +9,7 @@ use std::time::SystemTime;
 use comfy_table::{Table, presets};
 use indicatif::MultiProgress;
 use serde::Serialize;
-use stoker_common::{Bytes, Duration, GpuUse, Job, Progress, Reason, Timestamp, escaped};
+use stoker_common::{Bytes, Duration, GpuUse, Job, Progress, Reason, Timestamp, escaped, joined};
 
 use crate::args::Format;
 
@@ -123,10 +123,6 @@ pub(crate) fn or_dash(value: Option<impl Display>) -> String {
         .map(|value| value.to_string())
         .filter(|text| !text.is_empty())
         .unwrap_or_else(|| "-".to_owned())
-}
-
-pub(crate) fn joined(items: impl IntoIterator<Item = impl Display>, separator: &str) -> String {
-    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(separator)
 }
 
 pub(crate) fn pairs(

@@ -4,7 +4,7 @@ use std::io;
 use std::time::SystemTime;
 
 use stoker_common::api::Sweep;
-use stoker_common::{Cost, Job, Ranking, State};
+use stoker_common::{Cost, Job, Ranking, State, joined};
 
 use crate::args::Format;
 use crate::render::{self, or_dash};
@@ -34,7 +34,7 @@ pub(crate) fn state_counts(states: &[State]) -> String {
     let count = |wanted| (states.iter().filter(|&&state| state == wanted).count(), wanted);
     let counts = State::FINAL.into_iter().chain(State::UNFINISHED.into_iter().rev()).map(count);
     let counts = counts.filter(|&(count, _)| count > 0);
-    render::joined(counts.map(|(count, state)| format!("{count} {state}")), ", ")
+    joined(counts.map(|(count, state)| format!("{count} {state}")), ", ")
 }
 
 /// A heading, and a table with the best job first.
@@ -74,7 +74,7 @@ pub(crate) fn sweep(sweep: &Sweep, ranking: Option<&Ranking>) -> String {
         None => format!("not ranked, because no job has a number for {}", ranking.metric),
     });
     let facts = [Some(state_counts(&states)), total.as_ref().map(Cost::to_string), order];
-    let facts = render::joined(facts.into_iter().flatten(), "; ");
+    let facts = joined(facts.into_iter().flatten(), "; ");
     let table =
         render::table([header.collect()].into_iter().chain(jobs.iter().enumerate().map(row)));
     format!("Sweep {} ({}): {facts}\n{table}", sweep.id, sweep.name)

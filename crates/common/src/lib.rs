@@ -36,6 +36,6 @@ pub use record::{
 pub use resources::Resources;
 pub use shared::Shared;
 pub use spec::{Combination, Command, Digest, EnvName, JobSpec, Priority};
-pub use text::{escaped, or_empty, printable, substitute};
+pub use text::{escaped, is_made_of, joined, listed, or_empty, printable, substitute};
 pub use time::{Day, Duration, Timestamp};
 pub use units::{Bytes, Cpus, GpuMemory};

@@ -11,7 +11,7 @@ use serde::de::IntoDeserializer;
 use serde::{Deserialize, Serialize};
 
 use crate::gitlab::{GitlabJob, Via};
-use crate::text::shown_as_serialized;
+use crate::text::{joined, shown_as_serialized};
 use crate::{
     AttemptId, Bytes, Cause, Combination, Cpus, Digest, Duration, GateResult, GpuMemory, JobId,
     KindName, MountName, PoolName, Progress, Project, Ranking, Reason, Resources, Shared,
@@ -237,7 +237,7 @@ impl fmt::Display for Times {
         ];
         let is_shown = |&(name, time): &(_, f64)| time > 0.0 || !["setup", "save"].contains(&name);
         let word = |(name, time)| format!("{name} {}", Duration::from_seconds(time).approximate());
-        f.write_str(&parts.into_iter().filter(is_shown).map(word).collect::<Vec<_>>().join(", "))
+        f.write_str(&joined(parts.into_iter().filter(is_shown).map(word), ", "))
     }
 }
 

@@ -122,8 +122,19 @@ macro_rules! shown_as_serialized {
 }
 pub(crate) use shown_as_serialized;
 
+/// Writes each item, with `separator` between them.
+pub fn joined(items: impl IntoIterator<Item = impl fmt::Display>, separator: &str) -> String {
+    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(separator)
+}
+
+/// Names for a message: `a, b`, or `none`.
+pub fn listed(names: impl IntoIterator<Item = impl fmt::Display>) -> String {
+    let list = joined(names, ", ");
+    if list.is_empty() { "none".to_owned() } else { list }
+}
+
 /// Whether `text` is not empty, and has only ASCII letters, digits and `marks`.
-pub(crate) fn is_made_of(text: &str, marks: &str) -> bool {
+pub fn is_made_of(text: &str, marks: &str) -> bool {
     !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || marks.contains(c))
 }
 

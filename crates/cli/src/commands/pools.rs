@@ -2,7 +2,7 @@
 
 use stoker_common::api::{NodeStatus, PoolStatus, Pools};
 use stoker_common::config::{ExecutorKind, Price};
-use stoker_common::{Cpus, Resources};
+use stoker_common::{Cpus, Resources, joined};
 
 use crate::args::Format;
 use crate::client::Client;
@@ -97,7 +97,7 @@ fn node_row(pool: &PoolStatus, node: &NodeStatus) -> Option<[String; 7]> {
             usage(|it| it.gpus.to_string()),
             usage(|it| Cpus(it.cpus.0 / 100 * 100).to_string()),
             usage(|it| it.memory.approximate()),
-            or_dash(Some(render::joined(notes.into_iter().flatten(), "; "))),
+            or_dash(Some(joined(notes.into_iter().flatten(), "; "))),
         ]
     })
 }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use reqwest::Method;
-use stoker_common::{Job, State};
+use stoker_common::{Job, State, joined};
 
 use crate::args::{Filter, Format, Global};
 use crate::client::Client;
@@ -46,7 +46,7 @@ async fn list(
 ) -> anyhow::Result<Vec<Job>> {
     let wanted =
         states.iter().filter(|state| filter.state.is_empty() || filter.state.contains(state));
-    let states = render::joined(wanted, ",");
+    let states = joined(wanted, ",");
     if states.is_empty() {
         return Ok(Vec::new());
     }

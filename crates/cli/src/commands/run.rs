@@ -6,7 +6,7 @@ use reqwest::Method;
 use stoker_common::api::Submitted;
 use stoker_common::config::{Config, Storage};
 use stoker_common::document::Invalid;
-use stoker_common::{Duration, Job, JobId, JobSpec, exit};
+use stoker_common::{Duration, Job, JobId, JobSpec, exit, joined};
 use stoker_dispatcher::{Dispatcher, Options};
 
 use super::{serve, show};
@@ -214,7 +214,7 @@ async fn attached(
         tokio::select! {
             () = cancel(client, &ids) => interrupts.next().await,
             () = interrupts.next() => {
-                let fix = format!("run `stoker cancel {}`", render::joined(&ids, " "));
+                let fix = format!("run `stoker cancel {}`", joined(&ids, " "));
                 say(format_args!("the cancel has not reached the dispatcher; {fix}"));
             }
         }

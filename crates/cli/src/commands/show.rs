@@ -1,9 +1,9 @@
 //! `show`, `explain` and `submit --dry-run`.
 
 use stoker_common::api::{Estimate, Explanation, Preview};
-use stoker_common::{Attempt, Job, Limits};
+use stoker_common::{Attempt, Job, Limits, joined};
 
-use crate::render::{self, joined, or_dash, span, text};
+use crate::render::{self, or_dash, span, text};
 
 /// A pool of hundreds of nodes would bury the answer. `-o json` has them all.
 const MAX_NODES: usize = 20;

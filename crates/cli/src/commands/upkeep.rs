@@ -6,6 +6,7 @@ use std::path::Path;
 use anyhow::Context;
 use reqwest::Method;
 use stoker_common::document::{Invalid, ensure};
+use stoker_common::joined;
 use stoker_dispatcher::Restored;
 
 use super::serve;
@@ -63,7 +64,7 @@ pub(super) async fn restore(
         None => say(format_args!("The backup is in {}. Start the dispatcher.", data_dir.display())),
     }
     if !suspended.is_empty() {
-        let names = render::joined(&suspended, " ");
+        let names = joined(&suspended, " ");
         say(format_args!(
             "Nothing here says which of its tokens have been revoked since, so they are suspended. \
              Revoke those again, and give the rest to `stoker token resume`: {names}"

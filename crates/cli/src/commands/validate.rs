@@ -5,12 +5,12 @@ use std::path::Path;
 
 use serde::Serialize;
 use stoker_common::api::Resolved;
-use stoker_common::{Command, EnvName, JobSpec};
+use stoker_common::{Command, EnvName, JobSpec, joined};
 
 use super::{serve, show};
 use crate::args::{Global, Jobs};
 use crate::client::{self, Client};
-use crate::render::{self, joined, say, text};
+use crate::render::{self, say, text};
 use crate::{inputs, workdir};
 
 /// The route, with the parts of the job that the caller has and a dispatcher never shows.

@@ -10,7 +10,7 @@ use super::check::check_url;
 use super::{Config, SecretSource, number, seconds};
 use crate::api::WarmRequest;
 use crate::document::{Document, Invalid, ensure};
-use crate::text::{is_made_of, one_or_many, or_empty};
+use crate::text::{is_made_of, listed, one_or_many, or_empty};
 use crate::{Bytes, Duration, EnvName, KindName, MountName, PoolName, Priority, Project};
 
 /// A GitLab instance.
@@ -249,8 +249,7 @@ impl Rule {
 }
 
 fn check_kind(config: &Config, field: &str, kind: &KindName) -> Result<(), Invalid> {
-    let known: Vec<_> = config.kinds.keys().map(KindName::as_str).collect();
-    let missing = format!("there is no kind `{kind}`; use one of {}", known.join(", "));
+    let missing = format!("there is no kind `{kind}`; use one of {}", listed(config.kinds.keys()));
     ensure(config.kinds.contains_key(kind), field, missing)
 }
 

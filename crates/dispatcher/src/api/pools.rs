@@ -4,6 +4,7 @@ use axum::extract::State;
 use axum::{Extension, Json};
 use stoker_common::api::{Control, NodeState, PoolStatus, Pools, RefusalCode};
 use stoker_common::document::nearest;
+use stoker_common::is_made_of;
 use stoker_planner::Input;
 
 use super::access::Who;
@@ -91,8 +92,7 @@ impl std::str::FromStr for Name {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let is_plain = text.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c));
-        match is_plain && (1..=253).contains(&text.len()) {
+        match is_made_of(text, "-._") && text.len() <= 253 {
             true => Ok(Self(text.to_owned())),
             false => {
                 Err("nothing has such a name; names are letters, digits, `-`, `.` and `_`".into())

@@ -1,8 +1,8 @@
 //! What one of `gitlab.rules` lets a job ask for.
 
-use stoker_common::JobSpec;
 use stoker_common::config::{Config, Rule};
 use stoker_common::document::Invalid;
+use stoker_common::{JobSpec, listed};
 
 /// Holds a job from GitLab to its rule, and fills in the priority and pool that the rule decides.
 pub(crate) fn confine(config: &Config, rule: &Rule, mut spec: JobSpec) -> Result<JobSpec, Invalid> {
@@ -26,8 +26,6 @@ pub(crate) fn confine(config: &Config, rule: &Rule, mut spec: JobSpec) -> Result
     let mut allowed = allowed.clone();
     allowed.retain(|pool| config.opens_pool(&rule.project, pool));
     stoker_planner::move_within(config, &allowed, spec)?.or_else(|pool| {
-        let names: Vec<_> = allowed.iter().map(ToString::to_string).collect();
-        let names = if names.is_empty() { "none".to_owned() } else { names.join(", ") };
-        refuse("pool", format!("may use only {names}, not {pool}"), "pools")
+        refuse("pool", format!("may use only {}, not {pool}", listed(&allowed)), "pools")
     })
 }

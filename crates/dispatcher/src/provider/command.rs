@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use rustix::process::Pid;
 use serde::Deserialize;
-use stoker_common::{PoolName, Timestamp, config};
+use stoker_common::{PoolName, Timestamp, config, is_made_of};
 use stoker_planner::{Fault, FaultKind, Identity, Listing, Machine, MachineState, Order};
 use tokio::process::Command;
 use tokio::time::Instant;
@@ -193,10 +193,9 @@ fn parse(output: &str) -> Result<Vec<Machine>, Fault> {
                 Line { name: text.into(), provider_id: None, created_at: None, leaving: false }
             }
         };
-        let is_plain = |c: char| c.is_ascii_alphanumeric() || "-._".contains(c);
         let is_name = line.name.len() <= 253
             && line.name.starts_with(|c: char| c.is_ascii_alphanumeric())
-            && line.name.chars().all(is_plain);
+            && is_made_of(&line.name, "-._");
         if !is_name {
             return Err(refuse("is not a node's name"));
         }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use stoker_common::config::{Config, ExecutorKind, Pool};
 use stoker_common::protocol::KILLED;
-use stoker_common::{Cause, Job, PoolName, Progress, Reason};
+use stoker_common::{Cause, Job, PoolName, Progress, Reason, listed};
 
 use crate::routing;
 
@@ -124,10 +124,9 @@ pub(crate) fn for_failure(config: &Config, job: &Job, cause: &Cause) -> Option<S
             "if it was only quiet, raise `stall_timeout` or have it print progress".to_owned()
         }
         Reason::GateMissed if job.gates.iter().any(|gate| gate.value.is_none()) => {
-            let names: Vec<_> = job.progress.metrics.keys().map(String::as_str).collect();
-            match names.is_empty() {
+            match job.progress.metrics.is_empty() {
                 true => r#"it reported no metrics; print `::progress {"metrics": {...}}`"#.into(),
-                false => format!("it reported {}", names.join(", ")),
+                false => format!("it reported {}", listed(job.progress.metrics.keys())),
             }
         }
         Reason::GateMissed => {

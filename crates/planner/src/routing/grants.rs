@@ -1,9 +1,11 @@
 //! Holds a job to what the operator has allowed its project.
 
+use std::fmt::Display;
+
 use stoker_common::api::Resolved;
 use stoker_common::config::{Config, Pool, ProjectSettings};
 use stoker_common::document::{Invalid, ensure};
-use stoker_common::{EnvName, JobSpec, PoolName, Project};
+use stoker_common::{EnvName, JobSpec, PoolName, Project, listed};
 
 use crate::routing::route;
 
@@ -64,12 +66,7 @@ pub fn move_within(
 /// The refusal of a pool that is not among a project's.
 pub(crate) fn closed(config: &Config, project: &Project, pool: &PoolName) -> Invalid {
     let pools = config.project(project).and_then(|it| it.pools.as_deref()).unwrap_or_default();
-    let message = format!(
-        "project {project} may not use {pool} (it has {}); the operator adds it under \
-         `projects.{project}.pools`",
-        list(pools)
-    );
-    Invalid::new("pool", message)
+    Invalid::new("pool", refusal(project, &format!("may not use {pool}"), "pools", pools))
 }
 
 /// A kind's own image is the operator's choice, and so is always allowed.
@@ -80,35 +77,33 @@ pub(crate) fn check_image(
 ) -> Result<(), Invalid> {
     let (Some(settings), Some(image)) = (config.project(project), image) else { return Ok(()) };
     let is_a_kind_s = config.kinds.values().any(|kind| kind.image.as_deref() == Some(image));
-    let message = format!(
-        "project {project} may not run {image} (it has {}); the operator adds it under \
-         `projects.{project}.images`",
-        list(settings.images.as_deref().unwrap_or_default())
-    );
+    let images = settings.images.iter().flatten();
+    let message = refusal(project, &format!("may not run {image}"), "images", images);
     ensure(is_a_kind_s || settings.allows_image(image), "image", message)
 }
 
-fn list<T: ToString>(names: impl IntoIterator<Item = T>) -> String {
-    let names: Vec<_> = names.into_iter().map(|name| name.to_string()).collect();
-    if names.is_empty() { "none".to_owned() } else { names.join(", ") }
+/// `list` is the project's setting that lacks it, and `has` is what is in it.
+fn refusal(
+    project: &Project,
+    what: &str,
+    list: &str,
+    has: impl IntoIterator<Item: Display>,
+) -> String {
+    format!(
+        "project {project} {what} (it has {}); the operator adds it under \
+         `projects.{project}.{list}`",
+        listed(has)
+    )
 }
 
-fn granted<'a, T: PartialEq + ToString + 'a>(
+fn granted<'a, T: PartialEq + Display + 'a>(
     field: &str,
     project: &Project,
     wanted: &[T],
     given: impl Iterator<Item = &'a T> + Clone,
     spell: fn(&T) -> String,
 ) -> Result<(), Invalid> {
-    let is_refused = |name: &T| !given.clone().any(|it| it == name);
-    let Some(index) = wanted.iter().position(is_refused) else { return Ok(()) };
-    let has = list(given.map(T::to_string));
-    let name = spell(&wanted[index]);
-    Err(Invalid::new(
-        field,
-        format!(
-            "project {project} has not been given {name} (it has {has}); the operator adds it \
-             under `projects.{project}.{field}`"
-        ),
-    ))
+    let is_refused = |name: &&T| !given.clone().any(|it| it == *name);
+    let Some(name) = wanted.iter().find(is_refused).map(spell) else { return Ok(()) };
+    Err(Invalid::new(field, refusal(project, &format!("has not been given {name}"), field, given)))
 }

@@ -5,7 +5,7 @@ use stoker_common::config::{Config, Kind, Pool};
 use stoker_common::document::{Invalid, ensure, nearest};
 use stoker_common::{
     Combination, Duration, GateResult, Job, JobId, JobSpec, KindName, Limits, Needs, PoolName,
-    Progress, Project, Route, RouteReason, State, Times, Timestamp,
+    Progress, Project, Route, RouteReason, State, Times, Timestamp, joined, listed,
 };
 
 use crate::model::{Announcement, requests};
@@ -221,15 +221,9 @@ fn kind_of<'a>(
         config.kinds.iter().flat_map(|kind| kind.1.models.iter().map(move |model| (model, kind)));
     let model = model.unwrap_or_default();
     named("model", model, models, String::as_str).map(|(_, kind)| kind).map_err(|invalid| {
-        let kinds: Vec<_> = config.kinds.keys().map(KindName::as_str).collect();
-        Invalid {
-            message: format!(
-                "{}. For another model, give its `kind`: {}",
-                invalid.message,
-                kinds.join(", ")
-            ),
-            ..invalid
-        }
+        let kinds = listed(config.kinds.keys());
+        let message = format!("{}. For another model, give its `kind`: {kinds}", invalid.message);
+        Invalid { message, ..invalid }
     })
 }
 
@@ -241,11 +235,11 @@ fn named<'a, K, V>(
     name: fn(&K) -> &str,
 ) -> Result<(&'a K, V), Invalid> {
     known.clone().find(|(key, _)| name(key) == wanted).ok_or_else(|| {
-        let names: Vec<_> = known.map(|(key, _)| name(key)).collect();
-        let guess = nearest(wanted, names.iter().copied())
+        let names = known.map(|(key, _)| name(key));
+        let guess = nearest(wanted, names.clone())
             .map(|guess| format!(" (did you mean `{guess}`?)"))
             .unwrap_or_default();
-        let names = if names.is_empty() { "none".to_owned() } else { names.join(", ") };
+        let names = listed(names);
         Invalid::new(field, format!("`{wanted}` is not a known {field}{guess}. Known: {names}"))
     })
 }
@@ -300,14 +294,11 @@ pub(crate) fn misfit(needs: Needs, name: &PoolName, pool: &Pool) -> Option<Inval
 }
 
 fn too_large(config: &Config, needs: Needs, misfits: &[Invalid]) -> Invalid {
-    let reasons: Vec<_> = misfits.iter().map(|misfit| misfit.message.as_str()).collect();
+    let reasons = joined(misfits.iter().map(|misfit| &misfit.message), "; it ");
     let fix = match config.pools.iter().find(|(name, pool)| misfit(needs, name, pool).is_none()) {
         Some((name, _)) => format!("Ask for less, or set `pool: {name}`, which is large enough"),
         None => "Ask for less, or add a pool with larger nodes".to_owned(),
     };
     let field = misfits.last().and_then(|misfit| misfit.field.clone());
-    Invalid {
-        field,
-        ..Invalid::whole(format!("the job could never start: it {}. {fix}", reasons.join("; it ")))
-    }
+    Invalid { field, ..Invalid::whole(format!("the job could never start: it {reasons}. {fix}")) }
 }

@@ -4,6 +4,8 @@ use std::fs::File;
 use std::io::Read;
 use std::path::PathBuf;
 
+use stoker_common::is_made_of;
+
 use crate::attempt::Attempt;
 
 /// Linux passes no longer variable to a program, and not many times this in all.
@@ -20,10 +22,8 @@ pub(super) fn read(attempt: &Attempt) -> Vec<(String, String)> {
     if path.is_file() {
         let _ = File::open(path).and_then(|file| file.take(MOST).read_to_end(&mut bytes));
     }
-    let is_a_variable = |&(name, value): &(&str, &str)| {
-        let is_plain = name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
-        is_plain && !name.is_empty() && !value.contains('\0')
-    };
+    let is_a_variable =
+        |&(name, value): &(&str, &str)| is_made_of(name, "_") && !value.contains('\0');
     let text = String::from_utf8_lossy(&bytes);
     let variables = text.lines().filter_map(|line| line.split_once('=')).filter(is_a_variable);
     variables.map(|(name, value)| (name.to_owned(), value.to_owned())).collect()

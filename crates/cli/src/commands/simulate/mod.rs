@@ -7,7 +7,7 @@ use anyhow::Context;
 use reqwest::Method;
 use stoker_common::config::Config;
 use stoker_common::document::{self, Invalid, ensure};
-use stoker_common::{Duration, Job, JobSpec, Priority, RouteReason, State};
+use stoker_common::{Duration, Job, JobSpec, Priority, RouteReason, State, joined};
 use stoker_planner::simulator::{self, Delays, Outcome, Run};
 
 use crate::args::{Format, Global, Simulate};
@@ -109,7 +109,7 @@ fn fit(
 }
 
 async fn history(global: &Global) -> anyhow::Result<Vec<Run>> {
-    let (client, states) = (Client::find(global)?, render::joined(State::FINAL, ","));
+    let (client, states) = (Client::find(global)?, joined(State::FINAL, ","));
     let request = || client.in_project(Method::GET, "jobs").query(&[("state", &states)]);
     let mut runs = client.list(request, usize::MAX, run_of).await?;
     // They come newest first, and jobs of one moment are replayed in the order given.
