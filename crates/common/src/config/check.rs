@@ -56,9 +56,7 @@ pub(super) fn check(config: &Config) -> Result<(), Invalid> {
     }
     let (mut selectors, mut cloud_pools) = (BTreeMap::new(), BTreeMap::new());
     for (name, pool) in &config.pools {
-        check_pool(name, pool)?;
-        check_executor::check(&format!("pools.{name}"), pool)?;
-        check_scaling::check(&format!("pools.{name}"), pool)?;
+        check_pool(pool).map_err(|it| it.under(format!("pools.{name}")))?;
         if pool.provider.r#type.scales()
             && !pool.selector.is_empty()
             && let Some(other) = selectors.insert(&pool.selector, name)
@@ -92,37 +90,36 @@ pub(super) fn check_url(field: &str, url: &str) -> Result<(), Invalid> {
     )
 }
 
-fn check_pool(name: &PoolName, pool: &Pool) -> Result<(), Invalid> {
-    let require =
-        |holds, field, message: &str| ensure(holds, &format!("pools.{name}.{field}"), message);
+fn check_pool(pool: &Pool) -> Result<(), Invalid> {
     let (node, usable) = (pool.node, pool.usable());
-    require(
+    ensure(
         node.gpus == 0 || node.gpu_memory.is_some(),
         "node.gpu_memory",
         "is missing; give each card's size, such as `24GB`",
     )?;
-    require(
+    ensure(
         node.gpus > 0 || node.gpu_memory.is_none(),
         "node.gpus",
         "is 0, but `gpu_memory` is set; give the number of GPUs",
     )?;
-    require(
+    ensure(
         usable.cpus.0 > 0,
         "node.cpus",
         "leaves nothing for jobs; make it larger than `reserved.cpus`",
     )?;
-    require(
+    ensure(
         usable.memory.0 > 0,
         "node.memory",
         "leaves nothing for jobs; make it larger than `reserved.memory`",
     )?;
-    require(pool.max != Some(0), "max", "would let no job run; make it at least 1")?;
-    require(pool.start_timeout > Duration::ZERO, "start_timeout", "must be more than zero")?;
-    require(pool.shm.is_none_or(|shm| shm.0 > 0), "shm", "must be more than zero")?;
+    ensure(pool.max != Some(0), "max", "would let no job run; make it at least 1")?;
+    ensure(pool.start_timeout > Duration::ZERO, "start_timeout", "must be more than zero")?;
+    ensure(pool.shm.is_none_or(|shm| shm.0 > 0), "shm", "must be more than zero")?;
     let priced = pool.price.is_none_or(|price| price.hourly.is_finite() && price.hourly >= 0.0);
-    require(priced, "price.hourly", "must be a number, zero or more")?;
-    require(pool.slots != Some(0), "slots", "would let no job run; make it at least 1")?;
-    Ok(())
+    ensure(priced, "price.hourly", "must be a number, zero or more")?;
+    ensure(pool.slots != Some(0), "slots", "would let no job run; make it at least 1")?;
+    check_executor::check(pool)?;
+    check_scaling::check(pool)
 }
 
 fn check_kinds(config: &Config) -> Result<(), Invalid> {

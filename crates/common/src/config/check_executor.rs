@@ -4,7 +4,7 @@ use super::check::check_url;
 use super::{AzureBatch, ExecutorKind, Pool, ProviderKind, Slurm, Tpu};
 use crate::document::{Invalid, ensure};
 use crate::spec::check_image;
-use crate::text::is_made_of;
+use crate::text::{is_made_of, joined};
 
 /// Every type of Cloud TPU that is one VM.
 const SINGLE_HOSTS: [&str; 10] = [
@@ -20,10 +20,9 @@ const SINGLE_HOSTS: [&str; 10] = [
     "v6e-8",
 ];
 
-/// `at` is the pool's own path, such as `pools.ci-rl`.
-pub(super) fn check(at: &str, pool: &Pool) -> Result<(), Invalid> {
-    check_fields(at, pool)?;
-    let (executor, shared_dir) = (pool.executor, format!("{at}.shared_dir"));
+pub(super) fn check(pool: &Pool) -> Result<(), Invalid> {
+    check_fields(pool)?;
+    let executor = pool.executor;
     let has_settings = match executor {
         ExecutorKind::Kubernetes | ExecutorKind::Local => true,
         ExecutorKind::Slurm => pool.slurm.is_some(),
@@ -31,21 +30,20 @@ pub(super) fn check(at: &str, pool: &Pool) -> Result<(), Invalid> {
         ExecutorKind::Tpu => pool.tpu.is_some(),
     };
     let missing = format!("is missing; `executor: {executor}` has its settings there");
-    ensure(has_settings, &format!("{at}.{executor}"), missing)?;
+    ensure(has_settings, &executor.to_string(), missing)?;
     let missing = "is missing; give the most jobs that this pool may have at once";
-    ensure(pool.slots.is_some() || !executor.places(), &format!("{at}.slots"), missing)?;
+    ensure(pool.slots.is_some() || !executor.places(), "slots", missing)?;
     let missing = "is missing; give a folder that the head node and all the others share";
-    ensure(pool.shared_dir.is_some() || pool.slurm.is_none(), &shared_dir, missing)?;
+    ensure(pool.shared_dir.is_some() || pool.slurm.is_none(), "shared_dir", missing)?;
     let has_none = pool.tpu.is_none() || pool.node.gpus == 0;
-    ensure(has_none, &format!("{at}.node.gpus"), "a TPU VM has none; give `cpus` and `memory`")?;
-    pool.shared_dir.iter().try_for_each(|path| check_path(&shared_dir, path))?;
-    let at = format!("{at}.{executor}");
-    pool.slurm.iter().try_for_each(|it| check_slurm(&at, it))?;
-    pool.azure_batch.iter().try_for_each(|it| check_azure_batch(&at, it))?;
-    pool.tpu.iter().try_for_each(|it| check_tpu(&at, it))
+    ensure(has_none, "node.gpus", "a TPU VM has none; give `cpus` and `memory`")?;
+    pool.shared_dir.iter().try_for_each(|path| check_path("shared_dir", path))?;
+    pool.slurm.iter().try_for_each(check_slurm)?;
+    pool.azure_batch.iter().try_for_each(check_azure_batch)?;
+    pool.tpu.iter().try_for_each(check_tpu)
 }
 
-fn check_fields(at: &str, pool: &Pool) -> Result<(), Invalid> {
+fn check_fields(pool: &Pool) -> Result<(), Invalid> {
     use ExecutorKind::{AzureBatch, Kubernetes, Local, Slurm, Tpu};
 
     let provider = pool.provider.r#type;
@@ -72,15 +70,14 @@ fn check_fields(at: &str, pool: &Pool) -> Result<(), Invalid> {
     ];
     fields.extend(pool.hooks().map(|(field, _)| (field, true, &[Kubernetes][..])));
     for (field, _, executors) in fields.into_iter().filter(|&(_, is_given, _)| is_given) {
-        let names: Vec<_> = executors.iter().map(ToString::to_string).collect();
         let fix = match field {
             "max" => "give `slots`",
             "checkpoints" | "cache" if pool.executor != Local => "give `shared_dir`",
             "slurm" | "azure_batch" | "tpu" => "set that, or remove it",
             _ => "remove it",
         };
-        let message = format!("applies only to `executor: {}`; {fix}", names.join("` or `"));
-        ensure(executors.contains(&pool.executor), &format!("{at}.{field}"), message)?;
+        let message = format!("applies only to `executor: {}`; {fix}", joined(executors, "` or `"));
+        ensure(executors.contains(&pool.executor), field, message)?;
     }
     Ok(())
 }
@@ -96,15 +93,15 @@ fn check_word(field: &str, text: &str, marks: &str, example: &str) -> Result<(),
     ensure(is_word, field, format!("write it like `{example}`"))
 }
 
-fn check_slurm(at: &str, slurm: &Slurm) -> Result<(), Invalid> {
-    check_word(&format!("{at}.partition"), &slurm.partition, "._-,", "gpu")?;
-    check_word(&format!("{at}.gres"), &slurm.gres, ":._-", "gpu:l4")?;
-    check_path(&format!("{at}.worker"), &slurm.worker)?;
-    check_path(&format!("{at}.scratch"), &slurm.scratch)?;
+fn check_slurm(slurm: &Slurm) -> Result<(), Invalid> {
+    check_word("slurm.partition", &slurm.partition, "._-,", "gpu")?;
+    check_word("slurm.gres", &slurm.gres, ":._-", "gpu:l4")?;
+    check_path("slurm.worker", &slurm.worker)?;
+    check_path("slurm.scratch", &slurm.scratch)?;
     let is_absolute = slurm.readable.iter().all(|it| it.is_absolute());
-    ensure(is_absolute, &format!("{at}.readable"), "must have absolute paths on the nodes")?;
+    ensure(is_absolute, "slurm.readable", "must have absolute paths on the nodes")?;
     for (index, option) in slurm.options.iter().enumerate() {
-        let (field, name) = (format!("{at}.options[{index}]"), option.split('=').next());
+        let (field, name) = (format!("slurm.options[{index}]"), option.split('=').next());
         let is_flag = name.is_some_and(|name| name.starts_with("--") && is_made_of(name, "-"));
         ensure(is_flag, &field, "write each like `--account=ml`")?;
         let own =
@@ -113,33 +110,41 @@ fn check_slurm(at: &str, slurm: &Slurm) -> Result<(), Invalid> {
         ensure(!is_own, &field, "would keep Stoker from following the job; remove it")?;
     }
     let has_count = slurm.gres.rsplit_once(':').is_some_and(|(_, end)| end.parse::<u8>().is_ok());
-    ensure(!has_count, &format!("{at}.gres"), "leave the count out; each job gives its own")?;
-    let (Some(ssh), field) = (&slurm.ssh, format!("{at}.ssh.host")) else { return Ok(()) };
-    ensure(ssh.host.matches(':').count() != 1, &field, "has a port; give that as `port`")?;
-    check_word(&field, &ssh.host, "@._-:", "ci@head")
+    ensure(!has_count, "slurm.gres", "leave the count out; each job gives its own")?;
+    let (Some(ssh), field) = (&slurm.ssh, "slurm.ssh.host") else { return Ok(()) };
+    ensure(ssh.host.matches(':').count() != 1, field, "has a port; give that as `port`")?;
+    check_word(field, &ssh.host, "@._-:", "ci@head")
 }
 
-fn check_azure_batch(at: &str, batch: &AzureBatch) -> Result<(), Invalid> {
-    check_url(&format!("{at}.url"), &batch.url)?;
+fn check_azure_batch(batch: &AzureBatch) -> Result<(), Invalid> {
+    check_url("azure_batch.url", &batch.url)?;
     for (field, name) in [("account", &batch.account), ("pool", &batch.pool)] {
-        name.iter().try_for_each(|it| check_word(&format!("{at}.{field}"), it, "_-", "ml"))?;
+        name.iter()
+            .try_for_each(|it| check_word(&format!("azure_batch.{field}"), it, "_-", "ml"))?;
     }
-    ensure(batch.key.is_some() != batch.entra.is_some(), at, "give one of `key` and `entra`")?;
-    let (Some(entra), at) = (&batch.entra, format!("{at}.entra")) else { return Ok(()) };
+    ensure(
+        batch.key.is_some() != batch.entra.is_some(),
+        "azure_batch",
+        "give one of `key` and `entra`",
+    )?;
+    let Some(entra) = &batch.entra else { return Ok(()) };
     let example = "00000000-0000-0000-0000-000000000000";
-    check_word(&format!("{at}.tenant_id"), &entra.tenant_id, ".-", example)?;
-    check_word(&format!("{at}.client_id"), &entra.client_id, "-", example)?;
-    entra.url.iter().try_for_each(|url| check_url(&format!("{at}.url"), url))?;
+    check_word("azure_batch.entra.tenant_id", &entra.tenant_id, ".-", example)?;
+    check_word("azure_batch.entra.client_id", &entra.client_id, "-", example)?;
+    entra.url.iter().try_for_each(|url| check_url("azure_batch.entra.url", url))?;
     let has_one = entra.client_secret.is_some() != entra.federated_token.is_some();
-    ensure(has_one, &at, "give one of `client_secret` and `federated_token`")
+    ensure(has_one, "azure_batch.entra", "give one of `client_secret` and `federated_token`")
 }
 
-fn check_tpu(at: &str, tpu: &Tpu) -> Result<(), Invalid> {
-    check_word(&format!("{at}.project"), &tpu.project, ":.-", "my-project")?;
-    let zones = format!("{at}.zones");
-    ensure(!tpu.zones.is_empty(), &zones, "is empty; list at least one, like `europe-west4-a`")?;
+fn check_tpu(tpu: &Tpu) -> Result<(), Invalid> {
+    check_word("tpu.project", &tpu.project, ":.-", "my-project")?;
+    ensure(
+        !tpu.zones.is_empty(),
+        "tpu.zones",
+        "is empty; list at least one, like `europe-west4-a`",
+    )?;
     for zone in tpu.zones.iter().filter(|&zone| zone != "*") {
-        check_word(&zones, zone.strip_suffix('*').unwrap_or(zone), "-", "europe-west4-a")?;
+        check_word("tpu.zones", zone.strip_suffix('*').unwrap_or(zone), "-", "europe-west4-a")?;
     }
     let several = format!(
         "is not a type with a single host, which is all that Stoker uses; those are {}. \
@@ -147,10 +152,10 @@ fn check_tpu(at: &str, tpu: &Tpu) -> Result<(), Invalid> {
         SINGLE_HOSTS.join(", ")
     );
     let is_single = SINGLE_HOSTS.contains(&tpu.accelerator_type.as_str());
-    ensure(is_single, &format!("{at}.accelerator_type"), several)?;
-    check_word(&format!("{at}.runtime_version"), &tpu.runtime_version, "._-", "v2-alpha-tpuv6e")?;
-    check_image(&format!("{at}.worker_image"), &tpu.worker_image)?;
+    ensure(is_single, "tpu.accelerator_type", several)?;
+    check_word("tpu.runtime_version", &tpu.runtime_version, "._-", "v2-alpha-tpuv6e")?;
+    check_image("tpu.worker_image", &tpu.worker_image)?;
     let (account, like) = (&tpu.service_account, "jobs@my-project.iam.gserviceaccount.com");
-    check_word(&format!("{at}.service_account"), account, "@._-", like)?;
-    tpu.url.iter().try_for_each(|url| check_url(&format!("{at}.url"), url))
+    check_word("tpu.service_account", account, "@._-", like)?;
+    tpu.url.iter().try_for_each(|url| check_url("tpu.url", url))
 }

@@ -196,7 +196,7 @@ impl Gitlab {
         )?;
         for (index, rule) in self.rules.iter().enumerate() {
             let field = format!("gitlab.rules[{index}]");
-            rule.check(config, &field)?;
+            rule.check(config).map_err(|it| it.under(&field))?;
             let hides = |earlier: &Rule| {
                 earlier.protected.is_none_or(|it| Some(it) == rule.protected)
                     && (earlier.path == rule.path
@@ -207,44 +207,41 @@ impl Gitlab {
         }
         for (index, expected) in self.webhook.iter().flat_map(|it| &it.warm).enumerate() {
             let field = format!("gitlab.webhook.warm[{index}]");
-            check_path(&field, &expected.path)?;
+            check_path(&expected.path).map_err(|it| it.under(&field))?;
             check_kind(config, &format!("{field}.kind"), &expected.kind)?;
             let is_aimed = expected.tags.is_empty() != expected.jobs.is_empty();
             ensure(is_aimed, &field, "give either `tags` or `jobs`")?;
-            expected.request(u32::MAX).finish().map_err(|invalid| {
-                let inner = invalid.field.unwrap_or_default();
-                Invalid::new(format!("{field}.{inner}"), invalid.message)
-            })?;
+            expected.request(u32::MAX).finish().map_err(|it| it.under(&field))?;
         }
         Ok(())
     }
 }
 
 impl Rule {
-    fn check(&self, config: &Config, field: &str) -> Result<(), Invalid> {
-        let (at, project) = (|name: &str| format!("{field}.{name}"), &self.project);
-        check_path(field, &self.path)?;
-        config.admit_project(project).map_err(|it| Invalid::new(at("project"), it.message))?;
+    fn check(&self, config: &Config) -> Result<(), Invalid> {
+        let project = &self.project;
+        check_path(&self.path)?;
+        config.admit_project(project).map_err(|it| Invalid::new("project", it.message))?;
         let has_pools = self.pools.as_ref().is_none_or(|pools| !pools.is_empty());
-        ensure(has_pools, &at("pools"), "is empty; list some, or remove it to allow any")?;
+        ensure(has_pools, "pools", "is empty; list some, or remove it to allow any")?;
         for pool in self.pools.iter().flatten() {
             let missing = format!("there is no pool `{pool}`; add it under `pools`");
-            ensure(config.pools.contains_key(pool), &at("pools"), missing)?;
+            ensure(config.pools.contains_key(pool), "pools", missing)?;
         }
         let settings = config.project(project);
         for name in &self.secrets {
             let is_given = settings.is_some_and(|it| it.secrets.contains_key(name));
             let fix = format!("add {} under `projects.{project}.secrets`", name.as_a_secret_s());
-            ensure(is_given, &at("secrets"), fix)?;
+            ensure(is_given, "secrets", fix)?;
         }
         for name in self.mounts.iter().flatten() {
             let fix = format!("add `{name}` under `projects.{project}.mounts`");
-            ensure(settings.is_some_and(|it| it.mounts.contains(name)), &at("mounts"), fix)?;
+            ensure(settings.is_some_and(|it| it.mounts.contains(name)), "mounts", fix)?;
         }
         let usual = self.priority.unwrap_or_default().0;
         let limits = [self.max_priority, settings.and_then(|it| it.max_priority)];
         let is_allowed = limits.iter().flatten().all(|most| usual <= most.0);
-        ensure(is_allowed, &at("priority"), "is above the rule's or the project's `max_priority`")
+        ensure(is_allowed, "priority", "is above the rule's or the project's `max_priority`")
     }
 }
 
@@ -253,12 +250,12 @@ fn check_kind(config: &Config, field: &str, kind: &KindName) -> Result<(), Inval
     ensure(config.kinds.contains_key(kind), field, missing)
 }
 
-fn check_path(field: &str, path: &str) -> Result<(), Invalid> {
+fn check_path(path: &str) -> Result<(), Invalid> {
     let is_whole = path.contains('/') || path == "**";
     let is_trimmed = path.split('/').all(|part| !part.is_empty()) && !path.ends_with(".git");
     ensure(
         is_made_of(path, "_-./*") && is_whole && is_trimmed && Pattern::new(path).is_ok(),
-        &format!("{field}.path"),
+        "path",
         "write it like `group/project`, `group/*`, or `group/**` to take in subgroups",
     )
 }

@@ -9,7 +9,7 @@ use serde::Deserialize;
 use super::{Config, SecretSource};
 use crate::document::{Invalid, ensure};
 use crate::text::{count, one_or_many, or_empty};
-use crate::{EnvName, MountName, PoolName, Priority, Project};
+use crate::{EnvName, MountName, PoolName, Priority};
 
 /// A Kubernetes volume without its name, such as `{persistentVolumeClaim: {claimName: data}}`.
 pub type Volume = serde_json::Map<String, serde_json::Value>;
@@ -54,10 +54,12 @@ impl ProjectSettings {
         self.images.as_ref().is_none_or(|patterns| patterns.iter().any(matches))
     }
 
-    fn check_lists(&self, config: &Config, name: &Project) -> Result<(), Invalid> {
+    fn check(&self, config: &Config) -> Result<(), Invalid> {
+        let is_an_amount = self.monthly_budget.is_none_or(|it| it.is_finite() && it >= 0.0);
+        ensure(is_an_amount, "monthly_budget", "must be a number, zero or more")?;
         for pool in self.pools.iter().flatten() {
             let missing = format!("there is no pool `{pool}`; add it under `pools`");
-            ensure(config.pools.contains_key(pool), &format!("projects.{name}.pools"), missing)?;
+            ensure(config.pools.contains_key(pool), "pools", missing)?;
         }
         for pattern in self.images.iter().flatten() {
             // `registry.example.com*` would take in registry.example.com.elsewhere.org.
@@ -67,7 +69,14 @@ impl ProjectSettings {
             };
             let fix = "write each like `registry.example.com/train`, `registry.example.com/train:1` \
                        or `registry.example.com/team/*`";
-            ensure(is_sound, &format!("projects.{name}.images"), fix)?;
+            ensure(is_sound, "images", fix)?;
+        }
+        let mut paths = BTreeSet::new();
+        for wanted in &self.mounts {
+            let missing = format!("there is no mount `{wanted}`; add it under `mounts`");
+            let mount = config.mounts.get(wanted).ok_or_else(|| Invalid::new("mounts", missing))?;
+            let clash = format!("has two mounts at {}; give each its own `path`", mount.path);
+            ensure(paths.insert(mount.path.trim_end_matches('/')), "mounts", clash)?;
         }
         Ok(())
     }
@@ -106,19 +115,7 @@ pub(super) fn check(config: &Config) -> Result<(), Invalid> {
     }
     let projects = config.projects.iter().flatten();
     for (name, project) in projects.filter_map(|(name, project)| Some((name, project.as_ref()?))) {
-        ensure(
-            project.monthly_budget.is_none_or(|budget| budget.is_finite() && budget >= 0.0),
-            &format!("projects.{name}.monthly_budget"),
-            "must be a number, zero or more",
-        )?;
-        project.check_lists(config, name)?;
-        let (field, mut paths) = (format!("projects.{name}.mounts"), BTreeSet::new());
-        for wanted in &project.mounts {
-            let missing = format!("there is no mount `{wanted}`; add it under `mounts`");
-            let mount = config.mounts.get(wanted).ok_or_else(|| Invalid::new(&field, missing))?;
-            let clash = format!("has two mounts at {}; give each its own `path`", mount.path);
-            ensure(paths.insert(mount.path.trim_end_matches('/')), &field, clash)?;
-        }
+        project.check(config).map_err(|it| it.under(format!("projects.{name}")))?;
     }
     Ok(())
 }

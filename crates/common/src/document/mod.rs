@@ -101,6 +101,12 @@ impl Invalid {
         Self { file: None, line: None, field: None, message: message.into() }
     }
 
+    /// Takes the field to be one of `parent`'s, for a check that knows only its own block.
+    pub fn under(self, parent: impl fmt::Display) -> Self {
+        let field = self.field.map_or_else(|| parent.to_string(), |it| format!("{parent}.{it}"));
+        Self { field: Some(field), ..self }
+    }
+
     /// Sets the line to that of the field in `source`, or of its nearest parent there.
     pub fn located_in(self, source: &[u8]) -> Self {
         Self { line: self.field.as_deref().and_then(|field| lines::line_of(source, field)), ..self }

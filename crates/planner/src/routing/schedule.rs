@@ -29,10 +29,8 @@ pub fn check_schedules(config: &Config) -> Result<(), Invalid> {
         let windows = pool.warm.iter().map(|it| ("warm", &it.cron, &it.timezone)).enumerate();
         let refreshes = pool.refresh.iter().map(|it| ("refresh", &it.cron, &it.timezone));
         for (index, (list, cron, timezone)) in windows.chain(refreshes.enumerate()) {
-            Schedule::new(cron, timezone).map_err(|Invalid { field, message, .. }| {
-                let field = field.unwrap_or_default();
-                Invalid::new(format!("pools.{name}.{list}[{index}].{field}"), message)
-            })?;
+            Schedule::new(cron, timezone)
+                .map_err(|it| it.under(format!("pools.{name}.{list}[{index}]")))?;
         }
     }
     Ok(())

@@ -95,14 +95,10 @@ pub(super) fn check_shape<T: DeserializeOwned + Serialize>(
 
 fn first_missing(given: &Value, kept: &Value) -> Option<String> {
     match given {
-        Value::Object(fields) => {
-            fields.iter().filter(|(_, value)| !value.is_null()).find_map(|(name, value)| match kept
-                .get(name)
-            {
-                Some(kept) => Some(format!(".{name}{}", first_missing(value, kept)?)),
-                None => Some(format!(".{name}")),
-            })
-        }
+        Value::Object(fields) => fields.iter().find_map(|(name, value)| match kept.get(name) {
+            Some(kept) => Some(format!(".{name}{}", first_missing(value, kept)?)),
+            None => (!value.is_null()).then(|| format!(".{name}")),
+        }),
         Value::Array(items) => items.iter().enumerate().find_map(|(index, item)| {
             Some(format!("[{index}]{}", first_missing(item, &kept[index])?))
         }),
