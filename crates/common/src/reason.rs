@@ -2,6 +2,8 @@
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use strum::VariantArray as _;
+use strum_macros::VariantArray;
 
 use crate::State;
 use crate::text::shown_as_serialized;
@@ -21,7 +23,7 @@ pub mod exit {
 }
 
 /// Why a job waits, or why it or one of its attempts ended. Later releases may add reasons.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema, VariantArray)]
 #[serde(rename_all = "snake_case")]
 pub enum Reason {
     /// The pool has no node that is ready.
@@ -151,46 +153,11 @@ pub enum Budget {
 
 impl Reason {
     /// Every reason that an attempt or a job ends with.
-    pub const ENDINGS: [Self; 35] = {
-        use Reason::*;
-        [
-            Completed,
-            ExitCode,
-            OutOfMemory,
-            CudaOutOfMemory,
-            OutOfSharedMemory,
-            CudnnMissing,
-            DriverMismatch,
-            GpuLost,
-            GpuUnavailable,
-            CpuFallback,
-            NcclFailed,
-            Stalled,
-            SetupFailed,
-            WorkdirFailed,
-            OutputsFailed,
-            OutputMissing,
-            GateMissed,
-            Preempted,
-            Superseded,
-            Abandoned,
-            CommandNotFound,
-            Timeout,
-            QueueTimeout,
-            Cancelled,
-            ImagePull,
-            Configuration,
-            NodeLost,
-            Reclaimed,
-            NodeBroken,
-            Evicted,
-            Lost,
-            LeaseExpired,
-            WorkerFailed,
-            Unschedulable,
-            StartTimeout,
-        ]
-    };
+    pub fn endings() -> impl Iterator<Item = Self> {
+        // The reasons for waiting are all declared before `Completed`.
+        let rest = Self::VARIANTS.iter().copied().skip_while(|&it| it != Self::Completed);
+        rest.filter(|&it| it != Self::Unknown)
+    }
 
     /// The state of a job that ends this way.
     pub fn final_state(self) -> State {

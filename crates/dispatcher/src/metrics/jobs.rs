@@ -44,7 +44,7 @@ impl Jobs {
     pub(super) fn expect(&self, project: &str) {
         for pool in &self.pools {
             let [pool, project]: [Label; 2] = [("pool", pool), ("project", &project)];
-            for reason in Reason::ENDINGS {
+            for reason in Reason::endings() {
                 let state = reason.final_state();
                 self.finished.at(&[pool, project, ("state", &state), ("reason", &reason)]);
                 if reason.budget().is_some()
