@@ -1,10 +1,9 @@
 //! How far a job has come, as the job itself reports it.
 
-use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::fmt;
 
-use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 use crate::{Timestamp, printable};
@@ -111,7 +110,9 @@ impl Progress {
 
 /// A metric's value. A diverged loss is news, so the values that JSON has no number for are
 /// written as the strings `NaN`, `Infinity` and `-Infinity`.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, JsonSchema)]
+#[schemars(with = "serde_json::Value")]
+#[schemars(extend("oneOf" = [{"type": "number"}, {"enum": ["NaN", "Infinity", "-Infinity"]}]))]
 pub struct Metric(pub f64);
 
 impl PartialEq for Metric {
@@ -155,16 +156,6 @@ impl<'de> Deserialize<'de> for Metric {
         }
         .map(Self)
         .ok_or_else(|| de::Error::custom("a metric must be a number"))
-    }
-}
-
-impl JsonSchema for Metric {
-    fn schema_name() -> Cow<'static, str> {
-        "Metric".into()
-    }
-
-    fn json_schema(_: &mut SchemaGenerator) -> Schema {
-        json_schema!({"oneOf": [{"type": "number"}, {"enum": ["NaN", "Infinity", "-Infinity"]}]})
     }
 }
 

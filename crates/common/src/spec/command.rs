@@ -1,9 +1,8 @@
 //! What a job runs: a script for a shell, or a program and its arguments.
 
-use std::borrow::Cow;
 use std::fmt;
 
-use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+use schemars::JsonSchema;
 use serde::de::{self, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
 
@@ -12,13 +11,13 @@ use super::values::Scalar;
 use crate::document::{Invalid, ensure};
 
 /// What a job runs.
-#[derive(Clone, PartialEq, Eq, Serialize)]
+#[derive(Clone, PartialEq, Eq, Serialize, JsonSchema)]
 #[serde(untagged)]
 pub enum Command {
     /// A script for a shell.
-    Shell(String),
+    Shell(#[schemars(extend("type" = ["string", "boolean"]))] String),
     /// A program and its arguments, with no shell between.
-    Direct(Vec<String>),
+    Direct(#[schemars(with = "Vec<Scalar>", length(min = 1))] Vec<String>),
 }
 
 impl Command {
@@ -77,18 +76,5 @@ impl<'de> Deserialize<'de> for Command {
         }
 
         deserializer.deserialize_any(Either)
-    }
-}
-
-impl JsonSchema for Command {
-    fn schema_name() -> Cow<'static, str> {
-        "Command".into()
-    }
-
-    fn json_schema(generator: &mut SchemaGenerator) -> Schema {
-        json_schema!({"anyOf": [
-            {"type": ["string", "boolean"]},
-            {"type": "array", "items": generator.subschema_for::<Scalar>(), "minItems": 1},
-        ]})
     }
 }

@@ -1,27 +1,18 @@
 //! The small values of a job: variables' names, priorities and digests.
 
-use std::borrow::Cow;
 use std::fmt;
 use std::str::FromStr;
 
-use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+use schemars::JsonSchema;
 
 use super::MAX_TEXT;
 use crate::protocol;
 use crate::text::{is_made_of, written_as_text};
 
-/// Stands in the schema for text that may be written without quotes.
+/// Text, which may be written without quotes.
+#[derive(JsonSchema)]
+#[schemars(extend("type" = ["string", "number", "boolean"]))]
 pub(super) struct Scalar;
-
-impl JsonSchema for Scalar {
-    fn schema_name() -> Cow<'static, str> {
-        "Scalar".into()
-    }
-
-    fn json_schema(_: &mut SchemaGenerator) -> Schema {
-        json_schema!({"type": ["string", "number", "boolean"]})
-    }
-}
 
 /// The name of an environment variable that a job may set.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
