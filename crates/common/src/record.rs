@@ -43,10 +43,8 @@ pub struct Job {
     /// The job that `stoker retry` made this one from.
     pub retry_of: Option<JobId>,
     /// The GitLab job that it comes from.
-    #[serde(default)]
     pub gitlab: Option<Box<GitlabJob>>,
     /// It is cancelled if whoever follows it does not renew this in time.
-    #[serde(default)]
     pub lease: Option<Duration>,
     /// Its model, in lower case.
     pub model: Option<String>,
@@ -55,15 +53,12 @@ pub struct Job {
     /// The pool it runs in.
     pub pool: PoolName,
     /// The only pools that it may move to. Null if there is no such limit.
-    #[serde(default)]
     pub allowed_pools: Option<Vec<PoolName>>,
     /// The image it runs in, where its pool uses images.
     pub image: Option<String>,
     /// What `image` pointed to when the job was accepted. Every attempt runs exactly this.
-    #[serde(default)]
     pub image_digest: Option<String>,
     /// Why the image may not be what its tag points to now.
-    #[serde(default)]
     pub image_warning: Option<String>,
     /// Why it went to that pool.
     pub route: Route,
@@ -366,7 +361,6 @@ pub struct Attempt {
     #[serde(default)]
     pub boot: Duration,
     /// When the node was known to have the image. On a warm node, that is `placed_at`.
-    #[serde(default)]
     pub pulled_at: Option<Timestamp>,
     /// Why the node could not pull the image, the last time that it could not.
     #[serde(skip_serializing_if = "Option::is_none")]

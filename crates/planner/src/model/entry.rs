@@ -29,7 +29,6 @@ pub struct JobEntry {
     #[serde(default)]
     pub(crate) has_moved_up: bool,
     /// When its follower's lease lapses, until it has.
-    #[serde(default)]
     pub(crate) abandoned_at: Option<Timestamp>,
 }
 
@@ -42,7 +41,6 @@ pub(crate) enum Phase {
     /// Between attempts, and not yet allowed back into the queue.
     Paused {
         until: Timestamp,
-        #[serde(default)]
         fence: Option<Fence>,
     },
     Launching(Launching),
