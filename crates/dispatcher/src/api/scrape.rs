@@ -12,7 +12,7 @@ use super::{Answer, App, Shared};
 use crate::engine::View;
 use crate::metrics::{self, Scrape};
 use crate::store::Store;
-use crate::util::secrets::Password;
+use crate::util::secrets::is_the_secret;
 
 pub(super) async fn get(State(app): App, headers: HeaderMap) -> Answer<Response> {
     admit(&app, bearer(&headers).unwrap_or_default())?;
@@ -34,7 +34,7 @@ fn admit(app: &Shared, token: &str) -> Result<(), Refusal> {
     match app.keyring.find(token)? {
         Some(key) if key.token.project.is_none() => Ok(()),
         Some(_) => Err(RefusalCode::Forbidden.because(why)),
-        None if own().unwrap_or_default().is_some_and(|it| Password::new(&it).is(token)) => Ok(()),
+        None if own().unwrap_or_default().is_some_and(|it| is_the_secret(token, &it)) => Ok(()),
         None => Err(RefusalCode::Unauthorized.because(why)),
     }
 }

@@ -18,36 +18,37 @@ const RESPONSES: usize = 512;
 struct Account {
     /// When its requests so far would have ended at the steady rate.
     due: Instant,
-    places: Arc<Places>,
+    places: Places,
 }
 
 /// What one caller may have under way.
+#[derive(Clone)]
 pub(super) struct Places {
     bodies: Arc<Semaphore>,
     responses: Arc<Semaphore>,
 }
 
+pub(super) type Place = OwnedSemaphorePermit;
+
 impl Places {
     /// Waits for its turn to have a body read.
-    pub(super) async fn for_a_body(self: Arc<Self>) -> Place {
-        Place { _permit: self.bodies.clone().acquire_owned().await.ok(), _places: self }
+    pub(super) async fn for_a_body(self) -> Place {
+        self.bodies.acquire_owned().await.expect("it is never closed")
     }
 
     /// A response that follows a log or events holds its connection for hours.
-    pub(super) fn for_a_response(self: Arc<Self>) -> Result<Place, Refusal> {
-        let permit = self.responses.clone().try_acquire_owned().map_err(|_| {
+    pub(super) fn for_a_response(self) -> Result<Place, Refusal> {
+        self.responses.try_acquire_owned().map_err(|_| {
             let fix =
                 format!("this token has {RESPONSES} responses open, which is the most; close some");
             RefusalCode::RateLimited.because(fix)
-        })?;
-        Ok(Place { _permit: Some(permit), _places: self })
+        })
     }
-}
 
-/// It keeps its caller's account from being forgotten.
-pub(super) struct Place {
-    _permit: Option<OwnedSemaphorePermit>,
-    _places: Arc<Places>,
+    /// A permit holds its semaphore.
+    fn are_in_use(&self) -> bool {
+        Arc::strong_count(&self.bodies) > 1 || Arc::strong_count(&self.responses) > 1
+    }
 }
 
 pub(crate) struct Throttle {
@@ -61,10 +62,10 @@ impl Throttle {
     }
 
     /// Counts a request.
-    pub(super) fn admit(&self, caller: String, now: Instant) -> Result<Arc<Places>, Refusal> {
+    pub(super) fn admit(&self, caller: String, now: Instant) -> Result<Places, Refusal> {
         let mut accounts = lock(&self.accounts);
         if accounts.len() == accounts.capacity() {
-            accounts.retain(|_, it| it.due > now || Arc::strong_count(&it.places) > 1);
+            accounts.retain(|_, it| it.due > now || it.places.are_in_use());
             // So that the next clearing is a long way off.
             let kept = accounts.len();
             accounts.reserve(kept + 16);
@@ -72,7 +73,7 @@ impl Throttle {
         let fresh = || {
             let [bodies, responses] =
                 [BODIES, RESPONSES].map(|count| Arc::new(Semaphore::new(count)));
-            Account { due: now, places: Arc::new(Places { bodies, responses }) }
+            Account { due: now, places: Places { bodies, responses } }
         };
         let account = accounts.entry(caller).or_insert_with(fresh);
         let due = account.due.max(now) + Duration::from_secs(1) / self.rate;

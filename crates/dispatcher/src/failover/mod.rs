@@ -69,6 +69,12 @@ pub(crate) enum Failure {
     WrongKey,
     #[error("the stream of commits has a later release's messages; run that release")]
     Newer,
+    #[error(
+        "this data folder and the stream STOKER_COMMITS have different histories, and both are left \
+         as they are; to go by the stream, move the folder's `store` away, and to go by the folder, \
+         stop every dispatcher and delete the stream"
+    )]
+    Unrelated,
     #[error(transparent)]
     Store(#[from] store::Error),
 }

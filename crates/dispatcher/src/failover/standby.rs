@@ -31,18 +31,6 @@ pub(crate) struct Standby {
     pub(crate) snapshots: Snapshots,
 }
 
-/// Why a round of following came to nothing.
-enum FollowError {
-    Failed(Failure),
-    Fatal(Error),
-}
-
-impl<E: Into<Failure>> From<E> for FollowError {
-    fn from(failure: E) -> Self {
-        Self::Failed(failure.into())
-    }
-}
-
 /// What has been seen of the stream.
 struct Watch {
     follower: Follower,
@@ -81,15 +69,14 @@ impl Standby {
                         return Ok(leadership);
                     }
                 }
-                Err(FollowError::Failed(Failure::Passing(why))) => {
+                Err(Failure::Passing(why)) => {
                     // The leader may be cut off too, and gets its whole time again.
                     watch.silence = None;
                     tell(None);
                     failure_log.warn("follow the stream of commits", why);
                     tokio::time::sleep(RETRY).await;
                 }
-                Err(FollowError::Failed(failure)) => return Err(fatal(failure)),
-                Err(FollowError::Fatal(error)) => return Err(error),
+                Err(failure) => return Err(fatal(failure)),
             }
             tokio::time::sleep(POLL).await;
         }
@@ -101,7 +88,7 @@ impl Standby {
         watch: &mut Watch,
         data_dir: &DataDir,
         tell: &impl Fn(Option<&Leader>),
-    ) -> Result<Option<(u64, Base, Point)>, FollowError> {
+    ) -> Result<Option<(u64, Base, Point)>, Failure> {
         let state = watch.follower.catch_up(&self.stream).await?;
         let (own, doubts) =
             (self.store.read(Store::point).await?, std::mem::take(&mut watch.doubts));
@@ -114,13 +101,13 @@ impl Standby {
             }
             SyncState::Empty(sequence) => {
                 tell(None);
-                return Ok(self.start_anew(watch, data_dir, sequence, own).await?);
+                return self.start_anew(watch, data_dir, sequence, own).await;
             }
             SyncState::Astray(_) if doubts < DOUBTS => watch.doubts = doubts + 1,
             SyncState::Astray(head) if own == head.base.point => {
                 let why = "a commit is missing from it; delete it while a dispatcher that is up to \
                            date is running, and that one starts it anew";
-                return Err(Failure::passing(why).into());
+                return Err(Failure::passing(why));
             }
             SyncState::Astray(head) => {
                 require_kinship(&own, &head)?;
@@ -218,16 +205,9 @@ impl Standby {
 }
 
 /// A store is replaced only if it is empty, or is itself a copy of this stream's.
-fn require_kinship(own: &Point, head: &Header) -> Result<(), FollowError> {
-    if own.commit == 0 || (own.term.is_some() && own.instance == head.outcome().instance) {
-        return Ok(());
-    }
-    Err(FollowError::Fatal(Error::Failed(
-        "this data folder and the stream STOKER_COMMITS have different histories, and both are left \
-         as they are; to go by the stream, move the folder's `store` away, and to go by the folder, \
-         stop every dispatcher and delete the stream"
-            .to_owned(),
-    )))
+fn require_kinship(own: &Point, head: &Header) -> Result<(), Failure> {
+    let is_a_copy = own.term.is_some() && own.instance == head.outcome().instance;
+    if own.commit == 0 || is_a_copy { Ok(()) } else { Err(Failure::Unrelated) }
 }
 
 fn fatal(failure: Failure) -> Error {

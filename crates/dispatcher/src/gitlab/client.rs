@@ -104,11 +104,6 @@ pub(super) struct JobStatus {
     pub(super) interval: Option<Duration>,
 }
 
-pub(super) struct Polled {
-    pub(super) job: Option<Value>,
-    pub(super) last_update: Option<String>,
-}
-
 /// An archive or a report, and what GitLab is to make of it.
 pub(super) struct Upload<'a> {
     pub(super) name: String,
@@ -191,20 +186,22 @@ impl Client {
         token.ok_or_else(|| CallError::passing("GitLab's answer has no token"))
     }
 
+    /// Gives a job, if there is one, and keeps `last_update` for the next poll.
     pub(super) async fn poll(
         &self,
         token: &str,
-        last_update: Option<&str>,
-    ) -> Result<Polled, CallError> {
-        let request = self.as_a_runner("jobs/request", token, last_update).timeout(POLL_TIMEOUT);
-        let response = self.send("request", request).await?;
-        let last_update = header(&response, "x-gitlab-last-update").map(str::to_owned);
+        last_update: &mut Option<String>,
+    ) -> Result<Option<Value>, CallError> {
+        let request = self.as_a_runner("jobs/request", token, last_update.as_deref());
+        let response = self.send("request", request.timeout(POLL_TIMEOUT)).await?;
+        let update = header(&response, "x-gitlab-last-update").map(str::to_owned);
         let job = match response.status() {
             StatusCode::CREATED => Some(read(response).await?),
             StatusCode::NO_CONTENT | StatusCode::CONFLICT => None,
             _ => return Err(refusal(response).await),
         };
-        Ok(Polled { job, last_update })
+        *last_update = update.or(last_update.take());
+        Ok(job)
     }
 
     /// Offers the log from `offset` on, and gives how much of it GitLab then has.

@@ -16,7 +16,7 @@ use tokio::sync::{mpsc, oneshot};
 
 use super::accepted::StoredJob;
 use super::client::CallError;
-use super::token::TokenRenewer;
+use super::token::Verified;
 use super::{AcceptedJob, Gitlab, Handover};
 use crate::engine::{Stopped, View};
 use crate::store::Commit;
@@ -27,12 +27,12 @@ const MOST_WAITING: usize = 4;
 /// The longest time before a paused poller looks again.
 const RECHECK: Duration = Duration::from_secs(1);
 
-struct Poller<'a> {
-    gitlab: &'a Gitlab,
-    kind: &'a KindName,
-    runner: Runner,
+pub(super) struct Poller<'a> {
+    pub(super) gitlab: &'a Gitlab,
+    pub(super) kind: &'a KindName,
+    pub(super) runner: Runner,
+    pub(super) verified: Option<Verified>,
     last_update: Option<String>,
-    renewer: TokenRenewer,
 }
 
 pub(super) async fn run(
@@ -42,8 +42,8 @@ pub(super) async fn run(
     relays: mpsc::UnboundedSender<Handover>,
 ) {
     let interval = gitlab.settings.poll_interval.to_std();
-    let renewer = TokenRenewer::new(gitlab.clone(), kind.clone(), runner.clone());
-    let mut poller = Poller { gitlab: &gitlab, kind: &kind, runner, last_update: None, renewer };
+    let mut poller =
+        Poller { gitlab: &gitlab, kind: &kind, runner, verified: None, last_update: None };
     let (mut failures, mut complaint) = (0, None);
     while let Ok(has_room) = poller.has_room().await {
         let asked = Instant::now();
@@ -110,14 +110,12 @@ impl Poller<'_> {
 
     /// A token expires whether or not there is room, so it is seen to either way.
     async fn poll(&mut self, has_room: bool) -> Result<Option<Arc<AcceptedJob>>, CallError> {
-        let (gitlab, token) = (self.gitlab, self.renewer.token().await?);
+        let (gitlab, token) = (self.gitlab, self.token().await?);
         let _polling = gitlab.polling.read().await;
         if !has_room || gitlab.is_closed.load(Ordering::SeqCst) {
             return Ok(None);
         }
-        let polled = gitlab.client.poll(token.expose_secret(), self.last_update.as_deref()).await?;
-        self.last_update = polled.last_update.or(self.last_update.take());
-        match polled.job {
+        match gitlab.client.poll(token.expose_secret(), &mut self.last_update).await? {
             Some(payload) => self.keep(payload).await,
             None => Ok(None),
         }

@@ -4,18 +4,17 @@
 //! kept. So the newest is stored, sealed, under the given one's fingerprint. It is used for as long
 //! as the config has that token, and a different one there takes its place.
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::SystemTime;
 
 use reqwest::StatusCode;
 use secrecy::{ExposeSecret, SecretString};
 use serde::{Deserialize, Serialize};
-use stoker_common::config::Runner;
 use stoker_common::{Duration, KindName, Timestamp};
 
 use super::Gitlab;
 use super::client::CallError;
+use super::poller::Poller;
 use crate::store::{self, Commit};
 use crate::util::secrets::reveal;
 
@@ -35,7 +34,7 @@ struct Record {
 }
 
 /// A token that GitLab has been told the features of.
-struct Verified {
+pub(super) struct Verified {
     /// The fingerprint of the token in the config.
     origin: String,
     record: Record,
@@ -43,21 +42,10 @@ struct Verified {
     renew_at: Option<Timestamp>,
 }
 
-pub(super) struct TokenRenewer {
-    gitlab: Arc<Gitlab>,
-    kind: KindName,
-    runner: Runner,
-    verified: Option<Verified>,
-}
-
-impl TokenRenewer {
-    pub(super) fn new(gitlab: Arc<Gitlab>, kind: KindName, runner: Runner) -> Self {
-        Self { gitlab, kind, runner, verified: None }
-    }
-
+impl Poller<'_> {
     /// The token to ask for jobs with, which is first renewed if that is due.
     pub(super) async fn token(&mut self) -> Result<SecretString, CallError> {
-        let given = reveal(&field(&self.kind), &self.runner.token).map_err(CallError::passing)?;
+        let given = reveal(&field(self.kind), &self.runner.token).map_err(CallError::passing)?;
         let origin = self.gitlab.vault.mark(&given);
         let mut held = match self.verified.take().filter(|it| it.origin == origin) {
             Some(held) => held,
@@ -68,7 +56,7 @@ impl TokenRenewer {
                 Ok(()) => held = self.verify(held.origin, &given).await?,
                 Err(error) => {
                     tracing::warn!(kind = %self.kind, "cannot renew the runner's token: {error}");
-                    self.gitlab.metrics.expires(&field(&self.kind), held.expiry);
+                    self.gitlab.metrics.expires(&field(self.kind), held.expiry);
                     held.renew_at = Some(now() + RETRY);
                 }
             }
@@ -77,7 +65,7 @@ impl TokenRenewer {
     }
 
     async fn verify(&self, origin: String, given: &SecretString) -> Result<Verified, CallError> {
-        let (Gitlab { client, metrics, .. }, given) = (&*self.gitlab, given.expose_secret());
+        let (Gitlab { client, metrics, .. }, given) = (self.gitlab, given.expose_secret());
         let stored = self.load(&origin).await.map_err(CallError::passing)?;
         let is_new = stored.is_none();
         let record = stored.unwrap_or_else(|| Record { token: given.to_owned(), since: now() });
@@ -91,8 +79,8 @@ impl TokenRenewer {
         if is_new && renew_at.is_some() {
             self.save(&origin, &record).await?;
         }
-        metrics.expires(&field(&self.kind), expiry.filter(|_| !self.runner.renew));
-        metrics.holds_renewed_token(&self.kind, record.token != given);
+        metrics.expires(&field(self.kind), expiry.filter(|_| !self.runner.renew));
+        metrics.holds_renewed_token(self.kind, record.token != given);
         Ok(Verified { origin, record, expiry, renew_at })
     }
 

@@ -13,7 +13,7 @@ use stoker_common::{KindName, Project, or_empty};
 use stoker_planner::Input;
 
 use super::Gitlab;
-use crate::util::secrets::{Password, reveal};
+use crate::util::secrets::{is_the_secret, reveal};
 
 const ENDED: [&str; 6] = ["success", "failed", "canceling", "canceled", "skipped", "manual"];
 /// The states of a job that no runner has yet.
@@ -68,7 +68,7 @@ impl Gitlab {
         let unset = || RefusalCode::NotFound.because("the config has no `gitlab.webhook`");
         let webhook = self.settings.webhook.as_ref().ok_or_else(unset)?;
         let secret = reveal("gitlab.webhook.secret", &webhook.secret).ok();
-        match secret.is_some_and(|it| !token.is_empty() && Password::new(&it).is(token)) {
+        match secret.is_some_and(|it| !token.is_empty() && is_the_secret(token, &it)) {
             true => Ok(webhook),
             false => Err(RefusalCode::Unauthorized
                 .because("the webhook's secret token is not `gitlab.webhook.secret`")),

@@ -98,13 +98,6 @@ fn moments() -> Histogram {
     Histogram::new(exponential_buckets(0.0005, 2.0, 14))
 }
 
-/// Whom a call went to.
-pub(crate) struct Callee<'a> {
-    pub(crate) pool: &'a PoolName,
-    pub(crate) provider: ProviderKind,
-    pub(crate) zone: &'a str,
-}
-
 pub(crate) struct Metrics {
     registry: Registry,
     projects: projects::Projects,
@@ -274,13 +267,13 @@ impl Metrics {
     /// `request` is one of [`REQUESTS`].
     pub(crate) fn asked_provider(
         &self,
-        callee: Callee,
+        (pool, provider, zone): (&PoolName, ProviderKind, &str),
         request: &str,
         fault: Option<FaultKind>,
         took: Duration,
     ) {
         let [pool, provider, zone]: [Label; 3] =
-            [("pool", callee.pool), ("provider", &callee.provider), ("zone", &callee.zone)];
+            [("pool", pool), ("provider", &provider), ("zone", &zone)];
         let outcomes = [
             (None, "ok"),
             (Some(FaultKind::Shortage), "shortage"),

@@ -27,7 +27,7 @@ use tokio::sync::mpsc;
 use crate::engine::Handle;
 use crate::executor::PoolContext;
 use crate::executor::kubernetes::Cluster;
-use crate::metrics::{Callee, Metrics};
+use crate::metrics::Metrics;
 use crate::store::DataDir;
 use autoscaler::Placeholders;
 use azure_batch::BatchPool;
@@ -133,7 +133,7 @@ impl Driver {
 
     fn count<T>(&self, to: &impl Provider, request: &str, got: &Result<T, Fault>, asked: Instant) {
         let zone = to.zone().or(self.zone.clone()).unwrap_or("unknown".to_owned());
-        let callee = Callee { pool: &self.pool, provider: self.kind, zone: &zone };
+        let callee = (&self.pool, self.kind, zone.as_str());
         let fault = got.as_ref().err().map(|it| it.kind);
         self.metrics.asked_provider(callee, request, fault, asked.elapsed());
     }

@@ -24,17 +24,9 @@ pub(crate) fn reveal(field: &str, source: &SecretSource) -> Result<SecretString,
     text.map(|text| text.trim().into()).map_err(|message| Invalid::new(field, message))
 }
 
-/// Kept as a keyed hash, which is compared in constant time.
-pub(crate) struct Password(hmac::Key, hmac::Tag);
-
-impl Password {
-    pub(crate) fn new(secret: &SecretString) -> Self {
-        let key = hmac::Key::new(hmac::HMAC_SHA256, &random::<32>());
-        let tag = hmac::sign(&key, secret.expose_secret().as_bytes());
-        Self(key, tag)
-    }
-
-    pub(crate) fn is(&self, guess: &str) -> bool {
-        hmac::verify(&self.0, guess.as_bytes(), self.1.as_ref()).is_ok()
-    }
+/// It compares keyed hashes, in constant time.
+pub(crate) fn is_the_secret(guess: &str, secret: &SecretString) -> bool {
+    let key = hmac::Key::new(hmac::HMAC_SHA256, &random::<32>());
+    let tag = hmac::sign(&key, secret.expose_secret().as_bytes());
+    hmac::verify(&key, guess.as_bytes(), tag.as_ref()).is_ok()
 }

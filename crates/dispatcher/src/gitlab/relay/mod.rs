@@ -62,14 +62,8 @@ enum Break {
     Stopped,
 }
 
-impl From<Stopped> for Break {
-    fn from(_: Stopped) -> Self {
-        Self::Stopped
-    }
-}
-
-impl From<Refusal> for Break {
-    fn from(_: Refusal) -> Self {
+impl<E: Into<Refusal>> From<E> for Break {
+    fn from(_: E) -> Self {
         Self::Stopped
     }
 }
