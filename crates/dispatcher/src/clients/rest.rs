@@ -35,6 +35,31 @@ pub(crate) struct Reply {
     pub(crate) text: String,
 }
 
+/// A fault, with a word for it if the cloud has said what became of the call, such as `NOT_FOUND`.
+pub(crate) struct Failure {
+    pub(crate) code: String,
+    pub(crate) fault: Fault,
+}
+
+impl Failure {
+    /// Otherwise it is not known what has been done.
+    pub(crate) fn is_certain(&self) -> bool {
+        !self.code.is_empty()
+    }
+}
+
+impl From<Fault> for Failure {
+    fn from(fault: Fault) -> Self {
+        Self { code: String::new(), fault }
+    }
+}
+
+impl From<Failure> for Fault {
+    fn from(failure: Failure) -> Self {
+        failure.fault
+    }
+}
+
 impl Rest {
     pub(crate) fn new(vendor: &'static str) -> Result<Self, String> {
         let client = Client::builder()

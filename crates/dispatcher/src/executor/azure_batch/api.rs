@@ -17,7 +17,7 @@ use stoker_common::document::Invalid;
 use stoker_planner::{Fault, FaultKind};
 
 use super::model::Trouble;
-use crate::clients::rest::{self, MOST_PAGES, Reply, Rest};
+use crate::clients::rest::{self, Failure, MOST_PAGES, Reply, Rest};
 use crate::executor::PoolContext;
 use crate::util::messages::excerpt;
 use crate::util::secrets::reveal;
@@ -53,24 +53,6 @@ pub(crate) struct Api {
 enum Login {
     Key(String, hmac::Key),
     Entra(Entra),
-}
-
-/// A fault, with Batch's own word for it if it has given one.
-pub(crate) struct Failure {
-    pub(super) code: String,
-    fault: Fault,
-}
-
-impl From<Fault> for Failure {
-    fn from(fault: Fault) -> Self {
-        Self { code: String::new(), fault }
-    }
-}
-
-impl From<Failure> for Fault {
-    fn from(failure: Failure) -> Self {
-        failure.fault
-    }
 }
 
 #[derive(Deserialize)]

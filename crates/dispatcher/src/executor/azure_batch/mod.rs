@@ -17,6 +17,7 @@ use stoker_planner::{Fault, FaultKind, Input, NodeAction, NodeOp, Stage, Status}
 use super::ExecutorContext;
 use super::polling::{Backend, Inventory, ObservedAttempt};
 use super::pool::{Launch, PoolContext};
+use crate::clients::rest::Failure;
 use crate::util::messages::output_tail;
 use api::Api;
 use model::{Node, Pool, Task};
@@ -98,7 +99,7 @@ impl Tasks {
         Ok(task)
     }
 
-    async fn add(&self, path: &[&str], body: Value) -> Result<(), api::Failure> {
+    async fn add(&self, path: &[&str], body: Value) -> Result<(), Failure> {
         match self.api.post(path, Some(body)).await {
             Err(failure) if failure.code.ends_with("Exists") => Ok(()),
             outcome => outcome,

@@ -18,7 +18,7 @@ use stoker_planner::{Fault, FaultKind};
 use tokio::sync::Mutex;
 use tokio::time::Instant;
 
-use crate::clients::rest::{self, MOST_PAGES, Reply, Rest};
+use crate::clients::rest::{self, Failure, MOST_PAGES, Reply, Rest};
 use crate::executor::PoolContext;
 use crate::util::messages::excerpt;
 use crate::util::secrets::reveal;
@@ -44,15 +44,6 @@ struct Account {
     private_key_id: Option<String>,
     token_uri: String,
 }
-
-/// Google's own word for why it will not do something, such as `NOT_FOUND`.
-pub(super) struct Refusal {
-    pub(super) status: String,
-    pub(super) fault: Fault,
-}
-
-/// With a fault on the outside, it is not known what has been done.
-pub(super) type Answer<T> = Result<Result<T, Refusal>, Fault>;
 
 impl Api {
     pub(super) fn new(pool: &PoolContext, settings: &Tpu) -> Result<Self, Invalid> {
@@ -101,7 +92,7 @@ impl Api {
         path: &str,
         query: &[(&str, &str)],
         body: Option<&Value>,
-    ) -> Answer<Value> {
+    ) -> Result<Value, Failure> {
         let turn = {
             let mut next = self.next_call.lock().await;
             *next = Instant::now().max(*next + PACE);
@@ -117,7 +108,7 @@ impl Api {
         let request = request.query(query).bearer_auth(token.expose_secret());
         let Reply { status, text, .. } = self.rest.send(request).await?;
         if status.is_success() {
-            return self.rest.read(&text).map(Ok);
+            return Ok(self.rest.read(&text)?);
         }
         let error = &serde_json::from_str::<Value>(&text).unwrap_or_default()["error"];
         let said = excerpt(error["message"].as_str().or(Some(&text)));
@@ -129,37 +120,39 @@ impl Api {
                 if word == "RESOURCE_EXHAUSTED" {
                     fault.kind = FaultKind::Shortage;
                 }
-                return Ok(Err(Refusal { status: word.to_owned(), fault }));
+                return Err(Failure { code: word.to_owned(), fault });
             }
             _ => {}
         }
-        Err(Fault { kind: FaultKind::Transient, ..fault })
+        Err(passing(fault).into())
     }
 
     /// Every page of a list, whose items are under `field`.
-    pub(super) async fn all(&self, path: &str, field: &str) -> Answer<Vec<Value>> {
+    pub(super) async fn all(&self, path: &str, field: &str) -> Result<Vec<Value>, Failure> {
         let (mut items, mut token) = (Vec::new(), String::new());
         for _ in 0..MOST_PAGES {
             let query = [("pageSize", "100"), ("pageToken", &token)];
-            let page = match self.call(Method::GET, path, &query, None).await? {
-                Ok(page) => page,
-                Err(refusal) => return Ok(Err(refusal)),
-            };
+            let page = self.call(Method::GET, path, &query, None).await?;
             // What is there must not be taken to be gone.
             if page["unreachable"].as_array().is_some_and(|zones| !zones.is_empty()) {
-                return Err(FaultKind::Transient.because(format!("Google cannot reach {path}")));
+                let fault = FaultKind::Transient.because(format!("Google cannot reach {path}"));
+                return Err(fault.into());
             }
             items.extend(page[field].as_array().into_iter().flatten().cloned());
             match page["nextPageToken"].as_str() {
-                None | Some("") => return Ok(Ok(items)),
+                None | Some("") => return Ok(items),
                 Some(next) => token = next.to_owned(),
             }
         }
-        Err(self.rest.unreadable("its list has no end"))
+        Err(self.rest.unreadable("its list has no end").into())
     }
 
     /// Follows an operation to its end. After `limit` it is cancelled, and counts as a shortage.
-    pub(super) async fn finish(&self, mut operation: Value, limit: Duration) -> Answer<()> {
+    pub(super) async fn finish(
+        &self,
+        mut operation: Value,
+        limit: Duration,
+    ) -> Result<(), Failure> {
         let name =
             operation["name"].as_str().ok_or_else(|| self.rest.unreadable("it has no name"))?;
         let (name, began) = (name.to_owned(), Instant::now());
@@ -167,16 +160,17 @@ impl Api {
             if began.elapsed() >= limit {
                 self.cancel(&name).await;
                 let fault = FaultKind::Shortage.because("it was not made within `boot_timeout`");
-                return Ok(Err(Refusal { status: String::new(), fault }));
+                return Err(Failure { code: "CANCELLED".to_owned(), fault });
             }
             tokio::time::sleep((began.elapsed() / 8).clamp(POLL_PAUSES.0, POLL_PAUSES.1)).await;
-            // One poll that fails says nothing about the operation.
-            if let Ok(answer) = self.call(Method::GET, &name, &[], None).await {
-                operation =
-                    answer.map_err(|it| Fault { kind: FaultKind::Transient, ..it.fault })?;
+            match self.call(Method::GET, &name, &[], None).await {
+                Ok(newer) => operation = newer,
+                Err(failure) if failure.is_certain() => return Err(passing(failure.fault).into()),
+                // One poll that goes unanswered says nothing about the operation.
+                Err(_) => {}
             }
         }
-        let Some(error) = operation.get("error") else { return Ok(Ok(())) };
+        let Some(error) = operation.get("error") else { return Ok(()) };
         // These are gRPC's codes.
         let kind = match error["code"].as_u64() {
             Some(8) => FaultKind::Shortage,
@@ -184,7 +178,7 @@ impl Api {
             _ => FaultKind::Transient,
         };
         let fault = kind.because(excerpt(error["message"].as_str()));
-        Ok(Err(Refusal { status: String::new(), fault }))
+        Err(Failure { code: "FAILED".to_owned(), fault })
     }
 
     /// Whatever it makes all the same is found by its labels.
@@ -192,4 +186,8 @@ impl Api {
         let _ =
             self.call(Method::POST, &format!("{operation}:cancel"), &[], Some(&json!({}))).await;
     }
+}
+
+pub(super) fn passing(fault: Fault) -> Fault {
+    Fault { kind: FaultKind::Transient, ..fault }
 }

@@ -22,7 +22,7 @@ use super::polling::{Backend, Inventory, ObservedAttempt};
 use super::pool::{Launch, PoolContext};
 use crate::util::lock;
 use crate::util::messages::excerpt;
-use api::{Api, Refusal};
+use api::{Api, passing};
 
 const INSTANCE_LABEL: &str = "stoker-instance";
 const POOL_LABEL: &str = "stoker-pool";
@@ -64,7 +64,7 @@ impl Machines {
 
     pub(super) async fn all_zones(&self) -> Result<Vec<String>, Fault> {
         let path = format!("projects/{}/locations", self.tpu.project);
-        let found = self.api.all(&path, "locations").await?.map_err(|it| it.fault)?;
+        let found = self.api.all(&path, "locations").await?;
         Ok(found.iter().filter_map(|it| Some(it["locationId"].as_str()?.to_owned())).collect())
     }
 
@@ -158,37 +158,34 @@ impl Machines {
         lock(&self.zones).in_use.insert(zone.to_owned());
         let outcome = match self.api.call(Method::POST, &path, &[("nodeId", &id)], Some(node)).await
         {
-            Ok(Err(refusal)) if refusal.status == "ALREADY_EXISTS" => return Ok(Ok(())),
-            Ok(Err(refusal)) => return Ok(Err(refusal.fault)),
-            Err(fault) => Err(fault),
-            Ok(Ok(operation)) => {
+            Err(failure) if failure.code == "ALREADY_EXISTS" => return Ok(Ok(())),
+            Err(failure) if failure.is_certain() => return Ok(Err(failure.fault)),
+            Err(failure) => Err(failure),
+            Ok(operation) => {
                 let name = operation["name"].as_str().map(|it| (attempt, it.to_owned()));
                 lock(&self.operations).extend(name);
                 self.api.finish(operation, self.pool.settings.boot_timeout.to_std()).await
             }
         };
         lock(&self.operations).remove(&attempt);
-        let (fault, has_failed) = match outcome {
-            Ok(Ok(())) => return Ok(Ok(())),
-            Ok(Err(refusal)) => (refusal.fault, true),
-            Err(fault) => (fault, false),
-        };
+        let Err(failure) = outcome else { return Ok(Ok(())) };
         // The next zone is tried only once this one is known to have nothing.
         let name = format!("{path}/{id}");
-        match self.api.call(Method::GET, &name, &[], None).await? {
-            Err(refusal) if refusal.status == "NOT_FOUND" => Ok(Err(fault)),
-            Ok(_) if has_failed => self.delete(&name).await.map(|()| Err(fault)),
-            _ => Err(Fault { kind: FaultKind::Transient, ..fault }),
+        match self.api.call(Method::GET, &name, &[], None).await {
+            Err(look) if look.code == "NOT_FOUND" => Ok(Err(failure.fault)),
+            Err(look) if !look.is_certain() => Err(look.fault),
+            Ok(_) if failure.is_certain() => self.delete(&name).await.map(|()| Err(failure.fault)),
+            _ => Err(passing(failure.fault)),
         }
     }
 
     async fn delete(&self, name: &str) -> Result<(), Fault> {
-        let outcome = match self.api.call(Method::DELETE, name, &[], None).await? {
-            Err(refusal) if refusal.status == "NOT_FOUND" => Ok(()),
-            Err(refusal) => Err(refusal),
-            Ok(operation) => self.api.finish(operation, Duration::MAX).await?,
+        let outcome = match self.api.call(Method::DELETE, name, &[], None).await {
+            Err(failure) if failure.code == "NOT_FOUND" => Ok(()),
+            Err(failure) => Err(failure),
+            Ok(operation) => self.api.finish(operation, Duration::MAX).await,
         };
-        outcome.map_err(|refusal| Fault { kind: FaultKind::Transient, ..refusal.fault })
+        outcome.map_err(|it| if it.is_certain() { passing(it.fault) } else { it.fault })
     }
 }
 
@@ -213,15 +210,11 @@ impl Backend for Machines {
         let (mut observed, mut faults) = (Vec::new(), BTreeMap::new());
         for zone in in_use {
             let own: Vec<_> = match self.api.all(&self.nodes_in(&zone), "nodes").await {
-                Ok(Ok(nodes)) => {
-                    nodes.iter().filter_map(|node| self.observed_attempt(node)).collect()
-                }
+                Ok(nodes) => nodes.iter().filter_map(|node| self.observed_attempt(node)).collect(),
                 // A project is not let into every zone that it is told of.
-                Ok(Err(it)) if it.status == "PERMISSION_DENIED" && !wanted.contains(&zone) => {
-                    Vec::new()
-                }
-                Ok(Err(Refusal { fault, .. })) | Err(fault) => {
-                    faults.insert(zone, fault);
+                Err(it) if it.code == "PERMISSION_DENIED" && !wanted.contains(&zone) => Vec::new(),
+                Err(failure) => {
+                    faults.insert(zone, failure.fault);
                     continue;
                 }
             };
@@ -279,11 +272,11 @@ impl Backend for Machines {
         let place = node.and_then(|it| it.split_once('.'));
         let (Status::Vanished(_), Some((id, zone))) = (&seen, place) else { return Ok(seen) };
         let name = format!("{}/{id}", self.nodes_in(zone));
-        match self.api.call(Method::GET, &name, &[], None).await? {
-            Err(refusal) if refusal.status == "NOT_FOUND" => {
+        match self.api.call(Method::GET, &name, &[], None).await {
+            Err(failure) if failure.code == "NOT_FOUND" => {
                 Ok(Status::ended(self.loss().because(format!("its TPU in {zone} was deleted"))))
             }
-            Err(refusal) => Err(refusal.fault),
+            Err(failure) => Err(failure.fault),
             Ok(_) => Ok(seen),
         }
     }
