@@ -9,7 +9,7 @@ use stoker_common::document::{Invalid, ensure};
 use stoker_common::protocol::{self, Assignment, Stall, Terms};
 use stoker_common::{AttemptId, Duration, EnvName, Job, JobSpec, Project};
 
-use crate::executor::folders;
+use crate::executor::Isolation;
 use crate::util::secrets::reveal;
 
 /// Start-up is given this many of a job's `stall_timeout`, unless the config says otherwise.
@@ -19,14 +19,6 @@ const PACKAGE_CACHES: [(&str, &str); 3] =
     [("PIP_CACHE_DIR", "pip"), ("UV_CACHE_DIR", "uv"), ("CONDA_PKGS_DIRS", "conda")];
 /// Linux passes no longer variable to a program.
 const MAX_SECRET: usize = 127 * 1024;
-
-/// Where local jobs keep what outlasts an attempt.
-pub(crate) struct LocalFolders {
-    pub(crate) checkpoints: PathBuf,
-    pub(crate) caches: PathBuf,
-    /// They go when this dispatcher does, so the user's own package caches are of more use.
-    pub(crate) are_temporary: bool,
-}
 
 /// Reads every project's secrets once, so that a mistake is found before a GPU is paid for.
 pub(crate) fn check_secrets(config: &Config) -> Result<(), Invalid> {
@@ -53,7 +45,7 @@ fn secret(config: &Config, project: &Project, name: &EnvName) -> Result<String, 
 /// An error is something that the operator has to mend.
 pub(crate) fn make(
     config: &Config,
-    local: &LocalFolders,
+    isolation: &Isolation,
     attempt: AttemptId,
     (job, spec): (Job, JobSpec),
     terms: Terms,
@@ -62,13 +54,10 @@ pub(crate) fn make(
     let (is_local, is_contained) = (remote.is_none(), remote.is_some_and(|it| it.uses_images()));
     let shares_folder = is_local && job.workdir.is_none() && job.build().is_none();
     let text = |path: PathBuf| path.to_string_lossy().into_owned();
-    let [checkpoints, cache] = match remote {
-        Some(pool) => folders::of(pool, &job),
-        None => [local.checkpoints.join(job.id.to_string()), local.caches.join(job.cache_name())]
-            .map(text),
-    };
+    let [checkpoints, cache] = isolation.folders(&job).map(text);
     let mut env = BTreeMap::new();
-    if !(is_local && local.are_temporary) {
+    // The user's own package caches are of more use than one that is about to go.
+    if !(is_local && isolation.is_temporary()) {
         env.extend(
             PACKAGE_CACHES.map(|(name, folder)| (name.to_owned(), format!("{cache}/{folder}"))),
         );

@@ -73,7 +73,6 @@ pub(crate) struct Shared {
     pub(crate) reloader: Reloader,
     /// Where a backup is kept on its way.
     pub(crate) scratch: PathBuf,
-    pub(crate) local: assignment::LocalFolders,
 }
 
 impl Shared {

@@ -106,7 +106,8 @@ async fn claim(State(app): App, caller: Caller) -> Answer<Json<Assignment>> {
     let (lease, job) = caller.job(&app, Some(claim)).await?;
     let spec = jobs::spec_of(&app, &job).await?;
     let assignment = build_of(&app, &job).and_then(|build| {
-        let rest = assignment::make(&app.config, &app.local, attempt, (job, spec), lease.terms)?;
+        let rest =
+            assignment::make(&app.config, &app.isolation, attempt, (job, spec), lease.terms)?;
         Ok(Assignment { build, ..rest })
     });
     match assignment {

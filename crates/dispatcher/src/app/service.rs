@@ -150,11 +150,6 @@ impl Service {
             throttle: api::Throttle::new(config.limits.requests_per_second),
             reloader: host.reloader.clone(),
             scratch: data_dir.root.clone(),
-            local: assignment::LocalFolders {
-                checkpoints: data_dir.checkpoints.clone(),
-                caches: data_dir.caches(),
-                are_temporary: host.worker.tethered,
-            },
         };
         host.gateway.open(api::router(shared), fence.clone());
         if let Some(settings) = nats {

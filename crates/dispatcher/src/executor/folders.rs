@@ -13,7 +13,7 @@ pub(super) fn in_shared(job: &Job) -> [String; 2] {
 }
 
 /// As the job sees them. Those in a `shared_dir` have the same paths in a container as outside it.
-pub(crate) fn of(pool: &Pool, job: &Job) -> [String; 2] {
+pub(super) fn of(pool: &Pool, job: &Job) -> [String; 2] {
     match &pool.shared_dir {
         Some(dir) => in_shared(job).map(|part| format!("{}/{part}", dir.trim_end_matches('/'))),
         None => [CHECKPOINT_DIR, CACHE_DIR].map(str::to_owned),

@@ -90,27 +90,37 @@ impl Isolation {
         ensure(works, "local.trust_projects", message)
     }
 
+    /// Where a job finds its checkpoints and its package cache, which outlast an attempt.
+    pub(crate) fn folders(&self, job: &Job) -> [PathBuf; 2] {
+        match self.config.pools.get(&job.pool).filter(|pool| pool.executor != ExecutorKind::Local) {
+            Some(pool) => folders::of(pool, job).map(PathBuf::from),
+            None => [self.checkpoints.join(job.id.to_string()), self.caches.join(job.cache_name())],
+        }
+    }
+
+    /// Whether local jobs' folders go when this dispatcher does.
+    pub(crate) fn is_temporary(&self) -> bool {
+        self.worker.tethered
+    }
+
     /// `None` for a job that needs none, or whose executor has its own.
     pub(super) fn sandbox_for(&self, job: &Job) -> Option<Sandbox> {
         let pool = self.config.pools.get(&job.pool)?;
         let has_tenants = self.has_tenants.load(Ordering::SeqCst) || job.gitlab.is_some();
-        let (is_needed, readable, [checkpoints, cache]) = match (pool.executor, &pool.slurm) {
-            (ExecutorKind::Local, _) => (
-                has_tenants && !self.config.local.trust_projects,
-                &self.config.local.readable,
-                [self.checkpoints.join(job.id.to_string()), self.caches.join(job.cache_name())],
-            ),
-            (_, Some(slurm)) => (
-                self.is_shared(slurm, has_tenants) && !slurm.trust_projects,
-                &slurm.readable,
-                folders::of(pool, job).map(PathBuf::from),
-            ),
+        let (is_needed, readable) = match (pool.executor, &pool.slurm) {
+            (ExecutorKind::Local, _) => {
+                (has_tenants && !self.config.local.trust_projects, &self.config.local.readable)
+            }
+            (_, Some(slurm)) => {
+                (self.is_shared(slurm, has_tenants) && !slurm.trust_projects, &slurm.readable)
+            }
             _ => return None,
         };
         if !is_needed {
             return None;
         }
         let (read, in_image) = (readable.iter().map(absolute).collect(), pool.uses_images());
+        let [checkpoints, cache] = self.folders(job);
         let mut sandbox = Sandbox { read, in_image, checkpoints, cache, ..self.base.clone() };
         for name in &job.mounts {
             // A job that has lost its grant is refused when its worker claims it.

@@ -12,7 +12,7 @@ pub(crate) mod azure_batch;
 pub(crate) mod checkpoints;
 pub(crate) mod doctor;
 mod endpoints;
-pub(crate) mod folders;
+mod folders;
 mod isolation;
 pub(crate) mod kubernetes;
 pub(crate) mod local;
