@@ -115,6 +115,8 @@ pub(super) struct Upload<'a> {
 pub(super) struct Client {
     http: reqwest::Client,
     base: String,
+    /// Its API by each of its names. A job's token goes nowhere else.
+    apis: Vec<Url>,
     system_id: String,
     metrics: Arc<Metrics>,
 }
@@ -139,7 +141,13 @@ impl Client {
         });
         let http = http.map_err(|error| Invalid::new("gitlab.url", root_cause(&error)))?;
         let (base, system_id) = (settings.base().to_owned(), format!("r_{instance}"));
-        Ok(Self { http, base, system_id, metrics })
+        let api = |base| Url::parse(&format!("{base}/api/v4/")).ok();
+        let apis = [settings.base(), settings.external()].into_iter().filter_map(api).collect();
+        Ok(Self { http, base, apis, system_id, metrics })
+    }
+
+    fn is_gitlab_s(&self, url: &Url) -> bool {
+        self.apis.iter().any(|api| url.as_str().starts_with(api.as_str()))
     }
 
     fn api(&self, path: impl std::fmt::Display) -> String {
@@ -269,7 +277,14 @@ impl Client {
             let response = self.send("upload", sending.timeout(TRANSFER_TIMEOUT)).await?;
             request = match (response.status(), location(&response)) {
                 (StatusCode::CREATED, _) => return Ok(()),
-                (StatusCode::TEMPORARY_REDIRECT, Some(url)) => self.http.post(url),
+                (StatusCode::TEMPORARY_REDIRECT, Some(url)) if self.is_gitlab_s(&url) => {
+                    self.http.post(url)
+                }
+                (status @ StatusCode::TEMPORARY_REDIRECT, Some(_)) => {
+                    let why =
+                        ", to an address that is not under `gitlab.url` or `gitlab.external_url`";
+                    return Err(CallError::Refused(status, why.to_owned()));
+                }
                 _ => return Err(refusal(response).await),
             };
         }
@@ -283,7 +298,7 @@ impl Client {
         for _ in 0..MOST_REDIRECTS {
             let response = self.send("download", request.timeout(TRANSFER_TIMEOUT)).await?;
             request = match location(&response).filter(|_| response.status().is_redirection()) {
-                Some(url) if url.as_str().starts_with(&self.api("")) => {
+                Some(url) if self.is_gitlab_s(&url) => {
                     self.http.get(url).header("job-token", &job.token)
                 }
                 Some(url) => self.http.get(url),
@@ -375,4 +390,39 @@ async fn refusal(response: Response) -> CallError {
         body["message"].as_str().or(body["error"].as_str()).filter(|&it| it != status.to_string());
     let said = said.map(|it| format!(" ({})", excerpt(Some(it))));
     CallError::Refused(status, said.unwrap_or_default())
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::StreamExt;
+
+    use super::*;
+
+    /// The URL of a server that gives every request the same answer.
+    async fn answering(status: StatusCode, location: String) -> String {
+        let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let url = format!("http://{}", listener.local_addr().unwrap());
+        let answer = async move |_: bytes::Bytes| (status, [(LOCATION, location)]);
+        tokio::spawn(axum::serve(listener, axum::Router::new().fallback(answer)).into_future());
+        url
+    }
+
+    #[tokio::test]
+    async fn an_upload_is_sent_on_only_to_one_of_gitlab_s_own_addresses() {
+        stoker_worker::install_tls_provider();
+        let other = answering(StatusCode::CREATED, String::new()).await;
+        let url = answering(StatusCode::TEMPORARY_REDIRECT, format!("{other}/api/v4/moved")).await;
+        let upload = async |settings| {
+            let settings = serde_json::from_value(settings).unwrap();
+            let client = Client::new(&settings, "", Metrics::new(&Default::default()).into());
+            let job = JobAuth { id: 1, token: "token".into() };
+            let zip =
+                Upload { name: "a".into(), r#type: "archive", format: "zip", expire_in: None };
+            let open = async || Ok(Download { size: 0, parts: futures::stream::empty().boxed() });
+            client.unwrap().upload(&job, &zip, open).await
+        };
+        let refusal = upload(json!({"url": url})).await.unwrap_err().to_string();
+        assert!(refusal.contains("not under `gitlab.url`"), "{refusal}");
+        upload(json!({"url": url, "external_url": other})).await.unwrap();
+    }
 }
