@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
+use k8s_openapi::api::core::v1::Node;
 use serde_json::Value;
 use stoker_common::Timestamp;
 use stoker_planner::{Input, NodeAction, NodeOp};
@@ -97,14 +98,7 @@ impl NodeOps {
                     engine.tell(Input::Cordoned { node: node.clone(), since, guests }).await;
                 }
             };
-            let doing = format!("cordon or uncordon {node}");
-            let found = persist(&doing, || async {
-                let outcome = cluster.cordon(&node, since.is_some()).await;
-                if let Some(refusal) = outcome.as_ref().err().filter(|failure| failure.is_final()) {
-                    tell(Err(refusal.message.clone())).await;
-                }
-                outcome
-            });
+            let found = set_cordon(&cluster, &node, since.is_some(), |why| tell(Err(why)));
             // Kubernetes removes the pods of a Node that has been deleted.
             let Some(found) = found.await.filter(|_| since.is_some()) else {
                 return tell(Ok(0)).await;
@@ -148,5 +142,67 @@ impl NodeOps {
                 _ => {}
             }
         }
+    }
+}
+
+/// Tries until it works, and passes each refusal that Kubernetes means to `refused`.
+async fn set_cordon<F: Future<Output = ()>>(
+    cluster: &Cluster,
+    node: &str,
+    is_wanted: bool,
+    refused: impl Fn(String) -> F,
+) -> Option<Node> {
+    let try_once = || async {
+        let outcome = cluster.cordon(node, is_wanted).await;
+        if let Some(refusal) = outcome.as_ref().err().filter(|failure| cluster.means_it(failure)) {
+            refused(refusal.message.clone()).await;
+        }
+        outcome
+    };
+    persist(&format!("cordon or uncordon {node}"), try_once).await
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::RefCell;
+    use std::sync::atomic::{AtomicBool, Ordering};
+    use std::time::Instant;
+
+    use axum::http::StatusCode;
+    use serde_json::json;
+
+    use super::super::calls::Failure;
+    use super::super::cluster::Scope;
+    use super::*;
+
+    /// What is passed on from an API server that refuses once, and then has no such node.
+    async fn refusals(was_away: bool) -> Vec<String> {
+        let has_refused = Arc::new(AtomicBool::new(false));
+        let answer = async move || {
+            let (status, reason) = match has_refused.swap(true, Ordering::Relaxed) {
+                false => (StatusCode::FORBIDDEN, "Forbidden"),
+                true => (StatusCode::NOT_FOUND, "NotFound"),
+            };
+            let code = status.as_u16();
+            let body =
+                json!({"status": "Failure", "code": code, "reason": reason, "message": reason});
+            (status, body.to_string())
+        };
+        let client = kube::Client::new(axum::Router::new().fallback(answer), "default");
+        let (namespace, instance, endpoints, url, outage) = Default::default();
+        let cluster =
+            Cluster { client, url, scope: Scope { namespace, instance, endpoints }, outage };
+        if was_away {
+            cluster.outage.note(&Failure { code: 0, message: String::new() }, Instant::now());
+        }
+        let told = RefCell::new(Vec::new());
+        set_cordon(&cluster, "n1", true, async |why| told.borrow_mut().push(why)).await;
+        told.into_inner()
+    }
+
+    #[tokio::test]
+    async fn a_cordon_is_not_taken_to_be_refused_just_after_the_api_server_was_away() {
+        let (usually, after_an_outage) = tokio::join!(refusals(false), refusals(true));
+        assert_eq!((usually, after_an_outage), (vec!["Forbidden".to_owned()], Vec::new()));
     }
 }
