@@ -9,14 +9,9 @@ use crate::nodes::PoolTable;
 /// It displays as what has happened, which stays true in a job's record.
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Blockage {
-    #[error("{0} is paused")]
-    Paused(PoolName),
-    #[error("{0} is paused and drained")]
-    Drained(PoolName),
-    #[error("{0} is paused, because a new node {1}")]
-    BootFailed(PoolName, String),
-    #[error("{0} is paused, because {1} new nodes in a row failed (the last {2})")]
-    BootsFailed(PoolName, u32, String),
+    /// With the rest of the sentence, which says how or why.
+    #[error("{0} is paused{1}")]
+    Paused(PoolName, String),
     #[error("{0} cannot get nodes: {1}")]
     Provider(PoolName, String),
     /// With the time until which nothing is asked for, unless that has passed.
@@ -30,10 +25,7 @@ impl Blockage {
     /// What has happened, and what will or should be done about it.
     pub(crate) fn cause(&self) -> Cause {
         let (reason, next) = match self {
-            Self::Paused(pool)
-            | Self::Drained(pool)
-            | Self::BootFailed(pool, _)
-            | Self::BootsFailed(pool, ..) => {
+            Self::Paused(pool, _) => {
                 (Reason::PoolPaused, format!("`stoker pools resume {pool}` resumes it"))
             }
             Self::Provider(..) => return Reason::ProviderError.because(self.to_string()),
@@ -59,13 +51,14 @@ impl PoolTable {
 
     pub(crate) fn pause(&self, name: &PoolName) -> Option<Blockage> {
         let record = self.record(name);
-        let last = || record.failures.last().map(|it| it.message.clone()).unwrap_or_default();
-        Some(match (record.paused?, name.clone()) {
-            (PausedBy::Operator, pool) if record.is_draining => Blockage::Drained(pool),
-            (PausedBy::Operator, pool) => Blockage::Paused(pool),
-            (_, pool) if record.strikes == 1 => Blockage::BootFailed(pool, last()),
-            (_, pool) => Blockage::BootsFailed(pool, record.strikes, last()),
-        })
+        let last = record.failures.last().map_or("", |it| &it.message);
+        let how = match (record.paused?, record.strikes) {
+            (PausedBy::Operator, _) if record.is_draining => " and drained".to_owned(),
+            (PausedBy::Operator, _) => String::new(),
+            (_, 1) => format!(", because a new node {last}"),
+            (_, count) => format!(", because {count} new nodes in a row failed (the last {last})"),
+        };
+        Some(Blockage::Paused(name.clone(), how))
     }
 
     /// Any fault of the provider's, even one that will pass.

@@ -20,16 +20,11 @@ pub fn admit(config: &Config, project: &Project, spec: &JobSpec) -> Result<Resol
     check_image(config, project, spec.image.as_deref())?;
     granted("secrets", project, &spec.secrets, settings.secrets.keys(), EnvName::as_a_secret_s)?;
     granted("mounts", project, &spec.mounts, settings.mounts.iter(), |name| format!("`{name}`"))?;
-    if config.pools.get(&resolved.pool).is_some_and(Pool::mounts_volumes) {
-        for name in &spec.mounts {
-            ensure(
-                config.mounts.get(name).is_some_and(|mount| mount.volume.is_some()),
-                "mounts",
-                format!(
-                    "`{name}` is only for local jobs; the operator sets `mounts.{name}.volume`"
-                ),
-            )?;
-        }
+    let is_local = |name: &&_| config.mounts.get(*name).is_none_or(|mount| mount.volume.is_none());
+    let needs_volumes = config.pools.get(&resolved.pool).is_some_and(Pool::mounts_volumes);
+    if let Some(name) = spec.mounts.iter().find(is_local).filter(|_| needs_volumes) {
+        let fix = format!("the operator sets `mounts.{name}.volume`");
+        return Err(Invalid::new("mounts", format!("`{name}` is only for local jobs; {fix}")));
     }
     let (gpus, priority) = (resolved.needs.gpus, resolved.priority);
     if let Some(most) = settings.max_gpus.filter(|&most| gpus > most) {

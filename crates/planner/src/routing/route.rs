@@ -52,12 +52,7 @@ pub fn route(config: &Config, spec: &JobSpec) -> Result<Resolved, Invalid> {
         None => (rule, format!("{why_kind}, which runs on {pool_name}")),
     };
     Ok(Resolved {
-        name: spec
-            .name
-            .as_ref()
-            .or(spec.model.as_ref())
-            .cloned()
-            .unwrap_or_else(|| kind_name.to_string()),
+        name: spec.name.clone().or(spec.model.clone()).unwrap_or(kind_name.to_string()),
         model: spec.model.clone(),
         kind: kind_name.clone(),
         pool: pool_name.clone(),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use stoker_common::config::Config;
 use stoker_common::protocol::Report;
-use stoker_common::{AttemptId, Job, JobId, PoolName, Reason, Timestamp};
+use stoker_common::{AttemptId, Job, JobId, PoolName, Reason, Resources, Timestamp};
 
 use super::{AFTERMATH, Delays, Routed, Totals};
 use crate::model::{
@@ -204,14 +204,8 @@ impl World<'_> {
         match order {
             Order::Grow { target } => {
                 for _ in size..target as usize {
-                    let node = Node {
-                        name: format!("n{}", self.count),
-                        pools: [(name.clone(), None)].into(),
-                        responsive: true,
-                        allocatable: stoker_common::Resources { gpus: 0, ..pool.usable() },
-                        max_attempts: u32::MAX,
-                        ..Node::default()
-                    };
+                    let mut node = Node::boundless(format!("n{}", self.count), [name.clone()]);
+                    node.allocatable = Resources { gpus: 0, ..pool.usable() };
                     self.foresee(self.now + self.delays.boot, Event::Join(node.name.clone()));
                     self.foresee(
                         self.now + self.delays.until_usable(pool),
