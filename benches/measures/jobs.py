@@ -101,7 +101,11 @@ def time_to_start(system: System, where: Path) -> float:
 
 def run() -> None:
     with folder() as where, ExitStack() as stack:
-        systems = [stack.enter_context(start(where)) for start in (stoker, hyperqueue, slurm)]
+        # Each has its own folder, since the peers leave files there for every job.
+        systems = [
+            stack.enter_context(start(stack.enter_context(folder())))
+            for start in (stoker, hyperqueue, slurm)
+        ]
         rates: list[list[float]] = [[] for _ in systems]
         waits: list[list[float]] = [[] for _ in systems]
         for _ in range(ROUNDS):
