@@ -2,6 +2,7 @@
 
 use std::sync::LazyLock;
 
+use memchr::memchr;
 use memchr::memmem::Finder;
 use stoker_common::reports;
 
@@ -40,17 +41,21 @@ impl Reader {
 
     /// What the lines that `bytes` completes say. An error is about a `::progress` line.
     pub(crate) fn feed(&mut self, bytes: &[u8]) -> Vec<Result<Reading, String>> {
-        self.splitter.feed(bytes, |line, edge| self.interpreter.read(line, edge));
+        // One search of the whole is far quicker than one of each line. The first began earlier.
+        let (first, rest) = bytes.split_at(memchr(b'\n', bytes).map_or(bytes.len(), |end| end + 1));
+        for (part, may_have_marks) in [(first, true), (rest, has_marks(rest))] {
+            let read = |line: &[u8], edge| self.interpreter.read(line, edge, may_have_marks);
+            self.splitter.feed(part, read);
+        }
         std::mem::take(&mut self.interpreter.found)
     }
 }
 
 impl Interpreter {
-    fn read(&mut self, line: &[u8], edge: Edge) {
+    fn read(&mut self, line: &[u8], edge: Edge, may_have_marks: bool) {
         // Most lines are none of these, and a job may print gigabytes.
-        let is_candidate = (line.contains(&b'[') && line.contains(&b'/'))
+        let is_candidate = (may_have_marks && has_marks(line))
             || matches!(line.last(), Some(b'-' | b'*'))
-            || MARKS.iter().any(|mark| mark.find(line).is_some())
             || may_start_an_epoch(line)
             || self.tables.is_open()
             || self.steps.expects_more();
@@ -101,6 +106,11 @@ impl Interpreter {
             self.found.push(Ok(reading));
         }
     }
+}
+
+fn has_marks(text: &[u8]) -> bool {
+    [b'[', b'/'].iter().all(|&byte| memchr(byte, text).is_some())
+        || MARKS.iter().any(|mark| mark.find(text).is_some())
 }
 
 /// Whether little more than a count follows the word for it.
