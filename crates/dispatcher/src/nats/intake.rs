@@ -19,7 +19,10 @@ use crate::engine::{Stopped, Submission, Target};
 use crate::metrics::Metrics;
 
 const CONSUMER: &str = "dispatcher";
-const BATCH: usize = 256;
+const BATCH: usize = 1024;
+/// NATS syncs for each acknowledgement, and a burst should not wait for that. It gets through this
+/// many long before it would deliver them again.
+const MAX_UNACKNOWLEDGED: i64 = 10_000;
 /// How many of a batch's images are looked up at once.
 const LOOKUPS: usize = 32;
 /// How often an idle consumer shows that it is still there.
@@ -38,6 +41,7 @@ pub(super) async fn run(jetstream: &Context, admission: &Admission, metrics: &Me
     let config = pull::Config {
         durable_name: Some(CONSUMER.into()),
         ack_policy: AckPolicy::Explicit,
+        max_ack_pending: MAX_UNACKNOWLEDGED,
         ..Default::default()
     };
     let consumer = queue.create_consumer(config).await?;
