@@ -192,12 +192,15 @@ pub struct Finished {
 }
 
 /// The query of `log`, whose body is the bytes.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct LogChunk {
     /// Where the body starts in the attempt's log.
     pub offset: u64,
     /// The body ends the log, which is to be stored now.
     pub last: bool,
+    /// The worker has more to send at once, so the reply need not wait for storage.
+    #[serde(default)]
+    pub more: bool,
 }
 
 /// The reply to `log`.

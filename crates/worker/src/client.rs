@@ -10,7 +10,9 @@ use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use serde::de::{DeserializeOwned, IgnoredAny};
 use stoker_common::History;
 use stoker_common::api::Refusal;
-use stoker_common::protocol::{self, Assignment, Finished, LogReceipt, Renewal, Renewed, Report};
+use stoker_common::protocol::{
+    self, Assignment, Finished, LogChunk, LogReceipt, Renewal, Renewed, Report,
+};
 use ureq::http::Response;
 use ureq::tls::{self, PemItem, RootCerts, TlsConfig};
 use ureq::{AsSendBody, Body, SendBody};
@@ -29,6 +31,8 @@ const BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
     .with_jitter();
 /// Each connection fills two of these, and most calls are a few hundred bytes.
 const BUFFER: usize = 32 * 1024;
+/// ureq sends `()` as a chunked body, and a server that has not read that closes the connection.
+const NO_BODY: &[u8] = &[];
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Failure {
@@ -91,20 +95,21 @@ impl Client {
     }
 
     pub(crate) fn claim(&self) -> Result<Assignment, Failure> {
-        self.post("claim", (), CALL_TIMEOUT)
+        self.post("claim", NO_BODY, CALL_TIMEOUT)
     }
 
     pub(crate) fn renew(&self, renewal: &Renewal, timeout: Duration) -> Result<Renewed, Failure> {
         self.post("renew", &json(renewal), timeout.min(CALL_TIMEOUT))
     }
 
-    pub(crate) fn log(&self, offset: u64, bytes: &[u8], last: bool) -> Result<LogReceipt, Failure> {
-        self.post(&format!("log?offset={offset}&last={last}"), bytes, CALL_TIMEOUT)
+    pub(crate) fn log(&self, chunk: LogChunk, bytes: &[u8]) -> Result<LogReceipt, Failure> {
+        let LogChunk { offset, last, more } = chunk;
+        self.post(&format!("log?offset={offset}&last={last}&more={more}"), bytes, CALL_TIMEOUT)
     }
 
     /// Whether the dispatcher answers at all.
     pub(crate) fn is_there(&self) -> bool {
-        !matches!(self.log(0, &[], false), Err(Failure::Transient(_)))
+        !matches!(self.log(LogChunk::default(), &[]), Err(Failure::Transient(_)))
     }
 
     pub(crate) fn history(&self, history: &History) -> Result<(), Failure> {
@@ -112,7 +117,7 @@ impl Client {
     }
 
     pub(crate) fn download(&self, call: &str) -> Result<impl Read + use<>, Failure> {
-        let response = self.request(call, (), DOWNLOAD_TIMEOUT)?;
+        let response = self.request(call, NO_BODY, DOWNLOAD_TIMEOUT)?;
         // A proxy that has lost its way says 404 too.
         let is_the_dispatcher_s = response.body().mime_type() == Some("application/problem+json");
         match response.status().as_u16() {

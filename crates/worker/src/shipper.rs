@@ -3,7 +3,7 @@
 use std::thread::sleep;
 use std::time::Duration;
 
-use stoker_common::protocol::{LogReceipt, MAX_LOG_CHUNK};
+use stoker_common::protocol::{LogChunk, LogReceipt, MAX_LOG_CHUNK};
 
 use crate::client::{Backoff, Client, Failure};
 use crate::spool::Spool;
@@ -40,8 +40,9 @@ pub(crate) fn ship(client: &Client, spool: &Spool) -> bool {
             }
             chunk.clear();
         }
-        let last = extent.closed && receipt.received + chunk.len() as u64 >= extent.written;
-        match client.log(receipt.received, &chunk, last) {
+        let offset = receipt.received;
+        let more = offset + (chunk.len() as u64) < extent.written;
+        match client.log(LogChunk { offset, last: extent.closed && !more, more }, &chunk) {
             Ok(reply) => {
                 (receipt, backoff, refusals, is_first) = (reply, Backoff::default(), 0, false);
                 spool.trim(receipt.stored);

@@ -15,24 +15,38 @@ use object_store::path::Path;
 use object_store::{ObjectStore, ObjectStoreExt};
 use stoker_common::protocol::{LogChunk, LogReceipt};
 use stoker_common::{AttemptId, JobId};
-use tokio::sync::broadcast;
+use tokio::sync::{Mutex as AsyncMutex, broadcast};
 
 use super::Objects;
 use super::files::attempt_path;
 
 pub(super) const LOGS: &str = "logs/v1";
 /// A tail becomes a segment when it is this large, and whatever its size this often.
-const SEGMENT_SIZE: usize = 1 << 20;
+const SEGMENT_SIZE: u64 = 1 << 20;
 const SEGMENT_INTERVAL: Duration = Duration::from_secs(30);
+/// The most that a tail grows to while a segment is being stored.
+const MAX_TAIL: u64 = 16 << 20;
 
 type Result<T> = object_store::Result<T>;
 
+/// The log of an attempt that has not ended.
+#[derive(Default)]
+struct Live {
+    /// `None` until the segments have been listed.
+    tail: AsyncMutex<Option<Tail>>,
+    /// Whoever is storing a segment holds this.
+    expendable: Arc<AsyncMutex<Expendable>>,
+}
+
+/// The segments that may have to go, oldest first.
+type Expendable = VecDeque<Segment>;
+
 struct Tail {
-    /// Where the segments end and `bytes` begins.
+    /// Where the segments end and `parts` begin.
     stored: u64,
-    bytes: Vec<u8>,
-    /// The segments that may have to go, oldest first.
-    expendable: VecDeque<Segment>,
+    /// The length of the whole log.
+    end: u64,
+    parts: Vec<Bytes>,
 }
 
 struct Segment {
@@ -42,20 +56,30 @@ struct Segment {
 }
 
 impl Tail {
-    /// The length of the whole log.
-    fn end(&self) -> u64 {
-        self.stored + self.bytes.len() as u64
+    fn size(&self) -> u64 {
+        self.end - self.stored
+    }
+
+    /// What follows `offset`, up to about a segment of it, unless that is in the segments.
+    fn read(&self, offset: u64) -> Option<Bytes> {
+        let (mut skipped, mut read) = (offset.checked_sub(self.stored)? as usize, Vec::new());
+        for part in &self.parts {
+            if (read.len() as u64) < SEGMENT_SIZE {
+                read.extend_from_slice(part.get(skipped..).unwrap_or_default());
+            }
+            skipped = skipped.saturating_sub(part.len());
+        }
+        Some(read.into())
     }
 }
-
-/// `None` until the segments have been listed.
-type SharedTail = Arc<tokio::sync::Mutex<Option<Tail>>>;
 
 pub(crate) struct Logs {
     storage: Objects,
     /// How much is kept of the start of a log, and of its end.
     kept: (u64, u64),
-    tails: Mutex<HashMap<AttemptId, SharedTail>>,
+    /// A log is cut at the ends of segments, so they stay small beside what is kept.
+    max_tail: u64,
+    tails: Mutex<HashMap<AttemptId, Arc<Live>>>,
     /// Jobs whose log has grown.
     pub(crate) grown: broadcast::Sender<JobId>,
 }
@@ -63,7 +87,14 @@ pub(crate) struct Logs {
 impl Logs {
     pub(crate) fn new(storage: Objects, most: stoker_common::Bytes) -> Self {
         let kept = (most.0 / 8, most.0 - most.0 / 8);
-        Self { storage, kept, tails: Mutex::default(), grown: broadcast::Sender::new(256) }
+        let max_tail = (most.0 / 64).clamp(SEGMENT_SIZE, MAX_TAIL);
+        Self {
+            storage,
+            kept,
+            max_tail,
+            tails: Mutex::default(),
+            grown: broadcast::Sender::new(256),
+        }
     }
 
     /// Lets an attempt's worker append.
@@ -96,51 +127,67 @@ impl Logs {
     }
 
     async fn store_tail(&self, attempt: AttemptId) {
-        let Some(shared) = self.tails().get(&attempt).cloned() else { return };
-        if let Some(tail) = shared.lock().await.as_mut()
-            && let Err(error) = self.seal(attempt, tail).await
-        {
-            let error = super::describe(&error);
-            crate::metrics::STORAGE_FAILURES.inc();
-            tracing::error!(job = %attempt.job, attempt = attempt.number, "cannot store the end of the log: {error}");
-        }
+        let Some(live) = self.tails().get(&attempt).cloned() else { return };
+        let outcome = self.seal(attempt, &live, &mut *live.expendable.lock().await).await;
+        log_failure(attempt, outcome);
     }
 
     /// Adds whatever of `body` is new. Gives `None` if the attempt has ended.
     pub(crate) async fn append(
-        &self,
+        self: &Arc<Self>,
         attempt: AttemptId,
         chunk: LogChunk,
         body: &[u8],
     ) -> Result<Option<LogReceipt>> {
-        let Some(shared) = self.tails().get(&attempt).cloned() else { return Ok(None) };
-        let mut guard = shared.lock().await;
-        let tail = match guard.as_mut() {
-            Some(tail) => tail,
-            None => {
-                let mut expendable = self.segments(attempt).await?;
-                let stored = end_of(&expendable);
-                expendable.retain(|segment| segment.start >= self.kept.0);
-                guard.insert(Tail { stored, bytes: Vec::new(), expendable })
+        let Some(live) = self.tails().get(&attempt).cloned() else { return Ok(None) };
+        if live.tail.lock().await.as_ref().is_none_or(|tail| tail.size() >= self.max_tail) {
+            self.make_room(attempt, &live).await?;
+        }
+        let size = live.tail.lock().await.as_mut().map_or(0, |tail| {
+            let known = tail.end.checked_sub(chunk.offset).and_then(|it| usize::try_from(it).ok());
+            if let Some(fresh @ [_, ..]) = known.and_then(|known| body.get(known..)) {
+                // A copy, because a slice would keep the whole buffer that it was read into.
+                tail.parts.push(Bytes::copy_from_slice(fresh));
+                tail.end += fresh.len() as u64;
+                let _ = self.grown.send(attempt.job);
             }
-        };
-        let known = tail.end().checked_sub(chunk.offset);
-        let fresh =
-            known.and_then(|known| body.get(usize::try_from(known).ok()?..)).unwrap_or_default();
-        // A full tail means that storage is failing. The worker has the disk to wait that out.
-        if !fresh.is_empty() && tail.bytes.len() < SEGMENT_SIZE {
-            tail.bytes.extend_from_slice(fresh);
-            let _ = self.grown.send(attempt.job);
+            tail.size()
+        });
+        if chunk.last || (size >= SEGMENT_SIZE && !chunk.more) {
+            self.seal(attempt, &live, &mut *live.expendable.lock().await).await?;
+        } else if size >= SEGMENT_SIZE
+            && let Ok(mut expendable) = live.expendable.clone().try_lock_owned()
+        {
+            let (logs, live) = (self.clone(), live.clone());
+            tokio::spawn(async move {
+                log_failure(attempt, logs.seal(attempt, &live, &mut expendable).await);
+            });
         }
-        if chunk.last || tail.bytes.len() >= SEGMENT_SIZE {
-            self.seal(attempt, tail).await?;
+        let tail = live.tail.lock().await;
+        Ok(tail.as_ref().map(|tail| LogReceipt { received: tail.end, stored: tail.stored }))
+    }
+
+    /// Begins the tail, or sees to it that it is not full. If storage is failing, the worker has the
+    /// disk to wait that out.
+    async fn make_room(&self, attempt: AttemptId, live: &Live) -> Result<()> {
+        let mut expendable = live.expendable.lock().await;
+        let size = live.tail.lock().await.as_ref().map(Tail::size);
+        match size {
+            Some(size) if size < self.max_tail => {}
+            Some(_) => self.seal(attempt, live, &mut expendable).await?,
+            None => {
+                *expendable = self.segments(attempt).await?;
+                let end = end_of(&expendable);
+                expendable.retain(|segment| segment.start >= self.kept.0);
+                *live.tail.lock().await = Some(Tail { stored: end, end, parts: Vec::new() });
+            }
         }
-        Ok(Some(LogReceipt { received: tail.end(), stored: tail.stored }))
+        Ok(())
     }
 
     /// The length of an attempt's log so far.
     pub(crate) async fn length(&self, attempt: AttemptId) -> Result<u64> {
-        match self.in_tail(attempt, |tail| Some(tail.end())).await {
+        match self.in_tail(attempt, |tail| Some(tail.end)).await {
             Some(length) => Ok(length),
             None => Ok(end_of(&self.segments(attempt).await?)),
         }
@@ -155,11 +202,7 @@ impl Logs {
     /// What follows `cursor`, or `None` if nothing does yet.
     pub(crate) async fn next(&self, cursor: &mut Cursor) -> Result<Option<LogPart>> {
         let offset = cursor.offset;
-        let from_tail = |tail: &Tail| {
-            let within = offset.checked_sub(tail.stored)? as usize;
-            Some(Bytes::copy_from_slice(tail.bytes.get(within..).unwrap_or_default()))
-        };
-        let stretch = match self.in_tail(cursor.attempt, from_tail).await {
+        let stretch = match self.in_tail(cursor.attempt, |tail| tail.read(offset)).await {
             Some(bytes) => Some(LogPart::Bytes(bytes)),
             None => match self.in_segments(cursor).await {
                 // It has been left out since it was listed.
@@ -184,7 +227,8 @@ impl Logs {
         let Some(Segment { start, end, path }) = cursor.segments.front() else { return Ok(None) };
         Ok(Some(match offset.checked_sub(*start) {
             Some(within) => {
-                LogPart::Bytes(self.storage.get_range(path, within..end - start).await?)
+                let range = within..(end - start).min(within + SEGMENT_SIZE);
+                LogPart::Bytes(self.storage.get_range(path, range).await?)
             }
             None => LogPart::Gap(start - offset),
         }))
@@ -195,23 +239,32 @@ impl Logs {
         attempt: AttemptId,
         read: impl FnOnce(&Tail) -> Option<T>,
     ) -> Option<T> {
-        let shared = self.tails().get(&attempt).cloned()?;
-        read(shared.lock().await.as_ref()?)
+        let live = self.tails().get(&attempt).cloned()?;
+        read(live.tail.lock().await.as_ref()?)
     }
 
-    async fn seal(&self, attempt: AttemptId, tail: &mut Tail) -> Result<()> {
-        let (start, end) = (tail.stored, tail.end());
-        if start == end {
-            return Ok(());
-        }
+    /// Stores the tail as a segment. More can be appended meanwhile.
+    async fn seal(
+        &self,
+        attempt: AttemptId,
+        live: &Live,
+        expendable: &mut Expendable,
+    ) -> Result<()> {
+        let (start, end, parts) = match &*live.tail.lock().await {
+            Some(tail) if tail.size() > 0 => (tail.stored, tail.end, tail.parts.clone()),
+            _ => return Ok(()),
+        };
         let path = Path::from(format!("{}/{start:020}-{end}", attempt_path(LOGS, attempt)));
-        self.storage.put(&path, tail.bytes.clone().into()).await?;
-        (tail.stored, tail.bytes) = (end, Vec::new());
-        tail.expendable.extend((start >= self.kept.0).then_some(Segment { start, end, path }));
-        while let Some(oldest) = tail.expendable.front().filter(|it| end - it.end >= self.kept.1) {
+        let count = parts.len();
+        self.storage.put(&path, parts.into_iter().collect()).await?;
+        if let Some(tail) = &mut *live.tail.lock().await {
+            (tail.stored, tail.parts) = (end, tail.parts.split_off(count));
+        }
+        expendable.extend((start >= self.kept.0).then_some(Segment { start, end, path }));
+        while let Some(oldest) = expendable.front().filter(|it| end - it.end >= self.kept.1) {
             // One that stays is tried again with the next segment.
             match self.storage.delete(&oldest.path).await {
-                Ok(()) | Err(object_store::Error::NotFound { .. }) => tail.expendable.pop_front(),
+                Ok(()) | Err(object_store::Error::NotFound { .. }) => expendable.pop_front(),
                 Err(_) => break,
             };
         }
@@ -230,7 +283,7 @@ impl Logs {
         Ok(segments.into())
     }
 
-    fn tails(&self) -> MutexGuard<'_, HashMap<AttemptId, SharedTail>> {
+    fn tails(&self) -> MutexGuard<'_, HashMap<AttemptId, Arc<Live>>> {
         crate::util::lock(&self.tails)
     }
 }
@@ -265,6 +318,13 @@ impl Cursor {
     }
 }
 
+fn log_failure(attempt: AttemptId, outcome: Result<()>) {
+    if let Err(error) = outcome.map_err(|error| super::describe(&error)) {
+        crate::metrics::STORAGE_FAILURES.inc();
+        tracing::error!(job = %attempt.job, attempt = attempt.number, "cannot store the end of the log: {error}");
+    }
+}
+
 fn end_of(segments: &VecDeque<Segment>) -> u64 {
     segments.iter().map(|segment| segment.end).max().unwrap_or(0)
 }
@@ -279,22 +339,31 @@ mod tests {
         AttemptId { job: JobId::from_bits(1), number: 1 }
     }
 
-    fn open(dir: &tempfile::TempDir) -> Logs {
-        let logs = Logs::new(
-            Arc::new(LocalFileSystem::new_with_prefix(dir).unwrap()),
-            stoker_common::Bytes(24),
-        );
-        logs.begin(attempt());
-        logs
+    fn open(dir: &tempfile::TempDir) -> Arc<Logs> {
+        open_keeping(dir, 24)
     }
 
-    async fn append(logs: &Logs, offset: u64, body: &str, last: bool) -> (u64, u64) {
-        let receipt = logs
-            .append(attempt(), LogChunk { offset, last }, body.as_bytes())
-            .await
-            .unwrap()
-            .unwrap();
+    fn open_keeping(dir: &tempfile::TempDir, most: u64) -> Arc<Logs> {
+        let folder = LocalFileSystem::new_with_prefix(dir).unwrap();
+        let logs = Logs::new(Arc::new(folder), stoker_common::Bytes(most));
+        logs.begin(attempt());
+        Arc::new(logs)
+    }
+
+    async fn append(logs: &Arc<Logs>, offset: u64, body: &str, last: bool) -> (u64, u64) {
+        let chunk = LogChunk { offset, last, more: false };
+        let receipt = logs.append(attempt(), chunk, body.as_bytes()).await.unwrap().unwrap();
         (receipt.received, receipt.stored)
+    }
+
+    /// Sends the `n`th MiB of a flood.
+    async fn flood(logs: &Arc<Logs>, n: u64) -> Result<Option<LogReceipt>> {
+        let chunk = LogChunk { offset: n * SEGMENT_SIZE, last: false, more: true };
+        logs.append(attempt(), chunk, mebibyte(n).as_bytes()).await
+    }
+
+    fn mebibyte(n: u64) -> String {
+        format!("{n:07} ").repeat(SEGMENT_SIZE as usize / 8)
     }
 
     async fn read(logs: &Logs, offset: u64) -> String {
@@ -316,6 +385,38 @@ mod tests {
             append(&logs, offset, body, false).await;
         }
         assert_eq!(read(&logs, 0).await, "abcde");
+    }
+
+    #[tokio::test]
+    async fn a_flood_is_taken_without_waiting_for_storage_and_reads_back_whole() {
+        let dir = tempfile::tempdir().unwrap();
+        let logs = open_keeping(&dir, 256 << 20);
+        let first = flood(&logs, 0).await.unwrap();
+        assert_eq!(first, Some(LogReceipt { received: SEGMENT_SIZE, stored: 0 }));
+        for n in 1..12 {
+            flood(&logs, n).await.unwrap();
+        }
+        let whole: String = (0..12).map(mebibyte).collect();
+        assert!(read(&logs, 5).await == whole[5..]);
+        append(&logs, 12 * SEGMENT_SIZE, "", true).await;
+        assert!(read(&open(&dir), 0).await == whole);
+    }
+
+    #[tokio::test]
+    async fn a_flood_that_storage_refuses_is_refused_once_the_tail_is_full_and_loses_nothing() {
+        let dir = tempfile::tempdir().unwrap();
+        let logs = open_keeping(&dir, 256 << 20);
+        append(&logs, 0, "", false).await;
+        std::fs::write(dir.path().join("logs"), "in the way").unwrap();
+        for n in 0..4 {
+            assert_eq!(flood(&logs, n).await.unwrap().unwrap().stored, 0);
+        }
+        assert!(flood(&logs, 4).await.is_err());
+
+        std::fs::remove_file(dir.path().join("logs")).unwrap();
+        flood(&logs, 4).await.unwrap();
+        logs.store_tails().await;
+        assert!(read(&open(&dir), 0).await == (0..5).map(mebibyte).collect::<String>());
     }
 
     #[tokio::test]
