@@ -16,7 +16,6 @@ mod environment;
 mod folder;
 mod gpus;
 mod history;
-mod later;
 mod latest;
 mod launcher;
 mod lease;

@@ -17,7 +17,6 @@ use crate::attempt::{Attempt, Ending};
 use crate::client::{Backoff, Client, Failure};
 use crate::folder::Folder;
 use crate::gpus::Fallback;
-use crate::later::Later;
 use crate::processes::{self, Exit};
 use crate::settings::Settings;
 use crate::shipper;
@@ -66,7 +65,6 @@ pub(crate) struct Supervisor {
     pub(crate) spool: Arc<Spool>,
     sender: Sender<Event>,
     events: Receiver<Event>,
-    later: Later,
     pub(crate) observed: Observed,
 }
 
@@ -110,8 +108,7 @@ pub(crate) fn run(settings: Settings) -> io::Result<ExitCode> {
     let identity = settings.identity()?;
     let (client, spool) =
         (Client::new(&settings, identity.id), Arc::new(Spool::open(&settings.dir)?));
-    let (later, observed) = (Later::new(), Observed::default());
-    let mut supervisor = Supervisor { client, spool, sender, events, later, observed };
+    let mut supervisor = Supervisor { client, spool, sender, events, observed: <_>::default() };
     supervisor.listen(settings.tethered)?;
 
     if identity.inherited {
@@ -171,13 +168,13 @@ impl Supervisor {
             signals.forever().for_each(|_| drop(events.send(Event::Signalled)))
         });
         if tethered {
-            self.spawn_later(|events| {
+            self.spawn(|events| {
                 let _ = io::copy(&mut io::stdin(), &mut io::sink());
                 let _ = events.send(Event::Untethered);
             });
         }
         let (client, spool) = (self.client.clone(), self.spool.clone());
-        self.spawn_later(move |events| {
+        self.spawn(move |events| {
             let _ = events.send(Event::Shipped(shipper::ship(&client, &spool)));
         });
         Ok(())
@@ -186,11 +183,6 @@ impl Supervisor {
     pub(crate) fn spawn(&self, work: impl FnOnce(&Sender<Event>) + Send + 'static) {
         let events = self.sender.clone();
         thread::spawn(move || work(&events));
-    }
-
-    pub(crate) fn spawn_later(&self, work: impl FnOnce(&Sender<Event>) + Send + 'static) {
-        let events = self.sender.clone();
-        self.later.spawn(move || work(&events));
     }
 
     /// The next event before `deadline`, noted on its way.
@@ -285,10 +277,6 @@ impl Supervisor {
         send_history: impl Fn(&Client) -> Result<(), Failure>,
     ) -> io::Result<bool> {
         report.log_bytes = self.spool.close();
-        match report.log_bytes {
-            0 => self.observed.shipped = Some(true),
-            _ => self.later.start_now(),
-        }
         let mut deadline = Instant::now() + DELIVERY_TIMEOUT;
         while self.observed.shipped.is_none() && !self.observed.unwanted {
             if let Some(signalled) = self.observed.signalled {

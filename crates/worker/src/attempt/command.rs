@@ -161,7 +161,7 @@ impl Attempt<'_> {
             Files::new(folder, roots.collect(), (!judged.is_empty(), self.mask.clone()), sink);
         let files = Arc::new(Mutex::new(Some(files)));
         let followed = files.clone();
-        self.supervisor.spawn_later(move |_| Files::follow(&followed));
+        self.supervisor.spawn(move |_| Files::follow(&followed));
         files
     }
 

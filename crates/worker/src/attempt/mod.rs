@@ -126,11 +126,10 @@ impl<'a> Attempt<'a> {
         let (client, latest) = (self.supervisor.client.clone(), self.latest.clone());
         let lease = self.assignment.terms.lease.to_std();
         let spool = self.supervisor.spool.clone();
-        self.supervisor
-            .spawn_later(move |events| lease::keep(&client, lease, &latest, &spool, events));
+        self.supervisor.spawn(move |events| lease::keep(&client, lease, &latest, &spool, events));
         let history = Arc::new(HistorySender::new(self.latest.clone()));
         let (client, regular) = (self.supervisor.client.clone(), history.clone());
-        self.supervisor.spawn_later(move |_| regular.send_regularly(&client));
+        self.supervisor.spawn(move |_| regular.send_regularly(&client));
 
         let (mut report, has_returned_checkpoints) = work(&mut self);
         let last = self.latest.renewal();
@@ -180,7 +179,7 @@ impl<'a> Attempt<'a> {
             gpus: self.gpus.clone(),
             spool: supervisor.spool.clone(),
         };
-        supervisor.spawn_later(|events| watchdog.keep(events));
+        supervisor.spawn(|events| watchdog.keep(events));
     }
 
     /// Gives the report, and whether the checkpoints have all been stored as outputs.

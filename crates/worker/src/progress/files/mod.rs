@@ -111,11 +111,10 @@ impl Files {
 
     /// Returns once the files have been taken to be finished.
     pub(crate) fn follow(files: &Mutex<Option<Self>>) {
-        let mut due = Instant::now() + PACE;
-        // In a closure, so that the lock is not held through the pause.
-        let mut poll = || lock(files).as_mut().map(|files| files.poll(&mut due));
-        while let Some(pause) = poll() {
-            std::thread::sleep(pause);
+        let (mut due, mut pause) = (Instant::now() + PACE, Some(POLL_INTERVAL));
+        while let Some(time) = pause {
+            std::thread::sleep(time);
+            pause = lock(files).as_mut().map(|files| files.poll(&mut due));
         }
     }
 
