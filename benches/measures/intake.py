@@ -28,6 +28,38 @@ def publish(subject: str, body: bytes, count: int, answer: bytes) -> None:
                 return
 
 
+def consume(count: int) -> None:
+    """Takes messages off the stream BARE as Stoker does, and only acknowledges them."""
+    pull = b"PUB $JS.API.CONSUMER.MSG.NEXT.BARE.bare pulled 3\r\n500\r\n"
+    with socket.create_connection(("127.0.0.1", 4222), timeout=60) as server:
+        server.sendall(b'CONNECT {"verbose": false}\r\nSUB pulled 1\r\n' + pull * (count // 500))
+        for line in server.makefile("rb"):
+            if line.startswith(b"MSG"):
+                server.sendall(b"PUB %s 0\r\n\r\n" % line.split()[3])
+                count -= 1
+            if count == 0:
+                return
+
+
+def to_a_bare_consumer() -> None:
+    consumer = threading.Thread(target=consume, args=[MESSAGES])
+    consumer.start()
+    publish("bare", JOB, MESSAGES, b'"seq"')
+    consumer.join()
+
+
+def create(what: str, settings: object) -> None:
+    publish(f"$JS.API.{what}", json.dumps(settings).encode(), 1, b'"config"')
+
+
+def is_empty(stream: str) -> bool:
+    with socket.create_connection(("127.0.0.1", 4222), timeout=60) as server:
+        request = b"PUB $JS.API.STREAM.INFO.%s inbox 0\r\n\r\n" % stream.encode()
+        server.sendall(b'CONNECT {"verbose": false}\r\nSUB inbox 1\r\n' + request)
+        info = next(line for line in server.makefile("rb") if line.startswith(b"{"))
+        return bool(json.loads(info)["state"]["messages"] == 0)
+
+
 def metric(stoker: Stoker, name: str) -> float:
     [value] = re.findall(rf"^stoker_{name}\S* (\S+)$", stoker.text("GET", "/metrics"), re.M)
     return float(value)
@@ -38,8 +70,11 @@ def run() -> None:
         (where / "nats.conf").write_text("jetstream {store_dir: nats, sync_interval: always}")
         with running(where, "nats-server", "-c", "nats.conf", "-a", "127.0.0.1"):
             until(lambda: "Server is ready" in (where / "nats-server.out").read_text())
-            stream = {"name": "RAW", "subjects": ["raw"], "retention": "workqueue"}
-            publish("$JS.API.STREAM.CREATE.RAW", json.dumps(stream).encode(), 1, b'"config"')
+            for name in ["RAW", "BARE"]:
+                stream = {"name": name, "subjects": [name.lower()], "retention": "workqueue"}
+                create(f"STREAM.CREATE.{name}", stream)
+            consumer = {"durable_name": "bare", "ack_policy": "explicit", "max_ack_pending": 10000}
+            create("CONSUMER.CREATE.BARE.bare", {"stream_name": "BARE", "config": consumer})
             with dispatcher(where, "--local", "--nats", "nats://127.0.0.1:4222") as stoker:
                 stoker.text("POST", "/v1/pools/ci-rl/pause")
 
@@ -48,14 +83,18 @@ def run() -> None:
                     publish("stoker.submit.default", JOB, MESSAGES, b'"seq"')
                     until(lambda: metric(stoker, ACCEPTED) >= goal, 0.02)
 
-                raw, own = [], []
+                raw, bare, own = [], [], []
                 for _ in range(ROUNDS):
                     raw.append(MESSAGES / timed(lambda: publish("raw", JOB, MESSAGES, b'"seq"')))
+                    bare.append(MESSAGES / timed(to_a_bare_consumer))
+                    until(lambda: is_empty("BARE"), 0.1)
                     own.append(MESSAGES / timed(submit))
                     # The next round must not share the server with this one's events.
                     until(lambda: metric(stoker, "nats_events_pending") == 0, 0.1)
-    rates = median(own), median(raw)
+                    until(lambda: is_empty("STOKER_REQUESTS"), 0.1)
+    stoker_s, *peers = map(median, (own, raw, bare))
+    ratios = ", ".join(f"{stoker_s / peer:.2f}" for peer in peers)
     table(
-        ["NATS, syncing on write", "Stoker commits", "Raw publishes", "Ratio"],
-        ["Messages a second", *(f"{it:.0f}" for it in rates), f"{rates[0] / rates[1]:.2f}"],
+        ["NATS, syncing on write", "Stoker commits", "Raw publishes", "A bare consumer", "Ratios"],
+        ["Messages a second", *(f"{it:.0f}" for it in (stoker_s, *peers)), ratios],
     )
