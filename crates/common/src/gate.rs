@@ -4,6 +4,7 @@ use std::cmp::Ordering;
 use std::fmt;
 use std::str::FromStr;
 
+use derive_more::Display;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -152,7 +153,8 @@ impl fmt::Display for GateResult {
 }
 
 /// The order of a sweep's results: `max reward` or `min val_loss`.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Display)]
+#[display("{} {metric}", if *highest_first { "max" } else { "min" })]
 pub struct Ranking {
     /// The metric's name.
     pub metric: String,
@@ -177,12 +179,6 @@ impl FromStr for Ranking {
             return Err("say which end is best, like `max reward` or `min val_loss`".to_owned());
         }
         Ok(Self { metric, highest_first: goal == "max" })
-    }
-}
-
-impl fmt::Display for Ranking {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{} {}", if self.highest_first { "max" } else { "min" }, self.metric)
     }
 }
 

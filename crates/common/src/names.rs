@@ -4,6 +4,8 @@ use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
 
+use derive_more::Display;
+
 use crate::text::written_as_text;
 
 /// Kubernetes' limit for a label value.
@@ -12,7 +14,7 @@ const MAX_NAME: usize = 63;
 macro_rules! slug {
     ($(#[$doc:meta])* $name:ident, $noun:literal) => {
         $(#[$doc])*
-        #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Display)]
         pub struct $name(Arc<str>);
 
         impl $name {
@@ -27,12 +29,6 @@ macro_rules! slug {
 
             fn from_str(text: &str) -> Result<Self, String> {
                 check_slug(text, $noun).map(|()| Self(text.into()))
-            }
-        }
-
-        impl fmt::Display for $name {
-            fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-                f.pad(&self.0)
             }
         }
 
@@ -131,7 +127,8 @@ impl fmt::Debug for JobId {
 written_as_text!(JobId, {"type": "string", "pattern": "^[0-9a-hjkmnp-tv-z]{10}$"});
 
 /// One try at running a job, written `<job>-<number>`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Display)]
+#[display("{job}-{number}")]
 pub struct AttemptId {
     /// The job being tried.
     pub job: JobId,
@@ -148,12 +145,6 @@ impl FromStr for AttemptId {
                 Some(Self { job: job.parse().ok()?, number: number.parse().ok()? })
             })
             .ok_or_else(|| "not an attempt id; write a job id, `-` and a number".to_owned())
-    }
-}
-
-impl fmt::Display for AttemptId {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{}-{}", self.job, self.number)
     }
 }
 

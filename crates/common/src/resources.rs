@@ -1,16 +1,19 @@
 //! GPUs, CPU and memory, counted together.
 
-use std::fmt;
 use std::iter::Sum;
 use std::ops::{Add, Sub};
 
+use derive_more::Display;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{Bytes, Cpus};
 
 /// What a node offers or an attempt holds. Arithmetic saturates.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema, Display,
+)]
+#[display("{gpus} GPU, {cpus} CPU, {} memory", memory.approximate())]
 pub struct Resources {
     /// Whole GPUs.
     pub gpus: u32,
@@ -68,11 +71,5 @@ impl Sub for Resources {
 impl Sum for Resources {
     fn sum<I: Iterator<Item = Self>>(parts: I) -> Self {
         parts.fold(Self::default(), Add::add)
-    }
-}
-
-impl fmt::Display for Resources {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{} GPU, {} CPU, {} memory", self.gpus, self.cpus, self.memory.approximate())
     }
 }

@@ -4,6 +4,8 @@ use std::fmt;
 use std::ops::{Add, Sub};
 use std::str::FromStr;
 
+use derive_more::Display;
+
 use crate::text::{scale, split_number, written_as_text};
 
 const SECOND: u64 = 1000;
@@ -12,7 +14,7 @@ const HOUR: u64 = 60 * MINUTE;
 const DAY: u64 = 24 * HOUR;
 
 /// A length of time, written like `90s`, `2h` or `1h30m`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, derive_more::Add)]
 pub struct Duration(u64);
 
 impl Duration {
@@ -79,14 +81,6 @@ impl Duration {
             _ => MINUTE,
         };
         Self(self.0 / grain * grain)
-    }
-}
-
-impl Add for Duration {
-    type Output = Self;
-
-    fn add(self, other: Self) -> Self {
-        Self(self.0 + other.0)
     }
 }
 
@@ -223,7 +217,8 @@ impl fmt::Display for Timestamp {
 written_as_text!(Timestamp, {"type": "string", "format": "date-time"});
 
 /// A day in UTC, written like `2027-01-31`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Display)]
+#[display("{}", self.date())]
 pub struct Day(u64);
 
 impl Day {
@@ -261,12 +256,6 @@ impl FromStr for Day {
     fn from_str(text: &str) -> Result<Self, String> {
         let start = format!("{text}T00:00:00Z").parse();
         start.map(Self::of).map_err(|_| "not a day; write it like `2027-01-31`".to_owned())
-    }
-}
-
-impl fmt::Display for Day {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        self.date().fmt(f)
     }
 }
 

@@ -3,6 +3,8 @@
 use std::fmt;
 use std::str::FromStr;
 
+use derive_more::Display;
+
 use crate::text::{scale, split_number, thousandths, written_as_text};
 
 const KI: u64 = 1 << 10;
@@ -90,7 +92,8 @@ written_as_text!(Bytes, {"type": "string", "examples": ["16Gi", "24GB", "512Mi"]
 
 /// A card's memory as its maker names it. An L4 is sold as "24 GB" and reports 22.5 GiB, so the
 /// difference between `24GB` and `24Gi` means nothing here, and both are 24.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Display)]
+#[display("{}GB", self::thousandths(*thousandths))]
 pub struct GpuMemory {
     thousandths: u64,
 }
@@ -106,16 +109,11 @@ impl FromStr for GpuMemory {
     }
 }
 
-impl fmt::Display for GpuMemory {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{}GB", thousandths(self.thousandths))
-    }
-}
-
 written_as_text!(GpuMemory, {"type": "string", "examples": ["24GB", "48GB"]});
 
 /// An amount of CPU, in thousandths of a core.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Display)]
+#[display("{}", thousandths(*_0))]
 pub struct Cpus(pub u64);
 
 impl FromStr for Cpus {
@@ -131,12 +129,6 @@ impl FromStr for Cpus {
         .ok_or_else(|| {
             format!("`{text}` is not a number of CPUs; write it like `4`, `0.5` or `500m`")
         })
-    }
-}
-
-impl fmt::Display for Cpus {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str(&thousandths(self.0))
     }
 }
 

@@ -1,6 +1,5 @@
 //! One step: apply what has happened, fire the timers that are due, and reconcile.
 
-use std::ops::Deref;
 use std::sync::Arc;
 
 use stoker_common::config::Config;
@@ -21,20 +20,13 @@ use crate::state::{PlannerState, Stored};
 const ROUNDS: usize = 8;
 
 /// Takes what has happened, and says what to store and do. Questions go to its [`PlannerState`].
-#[derive(Clone)]
+#[derive(Clone, derive_more::Deref)]
 pub struct Planner {
+    #[deref]
     state: PlannerState,
     timers: Timers,
     /// What the first step's plan starts with.
     resumption: Option<Plan>,
-}
-
-impl Deref for Planner {
-    type Target = PlannerState;
-
-    fn deref(&self) -> &PlannerState {
-        &self.state
-    }
 }
 
 impl Planner {

@@ -11,6 +11,8 @@ use std::process::Stdio;
 use std::sync::mpsc::Sender;
 use std::{env, fs};
 
+use procfs_core::process::{Io, Stat};
+use procfs_core::{FromRead, LoadAverage};
 use rustix::io::Errno;
 use rustix::process::{self, Pid, Signal, WaitOptions};
 use stoker_common::AttemptId;
@@ -97,19 +99,17 @@ pub(crate) fn kill_all(group: Pid) {
 /// The processor time that the job's processes have used, in hundredths of a second, and the bytes
 /// that they have written.
 pub(crate) fn work_done() -> [u64; 2] {
-    let written = |pid: Pid| {
-        let counters = fs::read_to_string(format!("/proc/{}/io", pid.as_raw_pid())).ok()?;
-        counters.lines().find_map(|line| line.strip_prefix("wchar: ")?.parse::<u64>().ok())
-    };
     descendants().fold([0; 2], |[ticks, bytes], (pid, stat)| {
-        [ticks + stat.ticks, bytes + written(pid).unwrap_or(0)]
+        let of_children = (stat.cutime + stat.cstime).unsigned_abs();
+        let written =
+            Io::from_file(format!("/proc/{}/io", pid.as_raw_pid())).map_or(0, |it| it.wchar);
+        [ticks + stat.utime + stat.stime + of_children, bytes + written]
     })
 }
 
 /// The id that the kernel has given out last, to any program.
 pub(crate) fn newest() -> Option<Pid> {
-    let load = fs::read_to_string("/proc/loadavg").ok()?;
-    Pid::from_raw(load.split_whitespace().last()?.parse().ok()?)
+    Pid::from_raw(LoadAverage::from_file("/proc/loadavg").ok()?.latest_pid.try_into().ok()?)
 }
 
 /// Whether one of the job's processes has a library of this name in its memory.
@@ -123,10 +123,10 @@ pub(crate) fn has_loaded(library: &str) -> bool {
 pub(crate) fn descendants() -> impl Iterator<Item = (Pid, Stat)> {
     let family: Vec<_> = all().filter_map(|pid| Some((pid, stat(pid)?))).collect();
     let parents: BTreeMap<_, _> =
-        family.iter().map(|(pid, stat)| (pid.as_raw_pid(), stat.parent)).collect();
+        family.iter().map(|(pid, stat)| (pid.as_raw_pid(), stat.ppid)).collect();
     let me = process::getpid().as_raw_pid();
     family.into_iter().filter(move |(_, stat)| {
-        let ancestors = std::iter::successors(Some(stat.parent), |pid| parents.get(pid).copied());
+        let ancestors = std::iter::successors(Some(stat.ppid), |pid| parents.get(pid).copied());
         ancestors.take(parents.len()).any(|ancestor| ancestor == me)
     })
 }
@@ -148,7 +148,7 @@ pub(crate) fn memory_kills() -> Option<u64> {
 
 /// Names a process across restarts: its id alone may since have been given to another program.
 pub(crate) fn identity(pid: Pid) -> Option<String> {
-    Some(format!("{} {} {}", pid.as_raw_pid(), stat(pid)?.started, boot()))
+    Some(format!("{} {} {}", pid.as_raw_pid(), stat(pid)?.starttime, boot()))
 }
 
 /// Kills what a dead worker's job left running, and says whether there was any. A process is known
@@ -171,7 +171,7 @@ pub(crate) fn kill_leftovers(attempt: AttemptId, first_process: Option<&str>) ->
     };
     let is_leftover = |&pid: &Pid| {
         stat(pid)
-            .is_some_and(|stat| !stat.is_zombie && (Some(stat.group) == group || is_marked(pid)))
+            .is_some_and(|stat| stat.state != 'Z' && (Some(stat.pgrp) == group || is_marked(pid)))
     };
     all()
         .filter(is_leftover)
@@ -189,26 +189,6 @@ fn all() -> impl Iterator<Item = Pid> {
     entries.filter_map(|entry| Pid::from_raw(entry.file_name().to_str()?.parse().ok()?))
 }
 
-pub(crate) struct Stat {
-    pub(crate) is_zombie: bool,
-    pub(crate) parent: i32,
-    group: i32,
-    /// Its own processor time, and that of the children that it has waited for.
-    ticks: u64,
-    /// In clock ticks since boot.
-    started: u64,
-}
-
 fn stat(pid: Pid) -> Option<Stat> {
-    let stat = fs::read(format!("/proc/{}/stat", pid.as_raw_pid())).ok()?;
-    // The program's name comes first, in parentheses, and may hold anything.
-    let stat = String::from_utf8_lossy(&stat);
-    let mut fields = stat.rsplit_once(')')?.1.split_whitespace();
-    Some(Stat {
-        is_zombie: fields.next()? == "Z",
-        parent: fields.next()?.parse().ok()?,
-        group: fields.next()?.parse().ok()?,
-        ticks: fields.by_ref().skip(8).take(4).filter_map(|it| it.parse::<u64>().ok()).sum(),
-        started: fields.nth(4)?.parse().ok()?,
-    })
+    Stat::from_file(format!("/proc/{}/stat", pid.as_raw_pid())).ok()
 }

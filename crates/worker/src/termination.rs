@@ -41,8 +41,8 @@ impl Termination {
 
     /// Signals the processes whose turn has come, each only once.
     pub(crate) fn advance(&mut self) {
-        let living = descendants().filter(|(_, stat)| !stat.is_zombie);
-        let parents: HashMap<_, _> = living.map(|(pid, stat)| (pid, stat.parent)).collect();
+        let living = descendants().filter(|(_, stat)| stat.state != 'Z');
+        let parents: HashMap<_, _> = living.map(|(pid, stat)| (pid, stat.ppid)).collect();
         let parent = |pid: &Pid| Pid::from_raw(parents[pid]).filter(|it| parents.contains_key(it));
         let outputs = |&pid| [1, 2].map(|it| Some((pid, pipe(pid, it)?)));
         let writers: Vec<_> = parents.keys().flat_map(outputs).flatten().collect();

@@ -1,8 +1,8 @@
 //! What has been spent, and on what.
 
 use std::collections::BTreeMap;
-use std::ops::AddAssign;
 
+use derive_more::AddAssign;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -13,7 +13,7 @@ pub const DIMENSIONS: [&str; 3] = ["day", "project", "pool"];
 
 /// Nodes' time and its price, by what it went on. A job that has half a node for an hour counts
 /// half an hour. This is a stored format.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema, AddAssign)]
 #[serde(default)]
 pub struct Spend {
     /// Running jobs' commands.
@@ -38,19 +38,6 @@ impl Spend {
     /// What all of it cost.
     pub fn total_cost(&self) -> f64 {
         self.training_cost + self.overhead_cost + self.boot_cost + self.idle_cost
-    }
-}
-
-impl AddAssign for Spend {
-    fn add_assign(&mut self, other: Self) {
-        self.training_hours += other.training_hours;
-        self.training_cost += other.training_cost;
-        self.overhead_hours += other.overhead_hours;
-        self.overhead_cost += other.overhead_cost;
-        self.boot_hours += other.boot_hours;
-        self.boot_cost += other.boot_cost;
-        self.idle_hours += other.idle_hours;
-        self.idle_cost += other.idle_cost;
     }
 }
 

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_inline_default::serde_inline_default;
 
 use super::SecretSource;
 use crate::text::shown_as_serialized;
@@ -68,6 +69,7 @@ impl ExecutorKind {
 shown_as_serialized!(ExecutorKind);
 
 /// A partition of a Slurm cluster.
+#[serde_inline_default]
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Slurm {
@@ -78,13 +80,13 @@ pub struct Slurm {
     /// How to reach the head node. By default, the dispatcher is on it.
     pub ssh: Option<Ssh>,
     /// What to ask GPUs by, such as `gpu:l4`.
-    #[serde(default = "gpu")]
+    #[serde_inline_default("gpu".into())]
     pub gres: String,
     /// Where `stoker-worker` is on the nodes.
-    #[serde(default = "usual_worker")]
+    #[serde_inline_default("/usr/local/bin/stoker-worker".into())]
     pub worker: String,
     /// A folder on each node for workdirs.
-    #[serde(default = "tmp")]
+    #[serde_inline_default("/tmp".into())]
     pub scratch: String,
     /// More arguments for `sbatch`, such as `--account=ml`. They override Stoker's own.
     #[serde(default)]
@@ -95,18 +97,6 @@ pub struct Slurm {
     /// Jobs are not isolated, so every project can do whatever their one Unix user can.
     #[serde(default)]
     pub trust_projects: bool,
-}
-
-fn gpu() -> String {
-    "gpu".to_owned()
-}
-
-fn usual_worker() -> String {
-    "/usr/local/bin/stoker-worker".to_owned()
-}
-
-fn tmp() -> String {
-    "/tmp".to_owned()
 }
 
 /// What runs a Slurm job in its image.

@@ -5,15 +5,17 @@ use std::collections::BTreeMap;
 use glob::{MatchOptions, Pattern};
 use schemars::JsonSchema;
 use serde::Deserialize;
+use serde_inline_default::serde_inline_default;
 
 use super::check::check_url;
-use super::{Config, SecretSource, number, seconds};
+use super::{Config, SecretSource};
 use crate::api::WarmRequest;
 use crate::document::{Document, Invalid, ensure};
 use crate::text::{is_made_of, listed, one_or_many, or_empty};
 use crate::{Bytes, Duration, EnvName, KindName, MountName, PoolName, Priority, Project};
 
 /// A GitLab instance.
+#[serde_inline_default]
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Gitlab {
@@ -35,37 +37,30 @@ pub struct Gitlab {
     #[serde(default, deserialize_with = "one_or_many")]
     pub submodule_urls: Vec<String>,
     /// The time between two requests for a job, unless GitLab holds them open.
-    #[serde(default = "seconds::<3>")]
+    #[serde_inline_default(Duration::seconds(3))]
     pub poll_interval: Duration,
     /// The longest time between two reports on a job, and so before a cancel is noticed.
-    #[serde(default = "seconds::<10>")]
+    #[serde_inline_default(Duration::seconds(10))]
     pub heartbeat: Duration,
     /// The most of a job's output that GitLab is sent. Keep it under GitLab's own limit.
-    #[serde(default = "max_log")]
+    #[serde_inline_default(Bytes(64 << 20))]
     pub max_log: Bytes,
 }
 
-fn max_log() -> Bytes {
-    Bytes(64 << 20)
-}
-
 /// A runner that has been made in GitLab.
+#[serde_inline_default]
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Runner {
     /// Its authentication token, which starts with `glrt-`.
     pub token: SecretSource,
     /// How many more jobs it takes than can start.
-    #[serde(default = "number::<2>")]
+    #[serde_inline_default(2)]
     #[schemars(range(min = 1))]
     pub lookahead: u32,
     /// Whether a token that expires is exchanged for a new one in time, which ends the old one.
-    #[serde(default = "renew")]
+    #[serde_inline_default(true)]
     pub renew: bool,
-}
-
-fn renew() -> bool {
-    true
 }
 
 /// What the jobs of some GitLab projects and refs may do.

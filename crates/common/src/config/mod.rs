@@ -19,6 +19,7 @@ use std::path::PathBuf;
 
 use schemars::JsonSchema;
 use serde::Deserialize;
+use serde_inline_default::serde_inline_default;
 
 pub use access::{ApiLimits, Tls};
 pub use executor::{AzureBatch, Entra, ExecutorKind, Launcher, Slurm, Ssh, Tpu};
@@ -34,6 +35,7 @@ use crate::document::{self, Document, Invalid};
 use crate::{Duration, KindName, Limits, MountName, PoolName, Project};
 
 /// Stoker's config. Every field has a default.
+#[serde_inline_default]
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 #[schemars(title = "Stoker config")]
@@ -49,12 +51,12 @@ pub struct Config {
     #[serde(default, deserialize_with = "crate::text::or_empty")]
     pub limits: ApiLimits,
     /// How long a link to the web page works. By default 7 days; null makes and takes none.
-    #[serde(default = "a_week")]
+    #[serde_inline_default(Some(Duration::minutes(7 * 24 * 60)))]
     pub link_lifetime: Option<Duration>,
     /// A token that opens `/metrics` and nothing else, for Prometheus.
     pub metrics_token: Option<SecretSource>,
     /// The currency that prices are in.
-    #[serde(default = "euro")]
+    #[serde_inline_default("EUR".into())]
     pub currency: String,
     /// The projects that may submit jobs. Without this block, any may.
     pub projects: Option<BTreeMap<Project, Option<ProjectSettings>>>,
@@ -107,26 +109,6 @@ where
     T: Deserialize<'de> + Default,
 {
     crate::text::or_empty(deserializer).map(Some)
-}
-
-fn number<const N: u32>() -> u32 {
-    N
-}
-
-fn seconds<const N: u64>() -> Duration {
-    Duration::seconds(N)
-}
-
-fn minutes<const N: u64>() -> Duration {
-    Duration::minutes(N)
-}
-
-fn a_week() -> Option<Duration> {
-    Some(Duration::minutes(7 * 24 * 60))
-}
-
-fn euro() -> String {
-    "EUR".to_owned()
 }
 
 impl Default for Config {

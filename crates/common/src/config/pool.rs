@@ -4,14 +4,15 @@ use std::collections::BTreeMap;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_inline_default::serde_inline_default;
 
 use super::{
     AzureBatch, ExecutorKind, Hook, Launcher, Provider, Pulls, Refresh, Slurm, Tpu, Volume, Window,
-    minutes, number,
 };
 use crate::{Bytes, Cpus, Duration, GpuMemory, Resources};
 
 /// A group of like nodes.
+#[serde_inline_default]
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Pool {
@@ -64,22 +65,22 @@ pub struct Pool {
     /// The time between SIGTERM and SIGKILL here. By default, `attempts.grace`.
     pub grace: Option<Duration>,
     /// How long an attempt may take to start, pulling its image included.
-    #[serde(default = "minutes::<15>")]
+    #[serde_inline_default(Duration::minutes(15))]
     pub start_timeout: Duration,
     /// How long smaller jobs may pass one that does not fit, before a node is held for it.
-    #[serde(default = "minutes::<5>")]
+    #[serde_inline_default(Duration::minutes(5))]
     pub hold_after: Duration,
     /// How many minutes of a node's price it is worth to spare one job a minute of waiting.
-    #[serde(default = "seven")]
+    #[serde_inline_default(7.0)]
     pub wait_worth: f64,
     /// How long an idle node is kept, and then to the end of the time paid for. By default that is
     /// learned, and so are spare nodes.
     pub idle_timeout: Option<Duration>,
     /// How long a new node may take from being asked for to showing its GPUs.
-    #[serde(default = "minutes::<15>")]
+    #[serde_inline_default(Duration::minutes(15))]
     pub boot_timeout: Duration,
     /// How many new nodes may fail in a row before the pool stops adding more.
-    #[serde(default = "number::<3>")]
+    #[serde_inline_default(3)]
     pub max_boot_failures: u32,
     /// The images to keep on every node. By default, those of the kinds that use the pool.
     pub images: Option<Vec<String>>,
@@ -98,10 +99,6 @@ pub struct Pool {
     pub check: Option<Hook>,
     /// Runs last, before a node takes jobs.
     pub on_node_ready: Option<Hook>,
-}
-
-fn seven() -> f64 {
-    7.0
 }
 
 impl Pool {
@@ -180,15 +177,16 @@ pub struct Reserved {
 }
 
 /// What a node costs.
+#[serde_inline_default]
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Price {
     /// For one node for one hour.
     pub hourly: f64,
     /// The unit that a node's time is billed in.
-    #[serde(default = "minutes::<1>")]
+    #[serde_inline_default(Duration::minutes(1))]
     pub increment: Duration,
     /// The least time that a node is billed for.
-    #[serde(default = "minutes::<1>")]
+    #[serde_inline_default(Duration::minutes(1))]
     pub minimum: Duration,
 }

@@ -2,34 +2,36 @@
 
 use schemars::JsonSchema;
 use serde::Deserialize;
+use serde_inline_default::serde_inline_default;
 
-use super::{minutes, number};
 use crate::Duration;
 
 /// A time at which a pool is to have nodes ready, with its images on them.
+#[serde_inline_default]
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Window {
     /// When it opens, in crontab's five fields.
     pub cron: String,
     /// The time zone of `cron`, such as `Europe/Amsterdam`. By default UTC.
-    #[serde(default = "utc")]
+    #[serde_inline_default("UTC".into())]
     pub timezone: String,
     /// How long it stays open.
     pub r#for: Duration,
     /// The least nodes that the pool has meanwhile, busy ones included.
-    #[serde(default = "number::<1>")]
+    #[serde_inline_default(1)]
     pub nodes: u32,
 }
 
 /// A time at which a pool's tags are looked up again, and those that have moved are pulled.
+#[serde_inline_default]
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Refresh {
     /// When, in crontab's five fields.
     pub cron: String,
     /// The time zone of `cron`. By default UTC.
-    #[serde(default = "utc")]
+    #[serde_inline_default("UTC".into())]
     pub timezone: String,
 }
 
@@ -45,6 +47,7 @@ pub enum Pulls {
 }
 
 /// A container that runs on a node before the node takes jobs. It must exit with 0.
+#[serde_inline_default]
 #[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Hook {
@@ -57,7 +60,7 @@ pub struct Hook {
     #[serde(default)]
     pub args: Vec<String>,
     /// How long it may take, pulling its image included.
-    #[serde(default = "minutes::<10>")]
+    #[serde_inline_default(Duration::minutes(10))]
     pub timeout: Duration,
     /// A pod template to use instead of the pool's. Its container is named `job`, and may set its
     /// own resources.
@@ -82,8 +85,4 @@ impl Default for Registry {
     fn default() -> Self {
         Self { user: None, password: None, plain_http: false, resolve: true }
     }
-}
-
-fn utc() -> String {
-    "UTC".to_owned()
 }

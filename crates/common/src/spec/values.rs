@@ -1,8 +1,8 @@
 //! The small values of a job: variables' names, priorities and digests.
 
-use std::fmt;
 use std::str::FromStr;
 
+use derive_more::Display;
 use schemars::JsonSchema;
 
 use super::MAX_TEXT;
@@ -15,7 +15,7 @@ use crate::text::{is_made_of, written_as_text};
 pub(super) struct Scalar;
 
 /// The name of an environment variable that a job may set.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Display)]
 pub struct EnvName(String);
 
 impl EnvName {
@@ -56,16 +56,10 @@ impl FromStr for EnvName {
     }
 }
 
-impl fmt::Display for EnvName {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str(&self.0)
-    }
-}
-
 written_as_text!(EnvName, {"type": "string", "pattern": "^[A-Za-z_][A-Za-z0-9_]*$"});
 
 /// A place in the queue: -1000 to 1000, or `low` (-100), `normal` (0) or `high` (100).
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Display)]
 pub struct Priority(pub i32);
 
 impl FromStr for Priority {
@@ -85,19 +79,14 @@ impl FromStr for Priority {
     }
 }
 
-impl fmt::Display for Priority {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        self.0.fmt(f)
-    }
-}
-
 written_as_text!(Priority, {"anyOf": [
     {"type": "integer", "minimum": -1000, "maximum": 1000},
     {"type": "string", "examples": ["low", "normal", "high"]},
 ]});
 
 /// The SHA-256 of a workdir's archive, written `sha256:<hex>`.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Display)]
+#[display("sha256:{_0}")]
 pub struct Digest(String);
 
 impl Digest {
@@ -122,12 +111,6 @@ impl FromStr for Digest {
         let hex = text.strip_prefix("sha256:").filter(is_hash);
         hex.map(|hex| Self(hex.to_owned()))
             .ok_or_else(|| "not a digest; write `sha256:` and 64 lower-case hex digits".to_owned())
-    }
-}
-
-impl fmt::Display for Digest {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "sha256:{}", self.0)
     }
 }
 

@@ -1,39 +1,31 @@
 //! What the planner and a provider say to each other.
 
-use std::fmt;
-
+use derive_more::Display;
 use stoker_common::{Cause, Reason, Timestamp};
 
 use crate::model::Node;
 
 /// A change for a provider to make. Making it twice is harmless.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Display)]
 pub enum Order {
     /// Have at least this many machines. It never removes one.
+    #[display("grow to {target}")]
     Grow {
         /// Counts those that exist, but not those that are leaving.
         target: u32,
     },
     /// Forget the machines that are on order beyond this size and do not exist.
+    #[display("withdraw the growth beyond {target}")]
     Withdraw {
         /// Counts those that exist.
         target: u32,
     },
     /// Remove one machine, and have one fewer.
+    #[display("release machine {machine}")]
     Release {
         /// Its id.
         machine: String,
     },
-}
-
-impl fmt::Display for Order {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        match self {
-            Self::Grow { target } => write!(f, "grow to {target}"),
-            Self::Withdraw { target } => write!(f, "withdraw the growth beyond {target}"),
-            Self::Release { machine } => write!(f, "release machine {machine}"),
-        }
-    }
 }
 
 /// All that a provider has, or has on order, for one pool.

@@ -83,9 +83,6 @@ fn is_compressible(file: &File, size: u64) -> io::Result<bool> {
 }
 
 fn modified(metadata: &Metadata) -> Option<DateTime> {
-    let at =
-        jiff::tz::Offset::UTC.to_datetime(jiff::Timestamp::from_second(metadata.mtime()).ok()?);
-    let [month, day, hour, minute, second] =
-        [at.month(), at.day(), at.hour(), at.minute(), at.second()].map(i8::unsigned_abs);
-    DateTime::from_date_and_time(at.year().try_into().ok()?, month, day, hour, minute, second).ok()
+    let at = jiff::Timestamp::from_second(metadata.mtime()).ok()?;
+    jiff::tz::Offset::UTC.to_datetime(at).try_into().ok()
 }

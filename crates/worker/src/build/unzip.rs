@@ -4,7 +4,7 @@ use std::fs::{self, File, Permissions};
 use std::io::{self, BufReader, Read};
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Component, Path};
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use stoker_common::{Outputs, printable};
 use zip::{DateTime, ZipArchive};
@@ -66,12 +66,8 @@ fn make_folders(folder: &Path, relative: &Path) -> io::Result<()> {
 }
 
 fn system_time(at: DateTime) -> Option<SystemTime> {
-    let [month, day, hour, minute, second] =
-        [at.month(), at.day(), at.hour(), at.minute(), at.second()].map(u8::cast_signed);
-    let at =
-        jiff::civil::DateTime::new(at.year().cast_signed(), month, day, hour, minute, second, 0);
-    let seconds = jiff::tz::Offset::UTC.to_timestamp(at.ok()?).ok()?.as_second();
-    Some(SystemTime::UNIX_EPOCH + Duration::from_secs(seconds.try_into().ok()?))
+    let at = jiff::tz::Offset::UTC.to_timestamp(at.try_into().ok()?).ok()?;
+    at.try_into().ok()
 }
 
 #[cfg(test)]
@@ -92,7 +88,7 @@ mod tests {
             Some((*state >> 56) as u8)
         });
         let (noise, then): (Vec<_>, _) =
-            (noise.collect(), SystemTime::UNIX_EPOCH + Duration::from_secs(1 << 30));
+            (noise.collect(), SystemTime::UNIX_EPOCH + std::time::Duration::from_secs(1 << 30));
         fs::create_dir_all(from.path().join("bin/empty")).unwrap();
         fs::write(from.path().join("modèle.pt"), &noise).unwrap();
         let mut program = File::create(from.path().join("bin/run")).unwrap();
