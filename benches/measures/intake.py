@@ -11,6 +11,7 @@ from .bench import Stoker, dispatcher, folder, running, table, timed, until
 MESSAGES = 5000
 ROUNDS = 3
 ACCEPTED = 'nats_messages_total{outcome="accepted"'
+SUBJECT = "stoker.submit.default"
 JOB = b'{"model": "ppo", "command": "python train.py --steps 1000000"}'
 
 
@@ -79,9 +80,11 @@ def run() -> None:
                 stoker.text("POST", "/v1/pools/ci-rl/pause")
 
                 def submit() -> None:
-                    goal = metric(stoker, ACCEPTED) + MESSAGES
-                    publish("stoker.submit.default", JOB, MESSAGES, b'"seq"')
-                    until(lambda: metric(stoker, ACCEPTED) >= goal, 0.02)
+                    # Jobs are committed in order. A scrape would cost more than this question.
+                    last = json.loads(JOB) | {"name": f"last-{len(own)}"}
+                    publish(SUBJECT, JOB, MESSAGES - 1, b'"seq"')
+                    publish(SUBJECT, json.dumps(last).encode(), 1, b'"seq"')
+                    until(lambda: last["name"] in stoker.text("GET", "/v1/jobs?limit=1"), 0.02)
 
                 raw, bare, own = [], [], []
                 for _ in range(ROUNDS):
@@ -92,6 +95,7 @@ def run() -> None:
                     # The next round must not share the server with this one's events.
                     until(lambda: metric(stoker, "nats_events_pending") == 0, 0.1)
                     until(lambda: is_empty("STOKER_REQUESTS"), 0.1)
+                    until(lambda: metric(stoker, ACCEPTED) == MESSAGES * len(own), 0.1)
     stoker_s, *peers = map(median, (own, raw, bare))
     ratios = ", ".join(f"{stoker_s / peer:.2f}" for peer in peers)
     table(

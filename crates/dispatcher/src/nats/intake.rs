@@ -12,6 +12,7 @@ use serde::Deserialize;
 use stoker_common::api::{CancelRequest, Refusal, Rejection};
 use stoker_common::document::{self, Invalid};
 use stoker_common::{Project, Timestamp};
+use tokio::sync::mpsc;
 
 use super::{Endless, Failure, streams};
 use crate::admission::Admission;
@@ -20,6 +21,8 @@ use crate::metrics::Metrics;
 
 const CONSUMER: &str = "dispatcher";
 const BATCH: usize = 1024;
+/// How many batches may be waiting for their commit.
+const BATCHES_AHEAD: usize = 8;
 /// NATS syncs for each acknowledgement, and a burst should not wait for that. It gets through this
 /// many long before it would deliver them again.
 const MAX_UNACKNOWLEDGED: i64 = 10_000;
@@ -32,6 +35,8 @@ const BATCH_BYTES: usize = 16 << 20;
 
 /// Resolves, once the message has had its effect, to why it had none.
 type Outcome = BoxFuture<'static, Result<Option<Refusal>, Stopped>>;
+/// A message, with the name of its delivery.
+type Sent = (Message, String, Outcome);
 
 pub(super) async fn run(jetstream: &Context, admission: &Admission, metrics: &Metrics) -> Endless {
     // A new consumer starts at the oldest message, at once. The old one would hold back whatever it
@@ -50,9 +55,20 @@ pub(super) async fn run(jetstream: &Context, admission: &Admission, metrics: &Me
         .max_messages_per_batch(BATCH)
         .max_bytes_per_batch(BATCH_BYTES.max(2 * jetstream.client().server_info().max_payload))
         .heartbeat(HEARTBEAT);
-    let mut batches = messages.messages().await?.ready_chunks(BATCH);
+    let (sender, receiver) = mpsc::channel(BATCHES_AHEAD);
+    tokio::select! {
+        failure = hand_over(messages.messages().await?, admission, sender) => failure,
+        failure = acknowledge(jetstream, metrics, receiver) => failure,
+    }
+}
 
-    let mut delivered = 0;
+/// Gives the engine each request in order, without waiting for its commit, so that many share one.
+async fn hand_over(
+    messages: pull::Stream,
+    admission: &Admission,
+    sender: mpsc::Sender<Vec<Sent>>,
+) -> Endless {
+    let (mut batches, mut delivered) = (messages.ready_chunks(BATCH), 0);
     while let Some(batch) = batches.next().await {
         let batch = batch.into_iter().collect::<Result<Vec<_>, _>>()?;
         let arrived = Instant::now();
@@ -75,7 +91,18 @@ pub(super) async fn run(jetstream: &Context, admission: &Admission, metrics: &Me
             };
             sent.push((message, delivery, outcome));
         }
-        for (message, delivery, outcome) in sent {
+        sender.send(sent).await.map_err(|_| Stopped)?;
+    }
+    Err("the queue's consumer was removed".into())
+}
+
+async fn acknowledge(
+    jetstream: &Context,
+    metrics: &Metrics,
+    mut receiver: mpsc::Receiver<Vec<Sent>>,
+) -> Endless {
+    loop {
+        for (message, delivery, outcome) in receiver.recv().await.ok_or(Stopped)? {
             let refusal = outcome.await?;
             metrics.took_from_nats(refusal.is_none());
             if let Some(refusal) = refusal {
@@ -84,7 +111,6 @@ pub(super) async fn run(jetstream: &Context, admission: &Admission, metrics: &Me
             message.ack().await?;
         }
     }
-    Err("the queue's consumer was removed".into())
 }
 
 /// Splits `stoker.<verb>.<project>`.
