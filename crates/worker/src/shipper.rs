@@ -41,8 +41,9 @@ pub(crate) fn ship(client: &Client, spool: &Spool) -> bool {
             chunk.clear();
         }
         let offset = receipt.received;
-        let more = offset + (chunk.len() as u64) < extent.written;
-        match client.log(LogChunk { offset, last: extent.closed && !more, more }, &chunk) {
+        let is_behind = offset + (chunk.len() as u64) < extent.written;
+        let (last, more) = (extent.closed && !is_behind, is_behind && !extent.is_held);
+        match client.log(LogChunk { offset, last, more }, &chunk) {
             Ok(reply) => {
                 (receipt, backoff, refusals, is_first) = (reply, Backoff::default(), 0, false);
                 spool.trim(receipt.stored);

@@ -48,6 +48,8 @@ impl State {
 #[derive(Clone, Copy)]
 pub(crate) struct Extent {
     pub(crate) written: u64,
+    /// Its end waits in memory, which only storing it frees.
+    pub(crate) is_held: bool,
     pub(crate) closed: bool,
 }
 
@@ -170,7 +172,7 @@ impl Spool {
             state.written <= offset && !state.closed
         });
         let (state, _): (MutexGuard<State>, _) = waiting.unwrap_or_else(PoisonError::into_inner);
-        Extent { written: state.written, closed: state.closed }
+        Extent { written: state.written, is_held: !state.held.is_empty(), closed: state.closed }
     }
 
     /// Fills `buffer` with as much of `offset..end` as one call carries.

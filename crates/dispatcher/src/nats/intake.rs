@@ -23,8 +23,7 @@ const CONSUMER: &str = "dispatcher";
 const BATCH: usize = 1024;
 /// How many batches may be waiting for their commit.
 const BATCHES_AHEAD: usize = 8;
-/// NATS syncs for each acknowledgement, and a burst should not wait for that. It gets through this
-/// many long before it would deliver them again.
+/// NATS syncs for each acknowledgement, and a burst should not wait for that.
 const MAX_UNACKNOWLEDGED: i64 = 10_000;
 /// How many of a batch's images are looked up at once.
 const LOOKUPS: usize = 32;
@@ -86,6 +85,8 @@ async fn hand_over(
             let delivery = format!("nats/{}/{}", info.stream_sequence, info.published);
             let sent_at = SystemTime::from(info.published).min(SystemTime::now()).into();
             let outcome = match request {
+                // Its first delivery is ahead of it. One that was rejected must not now be let in.
+                _ if info.delivered > 1 => future::ok(None).boxed(),
                 Ok(request) => send(admission, request, &message, &delivery, sent_at).await,
                 Err(invalid) => future::ok(Some(invalid.into())).boxed(),
             };
@@ -104,7 +105,9 @@ async fn acknowledge(
     loop {
         for (message, delivery, outcome) in receiver.recv().await.ok_or(Stopped)? {
             let refusal = outcome.await?;
-            metrics.took_from_nats(refusal.is_none());
+            if message.info()?.delivered == 1 {
+                metrics.took_from_nats(refusal.is_none());
+            }
             if let Some(refusal) = refusal {
                 reject(jetstream, &message, &delivery, refusal).await?;
             }

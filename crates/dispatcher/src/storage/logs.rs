@@ -26,6 +26,8 @@ const SEGMENT_SIZE: u64 = 1 << 20;
 const SEGMENT_INTERVAL: Duration = Duration::from_secs(30);
 /// The most that a tail grows to while a segment is being stored.
 const MAX_TAIL: u64 = 16 << 20;
+/// The attempts that are running share this much, though each may always fill a segment.
+const ALL_TAILS: u64 = 64 << 20;
 
 type Result<T> = object_store::Result<T>;
 
@@ -77,8 +79,6 @@ pub(crate) struct Logs {
     storage: Objects,
     /// How much is kept of the start of a log, and of its end.
     kept: (u64, u64),
-    /// A log is cut at the ends of segments, so they stay small beside what is kept.
-    max_tail: u64,
     tails: Mutex<HashMap<AttemptId, Arc<Live>>>,
     /// Jobs whose log has grown.
     pub(crate) grown: broadcast::Sender<JobId>,
@@ -87,14 +87,13 @@ pub(crate) struct Logs {
 impl Logs {
     pub(crate) fn new(storage: Objects, most: stoker_common::Bytes) -> Self {
         let kept = (most.0 / 8, most.0 - most.0 / 8);
-        let max_tail = (most.0 / 64).clamp(SEGMENT_SIZE, MAX_TAIL);
-        Self {
-            storage,
-            kept,
-            max_tail,
-            tails: Mutex::default(),
-            grown: broadcast::Sender::new(256),
-        }
+        Self { storage, kept, tails: Mutex::default(), grown: broadcast::Sender::new(256) }
+    }
+
+    /// A log is cut at the ends of segments, so they also stay small beside what is kept.
+    fn tail_limit(&self) -> u64 {
+        let share = ALL_TAILS / self.tails().len().max(1) as u64;
+        share.min(self.kept.0 / 8).clamp(SEGMENT_SIZE, MAX_TAIL)
     }
 
     /// Lets an attempt's worker append.
@@ -140,7 +139,7 @@ impl Logs {
         body: &[u8],
     ) -> Result<Option<LogReceipt>> {
         let Some(live) = self.tails().get(&attempt).cloned() else { return Ok(None) };
-        if live.tail.lock().await.as_ref().is_none_or(|tail| tail.size() >= self.max_tail) {
+        if live.tail.lock().await.as_ref().is_none_or(|tail| tail.size() >= self.tail_limit()) {
             self.make_room(attempt, &live).await?;
         }
         let size = live.tail.lock().await.as_mut().map_or(0, |tail| {
@@ -173,7 +172,7 @@ impl Logs {
         let mut expendable = live.expendable.lock().await;
         let size = live.tail.lock().await.as_ref().map(Tail::size);
         match size {
-            Some(size) if size < self.max_tail => {}
+            Some(size) if size < self.tail_limit() => {}
             Some(_) => self.seal(attempt, live, &mut expendable).await?,
             None => {
                 *expendable = self.segments(attempt).await?;
@@ -417,6 +416,17 @@ mod tests {
         flood(&logs, 4).await.unwrap();
         logs.store_tails().await;
         assert!(read(&open(&dir), 0).await == (0..5).map(mebibyte).collect::<String>());
+    }
+
+    #[tokio::test]
+    async fn with_many_attempts_running_a_tail_holds_one_segment() {
+        let dir = tempfile::tempdir().unwrap();
+        let logs = open_keeping(&dir, 256 << 20);
+        (2..=64).for_each(|number| logs.begin(AttemptId { number, ..attempt() }));
+        append(&logs, 0, "", false).await;
+        std::fs::write(dir.path().join("logs"), "in the way").unwrap();
+        flood(&logs, 0).await.unwrap();
+        assert!(flood(&logs, 1).await.is_err());
     }
 
     #[tokio::test]
