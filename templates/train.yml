@@ -15,6 +15,7 @@ spec:
     gpu-memory: {default: "", description: "The size of card needed, such as `24GB`."}
     priority: {default: "", description: "A number, `low`, `normal` or `high`."}
     workdir: {default: "", description: "The folder to send. With no `file`, the repository."}
+    packages: {default: "", description: "A file such as `requirements.txt`, or a package on each line."}
     setup: {default: "", description: A command to run first.}
     # The items of these four have commas or new lines between them.
     env: {default: "", description: "The names of CI variables to pass on."}
@@ -41,6 +42,7 @@ spec:
     STOKER_INPUT_FILE: "$[[ inputs.file ]]"
     STOKER_INPUT_COMMAND: {value: "$[[ inputs.command ]]", expand: false}
     STOKER_INPUT_SETUP: {value: "$[[ inputs.setup ]]", expand: false}
+    STOKER_INPUT_PACKAGES: {value: "$[[ inputs.packages ]]", expand: false}
     STOKER_INPUT_MODEL: "$[[ inputs.model ]]"
     STOKER_INPUT_KIND: "$[[ inputs.kind ]]"
     STOKER_INPUT_IMAGE: "$[[ inputs.image ]]"
@@ -69,7 +71,7 @@ spec:
       for field in "model=$STOKER_INPUT_MODEL" "kind=$STOKER_INPUT_KIND" \
         "image=$STOKER_INPUT_IMAGE" "gpu-memory=$STOKER_INPUT_GPU_MEMORY" \
         "priority=$STOKER_INPUT_PRIORITY" "workdir=$STOKER_INPUT_WORKDIR" \
-        "setup=$STOKER_INPUT_SETUP"; do
+        "packages=$STOKER_INPUT_PACKAGES" "setup=$STOKER_INPUT_SETUP"; do
         [ -z "${field#*=}" ] || set -- "$@" "--$field"
       done
       for field in "env=$STOKER_INPUT_ENV" "secret=$STOKER_INPUT_SECRETS" \

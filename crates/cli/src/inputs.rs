@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use stoker_common::api::{Refusal, RefusalCode};
 use stoker_common::config::Config;
 use stoker_common::document::{self, Document, Invalid, MAX_SIZE};
-use stoker_common::{Command, JobSpec};
+use stoker_common::{Command, JobSpec, Packages};
 
 use crate::args::{Fields, Jobs};
 use crate::client;
@@ -166,6 +166,9 @@ fn overridden(mut spec: JobSpec, flags: &Fields) -> Result<JobSpec, Invalid> {
         key: flags.key.clone().or(spec.key),
         workdir: flags.workdir.clone().or(spec.workdir),
         outputs: or_else(&flags.outputs, spec.outputs),
+        packages: (!flags.packages.is_empty())
+            .then(|| Packages(flags.packages.clone()))
+            .or(spec.packages),
         setup: flags.setup.clone().map(Command::Shell).or(spec.setup),
         secrets: or_else(&secrets, spec.secrets),
         mounts: or_else(&flags.mount, spec.mounts),

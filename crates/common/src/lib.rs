@@ -8,6 +8,7 @@
 pub mod api;
 pub mod config;
 pub mod document;
+pub mod environment;
 mod gate;
 pub mod gitlab;
 mod history;
@@ -25,6 +26,7 @@ mod text;
 mod time;
 mod units;
 
+pub use environment::Environment;
 pub use gate::{Gate, GateResult, Ranking};
 pub use history::{History, Series};
 pub use names::{AttemptId, JobId, KindName, MountName, PoolName, Project, TokenName};
@@ -32,10 +34,11 @@ pub use progress::{Doubt, GpuUse, Metric, Progress};
 pub use reason::{Budget, Cause, Reason, exit};
 pub use record::{
     Attempt, Cost, Job, Limits, Needs, Outputs, Route, RouteReason, State, Times, exact_image,
+    scope,
 };
 pub use resources::Resources;
 pub use shared::Shared;
-pub use spec::{Combination, Command, Digest, EnvName, JobSpec, Priority};
+pub use spec::{Combination, Command, Digest, EnvName, JobSpec, Manifest, Packages, Priority};
 pub use text::{escaped, is_made_of, joined, listed, or_empty, printable, substitute};
 pub use time::{Day, Duration, Timestamp};
 pub use units::{Bytes, Cpus, GpuMemory};

@@ -6,11 +6,15 @@
 //! that the dispatcher is up but its storage fails; `404` that there is no such archive.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+use crate::config::Arch;
 use crate::gitlab::{Build, Parting};
-use crate::{Bytes, Cause, Command, Duration, Outputs, Progress, Reason, printable};
+use crate::{
+    Bytes, Cause, Command, Digest, Duration, Manifest, Outputs, Progress, Reason, printable,
+};
 
 /// The start of every call's path.
 pub const PREFIX: &str = "/worker/v1/attempts";
@@ -39,6 +43,12 @@ pub const MOUNT_VARIABLE: &str = "STOKER_MOUNT_";
 
 /// The folder that the CLI downloads outputs to. It is never sent or brought back itself.
 pub const DOWNLOADS: &str = "stoker-outputs";
+
+/// The folder that an environment's layers unpack to. In an image, it is at the root.
+pub const PACKAGES_DIR: &str = ".stoker-packages";
+/// A builder's variable whose name ends so has the text of a file. The rest of the name is then set
+/// to that file's path, as for a GitLab variable of type File.
+pub const FILE_SUFFIX: &str = "__STOKER_FILE";
 
 /// Whether a job may not set this variable itself.
 pub fn is_set_by_stoker(name: &str) -> bool {
@@ -72,6 +82,13 @@ pub mod setting {
     pub const TETHERED: &str = "STOKER_WORKER_TETHERED";
     /// Optional: the job's GPUs, as `all` or as indexes or UUIDs with commas between.
     pub const GPUS: &str = "STOKER_WORKER_GPUS";
+}
+
+/// The query of `claim`.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Claim {
+    /// The worker's processor. A worker that does not say knows nothing of `packages`.
+    pub arch: Option<Arch>,
 }
 
 /// The reply to `claim`. Only the first worker to ask gets it, so a command runs at most once per
@@ -113,6 +130,29 @@ pub struct Assignment {
     pub stall: Stall,
     /// The GitLab job to run instead of `command`.
     pub build: Option<Box<Build>>,
+    /// What to do about a Python environment.
+    pub packages: Option<PackageStep>,
+}
+
+/// What a worker does about a Python environment.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum PackageStep {
+    /// Build it instead of running `command`, send each layer to `put-layer`, and `publish` it.
+    Build {
+        /// What to install.
+        manifest: Manifest,
+        /// Where to build it and leave it, instead of sending layers.
+        folder: Option<PathBuf>,
+        /// Whether jobs are to see the packages of the Python that it is built with.
+        extends_image: bool,
+        /// More text to mask in the output.
+        hidden: Vec<String>,
+    },
+    /// Run in the one that is in this folder.
+    Use(PathBuf),
+    /// Fetch each of these from `layer`, and run in what they make.
+    Unpack(Vec<Digest>),
 }
 
 /// How long a job may be silent and idle.
@@ -140,7 +180,7 @@ pub struct Terms {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Stage {
-    /// Fetching the workdir, or running `setup`.
+    /// Fetching the workdir, or running `setup`. For a builder, resolving requirements.
     Setup,
     /// Running the command.
     #[default]

@@ -48,6 +48,8 @@ pub enum Reason {
     OverBudget,
     /// Its sweep runs as many jobs as its `parallel` allows.
     ParallelLimit,
+    /// Another job is building its `packages`.
+    BuildingPackages,
     /// It gets the room of a job that has been told to stop.
     MakingRoom,
     /// The job will be tried again after a pause.
@@ -92,6 +94,8 @@ pub enum Reason {
     Stalled,
     /// The job's `setup` failed.
     SetupFailed,
+    /// The job's `packages` could not be built or fetched.
+    PackagesFailed,
     /// The workdir, or a GitLab job's checkout or dependencies, cannot be had or unpacked.
     WorkdirFailed,
     /// The command succeeded, and its outputs could not be stored.
@@ -205,6 +209,7 @@ impl Reason {
                 | Self::CpuFallback
                 | Self::NcclFailed
                 | Self::SetupFailed
+                | Self::PackagesFailed
                 | Self::OutputMissing
                 | Self::CommandNotFound
         )

@@ -13,9 +13,9 @@ use serde::{Deserialize, Serialize};
 use crate::gitlab::{GitlabJob, Via};
 use crate::text::{joined, shown_as_serialized};
 use crate::{
-    AttemptId, Bytes, Cause, Combination, Cpus, Digest, Duration, GateResult, GpuMemory, JobId,
-    KindName, MountName, PoolName, Progress, Project, Ranking, Reason, Resources, Shared,
-    Timestamp, exit,
+    AttemptId, Bytes, Cause, Combination, Cpus, Digest, Duration, Environment, GateResult,
+    GpuMemory, JobId, KindName, MountName, PoolName, Progress, Project, Ranking, Reason, Resources,
+    Shared, Timestamp, exit,
 };
 
 /// A job as it reads back. Its commands, `env` and secrets are private, and never part of it.
@@ -74,6 +74,9 @@ pub struct Job {
     pub labels: Shared<BTreeMap<String, String>>,
     /// The archive of the folder that it runs in.
     pub workdir: Option<Digest>,
+    /// The Python environment that it runs in, or that it builds.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub packages: Option<Box<Environment>>,
     /// Whether it has a `setup` command.
     #[serde(default)]
     pub has_setup: bool,
@@ -122,7 +125,21 @@ impl Job {
 
     /// Its id in GitLab, if Stoker runs it as a runner.
     pub fn build(&self) -> Option<u64> {
-        self.gitlab.as_ref().filter(|it| it.via == Via::Runner).map(|it| it.job)
+        self.gitlab
+            .as_ref()
+            .filter(|it| it.via == Via::Runner && !self.is_builder())
+            .map(|it| it.job)
+    }
+
+    /// Whether it builds other jobs' packages.
+    pub fn is_builder(&self) -> bool {
+        self.packages.as_ref().is_some_and(|it| it.builder == self.id)
+    }
+
+    /// The job that has yet to build its packages.
+    pub fn awaited_builder(&self) -> Option<JobId> {
+        let unbuilt = self.packages.as_ref().filter(|it| it.versions.is_none());
+        unbuilt.map(|it| it.builder).filter(|&builder| builder != self.id)
     }
 
     /// Whether a CI job is waiting for this job alone, against a timeout of its own.
@@ -145,16 +162,28 @@ impl Job {
         self.gitlab.as_ref().is_none_or(|it| it.commands(other.gitlab.as_deref()))
     }
 
-    /// The folder of its package cache. What a GitLab job leaves there reaches no other GitLab
-    /// project, and from an unprotected ref no protected one.
-    pub fn cache_name(&self) -> String {
-        let Some(origin) = &self.gitlab else { return self.project.to_string() };
-        let refs = if origin.protected { "protected" } else { "unprotected" };
-        format!("{}.gitlab-{}.{refs}", self.project, origin.project_id)
+    /// The jobs that it shares caches and environments with.
+    pub fn scope(&self) -> String {
+        scope(&self.project, self.gitlab.as_deref())
     }
 
-    /// The image as nodes are to pull it.
+    /// The folder of its package cache. Builders have their own, which no other job can change.
+    pub fn cache_name(&self) -> String {
+        self.scope() + if self.is_builder() { ".builders" } else { "" }
+    }
+
+    /// The image as nodes are to pull it, with its environment if that is in a registry.
     pub fn exact_image(&self) -> Option<String> {
+        self.environment_image().cloned().or_else(|| self.base_image())
+    }
+
+    /// The image that has its environment, if there is one.
+    pub fn environment_image(&self) -> Option<&String> {
+        self.packages.as_ref().filter(|_| !self.is_builder())?.image.as_ref()
+    }
+
+    /// The image that it was accepted with.
+    pub fn base_image(&self) -> Option<String> {
         Some(exact_image(self.image.as_deref()?, self.image_digest.as_deref()))
     }
 
@@ -190,6 +219,14 @@ impl Job {
     }
 }
 
+/// Names the jobs that trust one another. What a GitLab job leaves behind reaches no other GitLab
+/// project, and from an unprotected ref no protected one.
+pub fn scope(project: &Project, origin: Option<&GitlabJob>) -> String {
+    let Some(origin) = origin else { return project.to_string() };
+    let refs = if origin.protected { "protected" } else { "unprotected" };
+    format!("{project}.gitlab-{}.{refs}", origin.project_id)
+}
+
 /// A reference with its digest, where that is known.
 pub fn exact_image(image: &str, digest: Option<&str>) -> String {
     match digest {
@@ -201,6 +238,9 @@ pub fn exact_image(image: &str, digest: Option<&str>) -> String {
 /// Where a job's time has gone, over all its attempts, in seconds. The parts add up to its age.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Times {
+    /// Waiting for its packages to be built.
+    #[serde(default)]
+    pub build_s: f64,
     /// Waiting for its turn, for stock, or between attempts.
     pub queue_s: f64,
     /// Waiting for its node to boot, show its GPUs and pass its check.
@@ -222,6 +262,7 @@ pub struct Times {
 impl fmt::Display for Times {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let parts = [
+            ("build", self.build_s),
             ("queue", self.queue_s),
             ("boot", self.boot_s),
             ("pull", self.pull_s),
@@ -230,7 +271,8 @@ impl fmt::Display for Times {
             ("run", self.run_s),
             ("save", self.save_s),
         ];
-        let is_shown = |&(name, time): &(_, f64)| time > 0.0 || !["setup", "save"].contains(&name);
+        let is_shown =
+            |&(name, time): &(_, f64)| time > 0.0 || !["build", "setup", "save"].contains(&name);
         let word = |(name, time)| format!("{name} {}", Duration::from_seconds(time).approximate());
         f.write_str(&joined(parts.into_iter().filter(is_shown).map(word), ", "))
     }

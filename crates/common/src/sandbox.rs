@@ -24,6 +24,9 @@ pub struct Sandbox {
     pub checkpoints: PathBuf,
     /// Its project's cache.
     pub cache: PathBuf,
+    /// The folder of its Python environment, and whether it is the job that builds it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub packages: Option<(PathBuf, bool)>,
     /// What it may not reach, even inside a folder that it is given.
     pub secret: Vec<PathBuf>,
     /// What does not count as the system's, wherever it lies.

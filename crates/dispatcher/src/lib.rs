@@ -34,6 +34,7 @@ pub use executor::kubernetes::check_worker_source;
 pub use executor::local::WorkerProgram;
 pub use executor::{check, run_locally};
 pub use storage::outputs_folder;
+pub use storage::packages::Catalog;
 pub use store::{CA_FILE, TOKEN_FILE, URL_FILE};
 pub use util::doctor::{Check, Finding, Verdict};
 pub use util::{Error, private_folder};

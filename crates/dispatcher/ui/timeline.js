@@ -4,7 +4,7 @@ import { age, duration, h } from "./dom.js";
 
 /** @import {Attempt, Job} from "./api.js" */
 
-const PHASES = ["queue", "boot", "pull", "start", "setup", "run", "save"];
+const PHASES = ["build", "queue", "boot", "pull", "start", "setup", "run", "save"];
 /** @type {Record<string, number>} */
 const UNITS = { ms: 0.001, s: 1, m: 60, h: 3600, d: 86400 };
 
@@ -27,6 +27,7 @@ function ends(job, attempt) {
   const isSettingUp = job.reason === "setting_up" && !attempt.finished_at;
   const setUp = isSettingUp ? ended : started + seconds(attempt.setup);
   return [
+    job.times.build_s ?? 0,
     placed - seconds(attempt.boot),
     placed,
     at(attempt.pulled_at) ?? started,
@@ -63,7 +64,7 @@ export function timeline(job) {
   });
   if (job.state === "queued" || !lanes.length) {
     const booted = job.attempts.reduce((sum, attempt) => sum + seconds(attempt.boot), 0);
-    lanes.push(lane([whole - ((job.times.boot_s ?? 0) - booted), whole]));
+    lanes.push(lane([job.times.build_s ?? 0, whole - ((job.times.boot_s ?? 0) - booted), whole]));
   }
   const legend = PHASES.map((phase) => {
     const time = job.times[`${phase}_s`] ?? 0;

@@ -43,7 +43,9 @@ impl Cluster {
     ) {
         let Some(mut shared) = self.jobs.remove(id) else { return };
         let entry = Arc::make_mut(&mut shared);
-        let outline = |entry: &JobEntry| (discriminant(&entry.phase), entry.is_stopping());
+        let outline = |entry: &JobEntry| {
+            (discriminant(&entry.phase), entry.is_stopping(), entry.has_resolved())
+        };
         let (was, held) = (outline(entry), entry.allocation());
         let booting_since = self.booting_since(id).filter(|_| entry.is_in_queue());
         let (config, plan, now) = (step.config, &mut step.plan, step.now);
@@ -59,6 +61,8 @@ impl Cluster {
         }
         if !shared.job.state.is_final() {
             self.jobs.insert(shared);
+        } else if shared.job.is_builder() {
+            step.ended_builders.push(shared);
         }
     }
 

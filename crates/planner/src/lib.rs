@@ -11,6 +11,7 @@
 
 mod autoscaler;
 mod billing;
+mod builders;
 mod cluster;
 mod images;
 mod jobs;

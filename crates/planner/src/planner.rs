@@ -6,7 +6,6 @@ use stoker_common::config::Config;
 use stoker_common::{Cause, JobId, Reason, Timestamp};
 
 use crate::autoscaler::{machines, provider_sync, scale_down, scale_up, warm};
-use crate::billing;
 use crate::images::pulls;
 use crate::jobs::{Rank, SchedulingClass};
 use crate::model::{Input, JobEntry, Plan, Stage, Status, Step, Timer, Timers};
@@ -14,6 +13,7 @@ use crate::node_lifecycle::{boot, control, quarantine, silence};
 use crate::nodes::Visibility;
 use crate::scheduler::{Reservations, placement, preemption};
 use crate::state::{PlannerState, Stored};
+use crate::{billing, builders};
 
 /// A job that falls back or gives way, or a node that is recalled, calls for another round of
 /// placement.
@@ -54,8 +54,10 @@ impl Planner {
             fire(state, &mut step, timer);
             close_attempts(state, &mut step);
         }
-        if step.must_reconcile {
+        step.must_reconcile |= builders::settle(&mut state.cluster, &mut step);
+        while step.must_reconcile {
             reconcile(state, &mut step);
+            step.must_reconcile = builders::settle(&mut state.cluster, &mut step);
         }
         step.plan.events.iter_mut().for_each(|job| state.say_why_it_waits(job));
         step.plan
@@ -155,6 +157,7 @@ fn apply(state: &mut PlannerState, step: &mut Step, input: Input) {
         Input::Finish { attempt, worker, report } => {
             cluster.update_job(step, attempt.job, |job| job.finish(attempt, &worker, report));
         }
+        Input::Built(built) => cluster.update_job(step, built.builder, |job| job.built(*built)),
         Input::Observed { attempt, status } => {
             if matches!(status, Status::Starting(Stage::Connecting, _)) {
                 pulls::container_started(images, cluster, step, attempt);

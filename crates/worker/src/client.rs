@@ -10,6 +10,7 @@ use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use serde::de::{DeserializeOwned, IgnoredAny};
 use stoker_common::History;
 use stoker_common::api::Refusal;
+use stoker_common::config::Arch;
 use stoker_common::protocol::{
     self, Assignment, Finished, LogChunk, LogReceipt, Renewal, Renewed, Report,
 };
@@ -95,7 +96,7 @@ impl Client {
     }
 
     pub(crate) fn claim(&self) -> Result<Assignment, Failure> {
-        self.post("claim", NO_BODY, CALL_TIMEOUT)
+        self.post(&format!("claim?arch={}", Arch::OWN), NO_BODY, CALL_TIMEOUT)
     }
 
     pub(crate) fn renew(&self, renewal: &Renewal, timeout: Duration) -> Result<Renewed, Failure> {

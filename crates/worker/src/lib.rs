@@ -22,6 +22,7 @@ mod lease;
 mod mask;
 mod output;
 mod outputs;
+mod packages;
 mod processes;
 mod progress;
 mod redraws;
@@ -45,6 +46,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use stoker_common::sandbox::{CHECK_FLAG, FLAG};
 
 pub use archive::{Links, append, read_tar};
+pub use packages::empty;
 
 const USAGE: &str = "\
 stoker-worker supervises one attempt of a Stoker job. The dispatcher starts it.

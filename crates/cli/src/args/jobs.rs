@@ -76,6 +76,9 @@ pub(crate) struct Fields {
     /// Files to bring back; quote the glob
     #[arg(long, help_heading = FIELDS, value_name = "GLOB")]
     pub(crate) outputs: Vec<String>,
+    /// A requirements.txt, pyproject.toml or pylock.toml in the workdir, or one package
+    #[arg(long, help_heading = FIELDS, value_name = "FILE|PACKAGE", allow_hyphen_values = true)]
+    pub(crate) packages: Vec<String>,
     /// A command to run first
     #[arg(long, help_heading = FIELDS, value_name = "COMMAND")]
     pub(crate) setup: Option<String>,

@@ -122,7 +122,15 @@ pub(crate) enum Command {
     },
     /// Announce a job so that a node is warm when it comes, or list what is planned
     Warm(Warm),
-    /// Show what has been spent on training, overhead, boots and idle nodes
+    /// List the Python environments that have been built, or rebuild or remove one
+    Packages {
+        /// Those of `run --local`, in this user's cache
+        #[arg(long, global = true)]
+        local: bool,
+        #[command(subcommand)]
+        action: Option<PackageAction>,
+    },
+    /// Show what has been spent on training, overhead, boots, idle nodes and builds
     Cost(Billing),
     /// Replay jobs through the planner, and compare its wait and waste with an autoscaler's
     Simulate(Simulate),
@@ -213,6 +221,14 @@ pub(crate) struct Billing {
     /// The last day [default: today, in UTC]
     #[arg(long, value_name = "DAY")]
     pub(crate) until: Option<Day>,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum PackageAction {
+    /// Resolve and build it again, and print the new id
+    Rebuild { id: JobId },
+    /// Remove it, so that the next job that needs it builds it
+    Remove { id: JobId },
 }
 
 #[derive(Subcommand)]
@@ -396,6 +412,11 @@ impl Global {
     pub(crate) fn stored(&self, name: &str) -> Option<String> {
         Some(std::fs::read_to_string(self.data_dir()?.join(name)).ok()?.trim().to_owned())
     }
+}
+
+/// Where `run --local` keeps Python environments.
+pub(crate) fn packages_folder() -> Option<PathBuf> {
+    std::path::absolute(xdg_folder("XDG_CACHE_HOME", ".cache")?.join("stoker")).ok()
 }
 
 pub(crate) fn xdg_folder(name: &str, in_home: &str) -> Option<PathBuf> {

@@ -7,7 +7,7 @@ use crate::args::{Billing, Format};
 use crate::client::Client;
 use crate::render::{self, or_dash, say};
 
-const COLUMNS: [&str; 13] = [
+const COLUMNS: [&str; 15] = [
     "day",
     "project",
     "pool",
@@ -21,6 +21,8 @@ const COLUMNS: [&str; 13] = [
     "idle_cost",
     "total_cost",
     "currency",
+    "build_hours",
+    "build_cost",
 ];
 
 pub(super) async fn run(client: &Client, billing: &Billing, format: Format) -> anyhow::Result<()> {
@@ -49,13 +51,14 @@ pub(super) async fn run(client: &Client, billing: &Billing, format: Format) -> a
     Ok(())
 }
 
-/// Hours and cost, for training, overhead, boot and idle.
-fn parts(spend: &Spend) -> [[f64; 2]; 4] {
+/// Hours and cost, for training, overhead, boot, idle and builds.
+fn parts(spend: &Spend) -> [[f64; 2]; 5] {
     [
         [spend.training_hours, spend.training_cost],
         [spend.overhead_hours, spend.overhead_cost],
         [spend.boot_hours, spend.boot_cost],
         [spend.idle_hours, spend.idle_cost],
+        [spend.build_hours, spend.build_cost],
     ]
 }
 
@@ -68,11 +71,12 @@ fn names(line: &Spending) -> [Option<String>; 3] {
     ]
 }
 
-fn record(line: &Spending) -> [String; 13] {
-    let numbers = parts(&line.spend).into_iter().flatten().chain([line.total_cost]);
-    let names = names(line).into_iter().map(Option::unwrap_or_default);
-    let mut cells =
-        names.chain(numbers.map(|it| format!("{it:.6}"))).chain([line.currency.clone()]);
+fn record(line: &Spending) -> [String; 15] {
+    let [parts @ .., build] = parts(&line.spend);
+    let numbers = parts.into_iter().flatten().chain([line.total_cost]);
+    let (names, number) = (names(line).map(Option::unwrap_or_default), |it| format!("{it:.6}"));
+    let cells = names.into_iter().chain(numbers.map(number)).chain([line.currency.clone()]);
+    let mut cells = cells.chain(build.map(number));
     std::array::from_fn(|_| cells.next().unwrap_or_default())
 }
 
@@ -90,7 +94,7 @@ fn table(lines: &[Spending], by: &[String]) -> String {
         };
         [parts(spend).map(part).to_vec(), vec![format!("{:.2}", spend.total_cost())]].concat()
     };
-    let titles = ["TRAINING", "OVERHEAD", "BOOT", "IDLE", "TOTAL"].map(str::to_owned);
+    let titles = ["TRAINING", "OVERHEAD", "BOOT", "IDLE", "BUILD", "TOTAL"].map(str::to_owned);
     let mut rows = vec![[shown(DIMENSIONS.map(str::to_uppercase)), titles.to_vec()].concat()];
     let mut sum = Spend::default();
     for line in lines {

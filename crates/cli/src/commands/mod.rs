@@ -4,6 +4,7 @@ mod control;
 mod cost;
 mod doctor;
 mod metrics;
+mod packages;
 mod pools;
 mod ps;
 mod run;
@@ -93,6 +94,7 @@ pub(crate) async fn run(Cli { command, global }: Cli) -> anyhow::Result<u8> {
             };
             control::run(&client()?, control, &target, format).await?;
         }
+        Command::Packages { local, action } => packages::run(&global, local, action).await?,
         Command::Warm(options) => warm::run(&global, options).await?,
         Command::Validate { jobs, local, config } => {
             validate::run(&global, &jobs, local, config.as_deref()).await?

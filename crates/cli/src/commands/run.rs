@@ -11,7 +11,7 @@ use stoker_dispatcher::{Dispatcher, Options};
 
 use super::{serve, show};
 use crate::addresses::Addresses;
-use crate::args::{Format, Global, Jobs, LogFormat, Run, variable};
+use crate::args::{Format, Global, Jobs, LogFormat, Run, packages_folder, variable};
 use crate::client::{self, Client};
 use crate::download::{self, Delivery, Leftovers};
 use crate::follow::{self, Output};
@@ -104,6 +104,7 @@ pub(super) async fn locally(global: &Global, options: &Run) -> anyhow::Result<u8
         advertise: None,
         data_dir,
         checkpoints: Some(leftovers.checkpoints()),
+        packages: packages_folder(),
         token: None,
         worker: serve::worker(true)?,
     })

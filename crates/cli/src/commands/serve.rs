@@ -43,6 +43,7 @@ pub(super) async fn run(global: &Global, options: Serve) -> anyhow::Result<()> {
     let (mut interrupts, mut hangups) = (Interrupts::catch()?, signal(SignalKind::hangup())?);
     let dispatcher = Options {
         checkpoints: None,
+        packages: None,
         config,
         source: is_a_file.then_some(source),
         listen: options.listen,

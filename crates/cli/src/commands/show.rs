@@ -1,7 +1,7 @@
 //! `show`, `explain` and `submit --dry-run`.
 
 use stoker_common::api::{Estimate, Explanation, Preview};
-use stoker_common::{Attempt, Job, Limits, joined};
+use stoker_common::{Attempt, Environment, Job, Limits, joined};
 
 use crate::render::{self, or_dash, span, text};
 
@@ -30,6 +30,7 @@ pub(super) fn job(job: &Job) -> String {
         ("digest", job.image_digest.clone()),
         ("warning", job.image_warning.clone()),
         ("workdir", job.workdir.as_ref().and_then(text)),
+        ("packages", job.packages.as_deref().map(packages)),
         ("mounts", text(joined(&job.mounts, ", "))),
         ("route", text(&job.route.message)),
         ("resources", job.attempts.last().and_then(|last| text(last.resources))),
@@ -45,6 +46,12 @@ pub(super) fn job(job: &Job) -> String {
         ("cost", job.cost.as_ref().and_then(text)),
     ]);
     fields + &attempts(&job.attempts) + &last_lines(job)
+}
+
+fn packages(Environment { builder, versions, .. }: &Environment) -> String {
+    let versions = versions.iter().flat_map(|it| it.iter());
+    let versions = versions.map(|(name, version)| format!("\n{name} {version}"));
+    format!("environment {builder}{}", String::from_iter(versions))
 }
 
 pub(super) fn explanation(Explanation { job, position, estimate, nodes }: &Explanation) -> String {

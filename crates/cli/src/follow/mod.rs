@@ -7,18 +7,26 @@ mod screen;
 mod sweeps;
 mod tracker;
 
-use futures::future::try_join_all;
-use stoker_common::Job;
+use std::collections::BTreeSet;
+use std::pin::pin;
+use std::time::Duration;
+
+use futures::FutureExt;
+use futures::future::{FusedFuture, try_join_all};
+use stoker_common::{Job, JobId, Reason};
 use tokio::sync::{Semaphore, watch};
 
 pub(crate) use screen::Output;
 
 use crate::client::Client;
+use crate::render::say;
 use lines::Lines;
 use screen::{Panel, Screen};
 
 /// How many logs of attempts that have ended are read at once. A sweep may have a thousand.
 static REPLAYS: Semaphore = Semaphore::const_new(16);
+/// How long the log of a build that has failed is waited for.
+const LAST_WORDS: Duration = Duration::from_secs(5);
 
 /// Returns each job's final record, in the order given.
 pub(crate) async fn follow(
@@ -27,9 +35,31 @@ pub(crate) async fn follow(
     output: Output,
 ) -> anyhow::Result<Vec<Job>> {
     let screen = Screen::new(&jobs, output);
+    let builders =
+        jobs.iter().filter(|_| output != Output::Nowhere).filter_map(Job::awaited_builder);
+    let builders: BTreeSet<_> = builders.collect();
     let records: Vec<_> = jobs.into_iter().map(watch::Sender::new).collect();
     let shown =
         try_join_all(records.iter().map(|record| show(client, &screen, record.subscribe())));
+    let shown = async {
+        let mut builds =
+            pin!(try_join_all(builders.iter().map(|&id| print_build(client, id))).fuse());
+        let mut shown = pin!(shown);
+        let jobs = loop {
+            tokio::select! {
+                jobs = &mut shown => break jobs?,
+                // The jobs say how their builds have ended.
+                _ = &mut builds => {}
+            }
+        };
+        // The end of a failed build's log says why.
+        if !builds.is_terminated()
+            && jobs.iter().any(|job| job.reason == Some(Reason::PackagesFailed))
+        {
+            let _ = tokio::time::timeout(LAST_WORDS, builds).await;
+        }
+        Ok(jobs)
+    };
     tokio::select! {
         biased;
         finished = shown => finished,
@@ -63,6 +93,17 @@ async fn show(
     let (job, ()) = futures::try_join!(status, print_output(client, &panel, for_output))?;
     panel.finish(&job);
     Ok(job)
+}
+
+/// A build's log is talk, and no part of the jobs' own output.
+async fn print_build(client: &Client, builder: JobId) -> anyhow::Result<()> {
+    let mut lines = Lines::default();
+    let write = |bytes: &[u8]| {
+        let whole = lines.feed(bytes);
+        String::from_utf8_lossy(&whole).lines().for_each(|it| say(format_args!("[packages] {it}")));
+        Ok(())
+    };
+    client.log(builder, None, true, write).await
 }
 
 /// One attempt at a time, so that each one's offsets are its own.

@@ -39,7 +39,7 @@ fn every_documented_route_exists_and_needs_the_token() {
     let digest = stoker_common::Digest::of(hash.as_ref()).to_string();
     let document = server.send(server.request(Method::GET, "/openapi.json")).1;
     let paths = document["paths"].as_object().unwrap();
-    assert_eq!(paths.len(), 32);
+    assert_eq!(paths.len(), 34);
     for (path, methods) in paths {
         // Backwards, so that `put` comes before `head`.
         for method in methods.as_object().unwrap().keys().rev() {
@@ -67,9 +67,10 @@ fn every_documented_route_exists_and_needs_the_token() {
             );
             let request = request().bearer_auth(TOKEN);
             let status = block_on(async { request.send().await }).unwrap().status();
-            // A local pool cannot have a check.
+            // A local pool cannot have a check, and this job has built no environment.
+            let is_unbuilt = path == "/v1/packages/{id}" && status == 404;
             assert!(
-                status.is_success() || (path.ends_with("/check") && status == 409),
+                status.is_success() || is_unbuilt || (path.ends_with("/check") && status == 409),
                 "{method} {path}"
             );
         }

@@ -1,6 +1,6 @@
 //! Runs the real `stoker` binary. The tests in `nats`, `cluster` and `scaling`, and some in
-//! `training`, `gitlab`, `deploy`, `faults` and `backends`, need services, so they are marked as ignored. `scripts/test`
-//! runs them.
+//! `training`, `packages`, `gitlab`, `deploy`, `faults` and `backends`, need services, so they are
+//! marked as ignored. `scripts/test` runs them.
 
 #![cfg(test)]
 
@@ -13,6 +13,7 @@ mod gitlab;
 mod http;
 mod local;
 mod nats;
+mod packages;
 mod restart;
 mod scaling;
 mod simulate;

@@ -32,12 +32,16 @@ pub struct Spend {
     pub idle_hours: f64,
     /// What that cost.
     pub idle_cost: f64,
+    /// Held by jobs that build packages.
+    pub build_hours: f64,
+    /// What that cost.
+    pub build_cost: f64,
 }
 
 impl Spend {
     /// What all of it cost.
     pub fn total_cost(&self) -> f64 {
-        self.training_cost + self.overhead_cost + self.boot_cost + self.idle_cost
+        self.training_cost + self.overhead_cost + self.boot_cost + self.idle_cost + self.build_cost
     }
 }
 

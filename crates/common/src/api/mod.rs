@@ -43,6 +43,13 @@ pub fn log_gap_note(bytes: u64, are_lost: bool) -> String {
     format!("\nstoker: {bytes} bytes are {why}\n")
 }
 
+/// The Python environments that have been built.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Environments {
+    /// The one that was used last is first.
+    pub environments: Vec<crate::environment::Built>,
+}
+
 /// Jobs that were submitted.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Submitted {

@@ -130,6 +130,7 @@ fn check_kinds(config: &Config) -> Result<(), Invalid> {
     )?;
     let mut owners = BTreeMap::new();
     for (name, kind) in &config.kinds {
+        kind.packages.iter().try_for_each(|it| it.check(&format!("kinds.{name}.packages")))?;
         let field = format!("kinds.{name}.pools");
         ensure(!kind.pools.is_empty(), &field, "is empty; list at least one pool")?;
         if let Some(missing) = kind.pools.iter().find(|pool| !config.pools.contains_key(pool)) {

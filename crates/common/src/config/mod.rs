@@ -25,14 +25,14 @@ pub use access::{ApiLimits, Tls};
 pub use executor::{AzureBatch, Entra, ExecutorKind, Launcher, Slurm, Ssh, Tpu};
 pub use gitlab::{Expected, Gitlab, Rule, Runner, Webhook};
 pub use nats::{Failover, Nats, NatsTls};
-pub use pool::{NodeShape, Pool, Price, Reserved};
+pub use pool::{Arch, NodeShape, Pool, Price, Reserved};
 pub use project::{Mount, ProjectSettings, Volume};
 pub use provider::{Provider, ProviderKind};
 pub use storage::{Bucket, Retention, Storage, WebIdentity};
 pub use warming::{Hook, Pulls, Refresh, Registry, Window};
 
 use crate::document::{self, Document, Invalid};
-use crate::{Duration, KindName, Limits, MountName, PoolName, Project};
+use crate::{Duration, KindName, Limits, MountName, Packages, PoolName, Project};
 
 /// Stoker's config. Every field has a default.
 #[serde_inline_default]
@@ -264,6 +264,8 @@ pub struct Kind {
     pub retry_cuda_oom: bool,
     /// The image for jobs that name none.
     pub image: Option<String>,
+    /// The Python packages for jobs that name none.
+    pub packages: Option<Packages>,
 }
 
 /// What is known about an image.

@@ -9,6 +9,7 @@ use serde_inline_default::serde_inline_default;
 use super::{
     AzureBatch, ExecutorKind, Hook, Launcher, Provider, Pulls, Refresh, Slurm, Tpu, Volume, Window,
 };
+use crate::text::shown_as_serialized;
 use crate::{Bytes, Cpus, Duration, GpuMemory, Resources};
 
 /// A group of like nodes.
@@ -32,6 +33,9 @@ pub struct Pool {
     pub selector: BTreeMap<String, String>,
     /// One node, as it is sold.
     pub node: NodeShape,
+    /// The nodes' processor, which `packages` are built for.
+    #[serde(default)]
+    pub arch: Arch,
     /// What the system and its daemons take of each node.
     #[serde(default)]
     pub reserved: Reserved,
@@ -108,6 +112,16 @@ impl Pool {
             && self.slurm.as_ref().is_none_or(|slurm| slurm.launcher != Launcher::None)
     }
 
+    /// What a Python environment depends on here, besides the job's image. Pools that give the same
+    /// can use one another's.
+    pub fn platform(&self) -> String {
+        match self.executor {
+            ExecutorKind::Local => "local".to_owned(),
+            _ if self.uses_images() => self.arch.to_string(),
+            _ => format!("{} {}", self.arch, self.shared_dir.as_deref().unwrap_or_default()),
+        }
+    }
+
     /// The size of `/dev/shm` for a job that has that much `memory`.
     pub fn shm_for(&self, memory: Bytes) -> Bytes {
         self.shm.unwrap_or(Bytes(memory.0 / 2)).min(memory)
@@ -150,6 +164,24 @@ impl Pool {
         Resources { gpus, cpus, memory } - reserved
     }
 }
+
+/// A kind of processor, as images name it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Arch {
+    /// x86-64.
+    #[default]
+    Amd64,
+    /// 64-bit Arm, such as Graviton and Grace.
+    Arm64,
+}
+
+impl Arch {
+    /// The one that this program runs on.
+    pub const OWN: Self = if cfg!(target_arch = "aarch64") { Self::Arm64 } else { Self::Amd64 };
+}
+
+shown_as_serialized!(Arch);
 
 /// One node, as it is sold.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

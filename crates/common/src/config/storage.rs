@@ -19,6 +19,9 @@ pub struct Storage {
     pub path: Option<PathBuf>,
     /// An S3-compatible bucket to use instead.
     pub s3: Option<Bucket>,
+    /// A repository to push Python environments to, such as `registry.example.com/team/packages`,
+    /// so that nodes pull them as images.
+    pub packages_repository: Option<String>,
     /// How long things are kept.
     #[serde(deserialize_with = "crate::text::or_empty")]
     pub retention: Retention,
@@ -35,6 +38,7 @@ impl Default for Storage {
         Self {
             path: None,
             s3: None,
+            packages_repository: None,
             retention: Retention::default(),
             max_workdir: Bytes(1 << 30),
             max_outputs: Bytes(64 << 30),
@@ -89,12 +93,21 @@ pub struct Retention {
     pub workdirs: Option<Duration>,
     /// GitLab jobs' caches, from when they were last stored. By default 30 days.
     pub caches: Option<Duration>,
+    /// Python environments, from when a job last asked for them. By default 30 days.
+    pub packages: Option<Duration>,
 }
 
 impl Default for Retention {
     fn default() -> Self {
         let month = Some(Duration::minutes(30 * 24 * 60));
-        Self { jobs: None, logs: None, outputs: None, workdirs: month, caches: month }
+        Self {
+            jobs: None,
+            logs: None,
+            outputs: None,
+            workdirs: month,
+            caches: month,
+            packages: month,
+        }
     }
 }
 
@@ -105,7 +118,22 @@ impl Storage {
             "storage",
             "give `path` or `s3`, not both",
         )?;
-        let Retention { jobs, logs, outputs, workdirs, caches } = self.retention;
+        if let Some(repository) = &self.packages_repository {
+            let path = repository.split_once('/').map_or("", |(_, path)| path);
+            ensure(
+                is_made_of(repository, "._-/:")
+                    && is_made_of(path, "._-/")
+                    && path == path.to_lowercase(),
+                "storage.packages_repository",
+                "write it like `registry.example.com/team/packages`, in lower case and with no tag",
+            )?;
+        }
+        let Retention { jobs, logs, outputs, workdirs, caches, packages } = self.retention;
+        ensure(
+            packages.is_none_or(|time| time >= Duration::minutes(60)),
+            "storage.retention.packages",
+            "must be at least `1h`",
+        )?;
         for (field, time) in [
             ("jobs", jobs),
             ("logs", logs),

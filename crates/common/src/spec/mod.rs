@@ -3,6 +3,7 @@
 mod command;
 mod judging;
 mod matrix;
+mod packages;
 mod values;
 
 use std::collections::BTreeMap;
@@ -13,6 +14,7 @@ use serde::{Deserialize, Serialize};
 
 pub use command::Command;
 pub use matrix::Combination;
+pub use packages::{Manifest, Packages};
 pub use values::{Digest, EnvName, Priority};
 
 use crate::document::{Document, Invalid, ensure};
@@ -96,7 +98,7 @@ pub struct JobSpec {
     #[serde(default, deserialize_with = "one_or_many", skip_serializing_if = "Vec::is_empty")]
     #[schemars(with = "OneOrMany<String>")]
     pub outputs: Vec<String>,
-    /// A command to run first, such as `pip install -r requirements.txt`.
+    /// A command to run first, after `packages` are in place.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub setup: Option<Command>,
     /// Secrets that the operator has given the project. Each becomes a variable of that name.
@@ -131,6 +133,10 @@ pub struct JobSpec {
     /// A folder of TensorBoard files, or a CSV file, that the job writes outside its own folder.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub metrics: Option<String>,
+    /// Python packages, which are built once: a `requirements.txt`, `pyproject.toml` or
+    /// `pylock.toml` in the workdir, or a list. By default, the kind's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub packages: Option<Packages>,
 }
 
 /// Stands in the schema for a list whose brackets may be left off a single item.
@@ -163,6 +169,8 @@ impl Document for JobSpec {
             "metrics",
             "give one path, like `metrics: /mnt/runs/$STOKER_JOB_ID`; conditions go in `gates`",
         ),
+        ("packages", "write it like `packages: requirements.txt` or `packages: [numpy, torch]`"),
+        ("requirements", "use `packages`"),
         ("sweep", "use `matrix`"),
         ("checkpoints", "save them in the folder that STOKER_CHECKPOINT_DIR names"),
         ("artifacts", "use `outputs`"),
@@ -245,6 +253,7 @@ impl JobSpec {
             "workdir",
             "is empty; write `workdir: .` for the folder that the job's file is in",
         )?;
+        self.packages.iter().try_for_each(|it| it.check("packages"))?;
         if let Some(setup) = &self.setup {
             setup.check("setup", "pip install -r requirements.txt")?;
             ensure(

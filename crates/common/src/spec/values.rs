@@ -85,7 +85,7 @@ written_as_text!(Priority, {"anyOf": [
 ]});
 
 /// The SHA-256 of a workdir's archive, written `sha256:<hex>`.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Display)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Display)]
 #[display("sha256:{_0}")]
 pub struct Digest(String);
 

@@ -1,26 +1,35 @@
 //! What a job or an announcement goes through before the engine, whether it came by HTTP, by NATS
 //! or from GitLab. It asks registries and storage, which the engine must never wait for.
 
+mod packages;
 mod warm;
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Instant;
 
 use stoker_common::config::Config;
 use stoker_common::document::{Invalid, ensure};
 use stoker_common::{JobSpec, Project};
+use tokio::sync::Semaphore;
 
+pub(crate) use packages::Checkout;
 pub(crate) use warm::find_firing;
 
 use crate::clients::registry::Registries;
 use crate::engine::{Handle, Provenance, Submission};
 use crate::storage::Files;
+use crate::storage::packages::Catalogs;
 
 pub(crate) struct Admission {
     pub(crate) config: Arc<Config>,
     pub(crate) registries: Registries,
     pub(crate) files: Arc<Files>,
+    pub(crate) catalogs: Catalogs,
     pub(crate) engine: Handle,
+    /// Where a workdir is kept while it is read, and the turns to read one.
+    pub(crate) scratch: PathBuf,
+    pub(crate) readers: Semaphore,
 }
 
 impl Admission {
@@ -29,6 +38,7 @@ impl Admission {
         &self,
         project: Project,
         spec: JobSpec,
+        provenance: Provenance,
         arrived: Instant,
     ) -> Submission {
         // The registry of an image that the project may not run is not called.
@@ -39,7 +49,12 @@ impl Admission {
         };
         let pin = self.check_workdir(&project, &spec).await.and(pin);
         let jobs = spec.combinations().into_iter().map(|values| (values.into(), None)).collect();
-        Submission { project, spec, delivery: None, jobs, pin, provenance: Provenance::default() }
+        let (delivery, packages) = (None, Ok(None));
+        self.add_packages(
+            Submission { project, spec, delivery, jobs, pin, packages, provenance },
+            None,
+        )
+        .await
     }
 
     pub(crate) async fn check_workdir(

@@ -103,5 +103,6 @@ pub(crate) fn make(
         metrics: spec.metrics,
         stall: Stall { at_first, later },
         build: None,
+        packages: None,
     })
 }

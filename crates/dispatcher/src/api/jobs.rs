@@ -16,7 +16,7 @@ use stoker_planner::Input;
 use super::access::{Caller, Who};
 use super::extract::{Body, Id, Parameters};
 use super::{Answer, App, Shared, many};
-use crate::engine::{Provenance, Submission, Target};
+use crate::engine::{Dependency, Provenance, Submission, Target};
 use crate::store;
 
 #[derive(Deserialize, JsonSchema)]
@@ -45,13 +45,13 @@ pub(super) async fn submit(
     ensure(lease.is_none_or(|it| it >= Duration::seconds(1)), "lease", "must be at least `1s`")?;
     let (project, spec) = (caller.project(project)?, document::read(&source)?);
     let spec = caller.confine(&app.config, spec).map_err(|it| it.located_in(&source))?;
-    let submission = app.admission.prepare(project, spec, Instant::now()).await;
     let provenance = Provenance { lease, ..caller.provenance() };
+    let submission = app.admission.prepare(project, spec, provenance, Instant::now()).await;
     let mut delivery = delivery(&headers)?;
     if let Some(pipeline) = caller.pipeline() {
         delivery = delivery.map(|id| format!("gitlab/{}/{id}", pipeline.job.job));
     }
-    admit(&app, &caller, Submission { delivery, provenance, ..submission }, &source).await
+    admit(&app, &caller, Submission { delivery, ..submission }, &source).await
 }
 
 /// Of a sweep, it renews every job's.
@@ -87,16 +87,28 @@ pub(super) async fn retry(
     let spec = JobSpec { key: None, ..spec_of(&app, &job).await? };
     // It runs the very image that the first job did, unless its kind has been given another.
     let image = stoker_planner::route(&app.config, &spec).ok().and_then(|resolved| resolved.image);
-    let pin = match job.exact_image().filter(|_| job.image_digest.is_some() && job.image == image) {
+    let pin = match job.base_image().filter(|_| job.image_digest.is_some() && job.image == image) {
         Some(exact) => app.admission.registries.pin(&exact, Instant::now()).await,
         None => app.admission.registries.pin_job(&spec, Instant::now()).await,
     };
     let pin = app.admission.check_workdir(&job.project, &spec).await.and(pin);
     let jobs = jobs.into_iter().map(|job| (job.matrix, Some(job.id))).collect();
     let delivery = delivery(&headers)?;
+    let key = job.packages.as_ref().filter(|_| job.is_builder()).map(|it| it.key.clone());
+    let (is_a_builder, packages) = (key.is_some(), Ok(key.map(Dependency::Rebuilds)));
+    if is_a_builder && job.image != image {
+        let fix = "its kind now has another image; submit a job that has these `packages`";
+        return Err(RefusalCode::Conflict
+            .because(format!("job {id} cannot be run again: {fix}"))
+            .into());
+    }
     let provenance =
         Provenance { gitlab: job.gitlab, allowed_pools: job.allowed_pools, lease: None };
-    let submission = Submission { project: job.project, spec, delivery, jobs, pin, provenance };
+    let mut submission =
+        Submission { project: job.project, spec, delivery, jobs, pin, packages, provenance };
+    if !is_a_builder {
+        submission = app.admission.add_packages(submission, None).await;
+    }
     admit(&app, &caller, submission, &[]).await
 }
 

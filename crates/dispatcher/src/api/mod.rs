@@ -14,11 +14,13 @@ mod files;
 mod gateway;
 mod gitlab;
 mod jobs;
+mod layers;
 mod list;
 mod listener;
 mod logs;
 mod many;
 mod openapi;
+mod packages;
 mod page;
 mod pools;
 mod scrape;
@@ -112,6 +114,8 @@ pub(crate) fn router(shared: Shared) -> Router {
     let not_for_pipelines = Router::new()
         .route("/jobs/{id}/retry", post(jobs::retry).route_layer(own_job.clone()))
         .route("/cost", get(cost::get))
+        .route("/packages", get(packages::list))
+        .route("/packages/{id}", delete(packages::remove))
         .route("/pools", get(pools::list))
         .route_layer(middleware::from_fn(access::refuse_pipelines));
     let of_a_job = Router::new()

@@ -4,9 +4,9 @@ use schemars::generate::SchemaSettings;
 use schemars::{JsonSchema, SchemaGenerator};
 use serde_json::{Value, json};
 use stoker_common::api::{
-    Control, Costs, Explanation, Firing, Firings, Found, JobPage, Link, NewToken, PoolStatus,
-    Pools, Preview, Problem, ProgressUpdate, Resolved, Submitted, Token, TokenRequest, Tokens,
-    WarmRequest,
+    Control, Costs, Environments, Explanation, Firing, Firings, Found, JobPage, Link, NewToken,
+    PoolStatus, Pools, Preview, Problem, ProgressUpdate, Resolved, Submitted, Token, TokenRequest,
+    Tokens, WarmRequest,
 };
 use stoker_common::{History, JobId, JobSpec};
 
@@ -94,6 +94,11 @@ fn add_files(api: &mut Api) {
     api.add("get", "/v1/jobs/{id}/metrics", "metrics", summary)
         .query::<files::OfAttempt>()
         .json::<History>("200", "One attempt's curves");
+    api.add("get", "/v1/packages", "environments", "List Python environments")
+        .query::<InProject>()
+        .json::<Environments>("200", "Those that are built");
+    api.add("delete", "/v1/packages/{id}", "remove_environment", "Remove a Python environment")
+        .json::<Environments>("200", "It, and the earlier builds of the same");
 }
 
 fn add_scaling(api: &mut Api) {
@@ -155,7 +160,7 @@ impl Api {
     fn add(&mut self, method: &str, path: &str, id: &str, summary: &str) -> Operation<'_> {
         let Self { schemas, paths } = self;
         let in_path = path.split(['{', '}']).nth(1).map(|name| {
-            let schema = match path.starts_with("/v1/jobs/") {
+            let schema = match path.starts_with("/v1/jobs/") || path.starts_with("/v1/packages/") {
                 true => schemas.subschema_for::<JobId>(),
                 false => schemas.subschema_for::<String>(),
             };

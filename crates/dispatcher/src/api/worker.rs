@@ -13,13 +13,15 @@ use serde::de::DeserializeOwned;
 use stoker_common::api::{Refusal, RefusalCode};
 use stoker_common::document::Invalid;
 use stoker_common::gitlab::{Build, Parting};
-use stoker_common::protocol::{self, Assignment, Finished, LogChunk, LogReceipt, Renewed, Report};
+use stoker_common::protocol::{
+    self, Assignment, Claim, Finished, LogChunk, LogReceipt, Renewed, Report,
+};
 use stoker_common::{AttemptId, History, Job, Reason};
 use stoker_planner::{Input, LeaseStatus, Status};
 
 use super::extract::{Body, Id, Parameters, bearer};
 use super::throttle::Place;
-use super::{Answer, App, Refused, Shared, assignment, files, jobs, to_its_end};
+use super::{Answer, App, Refused, Shared, assignment, files, jobs, layers, to_its_end};
 use crate::engine::View;
 use crate::storage;
 use crate::util::messages::output_tail;
@@ -34,6 +36,7 @@ pub(super) fn routes() -> Router<Arc<Shared>> {
         .route("/{attempt}/outputs", post(outputs))
         .route("/{attempt}/finish", post(finish))
         .route("/{attempt}/false-start", post(false_start))
+        .merge(layers::routes())
 }
 
 /// A worker that has shown the token of the attempt in the path.
@@ -96,24 +99,29 @@ pub(super) fn gone() -> Refusal {
     RefusalCode::Gone.because("this attempt is over, or is another worker's")
 }
 
-fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T, Refusal> {
+pub(super) fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T, Refusal> {
     serde_json::from_slice(body).map_err(|error| RefusalCode::Invalid.because(error.to_string()))
 }
 
-async fn claim(State(app): App, caller: Caller) -> Answer<Json<Assignment>> {
+async fn claim(
+    State(app): App,
+    caller: Caller,
+    Parameters(worker): Parameters<Claim>,
+) -> Answer<Json<Assignment>> {
     let attempt = caller.attempt;
     let claim = Input::Claim { attempt, worker: caller.worker.clone() };
     let (lease, job) = caller.job(&app, Some(claim)).await?;
     let spec = jobs::spec_of(&app, &job).await?;
-    let assignment = build_of(&app, &job).and_then(|build| {
-        let rest =
-            assignment::make(&app.config, &app.isolation, attempt, (job, spec), lease.terms)?;
-        Ok(Assignment { build, ..rest })
+    let misconfigured = |invalid: Invalid| Reason::Configuration.because(invalid.to_string());
+    let assignment = layers::step(&app, (&job, &spec), worker).await?.and_then(|packages| {
+        let build = build_of(&app, &job).map_err(misconfigured)?;
+        let rest = assignment::make(&app.config, &app.isolation, attempt, (job, spec), lease.terms);
+        Ok(Assignment { build, packages, ..rest.map_err(misconfigured)? })
     });
     match assignment {
         Ok(assignment) => Ok(Json(assignment)),
-        Err(invalid) => {
-            let report = Reason::Configuration.because(invalid.to_string()).into();
+        Err(cause) => {
+            let report = cause.into();
             app.engine.tell(Input::Finish { attempt, worker: caller.worker, report }).await;
             Err(gone().into())
         }

@@ -43,6 +43,8 @@ pub struct Options {
     pub data_dir: PathBuf,
     /// Where local jobs' checkpoints are kept, if not in `data_dir`.
     pub checkpoints: Option<PathBuf>,
+    /// Where local jobs' Python environments are kept, if not in `data_dir`.
+    pub packages: Option<PathBuf>,
     /// The admin token. Without one, it is kept in the data folder.
     pub token: Option<SecretString>,
     /// How local pools start a worker.

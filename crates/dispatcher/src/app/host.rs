@@ -52,6 +52,7 @@ impl Host {
 
         let mut data_dir = DataDir::open(&options.data_dir).await?;
         data_dir.checkpoints = options.checkpoints.clone().unwrap_or(data_dir.checkpoints);
+        data_dir.packages = options.packages.clone().unwrap_or(data_dir.packages);
         let listener = TcpListener::bind(listen).await.map_err(Error::when(format!(
             "cannot listen on {listen}; choose another address with --listen"
         )))?;

@@ -9,14 +9,16 @@ use stoker_common::api::Refusal;
 use stoker_common::config::{Config, Retention};
 use stoker_planner::JobEntry;
 
+use crate::admission::Admission;
 use crate::engine::{Handle, Message};
 use crate::storage::retention::{INTERVAL, Janitor, has_expired};
 use crate::store::{self, Commit, Store};
 
 const FIRST_PAUSE: Duration = Duration::minutes(1);
 
-pub(super) async fn run(config: Arc<Config>, engine: Handle, janitor: Janitor) {
-    let Retention { jobs, logs, outputs, workdirs, caches } = config.storage.retention;
+pub(super) async fn run(admission: Arc<Admission>, janitor: Janitor) {
+    let Admission { config, engine, catalogs, .. } = &*admission;
+    let Retention { jobs, logs, outputs, workdirs, caches, packages } = config.storage.retention;
     let interval =
         [jobs, logs, outputs, workdirs, caches].into_iter().flatten().fold(INTERVAL, Duration::min);
     janitor.prune_drafts(SystemTime::now()).await;
@@ -24,9 +26,14 @@ pub(super) async fn run(config: Arc<Config>, engine: Handle, janitor: Janitor) {
     loop {
         if let Some(retention) = jobs {
             // A failure has been logged, and the next round tries again.
-            let _ = prune_history(&config, &engine, &janitor, retention).await;
+            let _ = prune_history(config, engine, &janitor, retention).await;
         }
         janitor.prune_files().await;
+        if let Ok(in_use) = engine.query(|planner| planner.environments_in_use()).await {
+            for catalog in catalogs.both() {
+                let _ = catalog.prune(packages, &in_use, SystemTime::now().into()).await;
+            }
+        }
         tokio::time::sleep(interval.to_std()).await;
         janitor.prune_drafts(SystemTime::now() - INTERVAL.to_std()).await;
     }

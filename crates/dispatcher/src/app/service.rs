@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use futures::FutureExt;
 use stoker_common::config::{Config, ExecutorKind};
+use tokio::sync::Semaphore;
 use tokio::task::{JoinHandle, JoinSet};
 
 use super::backends::Backends;
@@ -24,6 +25,7 @@ use crate::gitlab::{self, Gitlab};
 use crate::metrics::{self, Metrics};
 use crate::storage::Files;
 use crate::storage::logs::Logs;
+use crate::storage::packages::Catalogs;
 use crate::storage::retention::Janitor;
 use crate::util::{Error, tls};
 use crate::{nats, provider};
@@ -32,6 +34,8 @@ use crate::{nats, provider};
 const TAIL_PATIENCE: Duration = Duration::from_secs(5);
 /// A leader whose engine has not answered for this many seconds makes way for a standby.
 const HUNG_SECONDS: u32 = 60;
+/// How many workdirs are read at once to find their `packages`.
+const WORKDIR_READERS: usize = 2;
 
 pub(crate) struct Service {
     engine: Handle,
@@ -95,7 +99,11 @@ impl Service {
             config: config.clone(),
             registries: Registries::new(config.clone(), Some(store.clone()))?,
             files: files.clone(),
+            catalogs: Catalogs::new(host.objects.clone(), &data_dir.packages)
+                .map_err(|it| Error::Failed(it.detail))?,
             engine: handle.clone(),
+            scratch: data_dir.root.clone(),
+            readers: Semaphore::new(WORKDIR_READERS),
         });
         let revocations = Revocations::open(data_dir, config.failover.is_some())
             .map_err(Error::when("cannot keep a log of revoked tokens in the data folder"))?;
@@ -127,7 +135,7 @@ impl Service {
         let folder = config.storage.path.clone().unwrap_or_else(|| data_dir.objects());
         let folder = config.storage.s3.is_none().then_some(folder);
         let janitor = Janitor { files: files.clone(), store: store.clone(), checkpoints, folder };
-        tasks.push(retention::run(config.clone(), handle.clone(), janitor).boxed());
+        tasks.push(retention::run(admission.clone(), janitor).boxed());
         tasks.extend(gitlab.clone().map(|gitlab| gitlab.run(fence.clone()).boxed()));
 
         let engine_thread = engine.start().await;

@@ -97,7 +97,7 @@ impl Registries {
     }
 
     /// It is read at each lookup, because some registries' passwords last only hours.
-    fn login(&self, host: &str) -> Result<RegistryAuth, Invalid> {
+    pub(super) fn login(&self, host: &str) -> Result<RegistryAuth, Invalid> {
         let given = self.config.registries.get(host);
         let Some((user, source)) = given.and_then(|it| it.user.clone().zip(it.password.as_ref()))
         else {
@@ -241,9 +241,13 @@ impl Registries {
     }
 
     fn connect(&self) -> Result<Client, OciDistributionError> {
+        Client::try_from(self.settings())
+    }
+
+    pub(super) fn settings(&self) -> ClientConfig {
         let plain = self.config.registries.iter().filter(|(_, registry)| registry.plain_http);
         let protocol = ClientProtocol::HttpsExcept(plain.map(|(host, _)| host.clone()).collect());
-        Client::try_from(ClientConfig { protocol, ..Default::default() })
+        ClientConfig { protocol, ..Default::default() }
     }
 }
 

@@ -2,12 +2,13 @@
 //!
 //! It reads no clock and starts no task, so the simulation runs it just as it is.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use stoker_common::api::{Control, Found, Sweep};
 use stoker_common::config::Config;
 use stoker_common::document::Invalid;
-use stoker_common::{AttemptId, Day, Duration, Job, JobId, Reason, State, Timestamp};
+use stoker_common::{AttemptId, Day, Duration, Environment, Job, JobId, Reason, State, Timestamp};
 use stoker_planner::{Input, JobEntry, Plan, Planner, Status, Stored};
 
 use super::handle::Message;
@@ -82,6 +83,9 @@ pub(crate) struct Core {
     /// The bits that ids are made of.
     pub(super) random: Box<dyn FnMut() -> u64 + Send>,
     pub(super) clocks: Clocks,
+    /// The last few environments to be published, and when. A submission that is on its way may
+    /// have just missed one.
+    pub(super) published: VecDeque<(Timestamp, Environment)>,
     /// Until the first turn, what it has to begin with.
     opening: Option<Vec<Input>>,
 }
@@ -108,7 +112,8 @@ impl Core {
             }
         }
         let planner = Planner::new(config.clone(), stored, clocks.wall);
-        Ok(Self { config, store, vault, meta, planner, random, clocks, opening: Some(opening) })
+        let (published, opening) = (VecDeque::new(), Some(opening));
+        Ok(Self { config, store, vault, meta, planner, random, clocks, published, opening })
     }
 
     /// Has the first turn begin with the attempts that jobs have had since their backup.

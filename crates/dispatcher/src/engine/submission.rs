@@ -1,9 +1,12 @@
 //! What is asked of the engine about jobs, and its answers.
 
-use stoker_common::api::{Refusal, RefusalCode};
+use stoker_common::api::{Refusal, RefusalCode, Resolved};
 use stoker_common::document::Invalid;
 use stoker_common::gitlab::GitlabJob;
-use stoker_common::{Combination, Duration, Job, JobId, JobSpec, PoolName, Project, Shared};
+use stoker_common::{
+    Combination, Digest, Duration, Environment, Job, JobId, JobSpec, PoolName, Project, Shared,
+    Timestamp,
+};
 
 use crate::clients::registry::Pin;
 
@@ -16,7 +19,22 @@ pub(crate) struct Submission {
     pub(crate) jobs: Vec<(Shared<Combination>, Option<JobId>)>,
     /// What the registry said of its image, or why its workdir cannot be used.
     pub(crate) pin: Pin,
+    /// Its Python environment if it has one, or why that cannot be told.
+    pub(crate) packages: Result<Option<Dependency>, NotAdmitted>,
     pub(crate) provenance: Provenance,
+}
+
+/// What a submission has to do with a Python environment.
+pub(crate) enum Dependency {
+    Built(Environment),
+    /// There was none at that time. If no job is building it, one with this spec is to.
+    Unbuilt {
+        key: Digest,
+        unbuilt_at: Timestamp,
+        builder: Box<(JobSpec, Resolved)>,
+    },
+    /// It is a builder that is being tried again.
+    Rebuilds(Digest),
 }
 
 /// What a job's record has from the way that it came, rather than from its spec.
@@ -32,10 +50,12 @@ pub(crate) struct Admitted {
     pub(crate) is_new: bool,
 }
 
+#[derive(derive_more::From)]
 pub(crate) enum NotAdmitted {
     Invalid(Invalid),
+    #[from(skip)]
     Conflict(Invalid),
-    /// The job is sound, and its project can have no more.
+    /// The job is sound, but its project can have no more, or storage has failed.
     Refused(Refusal),
 }
 

@@ -2,15 +2,17 @@
 
 use std::collections::HashMap;
 
-use stoker_common::api::{Found, RefusalCode};
+use stoker_common::api::{Found, RefusalCode, Resolved};
 use stoker_common::document::Invalid;
-use stoker_common::{Job, JobId, Project};
+use stoker_common::{Digest, Environment, Job, JobId, JobSpec, Project, Timestamp};
 use stoker_planner::Input;
 
 use super::handle::{Message, Reply};
-use super::{Admitted, Core, NotAdmitted, Provenance, Submission, Target};
+use super::{Admitted, Core, Dependency, NotAdmitted, Provenance, Submission, Target};
 use crate::clients::registry::Pinned;
 use crate::store::{self, Commit, Receipt, ReceiptKey};
+
+const PUBLISHED_KEPT: usize = 64;
 
 pub(super) struct Transaction<'a> {
     core: &'a mut Core,
@@ -20,14 +22,15 @@ pub(super) struct Transaction<'a> {
     receipts: HashMap<ReceiptKey, Receipt>,
     /// For each job or sweep, its project and its jobs.
     made: HashMap<JobId, (Project, Vec<JobId>)>,
+    builders: HashMap<Digest, JobId>,
     /// How many jobs each project that has submitted now has in the queue.
     queued: HashMap<Project, usize>,
 }
 
 impl<'a> Transaction<'a> {
     pub(super) fn new(core: &'a mut Core, inputs: Vec<Input>) -> Self {
-        let (commit, receipts, made, queued) = Default::default();
-        Self { core, inputs, commit, receipts, made, queued }
+        let (commit, receipts, made, builders, queued) = Default::default();
+        Self { core, inputs, commit, receipts, made, builders, queued }
     }
 
     /// Even a refusal waits for the commit, because it may rest on a key from this same turn.
@@ -62,6 +65,10 @@ impl<'a> Transaction<'a> {
                 None
             }
             Message::Ask(input, reply) => {
+                if let Some(Input::Built(built)) = &input {
+                    self.core.published.truncate(PUBLISHED_KEPT);
+                    self.core.published.push_front((self.core.clocks.wall, *built.clone()));
+                }
                 self.inputs.extend(input);
                 Some(reply)
             }
@@ -96,7 +103,7 @@ impl<'a> Transaction<'a> {
         &mut self,
         submission: Submission,
     ) -> Result<Result<(JobId, bool), NotAdmitted>, store::Error> {
-        let Submission { project, spec, delivery, jobs, pin, provenance } = submission;
+        let Submission { project, spec, delivery, jobs, pin, packages, provenance } = submission;
         let (Provenance { gitlab, allowed_pools, lease }, now) =
             (provenance, self.core.clocks.wall);
         let (key, field) = match (&spec.key, &delivery) {
@@ -129,6 +136,10 @@ impl<'a> Transaction<'a> {
             Ok(routed) => routed,
             Err(invalid) => return Ok(Err(NotAdmitted::Invalid(invalid))),
         };
+        let packages = match packages {
+            Ok(packages) => packages,
+            Err(refused) => return Ok(Err(refused)),
+        };
         let (image_warning, Pinned { digest: image_digest, is_private, .. }) =
             (pinned.warning(), pinned);
         if let Some(why) = self.core.planner.over_budget(&project, now) {
@@ -145,7 +156,7 @@ impl<'a> Transaction<'a> {
         }
 
         let id = self.reserve_id(&project)?;
-        let (sweep, first) = ((!spec.matrix.is_empty()).then_some(id), self.core.meta.job + 1);
+        let sweep = (!spec.matrix.is_empty()).then_some(id);
         self.commit.put_payload(id, &self.core.vault.seal(id, &spec));
         if let Some(key) = key {
             let receipt = Receipt { job: id, fingerprint };
@@ -157,13 +168,18 @@ impl<'a> Transaction<'a> {
             Job { sweep, image_digest, image_warning, gitlab, allowed_pools, lease, ..model };
         model.labels.extend(model.gitlab.iter().flat_map(|it| it.labels()));
         model.has_setup |= model.build().is_some();
-        let mut ids = Vec::new();
+        model.packages = match packages {
+            None => None,
+            Some(Dependency::Built(environment)) => Some(environment.into()),
+            Some(Dependency::Rebuilds(key)) => Some(Environment::unbuilt(key, id).into()),
+            Some(Dependency::Unbuilt { key, unbuilt_at, builder }) => {
+                Some(self.environment(key, unbuilt_at, *builder, &model)?.into())
+            }
+        };
+        let (mut ids, first) = (Vec::new(), self.core.meta.job + 1);
         for (matrix, retry_of) in jobs {
             let id = if sweep.is_some() { self.reserve_id(&project)? } else { id };
-            self.core.meta.job += 1;
-            self.commit.admit(id, self.core.meta.job);
-            let job = Box::new(Job { id, matrix, retry_of, ..model.clone() });
-            self.inputs.push(Input::Submit { number: self.core.meta.job, job });
+            self.enter(Job { id, matrix, retry_of, ..model.clone() });
             ids.push(id);
         }
         if sweep.is_some() {
@@ -171,6 +187,44 @@ impl<'a> Transaction<'a> {
             self.made.insert(id, (project, ids));
         }
         Ok(Ok((id, true)))
+    }
+
+    fn enter(&mut self, job: Job) {
+        self.core.meta.job += 1;
+        self.commit.admit(job.id, self.core.meta.job);
+        self.inputs.push(Input::Submit { number: self.core.meta.job, job: job.into() });
+    }
+
+    /// The environment with this key. Unless it is built or being built, this makes a job to do that.
+    fn environment(
+        &mut self,
+        key: Digest,
+        unbuilt_at: Timestamp,
+        (spec, resolved): (JobSpec, Resolved),
+        first: &Job,
+    ) -> Result<Environment, store::Error> {
+        let Core { planner, published, .. } = &*self.core;
+        if let Some((_, built)) =
+            published.iter().find(|(at, it)| it.key == key && *at >= unbuilt_at)
+        {
+            return Ok(built.clone());
+        }
+        if let Some(builder) = self.builders.get(&key).copied().or_else(|| planner.builder_of(&key))
+        {
+            return Ok(Environment::unbuilt(key, builder));
+        }
+        let id = self.reserve_id(&first.project)?;
+        let environment = Environment::unbuilt(key.clone(), id);
+        self.commit.put_payload(id, &self.core.vault.seal(id, &spec));
+        self.builders.insert(key, id);
+        self.enter(Job {
+            image_digest: first.image_digest.clone(),
+            gitlab: first.gitlab.clone(),
+            allowed_pools: first.allowed_pools.clone(),
+            packages: Some(environment.clone().into()),
+            ..stoker_planner::record(id, first.project.clone(), &spec, resolved, first.submitted_at)
+        });
+        Ok(environment)
     }
 
     fn make_room(&mut self, project: &Project, jobs: usize) -> Result<(), String> {

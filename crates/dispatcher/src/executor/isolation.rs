@@ -13,6 +13,7 @@ use stoker_common::sandbox::{CHECK_FLAG, Sandbox};
 
 use super::folders;
 use super::local::WorkerProgram;
+use crate::storage::packages::environment_folder;
 use crate::store::{self, DataDir, Store};
 use crate::util::messages::output_tail;
 
@@ -23,6 +24,7 @@ pub(crate) struct Isolation {
     has_tenants: AtomicBool,
     checkpoints: PathBuf,
     caches: PathBuf,
+    packages: PathBuf,
     /// What every job's sandbox starts from.
     base: Sandbox,
 }
@@ -54,7 +56,8 @@ impl Isolation {
             ..Sandbox::default()
         };
         let (checkpoints, caches) = (data_dir.checkpoints.clone(), data_dir.caches());
-        Ok(Self { config, worker, has_tenants: has_tenants.into(), checkpoints, caches, base })
+        let (has_tenants, packages) = (has_tenants.into(), data_dir.packages.clone());
+        Ok(Self { config, worker, has_tenants, checkpoints, caches, packages, base })
     }
 
     /// Refuses to go on where local jobs need a sandbox that this machine cannot give them.
@@ -122,6 +125,9 @@ impl Isolation {
         let (read, in_image) = (readable.iter().map(absolute).collect(), pool.uses_images());
         let [checkpoints, cache] = self.folders(job);
         let mut sandbox = Sandbox { read, in_image, checkpoints, cache, ..self.base.clone() };
+        let environment = job.packages.as_ref().filter(|_| pool.executor == ExecutorKind::Local);
+        sandbox.packages = environment
+            .map(|it| (environment_folder(&self.packages, it.builder), job.is_builder()));
         for name in &job.mounts {
             // A job that has lost its grant is refused when its worker claims it.
             let Ok(mount) = self.config.granted_mount(&job.project, name) else { continue };

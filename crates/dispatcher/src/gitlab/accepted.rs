@@ -10,6 +10,7 @@ use reqwest::Url;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use stoker_common::gitlab::{GitlabJob, Variables, Via};
+use stoker_common::protocol::FILE_SUFFIX;
 use stoker_common::{Duration, JobId, KindName, Reason, Timestamp, config, printable};
 use stoker_planner::Input;
 use tempfile::TempPath;
@@ -18,6 +19,7 @@ use tokio::sync::OnceCell;
 use super::client::{CallError, JobAuth, patiently};
 use super::payload::Payload;
 use super::{Gitlab, checkout, logins};
+use crate::admission::Checkout;
 
 const USUAL_TIMEOUT: Duration = Duration::minutes(120);
 /// How long GitLab lets a job's token outlast its timeout, and how much of its end is kept for the
@@ -155,6 +157,26 @@ impl Gitlab {
             }
         };
         accepted.sources.get_or_init(make).await.as_ref()
+    }
+
+    /// What a job's packages are built from. The checkout is then made before the job is submitted.
+    pub(super) async fn for_packages<'a>(
+        &self,
+        accepted: &'a AcceptedJob,
+    ) -> Result<Checkout<'a>, String> {
+        let make = async || checkout::make(self, accepted).await.map(Some);
+        let tar = match checkout::CheckoutOptions::of(accepted)? {
+            Some(_) => {
+                let made = accepted.sources.get_or_try_init(make).await;
+                made.map_err(|why| format!("cannot check the commit out: {why}"))?.as_deref()
+            }
+            None => None,
+        };
+        let variables = accepted.variables.iter().filter_map(|it| {
+            let name = [it.key.as_str(), if it.file { FILE_SUFFIX } else { "" }].concat();
+            Some((name.parse().ok()?, accepted.variables.text_of(it)))
+        });
+        Ok(Checkout { tar, variables: variables.collect() })
     }
 
     /// The artifacts of a job that this one depends on. If GitLab is down, the job is ended.

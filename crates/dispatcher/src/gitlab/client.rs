@@ -157,7 +157,7 @@ impl Client {
     fn as_a_runner(&self, path: &str, token: &str, last_update: Option<&str>) -> RequestBuilder {
         let features: serde_json::Map<_, _> =
             FEATURES.iter().map(|&it| (it.into(), true.into())).collect();
-        let architecture = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
+        let architecture = stoker_common::config::Arch::OWN;
         let info = json!({
             "name": "stoker",
             "version": env!("CARGO_PKG_VERSION"),

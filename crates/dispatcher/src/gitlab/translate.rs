@@ -9,14 +9,14 @@ use stoker_common::document::{Document, Invalid, nearest};
 use stoker_common::gitlab::{
     Archive, Artifact, Build, Cache, Dependency, GitlabJob, Step, Variable,
 };
-use stoker_common::{Command, Duration, Gate, JobSpec, printable, protocol};
+use stoker_common::{Command, Duration, Gate, JobSpec, Packages, printable, protocol, substitute};
 
 use super::payload::{self, is_given};
 use super::{AcceptedJob, checkout, logins};
 
 const PREFIX: &str = "STOKER_";
 /// The fields of a spec that variables set, each named like `STOKER_GPUS`.
-const FIELDS: [&str; 13] = [
+const FIELDS: [&str; 14] = [
     "gpus",
     "gpu_memory",
     "cpus",
@@ -30,6 +30,7 @@ const FIELDS: [&str; 13] = [
     "stall_timeout",
     "queue_timeout",
     "group",
+    "packages",
 ];
 /// How the names of other variables of Stoker's go on, which a pipeline may have for its other jobs.
 const FOR_OTHERS: [&str; 8] =
@@ -89,10 +90,21 @@ pub(super) fn translate(
         mounts: many(accepted, "STOKER_MOUNTS")?,
         gates: build.gates,
         metrics: one(accepted, "STOKER_METRICS")?,
+        packages: packages(accepted),
         ..JobSpec::default()
     };
     let spec = spec.finish().and_then(|spec| super::rules::confine(config, &rule, spec));
     Ok(Translation { spec: spec.map_err(in_gitlab_s_terms)?, rule, warnings })
+}
+
+/// A masked variable or one of Stoker's secrets is left for uv to fill in, and is then masked.
+fn packages(accepted: &AcceptedJob) -> Option<Packages> {
+    let find = |name: &str| accepted.variables.iter().filter(|it| it.key == name).last();
+    let lines = substitute(&find("STOKER_PACKAGES")?.value, |name| match find(name) {
+        Some(variable) if !variable.masked => Some(accepted.variables.text_of(variable)),
+        _ => (!name.is_empty()).then(|| format!("${{{name}}}")),
+    });
+    (!lines.trim().is_empty()).then(|| Packages(vec![lines]))
 }
 
 pub(super) fn unmapped(GitlabJob { project, protected, .. }: &GitlabJob) -> String {

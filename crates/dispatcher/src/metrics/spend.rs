@@ -13,7 +13,7 @@ use stoker_planner::{Account, Book};
 use super::projects::{Projects, SHARED};
 use crate::util::lock;
 
-pub(super) const PARTS: [&str; 4] = ["training", "overhead", "boot", "idle"];
+pub(super) const PARTS: [&str; 5] = ["training", "overhead", "boot", "idle", "build"];
 
 /// Hours and cost, by pool, project and part.
 pub(super) type Sums = BTreeMap<(PoolName, String, &'static str), [f64; 2]>;
@@ -25,8 +25,9 @@ fn add_up<'a>(
 ) {
     for (account, it) in book {
         let project = account.project.as_ref().map_or(SHARED.to_owned(), |it| projects.label(it));
-        let hours = [it.training_hours, it.overhead_hours, it.boot_hours, it.idle_hours];
-        let costs = [it.training_cost, it.overhead_cost, it.boot_cost, it.idle_cost];
+        let hours =
+            [it.training_hours, it.overhead_hours, it.boot_hours, it.idle_hours, it.build_hours];
+        let costs = [it.training_cost, it.overhead_cost, it.boot_cost, it.idle_cost, it.build_cost];
         for ((part, hours), cost) in PARTS.into_iter().zip(hours).zip(costs) {
             let sum = sums.entry((account.pool.clone(), project.clone(), part)).or_default();
             *sum = [sum[0] + hours, sum[1] + cost];

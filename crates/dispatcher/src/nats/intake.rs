@@ -16,7 +16,7 @@ use tokio::sync::mpsc;
 
 use super::{Endless, Failure, streams};
 use crate::admission::Admission;
-use crate::engine::{Stopped, Submission, Target};
+use crate::engine::{Provenance, Stopped, Submission, Target};
 use crate::metrics::Metrics;
 
 const CONSUMER: &str = "dispatcher";
@@ -144,7 +144,9 @@ async fn read(
         "warm" => Request::Warm(project),
         _ => {
             let spec = document::read(&message.payload)?;
-            Request::Submit(Box::new(admission.prepare(project, spec, arrived).await))
+            Request::Submit(Box::new(
+                admission.prepare(project, spec, Provenance::default(), arrived).await,
+            ))
         }
     })
 }

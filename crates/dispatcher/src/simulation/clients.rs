@@ -89,6 +89,7 @@ impl Clients {
                 jobs: spec.combinations().into_iter().map(|values| (values.into(), None)).collect(),
                 spec,
                 pin: Ok(Default::default()),
+                packages: Ok(None),
                 provenance: Provenance::default(),
             };
             self.unanswered.push((number, answer));

@@ -138,6 +138,16 @@ impl Files {
         outcome
     }
 
+    pub(crate) async fn put_layer<E>(
+        &self,
+        path: &Path,
+        body: (impl Stream<Item = Result<Bytes, E>> + Unpin, Option<u64>),
+        digest: &Digest,
+    ) -> Result<(), Refusal> {
+        let too_large = RefusalCode::TooLarge.because("a layer is over `storage.max_outputs`");
+        self.receive(path, body, (self.settings.max_outputs.0, too_large), Some(digest)).await
+    }
+
     pub(crate) async fn put_history(&self, attempt: AttemptId, json: Bytes) -> Result<(), Refusal> {
         let path = attempt_path(METRICS, attempt);
         self.objects.put(&path, json.into()).await.map(drop).map_err(refusal)
@@ -211,7 +221,7 @@ impl Files {
     }
 }
 
-fn found<T>(outcome: object_store::Result<T>) -> Result<Option<T>, Refusal> {
+pub(super) fn found<T>(outcome: object_store::Result<T>) -> Result<Option<T>, Refusal> {
     match outcome {
         Err(Error::NotFound { .. }) => Ok(None),
         outcome => outcome.map(Some).map_err(refusal),

@@ -5,9 +5,11 @@
 //! |---|---|
 //! | `artifacts/v1/<job>/<attempt>/<index>` | A GitLab job's artifact, until GitLab has it |
 //! | `caches/v1/<project>/<GitLab project>/<protected or unprotected>/<key's SHA-256>` | A zip |
+//! | `layers/v1/<scope>/<sha256>` | A gzipped tar, which is part of Python environments |
 //! | `logs/v1/<job>/<attempt>/<start>-<end>`, or `<start>` alone | A segment of a log |
 //! | `metrics/v1/<job>/<attempt>` | A [`History`](stoker_common::History), as JSON |
 //! | `outputs/v1/<job>/<attempt>` | A tar |
+//! | `packages/v1/<key>/<builder>` | A [`Built`](stoker_common::environment::Built) environment, as JSON |
 //! | `snapshots/v1/<commit>-<sha256>` | With failover, a [backup](crate::store::backup) of the store |
 //! | `workdirs/v1/<project>/<sha256>` | A tar, plain or gzipped |
 //!
@@ -19,6 +21,7 @@ pub(crate) mod doctor;
 mod drafts;
 mod files;
 pub(crate) mod logs;
+pub(crate) mod packages;
 mod parts;
 pub(crate) mod retention;
 mod snapshots;

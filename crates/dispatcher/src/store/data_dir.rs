@@ -29,6 +29,8 @@ const LOCK_TRIES: u32 = 20;
 pub(crate) struct DataDir {
     pub(crate) root: PathBuf,
     pub(crate) checkpoints: PathBuf,
+    /// Local jobs' Python environments.
+    pub(crate) packages: PathBuf,
     _lock: File,
 }
 
@@ -42,7 +44,9 @@ impl DataDir {
             match lock.try_lock() {
                 Ok(()) => {
                     let root = root.canonicalize().map_err(unusable())?;
-                    let folder = Self { checkpoints: root.join("checkpoints"), root, _lock: lock };
+                    let [checkpoints, packages] =
+                        ["checkpoints", "packages"].map(|it| root.join(it));
+                    let folder = Self { checkpoints, packages, root, _lock: lock };
                     for part in [folder.store(), folder.attempts()] {
                         create_private(&part).map_err(unusable())?;
                     }

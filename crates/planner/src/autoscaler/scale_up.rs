@@ -15,9 +15,9 @@ use crate::jobs::SchedulingClass;
 use crate::model::entry::Phase;
 use crate::model::{JobEntry, NodePhase, NodeRecord, Purchase, Step};
 use crate::nodes::{Blockage, NodeTable, Obstacle, Set};
-use crate::routing;
 use crate::scheduler::fit::{NodeInfo, When};
 use crate::scheduler::{FairShareOrder, Reservations, hold_back, placement, preemption};
+use crate::{builders, routing};
 
 /// What a job can look forward to.
 enum Offer {
@@ -76,6 +76,11 @@ pub(crate) fn nominate(
             let Some(entry) = cluster.jobs.get(rank.id) else { continue };
             if cluster.jobs.nominated.contains_key(&rank.id) {
                 // It has fallen back, and has come up again in its new pool.
+            } else if class
+                .builder
+                .is_some_and(|it| !builders::may_boot_beside(cluster, it, &class.pool))
+            {
+                continue;
             } else if let Some(cause) = hold_back(cluster, &mut usage, entry, &class) {
                 cluster.jobs.queue.set_wait(&class, cause);
                 continue;
@@ -175,7 +180,11 @@ impl<'a> Forecast<'a> {
         // The class's reason may be that of a job further back, which a limit keeps waiting.
         let is_full = reservations.of(id).is_some()
             || cluster.jobs.queue.wait(class).is_some_and(placement::lacks_room);
-        if is_full && is_lasting && preemption::preempt(cluster, reservations, step, id) {
+        if is_full
+            && is_lasting
+            && class.builder.is_none()
+            && preemption::preempt(cluster, reservations, step, id)
+        {
             self.may_place = true;
             return true;
         }

@@ -164,7 +164,9 @@ pub(crate) fn retract(pools: &mut PoolTable, project: &Project, id: &str) {
 /// A pipeline's job takes over a node that was announced for it, which then goes when the job has
 /// no more use for it. Returns whether there was one.
 pub(crate) fn fulfil(pools: &mut PoolTable, job: &Job) -> bool {
-    let Some(prefix) = job.announcement_prefix() else { return false };
+    let Some(prefix) = job.announcement_prefix().filter(|_| !job.is_builder()) else {
+        return false;
+    };
     let is_for_it = |it: &Announcement| {
         let is_there = it.pool == job.pool || it.fallbacks.contains(&job.pool);
         it.project == job.project && it.id.starts_with(&prefix) && is_there

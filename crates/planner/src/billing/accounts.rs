@@ -40,7 +40,7 @@ impl Accounting {
     pub(crate) fn charge(&mut self, cluster: &Cluster, step: &mut Step, job: &Job) {
         let Some(attempt) = job.attempts.last() else { return };
         let mut book = Book::new();
-        charges::enter_attempt(&mut book, cluster, (&job.project, attempt), step.now);
+        charges::enter_attempt(&mut book, cluster, (job, attempt), step.now);
         self.post(step, book);
     }
 

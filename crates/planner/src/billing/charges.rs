@@ -1,7 +1,7 @@
 //! Turns time on nodes into amounts for accounts.
 
 use stoker_common::config::Config;
-use stoker_common::{Attempt, Day, PoolName, Project, Timestamp};
+use stoker_common::{Attempt, Day, Job, PoolName, Project, Timestamp};
 
 use crate::cluster::Cluster;
 use crate::model::{Account, Book, Meter, requests};
@@ -12,6 +12,7 @@ pub(super) enum Part {
     Overhead,
     Boot,
     Idle,
+    Build,
 }
 
 impl Part {
@@ -47,6 +48,7 @@ impl<'a> Charge<'a> {
                 Part::Overhead => (&mut spend.overhead_hours, &mut spend.overhead_cost),
                 Part::Boot => (&mut spend.boot_hours, &mut spend.boot_cost),
                 Part::Idle => (&mut spend.idle_hours, &mut spend.idle_cost),
+                Part::Build => (&mut spend.build_hours, &mut spend.build_cost),
             };
             let time = until.since(from).as_hours() * self.fraction;
             *hours += time;
@@ -60,19 +62,23 @@ impl<'a> Charge<'a> {
 pub(super) fn enter_attempt(
     book: &mut Book,
     cluster: &Cluster,
-    (project, attempt): (&Project, &Attempt),
+    (job, attempt): (&Job, &Attempt),
     now: Timestamp,
 ) {
     let config = &*cluster.config;
     let Some(pool) = config.pools.get(&attempt.pool) else { return };
     let fraction = requests::fraction(pool, attempt.resources);
-    let charge = Charge { config, pool: &attempt.pool, project: Some(project), fraction };
+    let charge = Charge { config, pool: &attempt.pool, project: Some(&job.project), fraction };
     let ended = attempt.finished_at.unwrap_or(now);
     let began = attempt.started_at.map_or(ended, |started| ended.min(started + attempt.setup));
     let exited = began + attempt.ran(now);
-    charge.enter(book, Part::Overhead, attempt.placed_at, began);
-    charge.enter(book, Part::Training, began, exited);
-    charge.enter(book, Part::Overhead, exited, ended);
+    if job.is_builder() {
+        charge.enter(book, Part::Build, attempt.placed_at, ended);
+    } else {
+        charge.enter(book, Part::Overhead, attempt.placed_at, began);
+        charge.enter(book, Part::Training, began, exited);
+        charge.enter(book, Part::Overhead, exited, ended);
+    }
     if pool.executor.shows_nodes() {
         let record = attempt.node.as_ref().and_then(|node| cluster.nodes.record(node));
         let pool = record.map_or(&attempt.pool, |record| &record.pool);
@@ -88,7 +94,7 @@ pub(super) fn live(cluster: &Cluster, only: Option<&Project>, now: Timestamp) ->
         let project = &entry.job.project;
         if let Some(attempt) = entry.live_attempt().filter(|_| only.is_none_or(|it| it == project))
         {
-            enter_attempt(&mut book, cluster, (project, attempt), now);
+            enter_attempt(&mut book, cluster, (&entry.job, attempt), now);
         }
     }
     book

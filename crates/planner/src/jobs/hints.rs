@@ -31,7 +31,7 @@ pub(crate) fn for_failure(config: &Config, job: &Job, cause: &Cause) -> Option<S
         // The next few are in terms of a job's file, which a CI job does not have.
         Reason::ExitCode | Reason::WorkdirFailed if job.build().is_some() => return None,
         Reason::ExitCode | Reason::SetupFailed if ends_with("No module named") => {
-            "install it in `setup`, or use an `image` that has it".to_owned()
+            "add it to `packages`, or use an `image` that has it".to_owned()
         }
         Reason::ExitCode | Reason::SetupFailed if ends_with("source: not found") => {
             format!("{image} has no bash, so this ran in sh; write `.` for `source`")

@@ -48,7 +48,7 @@ impl Change<'_> {
         self.booting_since = None;
         let (job, attempts) = (&mut self.entry.job, self.config.attempts);
         let grace = self.config.pools.get(&job.pool).and_then(|pool| pool.grace);
-        let has_files = !job.outputs.is_empty() || job.build().is_some();
+        let has_files = !job.outputs.is_empty() || job.build().is_some() || job.is_builder();
         let terms = Terms {
             lease: attempts.lease,
             grace: grace.unwrap_or(attempts.grace),
@@ -60,10 +60,11 @@ impl Change<'_> {
         };
         job.progress = Progress::default();
         let number = job.attempts.last().map_or(1, |last| last.number + 1);
+        let ready_at = job.packages.as_ref().and_then(|it| it.ready_at).unwrap_or_default();
         job.attempts.push(Attempt {
             node,
             resources,
-            boot: boot.1.since(boot.0.max(queued_since)),
+            boot: boot.1.since(boot.0.max(queued_since).max(ready_at)),
             pulled_at: has_image.then_some(self.now),
             ..Attempt::new(number, job.pool.clone(), self.now)
         });
@@ -114,7 +115,7 @@ impl Change<'_> {
             attempt.started_at = Some(self.now);
         }
         let times_out = self.now + job.limits.timeout;
-        let has_setup = job.has_setup || job.workdir.is_some();
+        let has_setup = job.has_setup || job.workdir.is_some() || job.packages.is_some();
         let stage = if has_setup { protocol::Stage::Setup } else { protocol::Stage::Command };
         let (stop, disruption, farewell, pace) = (None, None, None, Pace::default());
         let running = Running {

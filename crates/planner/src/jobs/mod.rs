@@ -3,6 +3,7 @@
 mod ending;
 mod hints;
 mod lifecycle;
+mod packages;
 mod queue;
 mod restored;
 mod table;

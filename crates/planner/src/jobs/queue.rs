@@ -22,14 +22,24 @@ pub(crate) struct SchedulingClass {
     pub(crate) project: Project,
     /// Their sweep, if it limits how many run at once, with that limit.
     pub(crate) sweep: Option<(JobId, u32)>,
+    /// The job that has yet to build their packages.
+    pub(crate) builder: Option<JobId>,
 }
 
 impl SchedulingClass {
     pub(crate) fn of(job: &Job) -> Self {
         let kind = (job.route.reason != RouteReason::Pool).then(|| job.kind.clone());
         let (project, sweep) = (job.project.clone(), job.sweep.zip(job.parallel));
-        let allowed_pools = job.allowed_pools.clone();
-        Self { pool: job.pool.clone(), needs: job.needs, kind, allowed_pools, project, sweep }
+        let (allowed_pools, builder) = (job.allowed_pools.clone(), job.awaited_builder());
+        Self {
+            pool: job.pool.clone(),
+            needs: job.needs,
+            kind,
+            allowed_pools,
+            project,
+            sweep,
+            builder,
+        }
     }
 }
 

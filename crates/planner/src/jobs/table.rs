@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use stoker_common::{Cause, Job, JobId, Project, Reason};
+use stoker_common::{Cause, Digest, Job, JobId, Project, Reason};
 
 use crate::jobs::{Queue, Rank, SchedulingClass, Usage};
 use crate::model::JobEntry;
@@ -16,6 +16,7 @@ pub(crate) struct JobTable {
     live: BTreeSet<JobId>,
     stopping: BTreeSet<JobId>,
     fenced: BTreeSet<JobId>,
+    builders: BTreeSet<JobId>,
     groups: BTreeMap<(Project, String), BTreeSet<JobId>>,
     pub(crate) queue: Queue,
     pub(crate) usage: Usage,
@@ -35,6 +36,7 @@ impl JobTable {
         }
         self.stopping.extend(entry.is_stopping().then_some(job.id));
         self.fenced.extend(entry.is_fenced().then_some(job.id));
+        self.builders.extend(job.is_builder().then_some(job.id));
         if let Some(group) = job.group.clone() {
             self.groups.entry((class.project, group)).or_default().insert(job.id);
         }
@@ -50,6 +52,7 @@ impl JobTable {
         }
         self.stopping.remove(&id);
         self.fenced.remove(&id);
+        self.builders.remove(&id);
         if let Some(key) = entry.job.group.clone().map(|group| (class.project, group))
             && self.groups.get_mut(&key).is_some_and(|jobs| jobs.remove(&id) && jobs.is_empty())
         {
@@ -79,6 +82,12 @@ impl JobTable {
     /// Those whose last attempt has been given up, and may still be running.
     pub(crate) fn fenced(&self) -> impl Iterator<Item = &JobEntry> {
         self.among(&self.fenced)
+    }
+
+    /// The job that is going to build the environment with this key.
+    pub(crate) fn builder_of(&self, key: &Digest) -> Option<JobId> {
+        let builds_it = |it: &JobEntry| it.job.packages.as_ref().is_some_and(|it| it.key == *key);
+        self.among(&self.builders).find(|it| builds_it(it) && !it.is_stopping()).map(|it| it.job.id)
     }
 
     pub(crate) fn among<'a>(

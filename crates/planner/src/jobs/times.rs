@@ -1,4 +1,4 @@
-//! Splits a job's age into queue, boot, pull, start, setup, run and save.
+//! Splits a job's age into build, queue, boot, pull, start, setup, run and save.
 
 use stoker_common::{Duration, Job, Reason, State, Times, Timestamp};
 
@@ -6,7 +6,10 @@ use stoker_common::{Duration, Job, Reason, State, Times, Timestamp};
 pub(crate) fn of(job: &Job, booting_since: Option<Timestamp>, now: Timestamp) -> Times {
     let [mut waited, mut boot, mut pull, mut start] = [Duration::ZERO; 4];
     let [mut setup, mut run, mut save] = [Duration::ZERO; 3];
-    let mut mark = job.submitted_at;
+    let end = job.finished_at.unwrap_or(now);
+    let ready_at = job.awaited_builder().map(|_| end).or_else(|| job.packages.as_ref()?.ready_at);
+    let mut mark = ready_at.unwrap_or(job.submitted_at);
+    let build = mark.since(job.submitted_at);
     // An attempt that has a reason to wait has no machine yet.
     let is_unplaced = job.state == State::Starting
         && !matches!(job.reason, Some(Reason::Launching | Reason::Quota));
@@ -28,10 +31,10 @@ pub(crate) fn of(job: &Job, booting_since: Option<Timestamp>, now: Timestamp) ->
         save = save + attempt.saving;
         mark = ended;
     }
-    let end = job.finished_at.unwrap_or(now);
     waited = waited + end.since(mark);
     boot = boot + booting_since.map_or(Duration::ZERO, |since| end.since(since.max(mark)));
     Times {
+        build_s: build.as_seconds(),
         queue_s: (waited - boot).as_seconds(),
         boot_s: boot.as_seconds(),
         pull_s: pull.as_seconds(),

@@ -149,6 +149,12 @@ impl JobEntry {
         matches!(self.phase, Phase::Queued { .. })
     }
 
+    /// Whether it is a builder that has found versions to install.
+    pub(crate) fn has_resolved(&self) -> bool {
+        let is_past_setup = |it: &Running| it.stage > protocol::Stage::Setup;
+        self.job.is_builder() && matches!(&self.phase, Phase::Running(it) if is_past_setup(it))
+    }
+
     pub(crate) fn is_fenced(&self) -> bool {
         matches!(self.phase, Phase::Paused { fence: Some(_), .. })
     }

@@ -5,7 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 use stoker_common::api::{Control, NodeFailure, NodeState, ProgressUpdate};
 use stoker_common::protocol::{Renewal, Report, Terms};
-use stoker_common::{AttemptId, Cause, Duration, Job, JobId, PoolName, Project, Reason, Timestamp};
+use stoker_common::{
+    AttemptId, Cause, Duration, Environment, Job, JobId, PoolName, Project, Reason, Timestamp,
+};
 
 use crate::model::{
     Announcement, Book, Fault, JobEntry, Listing, Node, NodeOp, NodeRecord, Order, PoolRecord,
@@ -52,6 +54,8 @@ pub enum Input {
         /// How it ended.
         report: Report,
     },
+    /// A builder has published its environment.
+    Built(Box<Environment>),
     /// An executor has news of an attempt.
     Observed {
         /// Which attempt.

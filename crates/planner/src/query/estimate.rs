@@ -113,6 +113,9 @@ impl PlannerState {
 
     pub(super) fn estimate(&self, entry: &JobEntry, history: &JobHistory) -> Option<Estimate> {
         let job = &entry.job;
+        if job.awaited_builder().is_some() {
+            return Some(self.sum_up(job, &[], 1, history));
+        }
         if entry.is_in_queue() {
             let starts =
                 predict(self, history, entry, (self.cluster.jobs.queue.of_pool(&job.pool), 1));

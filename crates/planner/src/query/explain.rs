@@ -1,7 +1,9 @@
 //! A job as it reads back, and why it waits.
 
+use std::collections::BTreeSet;
+
 use stoker_common::api::{Explanation, NodeVerdict};
-use stoker_common::{Cause, Duration, Job, JobId, Reason, State};
+use stoker_common::{Cause, Digest, Duration, Job, JobId, Reason, State};
 
 use crate::jobs::{SchedulingClass, times};
 use crate::model::{JobEntry, JobHistory, NodePhase};
@@ -16,6 +18,16 @@ impl PlannerState {
     /// An unfinished job as it is stored.
     pub fn entry(&self, id: JobId) -> Option<&JobEntry> {
         self.cluster.jobs.get(id)
+    }
+
+    /// The job that is going to build the environment with this key.
+    pub fn builder_of(&self, key: &Digest) -> Option<JobId> {
+        self.cluster.jobs.builder_of(key)
+    }
+
+    /// The builders of the environments that unfinished jobs need or are making.
+    pub fn environments_in_use(&self) -> BTreeSet<JobId> {
+        self.cluster.jobs.all().filter_map(|it| Some(it.job.packages.as_ref()?.builder)).collect()
     }
 
     /// An unfinished job's record now: with its latest progress, and why it waits.
@@ -64,6 +76,13 @@ impl PlannerState {
         let (cluster, Job { id, pool, .. }) = (&self.cluster, &entry.job);
         if !entry.is_in_queue() {
             return None;
+        }
+        if let Some(builder) = entry.job.awaited_builder() {
+            let wait = self.entry(builder).and_then(|it| self.wait_of(it));
+            let wait =
+                wait.map(|it| format!(" (it is queued: {})", it.message)).unwrap_or_default();
+            let message = format!("waiting for job {builder} to build its packages{wait}");
+            return Some(Reason::BuildingPackages.because(message));
         }
         if let Some(room) = self.reservations.imminent(*id) {
             let message = format!("waiting for jobs that are stopping to leave {}", room.node);

@@ -70,11 +70,24 @@ pub(crate) fn check_image(
     project: &Project,
     image: Option<&str>,
 ) -> Result<(), Invalid> {
+    // Every project's environments are there.
+    let repository = config.storage.packages_repository.as_deref();
+    let is_there = image.zip(repository).is_some_and(|(image, it)| path_of(image) == path_of(it));
+    let fix =
+        "is in `storage.packages_repository`; give the image that it is built on, and `packages`";
+    ensure(!is_there, "image", fix)?;
     let (Some(settings), Some(image)) = (config.project(project), image) else { return Ok(()) };
     let is_a_kind_s = config.kinds.values().any(|kind| kind.image.as_deref() == Some(image));
     let images = settings.images.iter().flatten();
     let message = refusal(project, &format!("may not run {image}"), "images", images);
     ensure(is_a_kind_s || settings.allows_image(image), "image", message)
+}
+
+/// An image's repository without its registry, which can be spelled in many ways.
+fn path_of(image: &str) -> &str {
+    let is_a_host = |it: &(&str, &str)| it.0.contains(['.', ':']) || it.0 == "localhost";
+    let path = image.split_once('/').filter(is_a_host).map_or(image, |it| it.1);
+    path.split([':', '@']).next().unwrap_or(path)
 }
 
 /// `list` is the project's setting that lacks it, and `has` is what is in it.

@@ -185,6 +185,7 @@ pub fn record(
         limits,
         labels: spec.labels.clone().into(),
         workdir: spec.workdir.as_ref().and_then(|digest| digest.parse().ok()),
+        packages: None,
         has_setup: spec.setup.is_some(),
         outputs: spec.outputs.clone().into(),
         mounts: spec.mounts.clone(),
@@ -248,11 +249,13 @@ pub(crate) fn fallbacks<'a>(config: &'a Config, job: &Job) -> Vec<&'a PoolName> 
 
 /// Whether a job that was routed elsewhere could run in a pool.
 pub(crate) fn suits(config: &Config, job: &Job, name: &PoolName) -> bool {
+    let platform = || config.pools.get(&job.pool).map(Pool::platform);
     config.pools.get(name).is_some_and(|pool| {
         misfit(job.needs, name, pool).is_none()
             && job.allowed_pools.as_ref().is_none_or(|allowed| allowed.contains(name))
             && config.opens_pool(&job.project, name)
             && (job.image.is_some() || !pool.uses_images())
+            && (job.packages.is_none() || platform() == Some(pool.platform()))
     })
 }
 

@@ -12,6 +12,7 @@ mod fit;
 mod gpus;
 mod learning;
 mod lifecycle;
+mod packages;
 mod placement;
 mod preemption;
 mod properties;

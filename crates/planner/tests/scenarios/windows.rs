@@ -24,6 +24,7 @@ fn firings(from: &str, cron: &str, zone: &str) -> Vec<String> {
 }
 
 const WARM: Times = Times {
+    build_s: 0.0,
     queue_s: 0.0,
     boot_s: 0.0,
     pull_s: 0.0,

@@ -177,7 +177,7 @@ impl World {
 
     /// Submits a job, or each job of a sweep in one step.
     pub(crate) fn submit_as(&mut self, project: &str, fields: &str) -> Vec<JobId> {
-        self.admit(project.parse().unwrap(), fields, |_| None)
+        self.admit(project.parse().unwrap(), fields, |_| {})
     }
 
     /// `digest` stands for the registry.
@@ -186,24 +186,24 @@ impl World {
         fields: &str,
         digest: impl Fn(&str) -> Option<String>,
     ) -> JobId {
-        self.admit(Project::default(), fields, digest)[0]
+        self.submit_with(fields, |job| job.image_digest = job.image.as_deref().and_then(&digest))
     }
 
-    fn admit(
-        &mut self,
-        project: Project,
-        fields: &str,
-        digest: impl Fn(&str) -> Option<String>,
-    ) -> Vec<JobId> {
+    /// `amend` adds what the dispatcher would to the job's record.
+    pub(crate) fn submit_with(&mut self, fields: &str, amend: impl Fn(&mut Job)) -> JobId {
+        self.admit(Project::default(), fields, amend)[0]
+    }
+
+    fn admit(&mut self, project: Project, fields: &str, amend: impl Fn(&mut Job)) -> Vec<JobId> {
         let (spec, first) = (spec(fields), self.store.len() as u64);
         let resolved = admit(&self.config, &project, &spec).unwrap();
         let id = |number: u64| JobId::from_bits(number.wrapping_mul(0x9e37_79b9_7f4a_7c15));
         let sweep = (!spec.matrix.is_empty()).then(|| id(first + 1_000_000));
         let numbers = first..first + spec.combinations().len() as u64;
         let submit = |(number, matrix)| {
-            let job = record(id(number), project.clone(), &spec, resolved.clone(), self.now);
-            let image_digest = job.image.as_deref().and_then(&digest);
-            Input::Submit { number, job: Box::new(Job { image_digest, sweep, matrix, ..job }) }
+            let mut job = record(id(number), project.clone(), &spec, resolved.clone(), self.now);
+            amend(&mut job);
+            Input::Submit { number, job: Box::new(Job { sweep, matrix, ..job }) }
         };
         let inputs: Vec<_> = numbers
             .clone()

@@ -20,7 +20,7 @@ const SIGNAL_TIMEOUT: Duration = Duration::from_millis(500);
 const TERMINATED: i32 = 128 + signal_hook::consts::SIGTERM;
 
 impl Attempt<'_> {
-    pub(super) fn execute(&mut self, command: &Command, stage: Stage) -> Report {
+    pub(crate) fn execute(&mut self, command: &Command, stage: Stage) -> Report {
         match command {
             Command::Shell(script) => self.execute_in_shell(&["-c", script], stage),
             Command::Direct(words) => self.execute_program(words, stage),

@@ -1,4 +1,4 @@
-//! A claimed attempt, stage by stage: GPUs, workdir, `setup`, the command, and outputs.
+//! A claimed attempt, stage by stage: GPUs, workdir, packages, `setup`, the command, and outputs.
 
 mod command;
 
@@ -8,7 +8,9 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use stoker_common::gitlab::Parting;
-use stoker_common::protocol::{Assignment, CACHE_VARIABLE, CHECKPOINT_VARIABLE, Report, Stage};
+use stoker_common::protocol::{
+    Assignment, CACHE_VARIABLE, CHECKPOINT_VARIABLE, PackageStep, Report, Stage,
+};
 use stoker_common::{Cause, Reason};
 
 use crate::client::{Backoff, Client, Failure};
@@ -19,7 +21,7 @@ use crate::latest::Latest;
 use crate::mask::Mask;
 use crate::settings::Settings;
 use crate::supervisor::{Event, Supervisor};
-use crate::{build, download, environment, lease, lock, outputs, stall};
+use crate::{build, download, environment, lease, lock, outputs, packages, stall};
 
 /// How long output is waited for if something outside the job has got hold of its pipe.
 const OUTPUT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -60,9 +62,15 @@ impl<'a> Attempt<'a> {
         claimed: Instant,
     ) -> Self {
         supervisor.observed.lease_ends = Some(claimed + assignment.terms.lease.to_std());
-        let has_setup =
-            assignment.has_workdir || assignment.setup.is_some() || assignment.build.is_some();
+        let has_setup = assignment.has_workdir
+            || assignment.setup.is_some()
+            || assignment.build.is_some()
+            || assignment.packages.is_some();
         let stage = if has_setup { Stage::Setup } else { Stage::Command };
+        let hidden = match &assignment.packages {
+            Some(PackageStep::Build { hidden, .. }) => hidden.as_slice(),
+            _ => &[],
+        };
         Self {
             supervisor,
             settings,
@@ -76,7 +84,7 @@ impl<'a> Attempt<'a> {
                 .into_iter()
                 .chain(assignment.secrets.clone())
                 .collect(),
-            mask: Mask::new(assignment.secrets.values()),
+            mask: Mask::new(assignment.secrets.values().chain(hidden)),
             times_out: (Instant::now() + assignment.timeout.to_std(), assignment.timeout),
             is_tidying_up: false,
         }
@@ -94,6 +102,15 @@ impl<'a> Attempt<'a> {
             return Ok((build::run(self, build), false));
         }
         self.fetch_workdir()?;
+        if let Some(PackageStep::Build { manifest, folder, extends_image, .. }) =
+            &self.assignment.packages
+        {
+            return Ok((
+                packages::build(self, manifest, folder.as_deref(), *extends_image)?,
+                false,
+            ));
+        }
+        packages::activate(self)?;
         Ok(self.run_commands())
     }
 

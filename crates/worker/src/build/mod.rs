@@ -23,9 +23,9 @@ use stoker_common::protocol::{Report, Stage};
 use stoker_common::{Cause, Reason};
 
 use crate::attempt::{Attempt, note_loss};
-use crate::lock;
 use crate::mask::Mask;
 use crate::spool::Spool;
+use crate::{lock, packages};
 
 /// What every stage works with.
 struct Context {
@@ -87,7 +87,8 @@ pub(crate) fn run(attempt: &mut Attempt, build: &Build) -> Report {
         }
     };
     let restoring = context.clone();
-    if let Err(cause) = attempt.fetch(move |client| restore::all(client, &restoring)) {
+    let restored = attempt.fetch(move |client| restore::all(client, &restoring));
+    if let Err(cause) = restored.and_then(|()| packages::activate(attempt)) {
         context.enter(Err(()), "");
         return Cause { message: context.mask.hide(&cause.message), ..cause }.into();
     }

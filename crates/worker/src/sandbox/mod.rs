@@ -17,7 +17,7 @@ use stoker_common::sandbox::{self, TMP};
 pub(crate) use kernel::check;
 
 use crate::settings::Settings;
-use crate::{context, supervisor};
+use crate::{context, packages, supervisor};
 
 /// What may be done with a file, or with everything in a folder.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -49,17 +49,22 @@ impl Sandbox {
         if settings.has_had_a_worker() {
             supervisor::end_leftovers(settings);
         }
-        let own = ["work", "builds", "home", TMP].map(|name| settings.dir.join(name));
+        let own =
+            ["work", "builds", packages::FOLDER, "home", TMP].map(|name| settings.dir.join(name));
         let kept = [spec.checkpoints.clone(), spec.cache.clone()];
         // One that cannot be made is not granted, and whatever needs it says so.
         own.iter().chain(&kept).for_each(|folder| _ = fs::create_dir_all(folder));
-        let [work, _, home, tmp] = &own;
+        let [work, _, _, home, tmp] = &own;
         let variables = prepare_home(home, &fs::read_link(tmp).unwrap_or(tmp.clone()), &spec.cache);
 
         paths::make_gpu_devices();
         let mut job = paths::shared(&spec)?;
         job.extend(own.iter().chain(&kept).map(|folder| (folder.clone(), Right::Write)));
         job.push((settings.dir.clone(), Right::Read));
+        if let Some((folder, builds_it)) = spec.packages.clone() {
+            let _ = builds_it.then(|| fs::create_dir_all(&folder));
+            job.push((folder, if builds_it { Right::Write } else { Right::Read }));
+        }
         let mut worker = job.clone();
         worker.push((settings.dir.clone(), Right::Write));
         if let Some(result) = &settings.result_file {

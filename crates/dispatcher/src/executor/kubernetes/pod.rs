@@ -4,7 +4,7 @@
 use serde_json::{Value, json};
 use stoker_common::config::Config;
 use stoker_common::protocol::{Terms, setting};
-use stoker_common::{AttemptId, Bytes, Job, PoolName, Resources, exact_image};
+use stoker_common::{AttemptId, Bytes, Job, PoolName, Resources};
 
 use super::cluster::Scope;
 use super::quantity::GPU;
@@ -55,7 +55,7 @@ pub(super) fn render(
     let mut container = pod["spec"]["containers"].get(0).cloned().unwrap_or_default();
     let mut own_mounts = container["volumeMounts"].as_array().into_iter().flatten();
     let has_own_shm = own_mounts.any(|mount| mount["mountPath"] == "/dev/shm");
-    let exact = exact_image(image, job.image_digest.as_deref());
+    let exact = job.exact_image().unwrap_or_default();
     add(&mut container, job_container(&exact, &worker, attempt.resources, scope, id));
     // For `latest` Kubernetes would ask the registry each time, and cached work would depend on it.
     if container["imagePullPolicy"].is_null() {

@@ -96,7 +96,7 @@ impl Scripts {
             _ => {
                 let binds = [vec![format!("{dir}:{dir}")], self.pool.binds(&launch.job)?].concat();
                 let refuse = |error| FaultKind::Refused.because(format!("its image: {error}"));
-                self.launcher(&launch.image()?.parse().map_err(refuse)?, &binds, gpus > 0)
+                self.launcher(&launch.base_image()?.parse().map_err(refuse)?, &binds, gpus > 0)
             }
         };
         // Since Slurm 22.05, `srun` no longer takes this from its job.

@@ -60,7 +60,14 @@ impl Relay {
         let provenance =
             Provenance { gitlab: Some(origin.into()), allowed_pools: rule.pools, lease: None };
         let (project, jobs) = (rule.project, vec![Default::default()]);
-        let submission = Submission { project, spec, delivery, jobs, pin, provenance };
+        let mut submission =
+            Submission { project, spec, delivery, jobs, pin, packages: Ok(None), provenance };
+        if gitlab.admission.packages_of(&submission.spec).is_some() {
+            submission = match gitlab.for_packages(&accepted).await {
+                Ok(checkout) => gitlab.admission.add_packages(submission, Some(checkout)).await,
+                Err(why) => return Ok(Err(Refused(why, false))),
+            };
+        }
         Ok(match gitlab.engine.submit(submission).await.answer().await? {
             Ok(admitted) => Ok(admitted.jobs.into_iter().next().ok_or(Stopped)?),
             Err(NotAdmitted::Refused(refusal)) => Err(Refused(refusal.detail, false)),
