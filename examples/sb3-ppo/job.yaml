@@ -2,12 +2,10 @@
 name: sb3-cartpole
 model: ppo
 workdir: .
-setup: |
-  python3 -m venv --system-site-packages .venv
-  .venv/bin/pip install --quiet --requirement requirements.txt
+packages: requirements.txt
 # Stable-Baselines3 prints its step but not its total, which a finish estimate needs.
 command: |
   echo '::progress {"total": 51200}'
-  .venv/bin/python train.py --steps 51200 --lr "${LR:-3e-4}" --seed "${SEED:-0}"
+  python train.py --steps 51200 --lr "${LR:-3e-4}" --seed "${SEED:-0}"
 gates: [reward >= 195]
 outputs: [model.zip]
