@@ -97,9 +97,14 @@ def share(folder: Path, extends_image: bool) -> dict[str, str]:
         origin = json.loads(package.read_text("direct_url.json") or "{}")
         commit = origin.get("vcs_info", {}).get("commit_id")
         versions[package.metadata["Name"]] = package.version + (f" @ {commit}" if commit else "")
-    # The URL that a package came from may hold a secret.
-    for path in packages.glob("*.dist-info/direct_url.json"):
-        path.unlink()
+    # The URL that a package came from may hold a secret, and uv's own notes hold times.
+    notes = ("direct_url.json", "uv_cache.json")
+    for record in packages.glob("*.dist-info/RECORD"):
+        for name in notes:
+            record.with_name(name).unlink(missing_ok=True)
+        rows = record.read_bytes().splitlines(keepends=True)
+        gone = tuple(f"{record.parent.name}/{name},".encode() for name in notes)
+        record.write_bytes(b"".join(row for row in rows if not row.startswith(gone)))
 
     # Each job gets its own copy of these. An editable install points at the job's own folder.
     own, here = folder / "each-job", os.getcwdb()

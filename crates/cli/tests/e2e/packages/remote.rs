@@ -4,7 +4,7 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
-use super::{builders, code, spec, succeed};
+use super::{builders, code, spec, succeed, wheel};
 use crate::support::lab::{Corner, HUB, REGISTRY, next_port, pulls};
 use crate::support::slurm::Slurm;
 use crate::support::{Desk, Server, assert_has, run_with_input, text};
@@ -40,16 +40,18 @@ fn a_cpu_node_builds_an_image_whose_unchanged_layers_the_next_build_shares() {
         config["storage"] = json!({"packages_repository": repository});
     });
     code_with_uv(&server);
-    let vandal = "alpha; beta; rm -r /.stoker-packages/lib";
-    let (job, log) = succeed(&server, in_a_pod(json!(["alpha==1", "beta"]), vandal));
-    assert_eq!(log, "alpha 1\nbeta 1\n");
+    // Its name puts it in another layer than `alpha`.
+    wheel(&server, "code/wheels", "delta", "1");
+    let vandal = "alpha; delta; rm -r /.stoker-packages/lib";
+    let (job, log) = succeed(&server, in_a_pod(json!(["alpha==1", "delta"]), vandal));
+    assert_eq!(log, "alpha 1\ndelta 1\n");
     assert_eq!(builders(&server)[0]["attempts"][0]["node"], format!("node-{cpu}"));
     let image = text(&job["packages"]["image"]);
     assert!(pulls(&gpu).iter().any(|it| it == image), "{:?}", pulls(&gpu));
 
-    let (again, log) = succeed(&server, in_a_pod(json!(["alpha==1", "beta"]), "beta"));
-    assert_eq!((&log[..], &again["times"]["pull_s"]), ("beta 1\n", &json!(0.0)));
-    assert_eq!(succeed(&server, in_a_pod(json!(["alpha==2", "beta"]), "alpha")).1, "alpha 2\n");
+    let (again, log) = succeed(&server, in_a_pod(json!(["alpha==1", "delta"]), "delta"));
+    assert_eq!((&log[..], &again["times"]["pull_s"]), ("delta 1\n", &json!(0.0)));
+    assert_eq!(succeed(&server, in_a_pod(json!(["alpha==2", "delta"]), "alpha")).1, "alpha 2\n");
     let listed = server.stoker(&["packages", "-o", "json"]).objects();
     let [new, old] = [0, 1].map(|index| listed[index]["layers"].as_array().unwrap());
     assert_eq!(new.iter().filter(|it| old.contains(it)).count(), 1, "{listed:#?}");
