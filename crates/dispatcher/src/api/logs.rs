@@ -68,7 +68,12 @@ pub(super) async fn get(
     let reader = Reader { app, cursor: Cursor::new(first, offset), later, query, grown, events };
     // An error cuts the response off, so a client can tell a whole log from part of one.
     let chunks = futures::stream::try_unfold(reader, async |mut reader| {
-        Ok::<_, Refusal>(reader.next().await?.map(|bytes| (bytes, reader)))
+        let next = reader.next().await;
+        if next.is_err() {
+            // hyper drops what it has buffered at an error, and flushes only when the body waits.
+            tokio::task::yield_now().await;
+        }
+        next.map(|bytes| bytes.map(|bytes| (bytes, reader)))
     });
     let headers = [
         (header::CONTENT_TYPE, "text/plain; charset=utf-8"),

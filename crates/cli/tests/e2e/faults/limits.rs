@@ -4,11 +4,12 @@ use std::io::Write;
 use std::net::TcpStream;
 use std::process::Command;
 
+use reqwest::Method;
 use serde_json::json;
 
 use super::{JOB, call, contents, token};
 use crate::support::{
-    Server, TOKEN, TRUSTING, assert_has, gate, in_repository, run_with_input, until,
+    Server, TOKEN, TRUSTING, assert_has, block_on, gate, in_repository, run_with_input, until,
 };
 
 #[test]
@@ -66,6 +67,13 @@ fn a_log_that_is_too_long_keeps_its_start_and_its_end() {
         contents(&server.path("data/objects/logs")).values().map(Vec::len).sum::<usize>()
             <= 12 << 20
     );
+
+    // A response that is cut off at the gap still gives what is before it, however little.
+    let offset = start.len() - 20;
+    let path = format!("/v1/jobs/{id}/logs?contiguous&offset={offset}");
+    let request = server.request(Method::GET, &path).bearer_auth(TOKEN);
+    let last = block_on(async { request.send().await?.chunk().await });
+    assert_eq!(last.unwrap().unwrap(), start[offset..]);
 }
 
 #[test]
