@@ -51,17 +51,6 @@ pub(super) async fn run(client: &Client, billing: &Billing, format: Format) -> a
     Ok(())
 }
 
-/// Hours and cost, for training, overhead, boot, idle and builds.
-fn parts(spend: &Spend) -> [[f64; 2]; 5] {
-    [
-        [spend.training_hours, spend.training_cost],
-        [spend.overhead_hours, spend.overhead_cost],
-        [spend.boot_hours, spend.boot_cost],
-        [spend.idle_hours, spend.idle_cost],
-        [spend.build_hours, spend.build_cost],
-    ]
-}
-
 fn names(line: &Spending) -> [Option<String>; 3] {
     let Spending { day, project, pool, .. } = line;
     [
@@ -72,7 +61,7 @@ fn names(line: &Spending) -> [Option<String>; 3] {
 }
 
 fn record(line: &Spending) -> [String; 15] {
-    let [parts @ .., build] = parts(&line.spend);
+    let [parts @ .., build] = line.spend.parts();
     let numbers = parts.into_iter().flatten().chain([line.total_cost]);
     let (names, number) = (names(line).map(Option::unwrap_or_default), |it| format!("{it:.6}"));
     let cells = names.into_iter().chain(numbers.map(number)).chain([line.currency.clone()]);
@@ -92,7 +81,7 @@ fn table(lines: &[Spending], by: &[String]) -> String {
         let part = |[hours, cost]: [f64; 2]| {
             or_dash((hours > 0.0).then(|| format!("{cost:.2} ({hours:.2}h)")))
         };
-        [parts(spend).map(part).to_vec(), vec![format!("{:.2}", spend.total_cost())]].concat()
+        [spend.parts().map(part).to_vec(), vec![format!("{:.2}", spend.total_cost())]].concat()
     };
     let titles = ["TRAINING", "OVERHEAD", "BOOT", "IDLE", "BUILD", "TOTAL"].map(str::to_owned);
     let mut rows = vec![[shown(DIMENSIONS.map(str::to_uppercase)), titles.to_vec()].concat()];

@@ -39,6 +39,17 @@ pub struct Spend {
 }
 
 impl Spend {
+    /// Hours and cost, for training, overhead, boot, idle and builds.
+    pub fn parts(&self) -> [[f64; 2]; 5] {
+        [
+            [self.training_hours, self.training_cost],
+            [self.overhead_hours, self.overhead_cost],
+            [self.boot_hours, self.boot_cost],
+            [self.idle_hours, self.idle_cost],
+            [self.build_hours, self.build_cost],
+        ]
+    }
+
     /// What all of it cost.
     pub fn total_cost(&self) -> f64 {
         self.training_cost + self.overhead_cost + self.boot_cost + self.idle_cost + self.build_cost

@@ -1,6 +1,5 @@
 //! What workers ask about Python environments: what to do, and layers going in and out.
 
-use std::io;
 use std::ops::RangeInclusive;
 use std::path::Path;
 use std::sync::Arc;
@@ -10,7 +9,7 @@ use axum::extract::State;
 use axum::response::Response;
 use axum::routing::post;
 use axum::{Json, Router};
-use futures::{FutureExt, StreamExt, TryStreamExt};
+use futures::FutureExt;
 use serde::Deserialize;
 use stoker_common::api::{Refusal, RefusalCode};
 use stoker_common::config::{ExecutorKind, Pool};
@@ -194,8 +193,7 @@ async fn push(
         let path = layer_path(&job.scope(), &layer.digest);
         async move {
             let download = app.files.download(&path).await.map_err(|it| it.detail)?;
-            let parts = download.ok_or("a layer is not in storage")?.parts;
-            Ok(parts.map_err(|_| io::Error::other("storage has failed")).boxed())
+            Ok(download.ok_or("a layer is not in storage")?.into_stream())
         }
         .boxed()
     };

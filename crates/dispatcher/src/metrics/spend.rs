@@ -25,10 +25,7 @@ fn add_up<'a>(
 ) {
     for (account, it) in book {
         let project = account.project.as_ref().map_or(SHARED.to_owned(), |it| projects.label(it));
-        let hours =
-            [it.training_hours, it.overhead_hours, it.boot_hours, it.idle_hours, it.build_hours];
-        let costs = [it.training_cost, it.overhead_cost, it.boot_cost, it.idle_cost, it.build_cost];
-        for ((part, hours), cost) in PARTS.into_iter().zip(hours).zip(costs) {
+        for (part, [hours, cost]) in PARTS.into_iter().zip(it.parts()) {
             let sum = sums.entry((account.pool.clone(), project.clone(), part)).or_default();
             *sum = [sum[0] + hours, sum[1] + cost];
         }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use futures::stream::BoxStream;
-use futures::{Stream, StreamExt};
+use futures::{Stream, StreamExt, TryStreamExt};
 use object_store::path::Path;
 use object_store::{Error, ObjectStoreExt};
 use ring::digest;
@@ -44,6 +44,13 @@ pub(crate) struct Files {
 pub(crate) struct Download {
     pub(crate) size: u64,
     pub(crate) parts: BoxStream<'static, object_store::Result<Bytes>>,
+}
+
+impl Download {
+    /// Its parts, with errors that leave the store's own words out.
+    pub(crate) fn into_stream(self) -> BoxStream<'static, std::io::Result<Bytes>> {
+        self.parts.map_err(|_| std::io::Error::other("storage has failed")).boxed()
+    }
 }
 
 /// Per project, so that a digest tells nothing of another project's code.

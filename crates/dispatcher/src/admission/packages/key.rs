@@ -20,8 +20,6 @@ const MAX_TEXT: u64 = 32 << 20;
 /// How the names of the variables that a build is given begin.
 const BUILD_VARIABLES: &str = "UV_ PIP_ CMAKE_ CUDA_HOME TORCH_CUDA_ARCH_LIST FORCE_CUDA MAX_JOBS \
     CFLAGS CXXFLAGS LDFLAGS PATH NETRC SSL_CERT_ GIT_CONFIG_ GIT_SSH HTTP_PROXY HTTPS_PROXY NO_PROXY";
-/// The files that say what a project depends on, and how it is built.
-const PROJECT_FILES: [&str; 4] = ["pyproject.toml", "uv.lock", "setup.py", "setup.cfg"];
 /// The keys of a TOML file that may name files to install from.
 const PATH_KEYS: [&str; 6] = ["path", "directory", "file", "find-links", "url", "registry"];
 
@@ -151,7 +149,8 @@ impl<'a> Key<'a> {
                         }
                     }
                     "-e" | "--editable" => {
-                        self.has_projects = self.within(value.as_ref()).map(|_| true)?
+                        self.within(value.as_ref())?;
+                        self.has_projects = true;
                     }
                     "" if is_a_path => {
                         self.installed.insert(self.within(value.as_ref())?);
@@ -192,7 +191,7 @@ impl<'a> Key<'a> {
             if name == "pyproject.toml" || name == "uv.lock" {
                 let text = self.text(path)?.unwrap_or_default();
                 self.toml(path, &text);
-            } else if PROJECT_FILES.iter().any(|&it| name == it)
+            } else if name == "setup.py" || name == "setup.cfg"
                 // A `setup.py` commonly reads these.
                 || (whole.contains("requirements") && whole.ends_with(".txt"))
             {

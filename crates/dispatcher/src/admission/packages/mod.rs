@@ -161,9 +161,7 @@ impl Admission {
             (Some(tar), _) => read(tar).await?.boxed(),
             (None, Some(digest)) => {
                 let download = self.files.download(&workdir_path(project, &digest)).await?;
-                let download =
-                    download.ok_or_else(|| unreadable(io::ErrorKind::NotFound.into()))?;
-                download.parts.map_err(|_| io::Error::other("storage has failed")).boxed()
+                download.ok_or_else(|| unreadable(io::ErrorKind::NotFound.into()))?.into_stream()
             }
             (None, None) => return Ok(None),
         };
