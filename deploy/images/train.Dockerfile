@@ -23,7 +23,8 @@ FROM python AS train-cuda
 COPY --from=worker /stoker-worker /usr/local/bin/
 
 FROM python AS train-cudnn
-ARG CUDNN_PACKAGE=libcudnn9-cuda-12
+# It is the version that PyTorch 2.8 to 2.10 ask for, so their `packages` need no copy of their own.
+ARG CUDNN_PACKAGE=libcudnn9-cuda-12=9.10.2.21-1
 # cuDNN is from NVIDIA's repository, which its images have set up. torch.compile needs the rest.
 RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends \

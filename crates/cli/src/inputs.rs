@@ -1,12 +1,13 @@
 //! Reads job and config files, and points errors back at them.
 
+use std::collections::BTreeMap;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use stoker_common::api::{Refusal, RefusalCode};
 use stoker_common::config::Config;
 use stoker_common::document::{self, Document, Invalid, MAX_SIZE};
-use stoker_common::{Command, JobSpec, Packages};
+use stoker_common::{Command, EnvName, JobSpec, Packages};
 
 use crate::args::{Fields, Jobs};
 use crate::client;
@@ -123,29 +124,13 @@ pub(crate) fn jobs(given: &Jobs) -> Result<Vec<(JobSpec, Origin)>, Invalid> {
 }
 
 fn overridden(mut spec: JobSpec, flags: &Fields) -> Result<JobSpec, Invalid> {
-    // Parsed here rather than by clap, whose errors would repeat the value.
-    for setting in &flags.env {
-        let (name, value) = setting
-            .split_once('=')
-            .map_or((setting.as_str(), None), |(name, value)| (name, Some(value.to_owned())));
-        let variable = name.parse().map_err(|problem: String| {
-            Invalid::new("--env", problem.replace("NAME: value", "NAME=VALUE"))
-        })?;
-        let unset =
-            || Invalid::new("--env", format!("{name} is not set here; write `{name}=VALUE`"));
-        spec.env.insert(variable, value.or_else(|| std::env::var(name).ok()).ok_or_else(unset)?);
-    }
+    spec.env.extend(variables(&flags.env)?);
     spec.labels.extend(flags.label.iter().cloned());
     for (name, values) in &flags.matrix {
         let name = name.parse().map_err(|problem: String| Invalid::new("--matrix", problem))?;
         spec.matrix.insert(name, matrix_values(values)?);
     }
-    // Parsed here for the same reason as `--env`.
-    let secret = |name: &String| {
-        let fix = "give only the name; the value is kept in the dispatcher's config";
-        name.parse().map_err(|_| Invalid::new("--secret", fix))
-    };
-    let secrets: Vec<_> = flags.secret.iter().map(secret).collect::<Result<_, _>>()?;
+    let secrets = secrets(&flags.secret)?;
     fn or_else<T: Clone>(flags: &[T], file: Vec<T>) -> Vec<T> {
         if flags.is_empty() { file } else { flags.to_vec() }
     }
@@ -180,6 +165,28 @@ fn overridden(mut spec: JobSpec, flags: &Fields) -> Result<JobSpec, Invalid> {
         rank: flags.rank.clone().or(spec.rank),
         ..spec
     })
+}
+
+/// Parsed here rather than by clap, whose errors would repeat the value.
+pub(crate) fn variables(settings: &[String]) -> Result<BTreeMap<EnvName, String>, Invalid> {
+    let parse = |setting: &String| {
+        let (name, value) = setting
+            .split_once('=')
+            .map_or((setting.as_str(), None), |(name, value)| (name, Some(value.to_owned())));
+        let variable = name.parse().map_err(|problem: String| {
+            Invalid::new("--env", problem.replace("NAME: value", "NAME=VALUE"))
+        })?;
+        let unset =
+            || Invalid::new("--env", format!("{name} is not set here; write `{name}=VALUE`"));
+        Ok((variable, value.or_else(|| std::env::var(name).ok()).ok_or_else(unset)?))
+    };
+    settings.iter().map(parse).collect()
+}
+
+/// Parsed here for the same reason as [`variables`].
+pub(crate) fn secrets(names: &[String]) -> Result<Vec<EnvName>, Invalid> {
+    let fix = "give only the name; the value is kept in the dispatcher's config";
+    names.iter().map(|name| name.parse().map_err(|_| Invalid::new("--secret", fix))).collect()
 }
 
 /// Splits at each comma that is outside brackets of any kind.

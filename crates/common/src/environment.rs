@@ -21,6 +21,9 @@ pub struct Environment {
     pub versions: Option<Shared<Versions>>,
     /// The job's image with the environment on top, if that is in a registry.
     pub image: Option<String>,
+    /// The major version of CUDA that its PyTorch or JAX needs the driver to support.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cuda: Option<u32>,
     /// When the job's wait for the build ended, if it had one.
     pub ready_at: Option<Timestamp>,
 }
@@ -28,7 +31,7 @@ pub struct Environment {
 impl Environment {
     /// One that `builder` has yet to build.
     pub fn unbuilt(key: Digest, builder: JobId) -> Self {
-        Self { key, builder, versions: None, image: None, ready_at: None }
+        Self { key, builder, versions: None, image: None, cuda: None, ready_at: None }
     }
 }
 
@@ -62,6 +65,7 @@ impl Built {
         Environment {
             versions: Some(self.contents.versions.clone().into()),
             image: self.image.clone(),
+            cuda: self.contents.cuda,
             ..Environment::unbuilt(self.key.clone(), self.builder)
         }
     }
@@ -72,13 +76,17 @@ impl Built {
 pub struct Contents {
     /// What is installed.
     pub versions: Versions,
+    /// The major version of CUDA that its PyTorch or JAX needs the driver to support.
+    pub cuda: Option<u32>,
     /// The size of its files.
+    #[serde(default)]
     pub bytes: u64,
     /// Its files. A local environment has none, because it is used where it was built.
+    #[serde(default)]
     pub layers: Vec<Layer>,
 }
 
-/// A gzipped tar that can be a layer of an OCI image.
+/// A tar, compressed with zstd, that can be a layer of an OCI image.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Layer {
     /// Its hash.

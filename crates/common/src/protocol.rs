@@ -12,9 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::config::Arch;
 use crate::gitlab::{Build, Parting};
-use crate::{
-    Bytes, Cause, Command, Digest, Duration, Manifest, Outputs, Progress, Reason, printable,
-};
+use crate::{Bytes, Cause, Command, Duration, Manifest, Outputs, Progress, Reason, printable};
 
 /// The start of every call's path.
 pub const PREFIX: &str = "/worker/v1/attempts";
@@ -82,6 +80,8 @@ pub mod setting {
     pub const TETHERED: &str = "STOKER_WORKER_TETHERED";
     /// Optional: the job's GPUs, as `all` or as indexes or UUIDs with commas between.
     pub const GPUS: &str = "STOKER_WORKER_GPUS";
+    /// Optional: where `unpack` leaves the job's Python environment, for it and for later jobs.
+    pub const PACKAGES: &str = "STOKER_WORKER_PACKAGES";
 }
 
 /// The query of `claim`.
@@ -144,15 +144,15 @@ pub enum PackageStep {
         manifest: Manifest,
         /// Where to build it and leave it, instead of sending layers.
         folder: Option<PathBuf>,
-        /// Whether jobs are to see the packages of the Python that it is built with.
-        extends_image: bool,
+        /// Whether jobs have the very same files as the builder, outside the environment.
+        is_image_pinned: bool,
         /// More text to mask in the output.
         hidden: Vec<String>,
     },
     /// Run in the one that is in this folder.
     Use(PathBuf),
-    /// Fetch each of these from `layer`, and run in what they make.
-    Unpack(Vec<Digest>),
+    /// Run in what the layers make, which `layers` lists and `layer` gives.
+    Unpack,
 }
 
 /// How long a job may be silent and idle.
@@ -277,6 +277,9 @@ pub struct Report {
     /// The GPUs that the worker found, in words.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub gpus_found: Option<String>,
+    /// The major version of their driver.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub driver: Option<u32>,
 }
 
 impl Report {
@@ -312,8 +315,18 @@ impl Report {
 
 impl From<Cause> for Report {
     fn from(cause: Cause) -> Self {
-        let (exit_code, progress, timing, last_lines, log_bytes, outputs, gpus_found) =
+        let (exit_code, progress, timing, last_lines, log_bytes, outputs, gpus_found, driver) =
             Default::default();
-        Self { cause, exit_code, progress, timing, last_lines, log_bytes, outputs, gpus_found }
+        Self {
+            cause,
+            exit_code,
+            progress,
+            timing,
+            last_lines,
+            log_bytes,
+            outputs,
+            gpus_found,
+            driver,
+        }
     }
 }

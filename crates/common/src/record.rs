@@ -412,6 +412,9 @@ pub struct Attempt {
     /// The GPUs that its worker found, in words, once it has ended.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub gpus_found: Option<String>,
+    /// The major version of their driver.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub driver: Option<u32>,
     /// How much of the time since went on its workdir and `setup`.
     #[serde(default)]
     pub setup: Duration,
@@ -450,6 +453,7 @@ impl Attempt {
             pull_failure: None,
             started_at: None,
             gpus_found: None,
+            driver: None,
             setup: Duration::ZERO,
             saving: Duration::ZERO,
             finished_at: None,

@@ -11,7 +11,6 @@
 
 mod autoscaler;
 mod billing;
-mod builders;
 mod cluster;
 mod images;
 mod jobs;
@@ -19,6 +18,7 @@ mod model;
 mod node_lifecycle;
 mod node_ops;
 mod nodes;
+mod packages;
 mod planner;
 mod query;
 mod routing;

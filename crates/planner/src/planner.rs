@@ -13,7 +13,7 @@ use crate::node_lifecycle::{boot, control, quarantine, silence};
 use crate::nodes::Visibility;
 use crate::scheduler::{Reservations, placement, preemption};
 use crate::state::{PlannerState, Stored};
-use crate::{billing, builders};
+use crate::{billing, packages};
 
 /// A job that falls back or gives way, or a node that is recalled, calls for another round of
 /// placement.
@@ -54,10 +54,10 @@ impl Planner {
             fire(state, &mut step, timer);
             close_attempts(state, &mut step);
         }
-        step.must_reconcile |= builders::settle(&mut state.cluster, &mut step);
+        step.must_reconcile |= packages::settle(&mut state.cluster, &mut step);
         while step.must_reconcile {
             reconcile(state, &mut step);
-            step.must_reconcile = builders::settle(&mut state.cluster, &mut step);
+            step.must_reconcile = packages::settle(&mut state.cluster, &mut step);
         }
         step.plan.events.iter_mut().for_each(|job| state.say_why_it_waits(job));
         step.plan
@@ -221,6 +221,7 @@ fn close_attempts(state: &mut PlannerState, step: &mut Step) {
         state.accounting.charge(&state.cluster, step, &entry.job);
         state.autoscaler.learners.note_run(&entry.job);
         quarantine::suspect(&mut state.cluster, step, &entry.job);
+        packages::note_driver(&mut state.cluster, &entry.job);
     }
 }
 
@@ -243,6 +244,7 @@ fn submit(state: &mut PlannerState, step: &mut Step, entry: JobEntry) {
     if let Some(cause) = own_end {
         cluster.update_job(step, rank.id, |job| job.halt(cause));
     }
+    packages::accept(cluster, step, rank.id);
 
     if !step.must_reconcile && !cluster.jobs.queue.hides(&class, rank) {
         match certain_wait(state, rank.id, &class) {

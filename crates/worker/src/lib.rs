@@ -46,7 +46,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use stoker_common::sandbox::{CHECK_FLAG, FLAG};
 
 pub use archive::{Links, append, read_tar};
-pub use packages::empty;
+pub use packages::remove as remove_environment;
 
 const USAGE: &str = "\
 stoker-worker supervises one attempt of a Stoker job. The dispatcher starts it.
@@ -54,6 +54,7 @@ stoker-worker supervises one attempt of a Stoker job. The dispatcher starts it.
   stoker-worker run            run the attempt that the STOKER_WORKER_* variables name
     --sandbox FILE             confine it and its job to what FILE allows
     --check-sandbox            only find out whether this machine can do that
+  stoker-worker unpack         put that attempt's Python environment where later jobs find it too
   stoker-worker install PATH   copy this program to PATH
   stoker-worker remove PATH... remove folders of checkpoints that are past their retention
   stoker-worker --version";
@@ -67,6 +68,11 @@ pub fn main(arguments: impl Iterator<Item = OsString>) -> ExitCode {
         [verb, flag, file] if verb == "run" && flag == FLAG => run(Some(Path::new(file))),
         [verb, flag] if verb == "run" && flag == CHECK_FLAG => {
             sandbox::check().map(|()| ExitCode::SUCCESS)
+        }
+        // If this fails, the attempt unpacks a copy of its own.
+        [verb] if verb == "unpack" => {
+            settings::Settings::from_env().and_then(|it| packages::keep(&it)).unwrap_or_else(warn);
+            Ok(ExitCode::SUCCESS)
         }
         [verb, path] if verb == "install" => install(Path::new(path)).map(|()| ExitCode::SUCCESS),
         [verb, paths @ ..] if verb == "remove" => paths

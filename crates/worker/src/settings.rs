@@ -26,6 +26,8 @@ pub(crate) struct Settings {
     /// `all`, or a list. `None` if the job has no GPU.
     pub(crate) gpus: Option<String>,
     pub(crate) result_file: Option<PathBuf>,
+    /// Where the job's environment is kept, if it can be.
+    pub(crate) packages: Option<PathBuf>,
     /// Once the worker has entered it.
     pub(crate) sandbox: Option<Sandbox>,
 }
@@ -56,6 +58,7 @@ impl Settings {
             tethered: env::var_os(setting::TETHERED).is_some(),
             gpus: env::var(setting::GPUS).ok().filter(|gpus| !gpus.is_empty()),
             result_file: env::var_os(setting::RESULT_FILE).map(PathBuf::from),
+            packages: env::var_os(setting::PACKAGES).map(PathBuf::from),
             sandbox: None,
         })
     }

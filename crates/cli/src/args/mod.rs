@@ -283,6 +283,18 @@ pub(crate) struct Warm {
     /// The size of card that the job needs, such as 48GB
     #[arg(long, value_name = "SIZE")]
     pub(crate) gpu_memory: Option<GpuMemory>,
+    /// The job's Python packages, to build and pull ahead; as for `stoker run`
+    #[arg(long, value_name = "FILE|PACKAGE", allow_hyphen_values = true)]
+    pub(crate) packages: Vec<String>,
+    /// The job's workdir [default: this folder, if --packages names a file]
+    #[arg(short, long, value_name = "DIR")]
+    pub(crate) workdir: Option<String>,
+    /// A variable of the job's that steers the build; with no value, this shell's
+    #[arg(short, long, value_name = "NAME[=VALUE]")]
+    pub(crate) env: Vec<String>,
+    /// A secret of the job's that the build needs
+    #[arg(long, value_name = "NAME")]
+    pub(crate) secret: Vec<String>,
     /// How long until the job comes [default: 0s]
     #[arg(long = "in", id = "in", value_name = "TIME")]
     pub(crate) r#in: Option<Duration>,

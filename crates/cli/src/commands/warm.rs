@@ -5,16 +5,17 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use reqwest::Method;
-use stoker_common::Timestamp;
 use stoker_common::api::{Firing, Firings, Source, WarmRequest};
 use stoker_common::document::{Document, Invalid};
+use stoker_common::{Packages, Timestamp};
 use stoker_planner::{Planner, Stored};
 
 use super::serve;
 use crate::args::{Format, Global, Warm};
 use crate::client::Client;
-use crate::inputs::Origin;
+use crate::inputs::{self, Origin};
 use crate::render::{self, or_dash, say, when};
+use crate::workdir;
 
 pub(super) async fn run(global: &Global, warm: Warm) -> anyhow::Result<()> {
     let Warm { kind, model, pool, image, gpu_memory, r#in, r#for, nodes, key, .. } = warm;
@@ -42,9 +43,33 @@ pub(super) async fn run(global: &Global, warm: Warm) -> anyhow::Result<()> {
         let firing: Firing = client.json(request).await?;
         return Ok(render::result(global.output, &firing, |_| format!("{id} is cancelled"))?);
     }
-    let request = WarmRequest { kind, model, pool, image, gpu_memory, r#in, r#for, nodes, key };
-    let firing = client.announce(&request.finish()?).await;
-    let firing = firing.map_err(|error| Origin::default().blame(error))?;
+    let packages = (!warm.packages.is_empty()).then_some(Packages(warm.packages));
+    let here = packages.as_ref().filter(|it| it.may_name_files()).map(|_| ".".to_owned());
+    let request = WarmRequest {
+        kind,
+        model,
+        pool,
+        image,
+        gpu_memory,
+        packages,
+        workdir: warm.workdir.or(here),
+        env: inputs::variables(&warm.env)?,
+        secrets: inputs::secrets(&warm.secret)?,
+        r#in,
+        r#for,
+        nodes,
+        key,
+    };
+    let (mut request, origin) = (request.finish()?, Origin::default());
+    if let Some(listing) = workdir::list(&request.job(), &origin, global)? {
+        let archive = listing.pack()?;
+        archive.upload(&client, &origin).await?;
+        request.workdir = Some(archive.digest.to_string());
+    }
+    let firing = client.announce(&request).await.map_err(|error| origin.blame(error))?;
+    if let Some(id) = firing.builder {
+        say(format_args!("job {id} is building the packages; `stoker logs -f {id}` follows it"));
+    }
     let (Firing { pool, nodes, .. }, closes) = (&firing, or_dash(firing.closes_at.map(when)));
     let nodes = if *nodes == 1 { "a node".to_owned() } else { format!("{nodes} nodes") };
     say(match (&firing.message, firing.boots_at.map(when)) {

@@ -1,19 +1,23 @@
 //! Announcing a job, and reading what is planned.
 
+use std::collections::BTreeMap;
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::document::{Document, Invalid, ensure};
-use crate::spec::check_image;
-use crate::text::{count, is_made_of};
-use crate::{Duration, GpuMemory, PoolName, Project, Timestamp};
+use crate::spec::{OneOrMany, Scalar, check_image};
+use crate::text::{count, is_made_of, one_or_many, or_empty};
+use crate::{
+    Command, Duration, EnvName, GpuMemory, JobId, JobSpec, Packages, PoolName, Project, Timestamp,
+};
 
 /// An announcement costs money without a job, so a slip in its times is kept small.
 const LONGEST: Duration = Duration::minutes(24 * 60);
 const FURTHEST: Duration = Duration::minutes(7 * 24 * 60);
 
 /// Word that a job is coming. One of `kind`, `model` and `pool` is enough.
-#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct WarmRequest {
     /// The job's kind.
@@ -26,6 +30,20 @@ pub struct WarmRequest {
     pub image: Option<String>,
     /// The size of card that the job needs.
     pub gpu_memory: Option<GpuMemory>,
+    /// The job's Python packages, if they are not the kind's. They are built and pulled ahead too.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub packages: Option<Packages>,
+    /// The digest of an uploaded workdir, if `packages` names files.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub workdir: Option<String>,
+    /// Those of the job's variables that steer the build of its packages.
+    #[serde(default, deserialize_with = "or_empty", skip_serializing_if = "BTreeMap::is_empty")]
+    #[schemars(with = "BTreeMap<EnvName, Scalar>")]
+    pub env: BTreeMap<EnvName, String>,
+    /// Those of the job's secrets that the build needs.
+    #[serde(default, deserialize_with = "one_or_many", skip_serializing_if = "Vec::is_empty")]
+    #[schemars(with = "OneOrMany<EnvName>")]
+    pub secrets: Vec<EnvName>,
     /// How long until the job comes. By default, no time.
     pub r#in: Option<Duration>,
     /// How long from then the nodes are kept. By default 15 minutes.
@@ -38,6 +56,25 @@ pub struct WarmRequest {
 }
 
 impl WarmRequest {
+    /// The job that is coming, as far as its Python environment goes.
+    pub fn job(&self) -> JobSpec {
+        let Self { kind, model, pool, image, gpu_memory, packages, workdir, env, secrets, .. } =
+            self.clone();
+        JobSpec {
+            command: Command::Shell("true".to_owned()),
+            kind,
+            model,
+            pool,
+            image,
+            gpu_memory,
+            packages,
+            workdir,
+            env,
+            secrets,
+            ..JobSpec::default()
+        }
+    }
+
     /// Whether an announcement could have this id, which is then safe in a URL.
     pub fn is_id(text: &str) -> bool {
         text.len() <= 128 && is_made_of(text, "-_")
@@ -62,6 +99,9 @@ impl Document for WarmRequest {
         let is_id = self.key.as_deref().is_none_or(Self::is_id);
         ensure(is_id, "key", "must be 1 to 128 letters, digits, `-` and `_`")?;
         self.image.iter().try_for_each(|image| check_image("image", image))?;
+        if self.packages.is_some() || !self.env.is_empty() {
+            self.job().finish()?;
+        }
         Ok(self)
     }
 }
@@ -89,6 +129,9 @@ pub struct Firing {
     pub opens_at: Timestamp,
     /// When it closes. Null for a refresh.
     pub closes_at: Option<Timestamp>,
+    /// The job that is building an announced job's packages.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub builder: Option<JobId>,
     /// What keeps its pool from getting nodes at the moment.
     pub message: Option<String>,
 }

@@ -112,6 +112,18 @@ impl Pool {
             && self.slurm.as_ref().is_none_or(|slurm| slurm.launcher != Launcher::None)
     }
 
+    /// Whether a Python environment that is in a registry reaches its jobs as an image. Slurm's
+    /// launchers convert an image whole, and each TPU is new, so there the layers would save nothing.
+    pub fn pulls_environments(&self) -> bool {
+        matches!(self.executor, ExecutorKind::Kubernetes | ExecutorKind::AzureBatch)
+    }
+
+    /// Whether nodes that wait for work are given the environments of its latest jobs.
+    pub fn keeps_environments(&self) -> bool {
+        let has_waiting_nodes = self.min > 0 || !self.warm.is_empty();
+        has_waiting_nodes && self.images.is_none() && self.executor.runs_tasks()
+    }
+
     /// What a Python environment depends on here, besides the job's image. Pools that give the same
     /// can use one another's.
     pub fn platform(&self) -> String {
@@ -192,6 +204,9 @@ pub struct NodeShape {
     pub gpus: u32,
     /// Each card's nominal size.
     pub gpu_memory: Option<GpuMemory>,
+    /// The major version of NVIDIA's driver, such as 580. By default, what jobs have lately found.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub driver: Option<u32>,
     /// CPU cores.
     pub cpus: Cpus,
     /// Host memory.

@@ -20,7 +20,7 @@ pub use values::{Digest, EnvName, Priority};
 use crate::document::{Document, Invalid, ensure};
 use crate::text::{count, is_made_of, one_or_many, or_empty};
 use crate::{Bytes, Cpus, Duration, Gate, GpuMemory, MountName, Ranking, protocol};
-use values::Scalar;
+pub(crate) use values::Scalar;
 
 /// Linux refuses to start a program with a longer argument or variable.
 const MAX_ARGUMENT: usize = 128 * 1024 - 1;
@@ -144,7 +144,7 @@ pub struct JobSpec {
 #[serde(untagged)]
 #[schemars(inline)]
 #[expect(dead_code, reason = "only its schema is used")]
-enum OneOrMany<T> {
+pub(crate) enum OneOrMany<T> {
     Many(Vec<T>),
     One(T),
 }

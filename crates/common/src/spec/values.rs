@@ -12,7 +12,7 @@ use crate::text::{is_made_of, written_as_text};
 /// Text, which may be written without quotes.
 #[derive(JsonSchema)]
 #[schemars(extend("type" = ["string", "number", "boolean"]))]
-pub(super) struct Scalar;
+pub(crate) struct Scalar;
 
 /// The name of an environment variable that a job may set.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Display)]

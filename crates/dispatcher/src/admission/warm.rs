@@ -7,13 +7,13 @@ use ring::digest;
 use stoker_common::api::{Firing, Refusal, RefusalCode, Source, WarmRequest};
 use stoker_common::config::Rule;
 use stoker_common::document::{self, Invalid, ensure};
-use stoker_common::{Duration, JobId, Project, Timestamp};
+use stoker_common::{Duration, Environment, JobId, JobSpec, Project, Timestamp};
 use stoker_planner::{Announcement, Input};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
 use super::Admission;
-use crate::engine::Stopped;
+use crate::engine::{NotAdmitted, Provenance, Stopped};
 use crate::util::secrets::random;
 
 impl Admission {
@@ -30,18 +30,23 @@ impl Admission {
         let hash = digest::digest(&digest::SHA256, &seed);
         let bits = u64::from_be_bytes(hash.as_ref().first_chunk().copied().unwrap_or_default());
         let id = JobId::from_bits(bits).to_string();
-        let routing = async { self.route(project, document::read(source)?, id, sent_at).await };
+        let routing = async {
+            let request: WarmRequest = document::read(source)?;
+            let job = (request.job(), Provenance::default());
+            self.with_packages(self.route(project, request, id, sent_at).await?, job).await
+        };
         match routing.await {
             Ok(announcement) => self.enter(announcement).await,
-            Err(invalid) => Ok(Err(invalid.located_in(source).into())),
+            Err(refused) => Ok(Err(refused.refusal(source))),
         }
     }
 
-    /// Admits a pipeline's announcement, which has a `key`.
+    /// Admits a pipeline's announcement, which has a `key`. Without `job`, no packages are built.
     pub(crate) async fn announce_under_rule(
         &self,
         rule: &Rule,
         request: WarmRequest,
+        job: Option<(JobSpec, Provenance)>,
         now: Timestamp,
     ) -> Result<Firing, Refusal> {
         let project = rule.project.clone();
@@ -53,10 +58,34 @@ impl Admission {
             ensure(pools.contains(pool), "pool", fix)?;
             announcement.confine(pools);
         }
-        match self.over_budget(&project, now).await? {
-            Some(refusal) => Err(refusal),
-            None => self.enter(announcement).await?,
+        if let Some(refusal) = self.over_budget(&project, now).await? {
+            return Err(refusal);
         }
+        if let Some(job) = job {
+            let built = self.with_packages(announcement, job).await;
+            announcement = built.map_err(|refused| refused.refusal(&[]))?;
+        }
+        self.enter(announcement).await?
+    }
+
+    async fn with_packages(
+        &self,
+        mut announcement: Announcement,
+        (job, provenance): (JobSpec, Provenance),
+    ) -> Result<Announcement, NotAdmitted> {
+        let job = JobSpec { pool: Some(announcement.pool.to_string()), ..job };
+        if self.packages_of(&job).is_none() {
+            return Ok(announcement);
+        }
+        let are_named = job.packages.is_some();
+        let environment = self.build_ahead(announcement.project.clone(), job, provenance).await;
+        // The kind's packages may need a workdir or an image that only the job will have.
+        let environment = if are_named { environment? } else { environment.unwrap_or_default() };
+        if let Some(Environment { builder, versions, image, .. }) = environment {
+            announcement.builder = versions.is_none().then_some(builder);
+            announcement.environment = image;
+        }
+        Ok(announcement)
     }
 
     pub(crate) async fn over_budget(

@@ -95,7 +95,8 @@ pub(super) async fn retry(
     let jobs = jobs.into_iter().map(|job| (job.matrix, Some(job.id))).collect();
     let delivery = delivery(&headers)?;
     let key = job.packages.as_ref().filter(|_| job.is_builder()).map(|it| it.key.clone());
-    let (is_a_builder, packages) = (key.is_some(), Ok(key.map(Dependency::Rebuilds)));
+    let (is_a_builder, unbuilt_at) = (key.is_some(), std::time::SystemTime::now().into());
+    let packages = Ok(key.map(|key| Dependency::Builds { key, unbuilt_at }));
     if is_a_builder && job.image != image {
         let fix = "its kind now has another image; submit a job that has these `packages`";
         return Err(RefusalCode::Conflict

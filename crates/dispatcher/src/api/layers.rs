@@ -12,7 +12,7 @@ use axum::{Json, Router};
 use futures::FutureExt;
 use serde::Deserialize;
 use stoker_common::api::{Refusal, RefusalCode};
-use stoker_common::config::{ExecutorKind, Pool};
+use stoker_common::config::Pool;
 use stoker_common::environment::{Built, Contents, Layer};
 use stoker_common::protocol::{Claim, PACKAGES_DIR, PackageStep};
 use stoker_common::{Cause, Digest, Environment, Job, JobSpec, Reason, printable};
@@ -33,6 +33,7 @@ const MAX_VERSIONS: usize = 2000;
 
 pub(super) fn routes() -> Router<Arc<Shared>> {
     Router::new()
+        .route("/{attempt}/layers", post(list))
         .route("/{attempt}/layer", post(get))
         .route("/{attempt}/put-layer", post(put))
         .route("/{attempt}/publish", post(publish))
@@ -65,8 +66,7 @@ pub(super) async fn step(
         }
         Some(_) => {}
     }
-    // Slurm's launchers convert an image whole, so there the layers would save nothing.
-    if job.environment_image().is_some() && pool.uses_images() && pool.slurm.is_none() {
+    if job.environment_image().is_some() && pool.pulls_environments() {
         return Ok(Ok(Some(PackageStep::Use(Path::new("/").join(PACKAGES_DIR)))));
     }
     let built = catalog.get(&environment.key, environment.builder).await?;
@@ -77,16 +77,10 @@ pub(super) async fn step(
             return Ok(Err(Reason::Completed.because("built its packages")));
         }
         (None, Some(manifest)) if job.is_builder() => {
-            let hidden = hidden(spec);
-            let extends_image = pool.executor != ExecutorKind::Local;
-            PackageStep::Build { manifest, folder, extends_image, hidden }
+            let is_image_pinned = pool.uses_images() && job.image_digest.is_some();
+            PackageStep::Build { manifest, folder, is_image_pinned, hidden: hidden(spec) }
         }
-        (Some(built), _) => match folder {
-            Some(folder) => PackageStep::Use(folder),
-            None => {
-                PackageStep::Unpack(built.contents.layers.into_iter().map(|it| it.digest).collect())
-            }
-        },
+        (Some(_), _) => folder.map_or(PackageStep::Unpack, PackageStep::Use),
         (None, _) => {
             let why =
                 format!("environment {} has been removed; retry the job", environment.builder);
@@ -109,12 +103,21 @@ struct Named {
     size: Option<u64>,
 }
 
+/// These two are asked before the claim too, by a worker that only unpacks.
+async fn list(State(app): App, caller: Caller) -> Answer<Json<Vec<Digest>>> {
+    let Environment { key, builder, .. } =
+        *caller.live_job(&app).await?.packages.ok_or_else(gone)?;
+    let built = app.admission.catalogs.remote.get(&key, builder).await?;
+    let built = built.ok_or_else(|| RefusalCode::NotFound.because("it has been removed"))?;
+    Ok(Json(built.contents.layers.into_iter().map(|it| it.digest).collect()))
+}
+
 async fn get(
     State(app): App,
     caller: Caller,
     Parameters(layer): Parameters<Named>,
 ) -> Answer<Response> {
-    let path = layer_path(&caller.job(&app, None).await?.1.scope(), &layer.digest);
+    let path = layer_path(&caller.live_job(&app).await?.scope(), &layer.digest);
     let missing = || RefusalCode::NotFound.because("the layer is not in storage");
     Ok(files::respond(app.files.download(&path).await?.ok_or_else(missing)?))
 }

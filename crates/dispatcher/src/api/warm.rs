@@ -59,7 +59,10 @@ pub(super) async fn announce(
             let name = [kind, model, pool].into_iter().flatten().find(|it| WarmRequest::is_id(it));
             let key = Some(own_id(pipeline, name.map_or("job", String::as_str)));
             let request = WarmRequest { key, ..request }.finish()?;
-            app.admission.announce_under_rule(&pipeline.rule, request, now).await?
+            let job = app.admission.packages_of(&request.job()).map(|_| request.job());
+            let job = job.map(|it| caller.confine(&app.config, it)).transpose()?;
+            let job = job.map(|it| (it, caller.provenance()));
+            app.admission.announce_under_rule(&pipeline.rule, request, job, now).await?
         }
     };
     Ok((StatusCode::CREATED, Json(firing)))

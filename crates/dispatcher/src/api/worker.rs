@@ -89,6 +89,13 @@ impl Caller {
         };
         app.engine.ask(input, read).await?.ok_or_else(gone)
     }
+
+    /// The attempt's job, whether or not it has been claimed, until it has ended or has another.
+    pub(super) async fn live_job(&self, app: &Shared) -> Result<Job, Refusal> {
+        let attempt = self.attempt;
+        let job = app.engine.ask(None, move |view| view.planner.job(attempt.job)).await?;
+        job.filter(|it| it.last_attempt() == Some(attempt) && !it.state.is_final()).ok_or_else(gone)
+    }
 }
 
 fn lease_status(view: &View, attempt: AttemptId, worker: &str) -> Option<LeaseStatus> {

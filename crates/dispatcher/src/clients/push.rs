@@ -8,7 +8,7 @@ use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 use oci_client::errors::OciDistributionError;
 use oci_client::manifest::{
-    IMAGE_DOCKER_LAYER_GZIP_MEDIA_TYPE, IMAGE_LAYER_GZIP_MEDIA_TYPE, IMAGE_MANIFEST_MEDIA_TYPE,
+    IMAGE_CONFIG_MEDIA_TYPE, IMAGE_DOCKER_LAYER_GZIP_MEDIA_TYPE, IMAGE_LAYER_GZIP_MEDIA_TYPE,
     ImageIndexEntry, OCI_IMAGE_MEDIA_TYPE, OciDescriptor,
 };
 use oci_client::{Client, Reference};
@@ -19,6 +19,8 @@ use stoker_common::config::Arch;
 use stoker_common::environment::Layer;
 
 use super::registry::Registries;
+
+const ZSTD_LAYER: &str = "application/vnd.oci.image.layer.v1.tar+zstd";
 
 pub(crate) type PushError = Box<dyn std::error::Error + Send + Sync>;
 pub(crate) type Blob = BoxStream<'static, io::Result<Bytes>>;
@@ -59,16 +61,18 @@ impl Registries {
             }
         }
 
-        // A manifest and its layers are all in Docker's format, or all in OCI's.
-        let format = manifest.media_type.get_or_insert(OCI_IMAGE_MEDIA_TYPE.to_owned()).clone();
-        let media_type = match format.as_str() {
-            IMAGE_MANIFEST_MEDIA_TYPE => IMAGE_DOCKER_LAYER_GZIP_MEDIA_TYPE,
-            _ => IMAGE_LAYER_GZIP_MEDIA_TYPE,
-        };
+        // Docker's format has no zstd, and differs from OCI's only in these names.
+        manifest.media_type = Some(OCI_IMAGE_MEDIA_TYPE.to_owned());
+        manifest.config.media_type = IMAGE_CONFIG_MEDIA_TYPE.to_owned();
+        for layer in &mut manifest.layers {
+            if layer.media_type == IMAGE_DOCKER_LAYER_GZIP_MEDIA_TYPE {
+                layer.media_type = IMAGE_LAYER_GZIP_MEDIA_TYPE.to_owned();
+            }
+        }
         let mut config: Value = serde_json::from_str(&config)?;
         for layer in layers {
             let added = OciDescriptor {
-                media_type: media_type.to_owned(),
+                media_type: ZSTD_LAYER.to_owned(),
                 digest: layer.digest.to_string(),
                 size: layer.bytes.try_into()?,
                 ..OciDescriptor::default()
@@ -93,7 +97,7 @@ impl Registries {
         client.push_blob(&target, config, &manifest.config.digest).await?;
         let manifest = serde_json::to_vec(&manifest)?;
         let digest = hash(&manifest);
-        client.push_manifest_raw(&target, manifest, format.parse()?).await?;
+        client.push_manifest_raw(&target, manifest, OCI_IMAGE_MEDIA_TYPE.parse()?).await?;
         Ok(digest)
     }
 }

@@ -33,8 +33,11 @@ pub(crate) enum Dependency {
         unbuilt_at: Timestamp,
         builder: Box<(JobSpec, Resolved)>,
     },
-    /// It is a builder that is being tried again.
-    Rebuilds(Digest),
+    /// It is to be the builder, unless another job is, or has been since that time.
+    Builds {
+        key: Digest,
+        unbuilt_at: Timestamp,
+    },
 }
 
 /// What a job's record has from the way that it came, rather than from its spec.

@@ -140,6 +140,11 @@ impl<'a> Transaction<'a> {
             Ok(packages) => packages,
             Err(refused) => return Ok(Err(refused)),
         };
+        if let Some(Dependency::Builds { key, unbuilt_at }) = &packages
+            && let Some(environment) = self.known_environment(key, *unbuilt_at)
+        {
+            return Ok(Ok((environment.builder, false)));
+        }
         let (image_warning, Pinned { digest: image_digest, is_private, .. }) =
             (pinned.warning(), pinned);
         if let Some(why) = self.core.planner.over_budget(&project, now) {
@@ -171,7 +176,10 @@ impl<'a> Transaction<'a> {
         model.packages = match packages {
             None => None,
             Some(Dependency::Built(environment)) => Some(environment.into()),
-            Some(Dependency::Rebuilds(key)) => Some(Environment::unbuilt(key, id).into()),
+            Some(Dependency::Builds { key, .. }) => {
+                self.builders.insert(key.clone(), id);
+                Some(Environment::unbuilt(key, id).into())
+            }
             Some(Dependency::Unbuilt { key, unbuilt_at, builder }) => {
                 Some(self.environment(key, unbuilt_at, *builder, &model)?.into())
             }
@@ -195,6 +203,16 @@ impl<'a> Transaction<'a> {
         self.inputs.push(Input::Submit { number: self.core.meta.job, job: job.into() });
     }
 
+    /// The environment with this key, if it is being built or has been since `unbuilt_at`.
+    fn known_environment(&self, key: &Digest, unbuilt_at: Timestamp) -> Option<Environment> {
+        let Core { planner, published, .. } = &*self.core;
+        let built = published.iter().find(|(at, it)| it.key == *key && *at >= unbuilt_at);
+        built.map(|(_, it)| it.clone()).or_else(|| {
+            let builder = self.builders.get(key).copied().or_else(|| planner.builder_of(key))?;
+            Some(Environment::unbuilt(key.clone(), builder))
+        })
+    }
+
     /// The environment with this key. Unless it is built or being built, this makes a job to do that.
     fn environment(
         &mut self,
@@ -203,15 +221,8 @@ impl<'a> Transaction<'a> {
         (spec, resolved): (JobSpec, Resolved),
         first: &Job,
     ) -> Result<Environment, store::Error> {
-        let Core { planner, published, .. } = &*self.core;
-        if let Some((_, built)) =
-            published.iter().find(|(at, it)| it.key == key && *at >= unbuilt_at)
-        {
-            return Ok(built.clone());
-        }
-        if let Some(builder) = self.builders.get(&key).copied().or_else(|| planner.builder_of(&key))
-        {
-            return Ok(Environment::unbuilt(key, builder));
+        if let Some(environment) = self.known_environment(&key, unbuilt_at) {
+            return Ok(environment);
         }
         let id = self.reserve_id(&first.project)?;
         let environment = Environment::unbuilt(key.clone(), id);

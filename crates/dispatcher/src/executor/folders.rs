@@ -1,11 +1,12 @@
-//! Where a job that is not local finds its checkpoints and its package cache.
+//! Where a job that is not local finds its checkpoints, its package cache and its environment.
 
-use stoker_common::Job;
 use stoker_common::config::Pool;
+use stoker_common::{Job, JobId};
 
 /// With nothing mounted there, these two are in the container's scratch space.
 pub(super) const CHECKPOINT_DIR: &str = "/.stoker/checkpoints";
 pub(super) const CACHE_DIR: &str = "/.stoker/cache";
+pub(super) const ENVIRONMENTS_DIR: &str = "/.stoker/environments";
 
 /// Its two parts of a volume or folder that it shares with other jobs.
 pub(super) fn in_shared(job: &Job) -> [String; 2] {
@@ -18,4 +19,18 @@ pub(super) fn of(pool: &Pool, job: &Job) -> [String; 2] {
         Some(dir) => in_shared(job).map(|part| format!("{}/{part}", dir.trim_end_matches('/'))),
         None => [CHECKPOINT_DIR, CACHE_DIR].map(str::to_owned),
     }
+}
+
+/// The part of such a volume or folder where its scope's environments are unpacked, and the name of
+/// its own there. `None` if it has none to unpack.
+pub(super) fn environment(pool: &Pool, job: &Job) -> Option<(String, JobId)> {
+    let is_pulled = pool.pulls_environments() && job.environment_image().is_some();
+    let environment = job.packages.as_ref().filter(|_| !job.is_builder() && !is_pulled)?;
+    Some((format!("environments/{}", job.scope()), environment.builder))
+}
+
+/// The same, in the pool's `shared_dir`.
+pub(super) fn shared_environment(pool: &Pool, job: &Job) -> Option<(String, JobId)> {
+    let (dir, (part, id)) = pool.shared_dir.as_ref().zip(environment(pool, job))?;
+    Some((format!("{}/{part}", dir.trim_end_matches('/')), id))
 }

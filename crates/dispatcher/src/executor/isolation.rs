@@ -44,7 +44,9 @@ impl Isolation {
             || config.nats.as_ref().is_some_and(keeps_projects_apart)
             || store.has_had_project_tokens()?;
         let shared = config.pools.values().filter_map(|pool| pool.shared_dir.as_deref());
-        let parts = |dir| ["attempts", "checkpoints", "cache"].map(|it| Path::new(dir).join(it));
+        let parts = |dir| {
+            ["attempts", "checkpoints", "cache", "environments"].map(|it| Path::new(dir).join(it))
+        };
         let secret = config.secret_files().into_iter().chain(config.storage.path.as_deref());
         let secret = secret.chain([&*data_dir.root]).map(absolute).chain(shared.flat_map(parts));
         let scratch = config.pools.values().filter_map(|pool| Some(&pool.slurm.as_ref()?.scratch));
@@ -125,9 +127,11 @@ impl Isolation {
         let (read, in_image) = (readable.iter().map(absolute).collect(), pool.uses_images());
         let [checkpoints, cache] = self.folders(job);
         let mut sandbox = Sandbox { read, in_image, checkpoints, cache, ..self.base.clone() };
-        let environment = job.packages.as_ref().filter(|_| pool.executor == ExecutorKind::Local);
-        sandbox.packages = environment
-            .map(|it| (environment_folder(&self.packages, it.builder), job.is_builder()));
+        let environment = match (pool.executor, &job.packages) {
+            (ExecutorKind::Local, Some(it)) => Some(environment_folder(&self.packages, it.builder)),
+            _ => folders::shared_environment(pool, job).map(|(folder, _)| folder.into()),
+        };
+        sandbox.packages = environment.map(|folder| (folder, job.is_builder()));
         for name in &job.mounts {
             // A job that has lost its grant is refused when its worker claims it.
             let Ok(mount) = self.config.granted_mount(&job.project, name) else { continue };

@@ -37,14 +37,11 @@ impl Launch {
         self.job.attempts.last()?.node.as_ref()
     }
 
-    /// Slurm's jobs are given their environment's layers by the worker.
-    pub(super) fn base_image(&self) -> Result<String, Fault> {
+    pub(super) fn image(&self, pool: &Pool) -> Result<String, Fault> {
         let none = "the job has no image; it was submitted when its pool used none";
-        self.job.base_image().ok_or_else(|| FaultKind::Refused.because(none))
-    }
-
-    pub(super) fn image(&self) -> Result<String, Fault> {
-        self.job.environment_image().cloned().map_or_else(|| self.base_image(), Ok)
+        let image =
+            if pool.pulls_environments() { self.job.exact_image() } else { self.job.base_image() };
+        image.ok_or_else(|| FaultKind::Refused.because(none))
     }
 }
 

@@ -139,7 +139,8 @@ impl Gitlab {
         let rule = rule.ok_or_else(|| {
             RefusalCode::Forbidden.because("no rule under `gitlab.rules` covers the pipeline")
         })?;
-        self.admission.announce_under_rule(rule, request, SystemTime::now().into()).await.map(drop)
+        let now = SystemTime::now().into();
+        self.admission.announce_under_rule(rule, request, None, now).await.map(drop)
     }
 
     /// The event has no job's tags, and may have been overtaken by a later one.

@@ -5,7 +5,7 @@
 //! |---|---|
 //! | `artifacts/v1/<job>/<attempt>/<index>` | A GitLab job's artifact, until GitLab has it |
 //! | `caches/v1/<project>/<GitLab project>/<protected or unprotected>/<key's SHA-256>` | A zip |
-//! | `layers/v1/<scope>/<sha256>` | A gzipped tar, which is part of Python environments |
+//! | `layers/v1/<scope>/<sha256>` | A tar compressed with zstd, which is part of Python environments |
 //! | `logs/v1/<job>/<attempt>/<start>-<end>`, or `<start>` alone | A segment of a log |
 //! | `metrics/v1/<job>/<attempt>` | A [`History`](stoker_common::History), as JSON |
 //! | `outputs/v1/<job>/<attempt>` | A tar |

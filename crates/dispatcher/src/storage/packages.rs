@@ -208,7 +208,7 @@ fn is_intact(folder: &std::path::Path, built_at: Timestamp) -> bool {
 }
 
 async fn remove_folder(folder: PathBuf) {
-    let remove = move || stoker_worker::empty(&folder).and_then(|()| std::fs::remove_dir(folder));
+    let remove = move || stoker_worker::remove_environment(&folder);
     if let Ok(Err(error)) = spawn_blocking(remove).await {
         tracing::warn!("cannot remove an environment's files: {error}");
     }

@@ -17,7 +17,7 @@ use crate::model::{JobEntry, NodePhase, NodeRecord, Purchase, Step};
 use crate::nodes::{Blockage, NodeTable, Obstacle, Set};
 use crate::scheduler::fit::{NodeInfo, When};
 use crate::scheduler::{FairShareOrder, Reservations, hold_back, placement, preemption};
-use crate::{builders, routing};
+use crate::{packages, routing};
 
 /// What a job can look forward to.
 enum Offer {
@@ -78,7 +78,7 @@ pub(crate) fn nominate(
                 // It has fallen back, and has come up again in its new pool.
             } else if class
                 .builder
-                .is_some_and(|it| !builders::may_boot_beside(cluster, it, &class.pool))
+                .is_some_and(|it| !packages::may_boot_beside(cluster, it, &class.pool))
             {
                 continue;
             } else if let Some(cause) = hold_back(cluster, &mut usage, entry, &class) {

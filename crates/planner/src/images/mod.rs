@@ -72,12 +72,16 @@ impl ImageCache {
         let is_kept = |tag: &str| pools.keys().any(|pool| tags(cluster, pool).any(|it| it == tag));
         self.digests.retain(|tag, _| is_kept(tag));
         let stock = |(name, pool): (&PoolName, &Pool)| {
-            let announced = cluster.pools.record(name).open_announcements();
-            let announced = announced.filter_map(|it| it.image.as_deref());
-            let tags =
-                announced.filter(|_| pool.pulls_ahead()).chain(cluster.config.images_of(name));
+            let record = cluster.pools.record(name);
             let exact = |tag| Some(exact_image(tag, self.digests.get(tag)?.as_deref()));
-            (name.clone(), tags.map(exact).collect())
+            let announced = record.open_announcements().filter(|_| pool.pulls_ahead());
+            let announced = announced.filter_map(|it| match &it.environment {
+                Some(image) if pool.pulls_environments() => Some(Some(image.clone())),
+                _ => it.image.as_deref().map(exact),
+            });
+            let kept = cluster.config.images_of(name).into_iter().map(exact);
+            let recent = record.environments.iter().filter(|_| pool.keeps_environments());
+            (name.clone(), announced.chain(kept).chain(recent.cloned().map(Some)).collect())
         };
         let stocks = pools.iter().map(stock).collect();
         let has_changed = self.stocks != stocks;

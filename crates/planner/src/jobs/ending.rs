@@ -42,6 +42,7 @@ impl Change<'_> {
         if let Some(attempt) = self.entry.job.attempts.last_mut() {
             attempt.finished_at = Some(self.now);
             (attempt.exit_code, attempt.gpus_found) = (report.exit_code, report.gpus_found);
+            attempt.driver = report.driver;
             attempt.log_bytes = attempt.log_bytes.max(report.log_bytes);
             (attempt.reason, attempt.message) = (Some(cause.reason), Some(cause.message.clone()));
             (attempt.last_lines, attempt.outputs) = (report.last_lines, report.outputs);

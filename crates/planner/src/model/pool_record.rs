@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use stoker_common::api::{NodeFailure, PausedBy};
 use stoker_common::config::Pool;
-use stoker_common::{Cause, Duration, PoolName, Project, Resources, Timestamp};
+use stoker_common::{Cause, Duration, JobId, PoolName, Project, Resources, Timestamp};
 
 use crate::model::history;
 use crate::model::lessons::Lessons;
@@ -48,6 +48,13 @@ pub struct PoolRecord {
     /// By machine, or by name for a node that the pool did not buy.
     pub(crate) meters: BTreeMap<String, Meter>,
     pub(crate) lessons: Lessons,
+    /// The images of the last few Python environments that its jobs had, the latest first.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub(crate) environments: Vec<String>,
+    /// The driver that each project's jobs last found, and when. A job can forge its word, so that
+    /// counts only for its own project.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub(crate) drivers: BTreeMap<Project, (u32, Timestamp)>,
 }
 
 /// The provider's last refusal to add nodes.
@@ -87,6 +94,12 @@ pub struct Announcement {
     pub pool: PoolName,
     /// The job's image, where the pool uses images.
     pub image: Option<String>,
+    /// The job that is building the job's packages.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub builder: Option<JobId>,
+    /// The image that has those packages, once there is one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub environment: Option<String>,
     /// Every pool that the job could fall back to, or from.
     pub(crate) fallbacks: Vec<PoolName>,
     pub(crate) nodes: u32,

@@ -20,6 +20,7 @@ pub(crate) fn pool(cluster: &mut Cluster, name: &PoolName, control: Control) {
         Control::Resume => {
             (pool.paused, pool.strikes, pool.gpu_strikes) = (None, 0, 0);
             (pool.backoff, pool.shortfall) = (None, None);
+            pool.drivers.clear();
             (pool.is_draining, pool.resumed_at) = (false, Some(cluster.now));
         }
         Control::Check => {}

@@ -32,6 +32,7 @@ impl PlannerState {
                 boots_at: boots_at(&window.pool, at, booted_at(at)).filter(|_| has_nodes),
                 opens_at: at,
                 closes_at: has_nodes.then_some(at + window.length),
+                builder: None,
                 message: message(&window.pool).filter(|_| has_nodes),
             }));
         }
@@ -42,6 +43,7 @@ impl PlannerState {
             boots_at: boots_at(&it.pool, it.opens_at, it.booted_at),
             opens_at: it.opens_at,
             closes_at: Some(it.closes_at),
+            builder: it.builder,
             message: message(&it.pool),
         }));
         firings.sort_by_key(|firing| firing.opens_at);

@@ -79,7 +79,7 @@ pub fn route_announcement(
     made_at: Timestamp,
 ) -> Result<Announcement, Invalid> {
     config.admit_project(&project)?;
-    let WarmRequest { kind, model, pool, image, gpu_memory, r#in, r#for, nodes, key } = request;
+    let WarmRequest { kind, model, pool, image, gpu_memory, r#in, r#for, nodes, key, .. } = request;
     if let Some(name) =
         kind.as_ref().filter(|&name| !config.kinds.keys().any(|it| it.as_str() == name))
     {
@@ -113,6 +113,8 @@ pub fn route_announcement(
         project,
         pool,
         image,
+        builder: None,
+        environment: None,
         fallbacks,
         nodes,
         made_at,

@@ -39,11 +39,13 @@ pub(crate) struct Attempt<'a> {
     pub(crate) assignment: &'a Assignment,
     pub(crate) latest: Arc<Latest>,
     gpus: Option<Arc<Mutex<Gpus>>>,
-    /// It is not in `gpus`, whose lock a hung driver may hold.
-    gpus_found: Arc<OnceLock<String>>,
+    /// With their driver. It is not in `gpus`, whose lock a hung driver may hold.
+    gpus_found: Arc<OnceLock<(String, Option<u32>)>>,
     /// Where the workdir is, if the job has one.
     pub(crate) folder: Option<PathBuf>,
     work_folder: Option<Folder>,
+    /// Keeps its Python environment from being removed.
+    pub(crate) environment_lock: Option<std::fs::File>,
     /// What commands get on top of the worker's own.
     pub(crate) variables: BTreeMap<String, String>,
     pub(crate) mask: Mask,
@@ -80,6 +82,7 @@ impl<'a> Attempt<'a> {
             gpus_found: Arc::default(),
             folder: assignment.has_workdir.then(|| settings.dir.join("work")),
             work_folder: None,
+            environment_lock: None,
             variables: environment::expanded(&assignment.env)
                 .into_iter()
                 .chain(assignment.secrets.clone())
@@ -102,11 +105,11 @@ impl<'a> Attempt<'a> {
             return Ok((build::run(self, build), false));
         }
         self.fetch_workdir()?;
-        if let Some(PackageStep::Build { manifest, folder, extends_image, .. }) =
+        if let Some(PackageStep::Build { manifest, folder, is_image_pinned, .. }) =
             &self.assignment.packages
         {
             return Ok((
-                packages::build(self, manifest, folder.as_deref(), *extends_image)?,
+                packages::build(self, manifest, folder.as_deref(), *is_image_pinned)?,
                 false,
             ));
         }
@@ -121,8 +124,9 @@ impl<'a> Attempt<'a> {
         self.fetch(move |_| {
             let unusable =
                 |why| Reason::GpuUnavailable.because(format!("found no usable GPU ({why})"));
-            let found = lock(&gpus).check(given).map_err(unusable)?;
-            spool.note(format_args!("found {}", gpus_found.get_or_init(|| found)));
+            let mut gpus = lock(&gpus);
+            let found = (gpus.check(given).map_err(unusable)?, gpus.driver);
+            spool.note(format_args!("found {}", gpus_found.get_or_init(|| found).0));
             Ok(())
         })
     }
@@ -151,7 +155,9 @@ impl<'a> Attempt<'a> {
         let (mut report, has_returned_checkpoints) = work(&mut self);
         let last = self.latest.renewal();
         (report.progress, report.timing) = (last.progress, last.timing);
-        report.gpus_found = self.gpus_found.get().cloned();
+        if let Some((words, driver)) = self.gpus_found.get() {
+            (report.gpus_found, report.driver) = (Some(words.clone()), *driver);
+        }
         Ending { report, history, has_returned_checkpoints }
     }
 

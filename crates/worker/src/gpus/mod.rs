@@ -32,13 +32,15 @@ pub(crate) struct Gpus {
     hung: Option<Receiver<String>>,
     /// Once `nvidia-smi` has been found to work.
     health: Option<Health>,
+    /// The major version of the driver, from then on.
+    pub(crate) driver: Option<u32>,
 }
 
 impl Gpus {
     pub(crate) fn new(which: &str) -> Self {
         // `--id` takes whole cards, and not their MIG instances.
         let ids = (which != "all" && !which.contains("MIG-")).then(|| which.to_owned());
-        Self { ids, hung: None, health: None }
+        Self { ids, hung: None, health: None, driver: None }
     }
 
     pub(crate) fn read(&mut self) -> GpuUse {

@@ -32,7 +32,11 @@ impl Gpus {
         };
         let mut health = Health::default();
         let found = match health.rows(&answer) {
-            Ok(rows) => described(&rows, given)?,
+            Ok(rows) => {
+                let major = |row: &Row| row.driver_and_name()[0].split('.').next()?.parse().ok();
+                self.driver = rows.first().and_then(major);
+                described(&rows, given)?
+            }
             // A cluster with several makes of GPU may have the program on every node.
             Err(complaint) => return of_another_make(devices).ok_or(complaint),
         };

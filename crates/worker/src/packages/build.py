@@ -41,6 +41,7 @@ UV_WHEELS = {
         "facb765f1064d5831935155ff350e181a691aeb57671edac3df03e4fc19c43ee",
     ),
 }
+TOOLKIT = "/usr/local/cuda/lib64"
 # The worker puts each job's own folder in the place of this.
 WORKDIR = b"@STOKER_WORKDIR@"
 # How a script that uv has made finds the Python beside it.
@@ -86,9 +87,8 @@ def configure_uv(folder: Path) -> None:
     )
 
 
-def share(folder: Path, extends_image: bool) -> dict[str, str]:
-    """Takes out what is particular to this build, and gives the versions that are installed."""
-    (packages,) = folder.glob("lib/*/site-packages")
+def installed(folder: Path, packages: Path) -> dict[str, str]:
+    """Each package's version."""
     settings = dict(
         line.split(" = ", 1) for line in (folder / "pyvenv.cfg").read_text().splitlines()
     )
@@ -97,6 +97,52 @@ def share(folder: Path, extends_image: bool) -> dict[str, str]:
         origin = json.loads(package.read_text("direct_url.json") or "{}")
         commit = origin.get("vcs_info", {}).get("commit_id")
         versions[package.metadata["Name"]] = package.version + (f" @ {commit}" if commit else "")
+    return versions
+
+
+def needed_cuda(packages: Path) -> int | None:
+    """The major version of CUDA without which neither PyTorch nor JAX would find a GPU."""
+    words = [it.name for it in packages.glob("jax_cuda*_plugin")]
+    words += [it.read_text() for it in packages.glob("torch/version.py")]
+    majors = re.findall(r"^(?:jax_cuda|cuda\b[^=]*= ')(\d+)", "\n".join(words), re.MULTILINE)
+    oldest = min(map(int, majors), default=None)
+    # NVIDIA's images have this to run their own CUDA on an older driver.
+    is_bridged = any(Path("/usr/local").glob(f"cuda-{oldest}*/compat/libcuda.so.*"))
+    return None if is_bridged else oldest
+
+
+def in_image(library: str, version: str) -> Path | None:
+    """The image's copy of one of NVIDIA's libraries, if the name that it links to has this version.
+
+    Their bytes may differ, because a wheel's copy has been told where the other wheels are.
+    """
+    for folder in [TOOLKIT, f"/usr/lib/{platform.machine()}-linux-gnu", "/usr/lib64"]:
+        path = Path(folder, library).resolve()
+        numbers = path.name.partition(".so.")[2].split(".")
+        if path.is_file() and len(numbers) > 2 and numbers == version.split(".")[: len(numbers)]:
+            return path
+    return None
+
+
+def link_cuda(packages: Path) -> None:
+    """Replaces each of NVIDIA's libraries that the image has too with a link to the image's."""
+    saved = 0
+    for package in metadata.distributions(path=[str(packages)]):
+        name = re.fullmatch(r"nvidia[-_].+?(?:[-_]cu(\d+))?", package.metadata["Name"])
+        # One version of cuDNN or NCCL is built for several of CUDA's.
+        if not name or (name[1] and not Path(TOOLKIT, f"libcudart.so.{name[1]}").exists()):
+            continue
+        for library in (packages / it for it in package.files or [] if ".so." in it.name):
+            if library.is_file() and (same := in_image(library.name, package.version)):
+                saved += library.stat().st_size
+                library.unlink()
+                library.symlink_to(same)
+    if saved:
+        print(f"Left out {saved >> 20} MiB of CUDA libraries that the image has")
+
+
+def share(folder: Path, packages: Path, extends_image: bool) -> None:
+    """Takes out what is particular to this build."""
     # The URL that a package came from may hold a secret, and uv's own notes hold times.
     notes = ("direct_url.json", "uv_cache.json")
     for record in packages.glob("*.dist-info/RECORD"):
@@ -126,7 +172,6 @@ def share(folder: Path, extends_image: bool) -> dict[str, str]:
         pip.write_text('#!/bin/sh\nexec "${0%/*}/python" -m pip "$@"\n')
         pip.chmod(0o755)
         shutil.copy(pip, folder / "bin/pip3")
-    return versions
 
 
 def main() -> None:
@@ -161,8 +206,12 @@ def main() -> None:
     else:
         uv(*install, "--compile-bytecode")
         (folder / "uv").unlink(missing_ok=True)
-        versions = share(folder, request["extends_image"])
-        (folder / "versions.json").write_text(json.dumps(versions, sort_keys=True))
+        (packages,) = folder.glob("lib/*/site-packages")
+        contents = {"versions": installed(folder, packages), "cuda": needed_cuda(packages)}
+        share(folder, packages, request["extends_image"])
+        if request["is_image_pinned"]:
+            link_cuda(packages)
+        (folder / "contents.json").write_text(json.dumps(contents, sort_keys=True))
 
 
 main()

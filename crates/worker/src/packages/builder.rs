@@ -2,7 +2,6 @@
 
 use std::fs::{self, File};
 use std::io::{self, Write};
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::mpsc;
 
@@ -12,6 +11,7 @@ use stoker_common::protocol::{FILE_SUFFIX, PACKAGES_DIR, Report, Stage};
 use stoker_common::{Cause, Command, Manifest, Reason};
 use walkdir::WalkDir;
 
+use super::files::{empty, seal};
 use super::{FOLDER, layers};
 use crate::attempt::Attempt;
 use crate::{json, upload};
@@ -21,7 +21,7 @@ pub(crate) fn build(
     attempt: &mut Attempt,
     manifest: &Manifest,
     in_place: Option<&Path>,
-    extends_image: bool,
+    is_image_pinned: bool,
 ) -> Result<Report, Cause> {
     let root = attempt.settings.dir.join(FOLDER);
     let folder = in_place.map_or_else(|| root.join(PACKAGES_DIR), Path::to_owned);
@@ -37,7 +37,12 @@ pub(crate) fn build(
             attempt.variables.insert(name, path.to_string_lossy().into_owned());
         }
         fs::write(&script, include_str!("build.py"))?;
-        let asked = json!({"manifest": manifest, "folder": folder.to_string_lossy(), "extends_image": extends_image});
+        let asked = json!({
+            "manifest": manifest,
+            "folder": folder.to_string_lossy(),
+            "extends_image": in_place.is_none(),
+            "is_image_pinned": is_image_pinned,
+        });
         fs::write(&request, json(&asked))
     };
     prepare().map_err(unwritable)?;
@@ -78,38 +83,17 @@ fn finish(
     environment: &Path,
     layers_folder: Option<&Path>,
 ) -> io::Result<(Contents, Vec<(Layer, PathBuf)>)> {
-    let versions = serde_json::from_slice(&fs::read(environment.join("versions.json"))?)?;
-    let mut contents = Contents { versions, ..Contents::default() };
+    let mut contents: Contents =
+        serde_json::from_slice(&fs::read(environment.join("contents.json"))?)?;
     for entry in WalkDir::new(environment) {
-        let entry = entry?;
-        let metadata = entry.metadata()?;
-        contents.bytes += metadata.len();
-        if layers_folder.is_none() && !metadata.is_symlink() {
-            let mode = metadata.permissions().mode() & !0o222;
-            fs::set_permissions(entry.path(), fs::Permissions::from_mode(mode))?;
-        }
+        contents.bytes += entry?.metadata()?.len();
     }
     let Some(folder) = layers_folder else {
-        #[cfg(target_os = "linux")]
-        rustix::fs::syncfs(File::open(environment)?)?;
-        return Ok((contents, Vec::new()));
+        return seal(environment).map(|()| (contents, Vec::new()));
     };
     let layers = layers::pack(environment, folder)?;
     contents.layers = layers.iter().map(|(layer, _)| layer.clone()).collect();
     Ok((contents, layers))
-}
-
-/// Removes what is in an environment's folder, though it is read-only.
-pub fn empty(folder: &Path) -> io::Result<()> {
-    for entry in WalkDir::new(folder).into_iter().flatten().filter(|it| it.file_type().is_dir()) {
-        fs::set_permissions(entry.path(), fs::Permissions::from_mode(0o755))?;
-    }
-    for entry in WalkDir::new(folder).min_depth(1).contents_first(true) {
-        let entry = entry?;
-        let remove = if entry.file_type().is_dir() { fs::remove_dir } else { fs::remove_file };
-        remove(entry.path())?;
-    }
-    Ok(())
 }
 
 /// Gives a failed step its reason, and keeps only the resolver's own words of its last lines.

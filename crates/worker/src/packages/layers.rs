@@ -8,8 +8,6 @@ use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::thread;
 
-use flate2::Compression;
-use flate2::write::GzEncoder;
 use ring::digest::{Context, SHA256};
 use stoker_common::Digest;
 use stoker_common::environment::Layer;
@@ -24,6 +22,8 @@ const LARGE: u64 = 32 << 20;
 const MOST_LARGE: usize = 40;
 /// The other packages are spread over this many layers, by name.
 const BUCKETS: u32 = 12;
+/// zstd's default. A node unpacks it several times as fast as gzip, which is most of a pull.
+const LEVEL: i32 = 3;
 
 /// Writes each layer of `environment` to a file in `folder`.
 pub(super) fn pack(environment: &Path, folder: &Path) -> io::Result<Vec<(Layer, PathBuf)>> {
@@ -76,15 +76,15 @@ fn package_of(path: &Path) -> String {
 
 fn write(environment: &Path, files: &[PathBuf], to: &Path) -> io::Result<Layer> {
     let file = Hashed::new(BufWriter::new(File::create(to)?));
-    let mut tar = tar::Builder::new(Hashed::new(GzEncoder::new(file, Compression::new(3))));
+    let mut tar = tar::Builder::new(Hashed::new(zstd::Encoder::new(file, LEVEL)?));
     tar.mode(tar::HeaderMode::Deterministic);
     tar.follow_symlinks(false);
     tar.sparse(false);
     for name in files {
         tar.append_path_with_name(environment.join(name), Path::new(PACKAGES_DIR).join(name))?;
     }
-    let (gzip, diff_id) = tar.into_inner()?.finish();
-    let (file, digest) = gzip.finish()?.finish();
+    let (encoder, diff_id) = tar.into_inner()?.finish();
+    let (file, digest) = encoder.finish()?.finish();
     Ok(Layer { digest, diff_id, bytes: file.into_inner()?.metadata()?.len() })
 }
 

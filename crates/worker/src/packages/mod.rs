@@ -4,6 +4,8 @@
 //! its own, which sees the shared one's packages and takes whatever the job installs.
 
 mod builder;
+mod cache;
+mod files;
 mod layers;
 mod overlay;
 
@@ -13,10 +15,10 @@ use stoker_common::protocol::{PACKAGES_DIR, PackageStep};
 use stoker_common::{Cause, Reason};
 
 pub(crate) use builder::build;
-pub use builder::empty;
+pub(crate) use cache::keep;
+pub use files::remove;
 
 use crate::attempt::Attempt;
-use crate::download;
 
 /// Where all this goes, in the worker's own folder.
 pub(crate) const FOLDER: &str = "python";
@@ -26,15 +28,16 @@ pub(crate) fn activate(attempt: &mut Attempt) -> Result<(), Cause> {
     let root = attempt.settings.dir.join(FOLDER);
     let shared = match attempt.assignment.packages.clone() {
         Some(PackageStep::Use(folder)) => folder,
-        Some(PackageStep::Unpack(layers)) => {
-            let to = root.clone();
-            attempt.fetch(move |client| {
-                layers.iter().try_for_each(|digest| {
-                    let call = format!("layer?digest={digest}");
-                    download::tar(client, (&call, "its packages"), &to, |_, _| {}).map_err(renamed)
-                })
-            })?;
-            root.join(PACKAGES_DIR)
+        Some(PackageStep::Unpack) => {
+            let kept = attempt.settings.packages.as_ref();
+            if let Some((folder, lock)) = kept.and_then(|it| Some((it, cache::hold(it)?))) {
+                attempt.environment_lock = Some(lock);
+                folder.join(PACKAGES_DIR)
+            } else {
+                let to = root.clone();
+                attempt.fetch(move |client| cache::unpack(client, &to))?;
+                root.join(PACKAGES_DIR)
+            }
         }
         _ => return Ok(()),
     };
@@ -53,12 +56,4 @@ pub(crate) fn activate(attempt: &mut Attempt) -> Result<(), Cause> {
     ];
     attempt.variables.extend(variables.map(|(name, value)| (name.to_owned(), value)));
     Ok(())
-}
-
-/// It is not the workdir that has failed.
-fn renamed(cause: Cause) -> Cause {
-    match cause.reason {
-        Reason::WorkdirFailed => Reason::PackagesFailed.because(cause.message),
-        _ => cause,
-    }
 }

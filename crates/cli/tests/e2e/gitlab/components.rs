@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use super::identity::start;
 use super::warming::announced;
+use crate::packages::wheel;
 use crate::support::gitlab::{Key, git};
 use crate::support::{Desk, Ran, Server, assert_has, in_repository, run_with_input};
 
@@ -23,6 +24,7 @@ fn run(server: &Server, key: &Key, pipeline: Value) -> (Desk, Ran) {
         desk.write(&format!("app/{template}"), std::fs::read(in_repository(template)).unwrap());
     }
     desk.write("app/train.py", TRAIN);
+    desk.write("app/requirements.txt", "--no-index\nalpha");
     desk.write(
         "app/job.yaml",
         "{model: ppo, workdir: ., command: python3 train.py, env: {SEED: 1}}",
@@ -55,20 +57,23 @@ fn include(name: &str, inputs: Value) -> Value {
 #[ignore = "needs gitlab-ci-local; run scripts/test gitlab"]
 fn warm_then_train_and_a_later_job_has_the_model_and_the_metrics() {
     let (_gitlab, key, server) = start();
+    wheel(&server, "index", "alpha", "1");
     let train = json!({
         "model": "ppo",
-        "command": "python3 train.py \"it's $SEED\" '$(id)'",
-        "env": "SEED",
+        "command": "alpha; python3 train.py \"it's $SEED\" '$(id)'",
+        "packages": "requirements.txt",
+        "env": "SEED, UV_FIND_LINKS",
         "gates": "reward >= 195\nval/loss < 1\n",
         "outputs": "*.pt , ",
         "supersede": true,
     });
+    let warm = json!({"kind": "rl", "packages": "requirements.txt", "env": "UV_FIND_LINKS"});
     let (desk, ran) = run(
         &server,
         &key,
         json!({
-            "include": [include("warm", json!({"kind": "rl"})), include("train", train)],
-            "variables": {"SEED": "7"},
+            "include": [include("warm", warm), include("train", train)],
+            "variables": {"SEED": "7", "UV_FIND_LINKS": server.path("index")},
             "build": {"stage": "build", "script": ["stoker warm --list"]},
             "deploy": {"stage": "deploy", "script": ["echo got $STOKER_METRIC_REWARD $STOKER_RESULT_STATE $(cat outputs/model.pt)"]},
         }),
@@ -80,7 +85,9 @@ fn warm_then_train_and_a_later_job_has_the_model_and_the_metrics() {
         &desk.read("app/.gitlab-ci-local/builds/train/stoker-reports/junit.xml"),
         "tests=\"3\" skipped=\"0\" failures=\"0\"",
     );
-    let job = server.jobs().remove(0);
+    assert_has(&said, "alpha 1");
+    let [job, builder] = &server.jobs()[..] else { panic!("{:?}", server.jobs()) };
+    assert!(builder["submitted_at"].as_str() < job["submitted_at"].as_str());
     assert_eq!(
         json!([job["name"], job["lease"], job["gitlab"]["pipeline"]]),
         json!(["train", "2m", 50])

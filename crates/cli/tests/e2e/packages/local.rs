@@ -5,7 +5,7 @@ use axum::http::{HeaderMap, StatusCode, header};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::json;
 
-use super::{WHEELS, builders, code, locally, run_locally, spec, succeed, wheel};
+use super::{WHEELS, builders, code, locally, run_locally, spec, succeed, wheel, wheel_with};
 use crate::support::{Desk, Server, assert_has, gate, in_repository, serve_fake, text};
 
 #[test]
@@ -172,4 +172,42 @@ fn a_private_index_s_password_comes_from_a_secret_and_is_in_no_file_log_or_recor
         assert!(!String::from_utf8_lossy(&bytes).contains(PASSWORD), "{path:?}");
     }
     assert!(!job.to_string().contains(PASSWORD));
+}
+
+#[test]
+#[ignore = "needs uv; run scripts/test packages"]
+fn the_cuda_that_an_environment_needs_is_that_of_its_oldest_framework() {
+    let server = Server::local("{}", &[]);
+    code(&server);
+    let version = "torch/version.py=__version__ = '2.11.0'\ncuda: Optional[str] = '13.0'\n";
+    wheel_with(&server, "code/wheels", &["torch", "2", version]);
+    wheel(&server, "code/wheels", "jax_cuda12_plugin", "1");
+    let cuda = |packages| succeed(&server, spec(packages, "true")).0["packages"]["cuda"].as_u64();
+    let all = [json!(["torch"]), json!(["torch", "jax-cuda12-plugin"]), json!(["alpha"])];
+    assert_eq!(all.map(cuda), [Some(13), Some(12), None]);
+}
+
+#[test]
+#[ignore = "needs uv; run scripts/test packages"]
+fn warming_builds_once_what_the_job_will_need_and_refuses_what_the_job_would_be_refused_for() {
+    let kinds = "kinds: {rl: {models: [ppo], pools: [ci-rl], image: i, packages: pins.txt}}";
+    let server = Server::local(kinds, &[]);
+    code(&server);
+    server.write("code/pins.txt", "alpha==1");
+    server.stoker(&["pools", "pause", "ci-compile-cpu"]).succeeded();
+    server.stoker(&["warm", "rl"]).succeeded();
+    assert_eq!(builders(&server).len(), 0);
+    server
+        .stoker(&["warm", "rl", "--packages", "pins.txt"])
+        .exited(123)
+        .saying("has no `pins.txt`");
+    for _ in 0..2 {
+        server.stoker(&["warm", "rl", "--workdir", "code"]).succeeded().saying("is building");
+    }
+    server.stoker(&["pools", "resume", "ci-compile-cpu"]).succeeded();
+    server.stoker(&["wait", text(&builders(&server)[0]["id"])]).succeeded();
+    server.write("code/train.py", "");
+    let (job, log) = succeed(&server, json!({"workdir": "code", "command": "alpha"}));
+    assert_eq!((&log[..], &job["times"]["build_s"]), ("alpha 1\n", &json!(0.0)));
+    assert_eq!(builders(&server).len(), 1);
 }

@@ -16,9 +16,14 @@ const WHEELS: &str = "crates/cli/tests/e2e/support/wheels.py";
 const OFFLINE: &str = "no-index = true\nfind-links = ['wheels']\n";
 
 /// Its program, of the same name, prints its name and version.
-fn wheel(desk: &Desk, folder: &str, name: &str, version: &str) {
+pub(crate) fn wheel(desk: &Desk, folder: &str, name: &str, version: &str) {
+    wheel_with(desk, folder, &[name, version]);
+}
+
+/// After its name and version come more files, each as `PATH=TEXT`.
+fn wheel_with(desk: &Desk, folder: &str, words: &[&str]) {
     let mut make = Command::new("python3");
-    make.arg(in_repository(WHEELS)).arg(desk.path(folder)).args([name, version]);
+    make.arg(in_repository(WHEELS)).arg(desk.path(folder)).args(words);
     run_with_input(&mut make, "").succeeded();
 }
 

@@ -1,4 +1,5 @@
-"""Makes small wheels: as a program, `wheels.py FOLDER NAME VERSION`, and as a build back end."""
+"""Makes small wheels: as a program, `wheels.py FOLDER NAME VERSION [FILE=TEXT...]`, and as a
+build back end."""
 
 import sys
 import zipfile
@@ -27,6 +28,11 @@ def build_editable(folder, config_settings=None, metadata_directory=None):
 
 
 if __name__ == "__main__":
-    folder, name, version = sys.argv[1:]
+    folder, name, version, *more = sys.argv[1:]
     code = f"def main():\n    print('{name} {version}')\n"
-    write(folder, name, version, {f"{name}/__init__.py": code})
+    write(
+        folder,
+        name,
+        version,
+        {f"{name}/__init__.py": code, **dict(it.split("=", 1) for it in more)},
+    )

@@ -13,18 +13,22 @@ use ring::digest::{Context, SHA256};
 use stoker_common::api::{Refusal, Resolved};
 use stoker_common::config::{ExecutorKind, Pool};
 use stoker_common::document::{Invalid, ensure};
-use stoker_common::{Command, Digest, EnvName, JobSpec, Packages, PoolName, Priority, Project};
+use stoker_common::{
+    Command, Digest, EnvName, Environment, JobSpec, Packages, PoolName, Priority, Project,
+};
 use tokio::task::spawn_blocking;
 use tokio_util::io::{ReaderStream, StreamReader, SyncIoBridge};
 
 use self::archive::Archive;
 use self::key::{Key, is_for_builds, unreadable};
 use super::Admission;
-use crate::engine::{Dependency, NotAdmitted, Stopped, Submission};
+use crate::engine::{Dependency, NotAdmitted, Provenance, Stopped, Submission};
 use crate::storage::workdir_path;
 
 /// How much larger than `storage.max_workdir` a workdir may be once it is unpacked.
 const MAX_EXPANSION: u64 = 8;
+/// It is part of each key, so that no job is given an environment that its worker cannot read.
+const FORMAT: &str = "tar+zstd";
 
 /// What a job of GitLab's runner has in the place of a workdir and of `env`.
 pub(crate) struct Checkout<'a> {
@@ -59,6 +63,29 @@ impl Admission {
         submission
     }
 
+    /// The environment of a job that is yet to come. Its builder is started if need be.
+    pub(super) async fn build_ahead(
+        &self,
+        project: Project,
+        spec: JobSpec,
+        provenance: Provenance,
+    ) -> Result<Option<Environment>, NotAdmitted> {
+        stoker_planner::admit(&self.config, &project, &spec)?;
+        let mut submission = self.prepare(project, spec, provenance, Instant::now()).await;
+        submission.pin.clone()?;
+        match submission.packages? {
+            Some(Dependency::Unbuilt { key, unbuilt_at, builder }) => {
+                submission.spec = builder.0;
+                submission.packages = Ok(Some(Dependency::Builds { key, unbuilt_at }));
+                let answer = self.engine.submit(submission).await.answer().await;
+                let builder = answer.map_err(Refusal::from)??.jobs.pop();
+                Ok(builder.and_then(|it| it.packages).map(|it| *it))
+            }
+            Some(Dependency::Built(environment)) => Ok(Some(environment)),
+            _ => Ok(None),
+        }
+    }
+
     async fn find_packages(
         &self,
         Submission { project, spec, pin, provenance, .. }: &Submission,
@@ -74,8 +101,8 @@ impl Admission {
             _ if pool.executor == ExecutorKind::Local => local_python().await?,
             _ => String::new(),
         };
-        let parts =
-            [stoker_common::scope(project, provenance.gitlab.as_deref()), pool.platform(), base];
+        let scope = stoker_common::scope(project, provenance.gitlab.as_deref());
+        let parts = [FORMAT.to_owned(), scope, pool.platform(), base];
 
         let turn = self.readers.acquire().await;
         let archive = self.read_workdir(project, spec, tar).await?;

@@ -82,7 +82,7 @@ impl Tasks {
             "displayName": launch.job.name,
             "commandLine": COMMAND,
             "containerSettings": {
-                "imageName": launch.image()?,
+                "imageName": launch.image(&self.pool.settings)?,
                 "containerRunOptions": options,
                 "workingDirectory": "containerImageDefault",
                 // By default it would have every other task's files, and could replace the worker.

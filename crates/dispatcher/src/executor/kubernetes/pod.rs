@@ -10,6 +10,7 @@ use super::cluster::Scope;
 use super::quantity::GPU;
 use super::template::{self, JOB_CONTAINER};
 use super::volumes;
+use crate::executor::folders::{self, ENVIRONMENTS_DIR};
 
 pub(super) const INSTANCE_LABEL: &str = "stoker/instance";
 pub(super) const ATTEMPT_LABEL: &str = "stoker/attempt";
@@ -73,6 +74,11 @@ pub(super) fn render(
         mounts.insert(0, json!({"name": "stoker-shm", "mountPath": "/dev/shm"}));
     }
     add(&mut container, json!({"volumeMounts": mounts}));
+    if let Some((_, name)) = folders::environment(pool, job).filter(|_| pool.cache.is_some()) {
+        let folder = variable(setting::PACKAGES, &format!("{ENVIRONMENTS_DIR}/{name}"));
+        add(&mut container, json!({"env": [folder]}));
+        add(&mut pod, json!({"spec": {"initContainers": [unpacker(&container, &worker)]}}));
+    }
     add(&mut pod, json!({"spec": {"volumes": volumes}}));
     pod["spec"]["containers"] = json!([container]);
     pod["spec"]["tolerations"] = json!(template::tolerations(pool));
@@ -198,6 +204,20 @@ fn job_container(
             {"name": "stoker-token", "mountPath": TOKEN_DIR, "readOnly": true},
         ],
     })
+}
+
+/// Like the job's container, but it may write to the folder of environments.
+fn unpacker(job: &Value, worker: &str) -> Value {
+    let mut unpacker = json!({"name": "stoker-packages", "command": [worker, "unpack"]});
+    for field in ["image", "imagePullPolicy", "env", "resources", "securityContext", "volumeMounts"]
+    {
+        unpacker[field] = job[field].clone();
+    }
+    let mounts = unpacker["volumeMounts"].as_array_mut().into_iter().flatten();
+    for mount in mounts.filter(|it| it["mountPath"] == ENVIRONMENTS_DIR) {
+        mount["readOnly"] = false.into();
+    }
+    unpacker
 }
 
 /// It passes a quota that demands requests and limits.

@@ -1,4 +1,4 @@
-//! The volumes that a job's pod has for checkpoints, the package cache and mounts.
+//! The volumes that a job's pod has for checkpoints, the package cache, its environment and mounts.
 
 use serde_json::{Value, json};
 use stoker_common::Job;
@@ -6,7 +6,7 @@ use stoker_common::config::{Config, Pool, Volume};
 use stoker_common::document::{Invalid, ensure};
 
 use super::template::check_shape;
-use crate::executor::folders::{self, CACHE_DIR, CHECKPOINT_DIR};
+use crate::executor::folders::{self, CACHE_DIR, CHECKPOINT_DIR, ENVIRONMENTS_DIR};
 
 /// The pod's `volumes`, and its container's `volumeMounts`. A job is shown only its own folder of a
 /// shared volume.
@@ -19,6 +19,10 @@ pub(super) fn of(
     let checkpoints = json!({"mountPath": CHECKPOINT_DIR, "subPath": checkpoints});
     let cache = json!({"mountPath": CACHE_DIR, "subPath": cache});
     let mut wanted = vec![(pool.checkpoints.as_ref(), checkpoints), (pool.cache.as_ref(), cache)];
+    if let Some((part, _)) = folders::environment(pool, job) {
+        let place = json!({"mountPath": ENVIRONMENTS_DIR, "subPath": part, "readOnly": true});
+        wanted.push((pool.cache.as_ref(), place));
+    }
     for name in &job.mounts {
         let mount = config.granted_mount(&job.project, name)?;
         ensure(mount.volume.is_some(), &format!("mounts.{name}.volume"), "has been removed")?;

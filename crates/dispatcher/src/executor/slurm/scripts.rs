@@ -91,12 +91,22 @@ impl Scripts {
         let mut variables = self.pool.variables(launch);
         variables.push((setting::RESULT_FILE, format!("{dir}/result")));
         variables.extend((gpus == 0).then(|| ("CUDA_VISIBLE_DEVICES", String::new())));
+        let mut made = folders::of(&self.pool.settings, &launch.job).to_vec();
+        let (mut binds, mut unpack) = (vec![format!("{dir}:{dir}")], String::new());
+        // That is done outside the job's container and sandbox, in which the folder is read-only.
+        if let Some((folder, id)) = folders::shared_environment(&self.pool.settings, &launch.job) {
+            variables.push((setting::PACKAGES, format!("{folder}/{id}")));
+            binds.push(format!("{folder}:{folder}:ro"));
+            made.push(folder);
+            unpack = format!("{} unpack\n", self.slurm.worker);
+        }
         let launcher = match self.slurm.launcher {
             Launcher::None => String::new(),
             _ => {
-                let binds = [vec![format!("{dir}:{dir}")], self.pool.binds(&launch.job)?].concat();
+                binds.extend(self.pool.binds(&launch.job)?);
+                let image = launch.image(&self.pool.settings)?;
                 let refuse = |error| FaultKind::Refused.because(format!("its image: {error}"));
-                self.launcher(&launch.base_image()?.parse().map_err(refuse)?, &binds, gpus > 0)
+                self.launcher(&image.parse().map_err(refuse)?, &binds, gpus > 0)
             }
         };
         // Since Slurm 22.05, `srun` no longer takes this from its job.
@@ -108,10 +118,10 @@ impl Scripts {
 [ -x {worker} ] || {{ echo "its node has no {worker}; install it, or set slurm.worker"; exit 1; }}
 mkdir -p {} || exit
 {}{}export {own_dir}="$scratch/attempt" {own_gpus}="$CUDA_VISIBLE_DEVICES"
-work() {{ {launcher}{worker} run{flags}; }}
+{unpack}work() {{ {launcher}{worker} run{flags}; }}
 work || work
 "#,
-            quoted(folders::of(&self.pool.settings, &launch.job)),
+            quoted(made),
             self.prologue(),
             exports(&variables)
         ))
@@ -245,7 +255,7 @@ mod tests {
         assert_eq!(source("python:3.12"), "docker://docker.io/library/python:3.12");
         let digest = launch.job.image_digest.as_ref().unwrap();
         assert_eq!(
-            source(&launch.image().unwrap()),
+            source(&launch.image(&scripts.pool.settings).unwrap()),
             format!("docker://r.pkg.dev/ml/train@{digest}")
         );
     }

@@ -12,7 +12,7 @@ use crate::executor::pool::{Launch, PoolContext, exports, quoted};
 /// used never runs the command, and delivers what there is. Nobody can see a VM's logs once it has
 /// gone, so a failure's last words are sent to the dispatcher.
 pub(super) fn script(pool: &PoolContext, tpu: &Tpu, launch: &Launch) -> Result<String, Fault> {
-    let (image, attempt) = (launch.image()?, launch.attempt);
+    let (image, attempt) = (launch.image(&pool.settings)?, launch.attempt);
     let mut variables = pool.variables(launch);
     variables.push((setting::DIR, "/.stoker/attempt".to_owned()));
     let volume = format!("--volume=stoker-{attempt}:/.stoker");
