@@ -3,6 +3,7 @@ locals {
   permissions = {
     pull = ["ContainerRegistryReadOnly"]
     dispatcher = [
+      "ContainerRegistryFullAccess",
       "KubernetesFullAccess",
       "ObjectStorageBucketsRead",
       "ObjectStorageObjectsDelete",

@@ -30,7 +30,10 @@ locals {
     config = {
       # A null takes the chart's own pool of that name away.
       pools = { for name in keys(local.stoker_switches) : name => try(local.pool_configs[name], null) }
+      # The dispatcher pushes Python environments, which the key that nodes pull with cannot.
+      registries = { (split("/", local.made.registry)[0]) = { user = "nologin", password = local.secret_key } }
       storage = {
+        packages_repository = "${local.made.registry}/packages"
         s3 = {
           bucket     = local.made.bucket
           endpoint   = "https://s3.${local.region}.scw.cloud"
