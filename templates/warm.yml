@@ -9,7 +9,7 @@ spec:
     image: {default: "", description: "Its image, if that is not the kind's."}
     gpu-memory: {default: "", description: "The size of card that it needs, such as `48GB`."}
     packages: {default: "", description: "Its `packages`, which are then built and pulled too."}
-    workdir: {default: "", description: "Its `workdir`. By default, the repository."}
+    workdir: {default: "", description: "Its `workdir`. With `packages`, by default the repository."}
     # The items of these two have commas or new lines between them.
     env: {default: "", description: "The names of the CI variables that steer that build."}
     secrets: {default: "", description: "The Stoker secrets that it needs."}
@@ -49,6 +49,7 @@ spec:
     - |
       # stoker warm
       set -f -- "--in=$STOKER_INPUT_IN" "--for=$STOKER_INPUT_FOR" "--nodes=$STOKER_INPUT_NODES"
+      [ -z "$STOKER_INPUT_PACKAGES" ] || STOKER_INPUT_WORKDIR=${STOKER_INPUT_WORKDIR:-.}
       for field in "image=$STOKER_INPUT_IMAGE" "gpu-memory=$STOKER_INPUT_GPU_MEMORY" \
         "packages=$STOKER_INPUT_PACKAGES" "workdir=$STOKER_INPUT_WORKDIR"; do
         [ -z "${field#*=}" ] || set -- "$@" "--$field"

@@ -61,9 +61,12 @@ pub(crate) fn accept(cluster: &mut Cluster, step: &mut Step, id: JobId) {
 
 fn driver_mismatch(cluster: &Cluster, job: &Job) -> Option<Cause> {
     let (cuda, name) = (job.packages.as_ref()?.cuda.filter(|_| job.needs.gpus > 0)?, &job.pool);
-    let found = cluster.pools.record(name).drivers.get(&job.project);
+    let found = cluster.pools.record(name).drivers.get(&job.scope());
     let found = found.filter(|&&(_, at)| cluster.now < at + DRIVER_MEMORY).map(|it| it.0);
-    let driver = cluster.config.pools.get(name)?.node.driver.or(found)?;
+    let (driver, then) = match cluster.config.pools.get(name)?.node.driver {
+        Some(declared) => (declared, format!("change `pools.{name}.node.driver`")),
+        None => (found?, format!("run `stoker pools resume {name}`")),
+    };
     let (_, needed) = OLDEST_DRIVERS.into_iter().rfind(|it| it.0 <= cuda)?;
     let cure = match OLDEST_DRIVERS.into_iter().rfind(|it| it.1 <= driver) {
         _ if driver >= needed => return None,
@@ -72,7 +75,7 @@ fn driver_mismatch(cluster: &Cluster, job: &Job) -> Option<Cause> {
     };
     Some(Reason::DriverMismatch.because(format!(
         "its packages are built for CUDA {cuda}, which needs driver {needed} or later, and {name} \
-         has {driver}; {cure}, or upgrade the driver and set `pools.{name}.node.driver`"
+         has {driver}; {cure}, or upgrade the driver and then {then}"
     )))
 }
 
@@ -84,7 +87,7 @@ pub(crate) fn note_driver(cluster: &mut Cluster, job: &Job) {
     {
         let drivers = &mut cluster.pools.edit(&attempt.pool).drivers;
         drivers.retain(|_, &mut (_, at)| now < at + DRIVER_MEMORY);
-        drivers.insert(job.project.clone(), (driver, now));
+        drivers.insert(job.scope(), (driver, now));
     }
 }
 

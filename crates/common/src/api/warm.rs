@@ -132,7 +132,7 @@ pub struct Firing {
     /// The job that is building an announced job's packages.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub builder: Option<JobId>,
-    /// What keeps its pool from getting nodes at the moment.
+    /// What keeps its pool from getting nodes at the moment, or has kept its packages from being built.
     pub message: Option<String>,
 }
 

@@ -13,7 +13,7 @@ use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
 use super::Admission;
-use crate::engine::{NotAdmitted, Provenance, Stopped};
+use crate::engine::{Provenance, Stopped};
 use crate::util::secrets::random;
 
 impl Admission {
@@ -33,11 +33,11 @@ impl Admission {
         let routing = async {
             let request: WarmRequest = document::read(source)?;
             let job = (request.job(), Provenance::default());
-            self.with_packages(self.route(project, request, id, sent_at).await?, job).await
+            Ok::<_, Invalid>((self.route(project, request, id, sent_at).await?, job))
         };
         match routing.await {
-            Ok(announcement) => self.enter(announcement).await,
-            Err(refused) => Ok(Err(refused.refusal(source))),
+            Ok((announcement, job)) => self.enter(announcement, Some(job), source).await,
+            Err(invalid) => Ok(Err(invalid.located_in(source).into())),
         }
     }
 
@@ -58,34 +58,10 @@ impl Admission {
             ensure(pools.contains(pool), "pool", fix)?;
             announcement.confine(pools);
         }
-        if let Some(refusal) = self.over_budget(&project, now).await? {
-            return Err(refusal);
+        match self.over_budget(&project, now).await? {
+            Some(refusal) => Err(refusal),
+            None => self.enter(announcement, job, &[]).await?,
         }
-        if let Some(job) = job {
-            let built = self.with_packages(announcement, job).await;
-            announcement = built.map_err(|refused| refused.refusal(&[]))?;
-        }
-        self.enter(announcement).await?
-    }
-
-    async fn with_packages(
-        &self,
-        mut announcement: Announcement,
-        (job, provenance): (JobSpec, Provenance),
-    ) -> Result<Announcement, NotAdmitted> {
-        let job = JobSpec { pool: Some(announcement.pool.to_string()), ..job };
-        if self.packages_of(&job).is_none() {
-            return Ok(announcement);
-        }
-        let are_named = job.packages.is_some();
-        let environment = self.build_ahead(announcement.project.clone(), job, provenance).await;
-        // The kind's packages may need a workdir or an image that only the job will have.
-        let environment = if are_named { environment? } else { environment.unwrap_or_default() };
-        if let Some(Environment { builder, versions, image, .. }) = environment {
-            announcement.builder = versions.is_none().then_some(builder);
-            announcement.environment = image;
-        }
-        Ok(announcement)
     }
 
     pub(crate) async fn over_budget(
@@ -116,11 +92,33 @@ impl Admission {
         Ok(routed)
     }
 
-    async fn enter(&self, announcement: Announcement) -> Result<Result<Firing, Refusal>, Stopped> {
+    async fn enter(
+        &self,
+        mut announcement: Announcement,
+        job: Option<(JobSpec, Provenance)>,
+        source: &[u8],
+    ) -> Result<Result<Firing, Refusal>, Stopped> {
         let (project, id) = (announcement.project.clone(), announcement.id.clone());
+        let mut warning = None;
+        if let Some((job, provenance)) = job.filter(|it| self.packages_of(&it.0).is_some()) {
+            let are_named = job.packages.is_some();
+            let job = JobSpec { pool: Some(announcement.pool.to_string()), ..job };
+            let environment = self.build_ahead(project.clone(), job, provenance).await;
+            match environment.map_err(|it| it.refusal(source)) {
+                Ok(Some(Environment { builder, versions, image, .. })) => {
+                    announcement.builder = versions.is_none().then_some(builder);
+                    announcement.environment = image;
+                }
+                Ok(None) => {}
+                Err(it) if are_named && it.field.as_deref() != Some("image") => return Ok(Err(it)),
+                // The image may be yet to come, and the kind's packages may need the job's workdir.
+                Err(it) => warning = Some(format!("no packages are built ahead: {}", it.detail)),
+            }
+        }
         let firings =
             self.engine.ask(Some(Input::Announce(announcement)), |view| view.planner.firings());
-        Ok(find_firing(firings.await?, &project, &id).ok_or_else(|| {
+        let firing = find_firing(firings.await?, &project, &id);
+        Ok(firing.map(|it| Firing { message: it.message.or(warning), ..it }).ok_or_else(|| {
             RefusalCode::Conflict.because(
                 "the announcement was over before it was read, or its pool has too many already",
             )

@@ -150,6 +150,9 @@ impl TraceWriter<'_> {
         let (now, pool) = (SystemTime::now().into(), &job.pool);
         match job.reason {
             Some(Reason::NodeBooting) => self.section("boot", "Booting a node", true, now),
+            Some(Reason::BuildingPackages) => {
+                self.section("packages", "Building its packages", false, now);
+            }
             _ => self.section("queue", format_args!("Waiting for room in {pool}"), false, now),
         }
         self.why_it_waits(job);

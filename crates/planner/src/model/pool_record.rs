@@ -51,10 +51,10 @@ pub struct PoolRecord {
     /// The images of the last few Python environments that its jobs had, the latest first.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub(crate) environments: Vec<String>,
-    /// The driver that each project's jobs last found, and when. A job can forge its word, so that
-    /// counts only for its own project.
+    /// The driver that each scope's jobs last found, and when. A job can forge its word, so that
+    /// counts only for the jobs that it shares environments with.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
-    pub(crate) drivers: BTreeMap<Project, (u32, Timestamp)>,
+    pub(crate) drivers: BTreeMap<String, (u32, Timestamp)>,
 }
 
 /// The provider's last refusal to add nodes.

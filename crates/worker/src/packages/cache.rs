@@ -1,7 +1,7 @@
 //! Unpacks environments from storage, and keeps the last few in a folder that jobs can only read.
 //!
 //! There `ID` is an environment, and appears only whole. `ID.lock` is touched whenever a job comes
-//! for it, and is locked by each job that runs in it.
+//! for it, and is locked by each job that waits for it or runs in it.
 
 use std::cmp::Reverse;
 use std::fs::{self, File};
@@ -19,8 +19,9 @@ use crate::{context, download};
 
 /// How many stay, besides those that jobs are running in.
 const KEPT: usize = 4;
-/// What has been partly unpacked for this long was left by a worker that was killed.
-const ABANDONED: Duration = Duration::from_hours(6);
+/// What has been partly unpacked for this long was left by a worker that was killed. A newer one may
+/// be in use, on a file system whose locks do not reach other nodes.
+const ABANDONED: Duration = Duration::from_hours(2);
 
 /// Unpacks the job's environment in `folder`.
 pub(super) fn unpack(client: &Client, folder: &Path) -> Result<(), Cause> {
@@ -42,8 +43,9 @@ pub(super) fn unpack(client: &Client, folder: &Path) -> Result<(), Cause> {
 /// Sees that the job's environment is in the folder that the settings name.
 pub(crate) fn keep(settings: &Settings) -> io::Result<()> {
     let Some(folder) = &settings.packages else { return Ok(()) };
-    let mark = folder.with_extension("lock");
-    open(&mark)?.set_modified(SystemTime::now())?;
+    let mark = open(&folder.with_extension("lock"))?;
+    mark.lock_shared()?;
+    mark.set_modified(SystemTime::now())?;
     if folder.exists() {
         return Ok(());
     }
@@ -96,7 +98,7 @@ fn make_room(partial: &Path) -> io::Result<()> {
 }
 
 fn open(path: &Path) -> io::Result<File> {
-    File::options().create(true).append(true).open(path).map_err(context(path.display()))
+    File::options().create(true).read(true).append(true).open(path).map_err(context(path.display()))
 }
 
 #[cfg(test)]

@@ -1,6 +1,7 @@
 //! Packs an environment as OCI layers. The same files give the same bytes, and a large package is a
 //! layer of its own, so a node that has it from another environment does not pull it again.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, BufWriter, Write};
@@ -27,16 +28,15 @@ const LEVEL: i32 = 3;
 
 /// Writes each layer of `environment` to a file in `folder`.
 pub(super) fn pack(environment: &Path, folder: &Path) -> io::Result<Vec<(Layer, PathBuf)>> {
-    let (groups, packed) =
-        (Mutex::new(split(environment)?.into_iter()), Mutex::new(BTreeMap::new()));
-    let next = || lock(&groups).next();
+    let groups = Mutex::new(split(environment)?.into_iter().enumerate());
+    let (next, packed) = (|| lock(&groups).next(), Mutex::new(BTreeMap::new()));
     thread::scope(|scope| {
         for _ in 0..thread::available_parallelism().map_or(1, usize::from) {
             scope.spawn(|| {
-                while let Some((name, files)) = next() {
-                    let path = folder.join(format!("layer-{name}"));
+                while let Some((index, files)) = next() {
+                    let path = folder.join(format!("layer-{index}"));
                     let layer = write(environment, &files, &path).map(|layer| (layer, path));
-                    lock(&packed).insert(name, layer);
+                    lock(&packed).insert(index, layer);
                 }
             });
         }
@@ -44,8 +44,9 @@ pub(super) fn pack(environment: &Path, folder: &Path) -> io::Result<Vec<(Layer, 
     std::mem::take(&mut *lock(&packed)).into_values().collect()
 }
 
-/// The files of each layer, by a name for it.
-fn split(environment: &Path) -> io::Result<BTreeMap<String, Vec<PathBuf>>> {
+/// The files of each layer. A node unpacks again every layer above one that has changed, so the
+/// largest are the lowest, and the list of versions is at the top.
+fn split(environment: &Path) -> io::Result<Vec<Vec<PathBuf>>> {
     let mut packages = BTreeMap::<String, (u64, Vec<PathBuf>)>::new();
     for entry in WalkDir::new(environment).min_depth(1).sort_by_file_name() {
         let entry = entry?;
@@ -54,16 +55,18 @@ fn split(environment: &Path) -> io::Result<BTreeMap<String, Vec<PathBuf>>> {
         *size += entry.metadata()?.len();
         files.push(path.to_owned());
     }
-    let mut sizes: Vec<_> = packages.values().map(|&(size, _)| size).collect();
-    sizes.sort_unstable();
-    let large = sizes.iter().rev().nth(MOST_LARGE).map_or(LARGE, |size| LARGE.max(size + 1));
-    let mut layers = BTreeMap::<_, Vec<_>>::new();
-    for (name, (size, files)) in packages {
-        let bucket = || format!("small-{}", crc32c::crc32c(name.as_bytes()) % BUCKETS);
-        let layer = if size >= large || name.is_empty() { format!("own-{name}") } else { bucket() };
-        layers.entry(layer).or_default().extend(files);
+    let top = packages.remove("").map(|(_, files)| files);
+    let mut large: Vec<_> =
+        packages.iter().map(|(name, it)| (Reverse(it.0), name.clone())).collect();
+    large.retain(|&(Reverse(size), _)| size >= LARGE);
+    large.sort();
+    let large = large.iter().take(MOST_LARGE).filter_map(|(_, name)| packages.remove(name));
+    let large: Vec<_> = large.map(|(_, files)| files).collect();
+    let mut buckets = BTreeMap::<_, Vec<_>>::new();
+    for (name, (_, files)) in packages {
+        buckets.entry(crc32c::crc32c(name.as_bytes()) % BUCKETS).or_default().extend(files);
     }
-    Ok(layers)
+    Ok(large.into_iter().chain(buckets.into_values()).chain(top).collect())
 }
 
 /// `torch` for `torch/` and for `torch-2.9.dist-info/`, and nothing outside `site-packages`.
@@ -136,5 +139,19 @@ mod tests {
         let new =
             digests(&[&[("tqdm-5.dist-info/M", ""), ("tqdm/c.py", "5")], &others[..]].concat());
         assert_eq!((old.len(), new.difference(&old).count()), (4, 1));
+    }
+
+    #[test]
+    fn the_largest_packages_are_lowest_and_what_every_change_touches_is_at_the_top() {
+        let environment = tempfile::tempdir().unwrap();
+        let sizes = [("a.py", 1), ("b.so", LARGE), ("c.so", 2 * LARGE), ("../contents.json", 1)];
+        let packages = environment.path().join("site-packages");
+        fs::create_dir(&packages).unwrap();
+        for (name, size) in sizes {
+            File::create(packages.join(name)).unwrap().set_len(size).unwrap();
+        }
+        let layers = split(environment.path()).unwrap();
+        let firsts: Vec<_> = layers.iter().filter_map(|it| it[0].file_name()).collect();
+        assert_eq!(firsts, ["c.so", "b.so", "a.py", "contents.json"]);
     }
 }

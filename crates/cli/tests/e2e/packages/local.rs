@@ -195,7 +195,7 @@ fn warming_builds_once_what_the_job_will_need_and_refuses_what_the_job_would_be_
     code(&server);
     server.write("code/pins.txt", "alpha==1");
     server.stoker(&["pools", "pause", "ci-compile-cpu"]).succeeded();
-    server.stoker(&["warm", "rl"]).succeeded();
+    server.stoker(&["warm", "rl"]).succeeded().saying("no packages are built ahead");
     assert_eq!(builders(&server).len(), 0);
     server
         .stoker(&["warm", "rl", "--packages", "pins.txt"])

@@ -4,8 +4,9 @@ use std::process::Command;
 
 use serde_json::json;
 
-use super::{code, run_locally, spec};
-use crate::support::{Desk, run_with_input};
+use super::{WHEELS, code, run_locally, spec, wheel_with};
+use crate::support::gitlab::git;
+use crate::support::{Desk, in_repository, run_with_input};
 
 fn uv(desk: &Desk, words: &str) {
     let mut uv = Command::new("uv");
@@ -45,6 +46,34 @@ fn a_requirements_file_works_as_windows_saves_it_with_constraints_and_markers() 
     desk.write("code/my deps/pins.txt", "alpha<2\r\n");
     let job = spec(json!(["my deps/base.txt", "beta"]), "alpha; beta");
     assert_eq!(run_locally(&desk, &job).succeeded().stdout, "alpha 1\nbeta 1\n");
+}
+
+#[test]
+#[ignore = "needs uv; run scripts/test packages"]
+fn extras_and_git_urls_are_installed_and_hashes_are_checked() {
+    let desk = Desk::new();
+    code(&desk);
+    let metadata = "gamma-1.dist-info/METADATA=Metadata-Version: 2.1\nName: gamma\nVersion: 1\n\
+                    Provides-Extra: gpu\nRequires-Dist: beta; extra == 'gpu'\n";
+    wheel_with(&desk, "code/wheels", &["gamma", "1", metadata]);
+    let project = "build-system = {requires = [], build-backend = 'wheels', backend-path = ['.']}";
+    desk.write("own/pyproject.toml", project);
+    desk.write("own/wheels.py", std::fs::read(in_repository(WHEELS)).unwrap());
+    desk.write("own/src/own.py", "def main():\n    print('from git')\n");
+    git(&desk, "own", &["add", "."]);
+    git(&desk, "own", &["commit", "--message", "first"]);
+    let run = |text: &str, command: &str| {
+        desk.write("code/requirements.txt", text);
+        run_locally(&desk, &spec("requirements.txt".into(), command))
+    };
+    let text = format!("gamma[gpu]\nown @ git+file://{}", desk.path("own").display());
+    assert_eq!(run(&text, "beta; own").succeeded().stdout, "beta 1\nfrom git\n");
+
+    let wheel = std::fs::read(desk.path("code/wheels/beta-1-py3-none-any.whl")).unwrap();
+    let hash = hex::encode(ring::digest::digest(&ring::digest::SHA256, &wheel));
+    let pinned = |name| format!("{name}==1 \\\n    --hash=sha256:{hash}\n");
+    assert_eq!(run(&pinned("beta"), "beta").succeeded().stdout, "beta 1\n");
+    run(&pinned("alpha"), "alpha").exited(1).saying("Hash mismatch");
 }
 
 #[test]

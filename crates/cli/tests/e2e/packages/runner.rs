@@ -37,5 +37,7 @@ fn a_runner_s_job_builds_from_its_checkout_and_protected_refs_get_their_own_buil
     ]);
     let job = json!({"env": {"UV_OFFLINE": "1"}, "variables": variables, "script": ["alpha"]});
     assert_has(&gitlab.run(job).succeeded().output(), "alpha 1\n");
-    assert_has(&run("--no-index\ngamma", false).output(), "No solution found");
+    let unresolved = run("--no-index\ngamma", false).output();
+    assert_has(&unresolved, "Building its packages");
+    assert_has(&unresolved, "No solution found");
 }

@@ -16,6 +16,7 @@ pub(super) const INSTANCE_LABEL: &str = "stoker/instance";
 pub(super) const ATTEMPT_LABEL: &str = "stoker/attempt";
 pub(super) const TOKEN_KEY: &str = "token";
 pub(super) const SAFE_TO_EVICT: &str = "cluster-autoscaler.kubernetes.io/safe-to-evict";
+pub(super) const UNPACKER: &str = "stoker-packages";
 pub(super) const WORK_DIR: &str = "/.stoker";
 const TOKEN_DIR: &str = "/.stoker-token";
 /// Time beyond the job's own grace period for the worker to send the last of the log.
@@ -208,7 +209,7 @@ fn job_container(
 
 /// Like the job's container, but it may write to the folder of environments.
 fn unpacker(job: &Value, worker: &str) -> Value {
-    let mut unpacker = json!({"name": "stoker-packages", "command": [worker, "unpack"]});
+    let mut unpacker = json!({"name": UNPACKER, "command": [worker, "unpack"]});
     for field in ["image", "imagePullPolicy", "env", "resources", "securityContext", "volumeMounts"]
     {
         unpacker[field] = job[field].clone();

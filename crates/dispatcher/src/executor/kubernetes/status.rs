@@ -8,6 +8,7 @@ use stoker_common::protocol::{KILLED, Report};
 use stoker_common::{Cause, Reason};
 use stoker_planner::{Stage, Status};
 
+use super::pod::UNPACKER;
 use super::template::JOB_CONTAINER;
 use crate::util::messages::excerpt;
 
@@ -187,6 +188,11 @@ pub(super) fn starting(status: &PodStatus, name: &str, worker_url: &str) -> Stat
                 format!("container {} is waiting ({other}): {message}", container.name),
             ),
         };
+    }
+    let is_running =
+        |it: &ContainerStatus| it.state.as_ref().is_some_and(|it| it.running.is_some());
+    if containers(status).any(|it| it.name == UNPACKER && is_running(it)) {
+        return Status::Starting(Stage::Launching, "unpacking its packages".to_owned());
     }
     if status.phase.as_deref() == Some("Running") {
         let advice = "if this lasts, check `worker_url`, --listen and `kubectl logs`";
