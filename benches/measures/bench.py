@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-PATIENCE = 300
+PATIENCE = 900
 
 
 def until(holds: Callable[[], object], pause: float = 0.005) -> None:

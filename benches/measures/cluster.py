@@ -53,17 +53,20 @@ def own(stoker: Stoker) -> Submit:
 
 
 @contextmanager
-def serving(image: str, pool: dict[str, Any], **more: object) -> Iterator[tuple[Stoker, Path]]:
-    """A dispatcher with one pool of 1-GPU nodes, and the folder of marks."""
+def serving(
+    image: str, pool: dict[str, Any], others: dict[str, Any] | None = None, **more: object
+) -> Iterator[tuple[Stoker, Path]]:
+    """A dispatcher with a pool of 1-GPU nodes and any `others`, and the folder of marks."""
     with folder() as where:
         (marks := where / "marks").mkdir()
         node = {"gpus": 1, "gpu_memory": "24GB", "cpus": 1, "memory": "1Gi"}
         worker, driver = f"{REGISTRY}/stoker-worker:1", {"app": "lab-driver"}
+        template = {"spec": with_marks(marks, {})}
         config = {
             "kubernetes": {"worker_image": worker, "driver_pods": driver},
             "registries": {REGISTRY: {"plain_http": True}},
             "kinds": {"rl": {"pools": ["gpus"], "image": image}},
-            "pools": {"gpus": {"node": node, "template": {"spec": with_marks(marks, {})}, **pool}},
+            "pools": {"gpus": {"node": node, "template": template, **pool}, **(others or {})},
             **more,
         }
         (where / "c.json").write_text(json.dumps(config))
