@@ -6,7 +6,7 @@ use std::process::Command;
 use serde_json::{Value, json};
 
 use super::{builders, code, spec, succeed, wheel, wheel_with};
-use crate::scaling::on_command;
+use crate::scaling::{on_command, until_no_nodes};
 use crate::support::lab::{Corner, HUB, REGISTRY, next_port, pulls};
 use crate::support::slurm::Slurm;
 use crate::support::{Desk, Server, assert_has, eventually, run_with_input, text};
@@ -78,6 +78,10 @@ fn from_zero_nodes_a_cpu_node_builds_an_image_whose_unchanged_layers_the_next_bu
     server
         .stoker(&["submit", "--model", "ppo", "--image", image, "--", "true"])
         .saying("is in `storage");
+    for pool in ["ci-rl", "ci-training"] {
+        server.stoker(&["pools", "drain", pool]).succeeded();
+    }
+    until_no_nodes(&server);
 }
 
 #[test]
