@@ -182,6 +182,11 @@ impl Job {
         self.packages.as_ref().filter(|_| !self.is_builder())?.image.as_ref()
     }
 
+    /// That image, if it is how the environment reaches `pool`.
+    pub fn environment_image_in(&self, pool: &crate::config::Pool) -> Option<&String> {
+        self.environment_image().filter(|_| pool.pulls_environments())
+    }
+
     /// The image that it was accepted with.
     pub fn base_image(&self) -> Option<String> {
         Some(exact_image(self.image.as_deref()?, self.image_digest.as_deref()))

@@ -68,8 +68,10 @@ fn driver_mismatch(cluster: &Cluster, job: &Job) -> Option<Cause> {
         None => (found?, format!("run `stoker pools resume {name}`")),
     };
     let (_, needed) = OLDEST_DRIVERS.into_iter().rfind(|it| it.0 <= cuda)?;
+    if driver >= needed {
+        return None;
+    }
     let cure = match OLDEST_DRIVERS.into_iter().rfind(|it| it.1 <= driver) {
-        _ if driver >= needed => return None,
         Some((12, _)) => "ask for a build for CUDA 12, such as `torch<2.11` or `jax[cuda12]`",
         _ => "ask for a build for an older CUDA",
     };
@@ -81,10 +83,11 @@ fn driver_mismatch(cluster: &Cluster, job: &Job) -> Option<Cause> {
 
 /// Remembers the driver that a job's last attempt found.
 pub(crate) fn note_driver(cluster: &mut Cluster, job: &Job) {
-    let Some((attempt, now)) = job.attempts.last().zip(Some(cluster.now)) else { return };
-    if let Some(driver) =
-        attempt.driver.filter(|_| cluster.config.pools.contains_key(&attempt.pool))
+    if let Some(attempt) = job.attempts.last()
+        && let Some(driver) = attempt.driver
+        && cluster.config.pools.contains_key(&attempt.pool)
     {
+        let now = cluster.now;
         let drivers = &mut cluster.pools.edit(&attempt.pool).drivers;
         drivers.retain(|_, &mut (_, at)| now < at + DRIVER_MEMORY);
         drivers.insert(job.scope(), (driver, now));

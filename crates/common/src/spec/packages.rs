@@ -57,9 +57,10 @@ impl Packages {
     /// Whether it may name something in a workdir, rather than only packages in an index.
     pub fn may_name_files(&self) -> bool {
         let is_a_path = |word: &str| {
-            let endings = [".toml", ".whl", ".tar.gz", ".zip"].iter().chain(&REQUIREMENTS);
-            word.starts_with(['.', '-']) || word.contains('/') || { endings }
-                .any(|it| word.ends_with(it))
+            let mut endings = [".toml", ".whl", ".tar.gz", ".zip"].iter().chain(&REQUIREMENTS);
+            word.starts_with(['.', '-'])
+                || word.contains('/')
+                || endings.any(|it| word.ends_with(it))
         };
         self.lines().flat_map(str::split_whitespace).any(is_a_path)
     }

@@ -66,7 +66,7 @@ pub(super) async fn step(
         }
         Some(_) => {}
     }
-    if job.environment_image().is_some() && pool.pulls_environments() {
+    if job.environment_image_in(pool).is_some() {
         return Ok(Ok(Some(PackageStep::Use(Path::new("/").join(PACKAGES_DIR)))));
     }
     let built = catalog.get(&environment.key, environment.builder).await?;

@@ -59,7 +59,7 @@ pub(super) async fn announce(
             let name = [kind, model, pool].into_iter().flatten().find(|it| WarmRequest::is_id(it));
             let key = Some(own_id(pipeline, name.map_or("job", String::as_str)));
             let request = WarmRequest { key, ..request }.finish()?;
-            let job = app.admission.packages_of(&request.job()).map(|_| request.job());
+            let job = Some(request.job()).filter(|it| app.admission.packages_of(it).is_some());
             let job = job.map(|it| caller.confine(&app.config, it)).transpose()?;
             let job = job.map(|it| (it, caller.provenance()));
             app.admission.announce_under_rule(&pipeline.rule, request, job, now).await?

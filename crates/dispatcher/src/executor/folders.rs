@@ -24,7 +24,7 @@ pub(super) fn of(pool: &Pool, job: &Job) -> [String; 2] {
 /// The part of such a volume or folder where its scope's environments are unpacked, and the name of
 /// its own there. `None` if it has none to unpack.
 pub(super) fn environment(pool: &Pool, job: &Job) -> Option<(String, JobId)> {
-    let is_pulled = pool.pulls_environments() && job.environment_image().is_some();
+    let is_pulled = job.environment_image_in(pool).is_some();
     let environment = job.packages.as_ref().filter(|_| !job.is_builder() && !is_pulled)?;
     Some((format!("environments/{}", job.scope()), environment.builder))
 }

@@ -39,8 +39,7 @@ impl Launch {
 
     pub(super) fn image(&self, pool: &Pool) -> Result<String, Fault> {
         let none = "the job has no image; it was submitted when its pool used none";
-        let image =
-            if pool.pulls_environments() { self.job.exact_image() } else { self.job.base_image() };
+        let image = self.job.environment_image_in(pool).cloned().or_else(|| self.job.base_image());
         image.ok_or_else(|| FaultKind::Refused.because(none))
     }
 }
