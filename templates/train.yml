@@ -17,10 +17,17 @@ spec:
     workdir: {default: "", description: "The folder to send. With no `file`, the repository."}
     packages: {default: "", description: "A file such as `requirements.txt`, or a package on each line."}
     setup: {default: "", description: A command to run first.}
+    seeds: {type: number, default: 0, description: "How many runs to judge together, each with its `SEED`."}
+    matrix: {default: "", description: "A line such as `LR=1e-3,3e-4` or `LR=log_uniform(1e-5,1e-2)` for each variable."}
+    trials: {type: number, default: 0, description: "How many settings a search draws from `matrix`."}
+    parallel: {type: number, default: 0, description: The most jobs of the sweep that run at once.}
+    rank: {default: "", description: "What orders the sweep, such as `max mean(reward, 20)`."}
+    stop-early: {type: boolean, default: false, description: Whether to stop the trials that fall behind.}
+    baseline: {default: "", description: "The branch to compare with, instead of the default branch."}
     # The items of these four have commas or new lines between them.
     env: {default: "", description: "The names of CI variables to pass on."}
     secrets: {default: "", description: "Stoker secrets to ask for."}
-    gates: {default: "", description: "Conditions such as `reward >= 195`."}
+    gates: {default: "", description: "Conditions such as `reward >= 195` or `reward >= baseline`."}
     outputs: {default: "", description: "Globs of the files to bring back."}
     download: {default: outputs, description: The folder that they become artifacts in.}
     supersede:
@@ -50,6 +57,13 @@ spec:
     STOKER_INPUT_GPU_MEMORY: "$[[ inputs.gpu-memory ]]"
     STOKER_INPUT_PRIORITY: "$[[ inputs.priority ]]"
     STOKER_INPUT_WORKDIR: "$[[ inputs.workdir ]]"
+    STOKER_INPUT_SEEDS: "$[[ inputs.seeds ]]"
+    STOKER_INPUT_MATRIX: "$[[ inputs.matrix ]]"
+    STOKER_INPUT_TRIALS: "$[[ inputs.trials ]]"
+    STOKER_INPUT_PARALLEL: "$[[ inputs.parallel ]]"
+    STOKER_INPUT_RANK: "$[[ inputs.rank ]]"
+    STOKER_INPUT_STOP_EARLY: "stop-early=$[[ inputs.stop-early ]]"
+    STOKER_INPUT_BASELINE: "$[[ inputs.baseline ]]"
     STOKER_INPUT_ENV: "$[[ inputs.env ]]"
     STOKER_INPUT_SECRETS: "$[[ inputs.secrets ]]"
     STOKER_INPUT_GATES: "$[[ inputs.gates ]]"
@@ -67,22 +81,28 @@ spec:
         set -- "$@" "--name=$CI_JOB_NAME"
         STOKER_INPUT_WORKDIR=${STOKER_INPUT_WORKDIR:-.}
       fi
-      [ "$STOKER_INPUT_GPUS" = 0 ] || set -- "$@" "--gpus=$STOKER_INPUT_GPUS"
+      for field in "gpus=$STOKER_INPUT_GPUS" "seeds=$STOKER_INPUT_SEEDS" \
+        "trials=$STOKER_INPUT_TRIALS" "parallel=$STOKER_INPUT_PARALLEL"; do
+        [ "${field#*=}" = 0 ] || set -- "$@" "--$field"
+      done
       for field in "model=$STOKER_INPUT_MODEL" "kind=$STOKER_INPUT_KIND" \
         "image=$STOKER_INPUT_IMAGE" "gpu-memory=$STOKER_INPUT_GPU_MEMORY" \
         "priority=$STOKER_INPUT_PRIORITY" "workdir=$STOKER_INPUT_WORKDIR" \
-        "packages=$STOKER_INPUT_PACKAGES" "setup=$STOKER_INPUT_SETUP"; do
+        "packages=$STOKER_INPUT_PACKAGES" "setup=$STOKER_INPUT_SETUP" \
+        "gate=$STOKER_INPUT_GATES" "rank=$STOKER_INPUT_RANK" "baseline=$STOKER_INPUT_BASELINE"; do
         [ -z "${field#*=}" ] || set -- "$@" "--$field"
       done
       for field in "env=$STOKER_INPUT_ENV" "secret=$STOKER_INPUT_SECRETS" \
-        "gate=$STOKER_INPUT_GATES" "outputs=$STOKER_INPUT_OUTPUTS"; do
-        items=$(printf '%s\n' "${field#*=}" | tr , '\n')
+        "outputs=$STOKER_INPUT_OUTPUTS" "matrix=$STOKER_INPUT_MATRIX"; do
+        items=${field#*=}
+        [ "${field%%=*}" = matrix ] || items=$(printf '%s\n' "$items" | tr , '\n')
         while read -r item; do
           [ -z "$item" ] || set -- "$@" "--${field%%=*}=$item"
         done <<END
       $items
       END
       done
+      [ "$STOKER_INPUT_STOP_EARLY" != stop-early=true ] || set -- "$@" --stop-early
       [ "$STOKER_INPUT_SUPERSEDE" != supersede=true ] ||
         set -- "$@" "--group=$CI_PROJECT_ID:$CI_COMMIT_REF_NAME:$CI_JOB_NAME"
       [ -z "$STOKER_INPUT_COMMAND" ] || set -- "$@" -- sh -ec "$STOKER_INPUT_COMMAND"
@@ -90,7 +110,7 @@ spec:
       exec stoker run "$@"
   artifacts:
     when: always
-    paths: ["$[[ inputs.download ]]"]
+    paths: ["$[[ inputs.download ]]", stoker-reports/report.md]
     reports:
       dotenv: stoker-reports/result.env
       junit: stoker-reports/junit.xml

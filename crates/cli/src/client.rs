@@ -13,8 +13,8 @@ use rustls::{CertificateError, OtherError};
 use secrecy::{ExposeSecret, SecretString};
 use serde::de::DeserializeOwned;
 use stoker_common::api::{
-    Firing, Found, IDEMPOTENCY_HEADER, JobPage, LOG_LOST_HEADER, LOG_OFFSET_HEADER, Link, Problem,
-    Refusal, RefusalCode, Resolved, Submitted, WarmRequest, log_gap_note,
+    Comparison, Firing, Found, IDEMPOTENCY_HEADER, JobPage, LOG_LOST_HEADER, LOG_OFFSET_HEADER,
+    Link, Problem, Refusal, RefusalCode, Resolved, Submitted, WarmRequest, log_gap_note,
 };
 use stoker_common::{Job, JobId, JobSpec, Project};
 use stoker_dispatcher::{CA_FILE, TOKEN_FILE, URL_FILE};
@@ -132,6 +132,16 @@ impl Client {
 
     pub(crate) async fn job(&self, id: JobId) -> Result<Job, Error> {
         self.get(&format!("jobs/{id}")).await
+    }
+
+    /// With nothing to set it `against`, it is set beside its baseline.
+    pub(crate) async fn compare(
+        &self,
+        id: JobId,
+        against: Option<JobId>,
+    ) -> Result<Comparison, Error> {
+        let request = self.request(Method::GET, &format!("jobs/{id}/compare"));
+        self.json(request.query(&[("against", against)])).await
     }
 
     /// A job or a sweep.

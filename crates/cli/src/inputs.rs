@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use stoker_common::api::{Refusal, RefusalCode};
 use stoker_common::config::Config;
 use stoker_common::document::{self, Document, Invalid, MAX_SIZE};
-use stoker_common::{Command, EnvName, JobSpec, Packages};
+use stoker_common::{Command, EnvName, JobSpec, Matrix, Packages};
 
 use crate::args::{Fields, Jobs};
 use crate::client;
@@ -127,8 +127,15 @@ fn overridden(mut spec: JobSpec, flags: &Fields) -> Result<JobSpec, Invalid> {
     spec.env.extend(variables(&flags.env)?);
     spec.labels.extend(flags.label.iter().cloned());
     for (name, values) in &flags.matrix {
-        let name = name.parse().map_err(|problem: String| Invalid::new("--matrix", problem))?;
-        spec.matrix.insert(name, matrix_values(values)?);
+        let refuse = |problem: String| Invalid::new("--matrix", problem);
+        let Matrix::Axes(axes) = &mut spec.matrix else {
+            return Err(refuse(
+                "cannot add to the file's list of settings; change the file".into(),
+            ));
+        };
+        let name = name.parse().map_err(refuse)?;
+        let axis = values.parse().map_err(|problem| refuse(format!("{name}: {problem}")))?;
+        axes.insert(name, axis);
     }
     let secrets = secrets(&flags.secret)?;
     fn or_else<T: Clone>(flags: &[T], file: Vec<T>) -> Vec<T> {
@@ -158,7 +165,11 @@ fn overridden(mut spec: JobSpec, flags: &Fields) -> Result<JobSpec, Invalid> {
         secrets: or_else(&secrets, spec.secrets),
         mounts: or_else(&flags.mount, spec.mounts),
         stall_timeout: flags.stall_timeout.or(spec.stall_timeout),
-        gates: or_else(&flags.gate, spec.gates),
+        gates: or_else(&flags.gate.concat(), spec.gates),
+        baseline: flags.baseline.clone().or(spec.baseline),
+        seeds: flags.seeds.or(spec.seeds),
+        trials: flags.trials.or(spec.trials),
+        stop_early: flags.stop_early.unwrap_or(spec.stop_early),
         metrics: flags.metrics.clone().or(spec.metrics),
         group: flags.group.clone().or(spec.group),
         parallel: flags.parallel.or(spec.parallel),
@@ -187,43 +198,4 @@ pub(crate) fn variables(settings: &[String]) -> Result<BTreeMap<EnvName, String>
 pub(crate) fn secrets(names: &[String]) -> Result<Vec<EnvName>, Invalid> {
     let fix = "give only the name; the value is kept in the dispatcher's config";
     names.iter().map(|name| name.parse().map_err(|_| Invalid::new("--secret", fix))).collect()
-}
-
-/// Splits at each comma that is outside brackets of any kind.
-fn matrix_values(list: &str) -> Result<Vec<String>, Invalid> {
-    let mut depth = 0usize;
-    let values = list.split(|c| {
-        match c {
-            '[' | '(' | '{' => depth += 1,
-            ']' | ')' | '}' => depth = depth.saturating_sub(1),
-            _ => {}
-        }
-        c == ',' && depth == 0
-    });
-    let values: Vec<_> = values.map(|it| it.trim().to_owned()).collect();
-    match values.last().filter(|last| depth > 0 && last.contains(',')) {
-        Some(last) => Err(Invalid::new(
-            "--matrix",
-            format!("`{last}` has an open bracket; close it, or list the values in a job file"),
-        )),
-        None => Ok(values),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn commas_inside_brackets_do_not_split_a_matrix_value() {
-        for (list, expected) in [
-            ("1e-3, 3e-4", "1e-3|3e-4"),
-            ("[64,64], [128, 128],32", "[64,64]|[128, 128]|32"),
-            ("(0.9,0.99),{a:[1,2],b:3},f(x,[y])", "(0.9,0.99)|{a:[1,2],b:3}|f(x,[y])"),
-            ("[0,1),a),b(", "[0,1)|a)|b("),
-        ] {
-            assert_eq!(matrix_values(list).unwrap().join("|"), expected);
-        }
-        assert!(matrix_values("[64,64,[128,128]").unwrap_err().message.contains("open bracket"));
-    }
 }

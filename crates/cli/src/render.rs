@@ -6,15 +6,14 @@ use std::sync::LazyLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::SystemTime;
 
-use comfy_table::{Table, presets};
 use indicatif::MultiProgress;
 use serde::Serialize;
-use stoker_common::{Bytes, Duration, GpuUse, Job, Progress, Reason, Timestamp, escaped, joined};
+use stoker_common::layout::Markup;
+use stoker_common::{
+    Bytes, Duration, GpuUse, Job, Metric, Progress, Reason, Timestamp, escaped, joined,
+};
 
 use crate::args::Format;
-
-/// How many metrics fit in a line.
-pub(crate) const HEADLINE: usize = 5;
 
 /// The progress bars at the foot of the terminal, which everything else is printed above.
 pub(crate) static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
@@ -66,7 +65,7 @@ pub(crate) fn result<T: Serialize>(
 ) -> io::Result<()> {
     match format {
         Format::Json => json(value),
-        Format::Text | Format::Csv => print(text(value)),
+        _ => print(text(value)),
     }
 }
 
@@ -91,12 +90,7 @@ pub(crate) fn csv<const N: usize>(
 }
 
 pub(crate) fn table<R: IntoIterator<Item = String>>(rows: impl IntoIterator<Item = R>) -> String {
-    let mut table = Table::new();
-    table.load_style(presets::NOTHING).add_rows(rows.into_iter().map(Vec::from_iter));
-    for column in table.column_iter_mut() {
-        column.set_padding((0, 2));
-    }
-    table.trim_fmt()
+    Markup::Plain.table(rows)
 }
 
 /// A table with a header.
@@ -173,29 +167,9 @@ pub(crate) fn steps(progress: &Progress) -> Option<String> {
     })
 }
 
-/// The names of up to `most` metrics: those that the job is judged by, and then the likeliest.
-pub(crate) fn headline_names(job: &Job, most: usize) -> Vec<&str> {
-    let mut others: Vec<_> = job.progress.metrics.keys().collect();
-    let is_telling = |name: &str| ["reward", "acc", "loss"].iter().any(|it| name.contains(it));
-    if others.len() > most {
-        others.sort_by_key(|name| (!is_telling(name), name.len()));
-    }
-    let (mut names, mut shown) = (Vec::new(), Vec::new());
-    for name in job.judged_metrics().chain(others) {
-        if let [full] = job.progress.meant_by(name)[..]
-            && !shown.contains(&full)
-        {
-            shown.push(full);
-            names.push(name.as_str());
-        }
-    }
-    names.truncate(most);
-    names
-}
-
 pub(crate) fn headline(job: &Job, most: usize) -> String {
-    let names = headline_names(job, most).into_iter();
-    pairs(names.filter_map(|name| Some((name, job.progress.metric(name)?))), " ")
+    let shown = job.headline(most);
+    pairs(shown.iter().filter_map(|it| Some((it, Metric(it.value(&job.progress)?)))), " ")
 }
 
 /// `85% busy, 3.2Gi of 22.4Gi`, or as much of that as is known.
@@ -214,7 +188,7 @@ pub(crate) fn gpu(gpu: &GpuUse) -> String {
 
 /// The steps and the main metrics.
 pub(crate) fn progress(job: &Job) -> String {
-    format!("{} {}", steps(&job.progress).unwrap_or_default(), headline(job, HEADLINE))
+    format!("{} {}", steps(&job.progress).unwrap_or_default(), headline(job, Job::HEADLINE))
         .trim()
         .to_owned()
 }
@@ -237,7 +211,9 @@ pub(crate) fn explanation(job: &Job) -> Option<&String> {
 /// The state, and the reason for it unless that goes without saying.
 pub(crate) fn state(job: &Job) -> String {
     match explanation(job) {
-        Some(message) if job.reason == Some(Reason::Stopping) => message.clone(),
+        Some(message) if matches!(job.reason, Some(Reason::Stopping | Reason::Pruned)) => {
+            message.clone()
+        }
         Some(message) => format!("{}: {message}", job.state),
         None => job.state.to_string(),
     }
@@ -255,10 +231,13 @@ pub(crate) fn outcome(job: &Job) -> String {
             ending += &format!(" (setup {})", last.setup.approximate());
         }
     }
-    if let Some(message) = explanation(job) {
-        ending += &format!(": {message}");
+    match explanation(job) {
+        Some(message) if job.reason == Some(Reason::Pruned) => ending.clone_from(message),
+        Some(message) => ending += &format!(": {message}"),
+        None => {}
     }
-    let details = [Some(ending), Some(headline(job, HEADLINE)), job.cost.as_ref().and_then(text)];
+    let details =
+        [Some(ending), Some(headline(job, Job::HEADLINE)), job.cost.as_ref().and_then(text)];
     joined(details.into_iter().flatten().filter(|detail| !detail.is_empty()), "; ")
 }
 

@@ -5,9 +5,10 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use quick_junit::{NonSuccessKind, Report, TestCase, TestCaseStatus, TestSuite};
-use stoker_common::api::Sweep;
+use stoker_common::api::{Comparison, Setting, Sweep};
 use stoker_common::document::Invalid;
-use stoker_common::{Duration, Job, State, printable};
+use stoker_common::layout::Markup;
+use stoker_common::{Duration, Job, Reason, State, Statistic, joined, printable};
 
 use crate::{render, results};
 
@@ -25,17 +26,50 @@ pub(crate) fn prepare(folder: &Path) -> Result<(), Invalid> {
     trial.map(drop).map_err(unwritable(folder))
 }
 
-pub(crate) fn write(folder: &Path, jobs: &[Job]) -> Result<(), Invalid> {
+pub(crate) fn write(
+    folder: &Path,
+    jobs: &[Job],
+    comparisons: &[Comparison],
+) -> Result<(), Invalid> {
     let first = results::by_submission(jobs).next().unwrap_or_default();
-    let sweep = Sweep::of(first.to_vec());
-    let best = sweep.as_ref().and_then(|it| it.ranked(None).first().copied()).or(first.first());
-    let Some(best) = best else { return Ok(()) };
-    let junit = Report::unnamed().add_test_suites(jobs.iter().map(test_suite)).to_string();
+    let Some(best) = Sweep::ranked(first, None).into_iter().next().map(averaged) else {
+        return Ok(());
+    };
+    let suites = results::by_submission(jobs).flat_map(|jobs| {
+        let has_passed = Sweep::decider(jobs).is_some_and(|it| it.state == State::Succeeded);
+        jobs.iter()
+            .map(move |job| test_suite(job, has_passed || job.reason == Some(Reason::Pruned)))
+    });
+    let junit = Report::unnamed().add_test_suites(suites).to_string();
     let junit = junit.map_err(std::io::Error::other).map_err(unwritable(folder))?;
-    let files =
-        [("result.env", dotenv(best)), ("junit.xml", junit), ("metrics.txt", metrics(best))];
+    let report = joined(comparisons.iter().map(|it| it.render(Markup::Markdown) + "\n"), "\n");
+    let files = [
+        ("result.env", dotenv(&best)),
+        ("junit.xml", junit),
+        ("metrics.txt", metrics(&best)),
+        ("report.md", report),
+    ];
     let write = |(name, text)| std::fs::write(folder.join(name), text);
     files.into_iter().try_for_each(write).map_err(unwritable(folder))
+}
+
+/// A setting's best run, with the setting's state, and with the mean of each metric over its seeds.
+/// Its statistics are among its metrics, named like `mean_reward_20`.
+fn averaged(setting: Setting) -> Job {
+    let (decider, mut job) =
+        (setting.decider(), setting.best(setting.decider().rank.as_ref()).clone());
+    let lasts = job.progress.metrics.keys().map(|name| Statistic::last(name));
+    let all = job.judged().filter(|it| !it.is_last()).cloned().chain(lasts);
+    job.progress.metrics =
+        all.filter_map(|it| Some((name_of(&it), setting.summary(&it)?.mean))).collect();
+    Job { state: decider.state, reason: decider.reason, ..job }
+}
+
+fn name_of(statistic: &Statistic) -> String {
+    let function = statistic.function.filter(|_| !statistic.is_last()).map(|it| it.to_string());
+    let parts =
+        [function, Some(statistic.metric.clone()), statistic.window.map(|it| it.to_string())];
+    joined(parts.into_iter().flatten(), "_")
 }
 
 /// Letters, digits and `_`.
@@ -66,9 +100,13 @@ fn dotenv(job: &Job) -> String {
     let facts = facts.into_iter().filter_map(|(name, it)| Some((format!("RESULT_{name}"), it?)));
     let matrix =
         job.matrix.iter().map(|(name, value)| (format!("RESULT_MATRIX_{name}"), value.clone()));
-    let metrics = job.judged_metrics().chain(job.progress.metrics.keys()).filter_map(|name| {
-        Some((format!("METRIC_{}", apart(job, name)), job.progress.metric(name)?.0.to_string()))
-    });
+    let metrics =
+        job.judged().map(name_of).chain(job.progress.metrics.keys().cloned()).filter_map(|name| {
+            Some((
+                format!("METRIC_{}", apart(job, &name)),
+                job.progress.metric(&name)?.0.to_string(),
+            ))
+        });
     let (mut names, mut text) = (Vec::new(), String::new());
     for (name, value) in facts.chain(matrix).chain(metrics) {
         let name = identifier(&name).to_uppercase();
@@ -102,11 +140,18 @@ fn metrics(job: &Job) -> String {
         + "# EOF\n"
 }
 
-/// A case for the job's command, and one for each gate.
-fn test_suite(job: &Job) -> TestSuite {
+/// A case for the job's command, and one for each gate. What has gone wrong with a job that
+/// `is_excused`, such as one of a search that has passed, is a skip and not a failure.
+fn test_suite(job: &Job, is_excused: bool) -> TestSuite {
     let title = for_xml(&render::title(job));
     let mut suite = TestSuite::new(&title);
-    let mut add = |name: &str, seconds, status| {
+    let mut add = |name: &str, seconds, mut status| {
+        if let (TestCaseStatus::NonSuccess { message, description, .. }, true) =
+            (&status, is_excused)
+        {
+            let (message, description) = (message.clone(), description.clone());
+            status = TestCaseStatus::Skipped { message, ty: None, description };
+        }
         let mut case = TestCase::new(for_xml(name), status);
         case.set_classname(&title).set_time(Duration::from_seconds(seconds).to_std());
         suite.add_test_case(case);

@@ -1,10 +1,11 @@
 //! Sweeps as text: their ids, their counts, and their ranked results.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::time::SystemTime;
 
-use stoker_common::api::Sweep;
-use stoker_common::{Cost, Job, Ranking, State, joined};
+use stoker_common::api::{Setting, Sweep};
+use stoker_common::{Cost, Duration, Job, Ranking, Reason, SEED, State, joined};
 
 use crate::args::Format;
 use crate::render::{self, or_dash};
@@ -30,52 +31,68 @@ pub(crate) fn print_sweeps(jobs: &[Job]) -> io::Result<()> {
 }
 
 /// Such as `2 running, 5 succeeded`.
-pub(crate) fn state_counts(states: &[State]) -> String {
-    let count = |wanted| (states.iter().filter(|&&state| state == wanted).count(), wanted);
-    let counts = State::FINAL.into_iter().chain(State::UNFINISHED.into_iter().rev()).map(count);
-    let counts = counts.filter(|&(count, _)| count > 0);
-    joined(counts.map(|(count, state)| format!("{count} {state}")), ", ")
+pub(crate) fn state_counts(jobs: &[(State, Option<Reason>)]) -> String {
+    let pruned = jobs.iter().filter(|it| it.1 == Some(Reason::Pruned)).count();
+    let count =
+        |wanted| jobs.iter().filter(|it| it.0 == wanted && it.1 != Some(Reason::Pruned)).count();
+    let counts = State::FINAL.into_iter().chain(State::UNFINISHED.into_iter().rev());
+    let counts =
+        counts.map(|it| (count(it), it.to_string())).chain([(pruned, Reason::Pruned.to_string())]);
+    joined(counts.filter(|it| it.0 > 0).map(|(count, state)| format!("{count} {state}")), ", ")
 }
 
-/// A heading, and a table with the best job first.
+/// A heading, and a table with the best setting first.
 pub(crate) fn sweep(sweep: &Sweep, ranking: Option<&Ranking>) -> String {
-    let jobs = sweep.ranked(ranking);
-    let Some(&best) = jobs.first() else { return String::new() };
-    let ranking = ranking.or(best.rank.as_ref());
-    let mut metrics: Vec<_> = ranking.iter().map(|ranking| ranking.metric.as_str()).collect();
-    let others = render::headline_names(best, MAX_METRICS).into_iter();
-    metrics.extend(others.filter(|&name| ranking.is_none_or(|ranking| ranking.metric != name)));
-    let costs: Vec<_> = jobs.iter().filter_map(|job| job.cost.as_ref()).collect();
-    let total = costs
-        .first()
-        .map(|&it| Cost { amount: costs.iter().map(|it| it.amount).sum(), ..it.clone() });
+    let settings = Sweep::ranked(&sweep.jobs, ranking);
+    let Some(&leader) = settings.first() else { return String::new() };
+    let ranking = ranking.or(leader.decider().rank.as_ref());
+    let (best, now) = (leader.best(ranking), SystemTime::now().into());
+    let mut metrics: Vec<_> = ranking.iter().map(|ranking| ranking.statistic.clone()).collect();
+    let others = best.headline(MAX_METRICS).into_iter();
+    metrics.extend(others.filter(|it| ranking.is_none_or(|ranking| ranking.statistic != *it)));
+    let cost = |jobs: &[Job]| Cost::total(jobs.iter().filter_map(|job| job.cost.clone()));
+    let (total, seeds) = (cost(&sweep.jobs), best.seeds);
+    let names = sweep.jobs.iter().flat_map(|job| job.matrix.keys());
+    let names: BTreeSet<_> = names.filter(|name| seeds.is_none() || *name != SEED).collect();
 
-    let header = ["RANK", "ID"].into_iter().chain(best.matrix.keys().map(String::as_str));
-    let header = header.chain(metrics.iter().copied()).chain(["RAN"]);
-    let header = header.chain(total.as_ref().map(|_| "COST")).chain(["STATE"]).map(str::to_owned);
-    let row = |(index, job): (usize, &&Job)| {
-        let is_ranked = ranking.is_some_and(|ranking| ranking.score(&job.progress).is_some());
+    let header = ["RANK", "ID"].into_iter().chain(names.iter().map(|it| it.as_str()));
+    let mut header: Vec<_> = header.chain(seeds.map(|_| "SEEDS")).map(str::to_owned).collect();
+    header.extend(metrics.iter().map(ToString::to_string));
+    header.extend(
+        ["RAN"]
+            .into_iter()
+            .chain(total.as_ref().map(|_| "COST"))
+            .chain(["STATE"])
+            .map(str::to_owned),
+    );
+    let row = |(index, &setting): (usize, &Setting)| {
+        let is_ranked = ranking.is_some_and(|ranking| setting.score(ranking).is_some());
+        // The one to look at is the run that crashed, or else the best.
+        let job =
+            Some(setting.decider()).filter(|it| it.state == State::Failed && !it.has_completed());
+        let job = job.unwrap_or(setting.best(ranking));
         let mut row = vec![or_dash(is_ranked.then_some(index + 1)), job.id.to_string()];
-        row.extend(job.matrix.values().cloned());
-        row.extend(metrics.iter().map(|name| or_dash(job.progress.metric(name))));
-        row.push(or_dash(
-            job.attempts.last().map(|it| it.ran(SystemTime::now().into()).approximate()),
-        ));
-        row.extend(total.as_ref().map(|_| or_dash(job.cost.as_ref())));
-        row.push(match job.reason.filter(|_| job.state == State::Failed) {
-            Some(reason) => format!("failed: {reason}"),
-            None => job.state.to_string(),
-        });
+        row.extend(
+            names.iter().map(|&name| job.matrix.get(name).map_or("-".to_owned(), String::clone)),
+        );
+        row.extend(seeds.map(|seeds| format!("{}/{seeds}", setting.completed())));
+        row.extend(metrics.iter().map(|it| or_dash(setting.summary(it))));
+        let times = setting.jobs().iter().filter_map(|it| Some(it.attempts.last()?.ran(now)));
+        row.push(or_dash(times.reduce(|sum, it| sum + it).map(Duration::approximate)));
+        row.extend(total.as_ref().map(|_| or_dash(cost(setting.jobs()))));
+        row.push(setting.outcome());
         row
     };
-    let states: Vec<_> = jobs.iter().map(|job| job.state).collect();
-    let order = ranking.map(|ranking| match ranking.score(&best.progress) {
+    let states: Vec<_> = sweep.jobs.iter().map(|job| (job.state, job.reason)).collect();
+    let order = ranking.map(|ranking| match leader.score(ranking) {
         Some(_) => format!("ranked by {ranking}"),
-        None => format!("not ranked, because no job has a number for {}", ranking.metric),
+        None => format!("not ranked, because no job has a number for {}", ranking.statistic),
     });
-    let facts = [Some(state_counts(&states)), total.as_ref().map(Cost::to_string), order];
+    let saved = sweep.saved.as_ref().map(ToString::to_string);
+    let facts = [Some(state_counts(&states)), total.as_ref().map(Cost::to_string), order, saved];
     let facts = joined(facts.into_iter().flatten(), "; ");
-    let table =
-        render::table([header.collect()].into_iter().chain(jobs.iter().enumerate().map(row)));
-    format!("Sweep {} ({}): {facts}\n{table}", sweep.id, sweep.name)
+    let table = render::table([header].into_iter().chain(settings.iter().enumerate().map(row)));
+    let verdict = (best.trials.is_some() && sweep.state.is_final())
+        .then(|| format!("\nAs a search, it is judged by its best setting: {}.", sweep.state));
+    format!("Sweep {} ({}): {facts}\n{table}{}", sweep.id, sweep.name, verdict.unwrap_or_default())
 }

@@ -9,9 +9,10 @@ pub mod api;
 pub mod config;
 pub mod document;
 pub mod environment;
-mod gate;
 pub mod gitlab;
 mod history;
+mod judging;
+pub mod layout;
 mod names;
 mod progress;
 pub mod protocol;
@@ -27,18 +28,24 @@ mod time;
 mod units;
 
 pub use environment::Environment;
-pub use gate::{Gate, GateResult, Ranking};
 pub use history::{History, Series};
+pub use judging::{
+    Baseline, Difference, Function, Gate, GateResult, Ranking, Statistic, Summary, Trail, Verdict,
+    mean,
+};
 pub use names::{AttemptId, JobId, KindName, MountName, PoolName, Project, TokenName};
 pub use progress::{Doubt, GpuUse, Metric, Progress};
 pub use reason::{Budget, Cause, Reason, exit};
 pub use record::{
-    Attempt, Cost, Job, Limits, Needs, Outputs, Route, RouteReason, State, Times, exact_image,
-    scope,
+    Attempt, Cost, Job, Limits, Needs, Outputs, Pruning, Route, RouteReason, State, Times,
+    exact_image, scope,
 };
 pub use resources::Resources;
 pub use shared::Shared;
-pub use spec::{Combination, Command, Digest, EnvName, JobSpec, Manifest, Packages, Priority};
+pub use spec::{
+    Axis, Combination, Command, Digest, EnvName, JobSpec, Manifest, Matrix, Packages, Priority,
+    Revision, SEED,
+};
 pub use text::{escaped, is_made_of, joined, listed, or_empty, printable, substitute};
 pub use time::{Day, Duration, Timestamp};
 pub use units::{Bytes, Cpus, GpuMemory};

@@ -6,7 +6,7 @@ use std::fmt;
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
-use crate::{Timestamp, printable};
+use crate::{Statistic, Timestamp, printable};
 
 /// The latest value of everything a job has reported.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -18,7 +18,14 @@ pub struct Progress {
     pub total: Option<u64>,
     /// The last value of each metric.
     pub metrics: BTreeMap<String, Metric>,
-    /// What is uncertain about the metrics that gates or `rank` may name. The others of those are exact.
+    /// The statistics that gates or `rank` name, such as `mean(reward, 20)`.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub statistics: BTreeMap<String, Metric>,
+    /// The step of the first value that those are over.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub first_step: Option<u64>,
+    /// What is uncertain about those, and about the metrics that they or gates may name. The others of
+    /// these are exact.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub doubts: BTreeMap<String, Doubt>,
     /// When the last step will be done at the recent pace. Only while that can be told.
@@ -39,6 +46,21 @@ pub enum Doubt {
     Percent(f64),
     /// The last value was null or could not be read. It stands as `NaN`.
     Unreadable,
+}
+
+impl Doubt {
+    /// The doubt about a mean of two values, each with its own.
+    pub fn greater(one: Option<Self>, other: Option<Self>) -> Option<Self> {
+        use Doubt::{Percent, Rounded, Unreadable};
+        match (one, other) {
+            (None, doubt) | (doubt, None) => doubt,
+            (Some(Unreadable), _) | (_, Some(Unreadable)) => Some(Unreadable),
+            (Some(Rounded(a)), Some(Rounded(b))) => Some(Rounded(a.max(b))),
+            (Some(Rounded(a) | Percent(a)), Some(Rounded(b) | Percent(b))) => {
+                Some(Percent(a.max(b)))
+            }
+        }
+    }
 }
 
 /// A job's GPUs, as `nvidia-smi` sees them. Null means unknown, never idle.
@@ -100,7 +122,14 @@ impl Progress {
     pub fn tamed(mut self) -> Self {
         let metrics = self.metrics.into_iter().filter(|(name, _)| Self::is_a_metric_name(name));
         self.metrics = metrics.take(Self::MAX_METRICS).collect();
-        self.doubts.retain(|name, _| self.metrics.contains_key(name));
+        let is_a_statistic =
+            |name: &str| name.parse().is_ok_and(|it: Statistic| it.to_string() == name);
+        let statistics = self.statistics.into_iter().filter(|(name, _)| is_a_statistic(name));
+        // There is one for each gate, and one for `rank`.
+        self.statistics = statistics.take(Self::MAX_METRICS + 1).collect();
+        self.doubts.retain(|name, _| {
+            self.metrics.contains_key(name) || self.statistics.contains_key(name)
+        });
         if let Some(fault) = self.gpu.as_mut().and_then(|gpu| gpu.fault.as_mut()) {
             *fault = printable(fault, 300);
         }

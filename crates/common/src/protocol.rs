@@ -12,7 +12,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::config::Arch;
 use crate::gitlab::{Build, Parting};
-use crate::{Bytes, Cause, Command, Duration, Manifest, Outputs, Progress, Reason, printable};
+use crate::{
+    Bytes, Cause, Command, Duration, Manifest, Outputs, Progress, Reason, Statistic, Trail,
+    printable,
+};
 
 /// The start of every call's path.
 pub const PREFIX: &str = "/worker/v1/attempts";
@@ -124,6 +127,11 @@ pub struct Assignment {
     pub max_outputs: Bytes,
     /// The metrics that gates and ranking go by, for which room is kept.
     pub judged: Vec<String>,
+    /// The statistics of those that are to be worked out.
+    #[serde(default)]
+    pub statistics: Vec<Statistic>,
+    /// The one whose trail early stopping goes by.
+    pub pruned_by: Option<Statistic>,
     /// Another place where the job writes files of metrics.
     pub metrics: Option<String>,
     /// How long the job may be silent and idle.
@@ -211,6 +219,9 @@ pub struct Renewal {
     /// How long the log is so far.
     #[serde(default)]
     pub log_bytes: u64,
+    /// That of the assignment's `pruned_by`.
+    #[serde(default, skip_serializing_if = "Trail::is_empty")]
+    pub trail: Trail,
 }
 
 /// The reply to `renew`.
@@ -280,6 +291,9 @@ pub struct Report {
     /// The major version of their driver.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub driver: Option<u32>,
+    /// That of the assignment's `pruned_by`.
+    #[serde(default, skip_serializing_if = "Trail::is_empty")]
+    pub trail: Trail,
 }
 
 impl Report {
@@ -327,6 +341,7 @@ impl From<Cause> for Report {
             outputs,
             gpus_found,
             driver,
+            trail: Trail::default(),
         }
     }
 }

@@ -64,6 +64,8 @@ pub enum Reason {
     SettingUp,
     /// The command has ended, and the worker is storing its outputs.
     SavingOutputs,
+    /// The command has succeeded, and its gates wait for the other seeds of its setting.
+    AwaitingSeeds,
     /// The worker has not been heard from for a while.
     WorkerSilent,
     /// The attempt has been told to stop.
@@ -104,6 +106,8 @@ pub enum Reason {
     OutputMissing,
     /// The command succeeded, and a metric missed its gate or was never reported.
     GateMissed,
+    /// `stop_early` found the trial hopeless. That is no failure of its sweep.
+    Pruned,
     /// The attempt gave way to a job of higher priority.
     Preempted,
     /// A newer job was submitted in the same group.
@@ -217,7 +221,7 @@ impl Reason {
 
     /// Whether a job that ends this way is `cancelled`.
     pub fn is_a_cancel(self) -> bool {
-        matches!(self, Self::Cancelled | Self::Superseded | Self::Abandoned)
+        matches!(self, Self::Cancelled | Self::Superseded | Self::Abandoned | Self::Pruned)
     }
 
     /// Attaches the sentence that a person reads.

@@ -59,6 +59,7 @@ impl Cluster {
             holds.iter().for_each(|holds| self.nodes.allocate(id, holds));
             step.ended.extend(holds.is_none().then(|| shared.clone()));
         }
+        step.trials.extend(shared.job.judged_in().map(|_| shared.clone()));
         if !shared.job.state.is_final() {
             self.jobs.insert(shared);
         } else if shared.job.is_builder() {

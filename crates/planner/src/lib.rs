@@ -25,6 +25,7 @@ mod routing;
 mod scheduler;
 pub mod simulator;
 mod state;
+mod sweeps;
 
 pub use model::{
     Account, Action, Announcement, Book, Effect, Fault, FaultKind, Identity, Input, JobEntry,

@@ -13,6 +13,7 @@ use crate::node_lifecycle::{boot, control, quarantine, silence};
 use crate::nodes::Visibility;
 use crate::scheduler::{Reservations, placement, preemption};
 use crate::state::{PlannerState, Stored};
+use crate::sweeps::Sweeps;
 use crate::{billing, packages};
 
 /// A job that falls back or gives way, or a node that is recalled, calls for another round of
@@ -24,6 +25,7 @@ const ROUNDS: usize = 8;
 pub struct Planner {
     #[deref]
     state: PlannerState,
+    sweeps: Sweeps,
     timers: Timers,
     /// What the first step's plan starts with.
     resumption: Option<Plan>,
@@ -31,11 +33,12 @@ pub struct Planner {
 
 impl Planner {
     /// Takes up where the last commit left off. The first step's plan adopts what was running.
-    pub fn new(config: Arc<Config>, stored: Stored, now: Timestamp) -> Self {
+    pub fn new(config: Arc<Config>, mut stored: Stored, now: Timestamp) -> Self {
+        let sweeps = Sweeps::restore(&stored.jobs, std::mem::take(&mut stored.ended));
         let mut timers = Timers::default();
         let mut step = Step::new(&config, now, &mut timers);
         let state = PlannerState::restore(config.clone(), stored, &mut step);
-        Self { state, resumption: Some(step.plan), timers }
+        Self { state, sweeps, resumption: Some(step.plan), timers }
     }
 
     /// Applies `inputs` in order, acts on the timers that are due, and works out what follows.
@@ -47,6 +50,9 @@ impl Planner {
             (step.plan, step.must_reconcile) = (plan, true);
         }
         for input in inputs {
+            if let Input::Submit { job, .. } = &input {
+                self.sweeps.add(job);
+            }
             apply(state, &mut step, input);
             close_attempts(state, &mut step);
         }
@@ -54,10 +60,15 @@ impl Planner {
             fire(state, &mut step, timer);
             close_attempts(state, &mut step);
         }
-        step.must_reconcile |= packages::settle(&mut state.cluster, &mut step);
-        while step.must_reconcile {
+        loop {
+            step.must_reconcile |= packages::settle(&mut state.cluster, &mut step);
+            self.sweeps.settle(&mut state.cluster, &mut step);
+            close_attempts(state, &mut step);
+            if !step.must_reconcile {
+                break;
+            }
             reconcile(state, &mut step);
-            step.must_reconcile = packages::settle(&mut state.cluster, &mut step);
+            step.must_reconcile = false;
         }
         step.plan.events.iter_mut().for_each(|job| state.say_why_it_waits(job));
         step.plan

@@ -23,6 +23,8 @@ use crate::scheduler::Reservations;
 pub struct Stored {
     /// The jobs that are unfinished.
     pub jobs: Vec<JobEntry>,
+    /// The jobs that have ended, of the sweeps that those are [judged in](stoker_common::Job::judged_in).
+    pub ended: Vec<JobEntry>,
     /// Every node, by name.
     pub nodes: BTreeMap<String, NodeRecord>,
     /// Every pool that has had a record.
@@ -53,7 +55,7 @@ pub struct PlannerState {
 
 impl PlannerState {
     pub(crate) fn restore(config: Arc<Config>, stored: Stored, step: &mut Step) -> Self {
-        let Stored { mut jobs, nodes, pools, spent } = stored;
+        let Stored { mut jobs, nodes, pools, spent, .. } = stored;
         let pools = pools.into_iter().filter(|(name, _)| config.pools.contains_key(name)).collect();
         let mut cluster = Cluster::new(config, pools, step.now);
         jobs.sort_by_key(|entry| entry.live_attempt().map(|attempt| attempt.placed_at));

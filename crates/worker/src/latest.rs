@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 use std::sync::{Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use stoker_common::protocol::{Renewal, Stage, Timing};
+use stoker_common::protocol::{Assignment, Renewal, Stage, Timing};
 use stoker_common::{GpuUse, History, Metric, Progress};
 
 use crate::history::Curve;
 use crate::lock;
-use crate::progress::{Merge, Reading};
+use crate::progress::{Merge, Reading, Wanted};
 
 /// How much of the end of the output is kept, to name a failure by.
 const TAIL: usize = 64 * 1024;
@@ -49,9 +49,12 @@ impl State {
 }
 
 impl Latest {
-    pub(crate) fn new(stage: Stage, judged: &[String]) -> Self {
+    pub(crate) fn new(stage: Stage, assignment: &Assignment) -> Self {
+        let (mut merge, Assignment { statistics, pruned_by, .. }) =
+            (Merge::new(&assignment.judged), assignment);
+        merge.wanted = Wanted { statistics: statistics.clone(), pruned_by: pruned_by.clone() };
         let state = State {
-            merge: Merge::new(judged),
+            merge,
             gpu: None,
             version: 0,
             timing: Timing { stage, ..Timing::default() },
@@ -138,8 +141,10 @@ impl Latest {
 
     pub(crate) fn renewal(&self) -> Renewal {
         let state = lock(&self.state);
+        let progress = Progress { gpu: state.gpu.clone(), ..state.merge.progress() };
         Renewal {
-            progress: Progress { gpu: state.gpu.clone(), ..state.merge.progress() },
+            trail: state.merge.trail(&progress),
+            progress,
             timing: state.timing(),
             log_bytes: 0,
         }

@@ -106,7 +106,7 @@ impl Settings {
         if let Some(path) = &self.result_file {
             let (mut short, mut fitting) = (report.clone(), whole);
             if fitting.len() > RESULT_FILE_LIMIT {
-                (short.last_lines, short.gpus_found) = (Vec::new(), None);
+                (short.last_lines, short.gpus_found, short.trail) = Default::default();
                 fitting = json(&short);
             }
             if fitting.len() > RESULT_FILE_LIMIT {

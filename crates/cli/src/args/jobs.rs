@@ -91,22 +91,35 @@ pub(crate) struct Fields {
     /// How long the job may be silent and idle
     #[arg(long, help_heading = FIELDS, value_name = "TIME")]
     pub(crate) stall_timeout: Option<Duration>,
-    /// A condition on a final metric, such as 'reward >= 195'
-    #[arg(long, alias = "gates", help_heading = FIELDS, value_name = "CONDITION")]
-    pub(crate) gate: Vec<Gate>,
+    /// A condition on a metric, such as 'reward >= 195' or 'mean(reward, 20) >= baseline'
+    #[arg(long, alias = "gates", help_heading = FIELDS, value_name = "CONDITION", value_parser = Gate::list)]
+    pub(crate) gate: Vec<std::vec::Vec<Gate>>,
+    /// The branch whose runs are the baseline [default: GitLab's default branch, or main]
+    #[arg(long, help_heading = FIELDS, value_name = "BRANCH")]
+    pub(crate) baseline: Option<String>,
     /// Where the job writes TensorBoard or CSV files, if not in its own folder
     #[arg(long, help_heading = FIELDS, value_name = "PATH")]
     pub(crate) metrics: Option<String>,
     /// A newer submission in the group cancels the older ones
     #[arg(long, help_heading = FIELDS)]
     pub(crate) group: Option<String>,
-    /// Run once for each value, and each combination if this is repeated
+    /// Run once for each value, and each combination if this is repeated; also NAME=1..3, and for a
+    /// search NAME=uniform(0.1,0.3) or NAME=log_uniform(1e-5,1e-2)
     #[arg(long, help_heading = FIELDS, value_name = "NAME=A,B", value_parser = label)]
     pub(crate) matrix: Vec<(String, String)>,
+    /// Run each setting this many times, with SEED from 1, and judge it by the mean
+    #[arg(long, help_heading = FIELDS, value_name = "N")]
+    pub(crate) seeds: Option<u32>,
+    /// Search: draw this many settings from the matrix
+    #[arg(long, help_heading = FIELDS, value_name = "N")]
+    pub(crate) trials: Option<u32>,
+    /// Stop the trials that fall behind the others in --rank
+    #[arg(long, help_heading = FIELDS, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    pub(crate) stop_early: Option<bool>,
     /// The most jobs of the sweep that run at once
     #[arg(long, help_heading = FIELDS, value_name = "N")]
     pub(crate) parallel: Option<u32>,
-    /// What orders the sweep's results, such as 'max reward' or 'min val_loss'
+    /// What orders the sweep's results, such as 'max mean(reward, 20)' or 'min val_loss'
     #[arg(long, help_heading = FIELDS, value_name = "RANKING")]
     pub(crate) rank: Option<Ranking>,
 }

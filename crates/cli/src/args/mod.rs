@@ -34,7 +34,7 @@ pub(crate) struct Cli {
 #[derive(Args)]
 #[command(next_help_heading = "Options for every command")]
 pub(crate) struct Global {
-    /// How to print results; json is one object per line, and csv is for `cost` and `metrics`
+    /// How to print results; json is one object per line, csv is for `cost` and `metrics`, and markdown for `compare`
     #[arg(short, long, global = true, value_enum, default_value_t = Format::Text, value_name = "FORMAT")]
     pub(crate) output: Format,
     /// The project to submit to or to list
@@ -57,6 +57,7 @@ pub(crate) enum Format {
     Text,
     Json,
     Csv,
+    Markdown,
 }
 
 #[derive(Subcommand)]
@@ -79,6 +80,15 @@ pub(crate) enum Command {
         /// Order a sweep by this, such as 'min val_loss'
         #[arg(long, value_name = "RANKING")]
         rank: Option<Ranking>,
+    },
+    /// Set two jobs or sweeps side by side, or one beside its baseline
+    Compare {
+        /// The one to compare against, or alone, the one to set beside its baseline
+        #[arg(value_name = "A")]
+        first: JobId,
+        /// The one that is called better or worse than A
+        #[arg(value_name = "B")]
+        second: Option<JobId>,
     },
     /// Show how a job's metrics have moved
     Metrics {

@@ -32,7 +32,7 @@ pub(super) async fn run(client: &Client, billing: &Billing, format: Format) -> a
     match format {
         Format::Json => costs.lines.iter().try_for_each(render::json)?,
         Format::Csv => render::csv(COLUMNS, costs.lines.iter().map(record))?,
-        Format::Text => {
+        Format::Text | Format::Markdown => {
             let Costs { since, until, lines, budgets } = &costs;
             let Some(Spending { currency, .. }) = lines.first() else {
                 say(format_args!("nothing was spent from {since} to {until}"));

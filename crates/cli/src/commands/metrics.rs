@@ -3,13 +3,13 @@
 use reqwest::Method;
 use serde::Serialize;
 use stoker_common::api::Found;
-use stoker_common::{History, Job, JobId, Metric, Series};
+use stoker_common::layout::{extremes, sparkline};
+use stoker_common::{History, Job, JobId, Metric, Series, mean};
 
 use crate::args::Format;
 use crate::client::Client;
 use crate::render::{self, or_dash, say};
 
-const BLOCKS: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
 const WIDTH: usize = 32;
 
 #[derive(Serialize)]
@@ -48,8 +48,8 @@ pub(super) async fn run(
             ["job", "metric", "time_s", "step", "value"],
             curves.iter().flat_map(points),
         )?,
-        Format::Text if curves.is_empty() => say("no metrics have been reported"),
-        Format::Text => {
+        _ if curves.is_empty() => say("no metrics have been reported"),
+        _ => {
             let header =
                 ["JOB", "METRIC", "FIRST", "LEAST", "MOST", "LAST", "CURVE"].map(str::to_owned);
             let rows = [header].into_iter().chain(curves.iter().map(summary));
@@ -68,23 +68,16 @@ fn points(Curve { job, metric, series }: &Curve) -> impl Iterator<Item = [String
 }
 
 fn summary(Curve { job, metric, series }: &Curve) -> [String; 7] {
-    let values = &series.value;
-    let finite = values.iter().map(|value| value.0).filter(|value| value.is_finite());
-    let (least, most) = (finite.clone().reduce(f64::min), finite.reduce(f64::max));
-    // A value that has diverged has no height, and is marked.
-    let block = |part: &[Metric]| {
-        let mean = part.iter().map(|value| value.0).sum::<f64>() / part.len() as f64;
-        let (least, most) = least.zip(most).filter(|_| mean.is_finite())?;
-        Some(BLOCKS[(((mean - least) / (most - least) * 8.0) as usize).min(7)])
-    };
+    let values: Vec<_> = series.value.iter().map(|value| value.0).collect();
+    let range = extremes(values.iter().copied());
     let parts = values.chunks(values.len().div_ceil(WIDTH).max(1));
     [
         job.to_string(),
         metric.clone(),
-        or_dash(values.first()),
-        or_dash(least.map(Metric)),
-        or_dash(most.map(Metric)),
-        or_dash(values.last()),
-        parts.map(|part| block(part).unwrap_or('!')).collect(),
+        or_dash(series.value.first()),
+        or_dash(range.map(|it| Metric(it.0))),
+        or_dash(range.map(|it| Metric(it.1))),
+        or_dash(series.value.last()),
+        sparkline(parts.map(mean), range),
     ]
 }

@@ -22,8 +22,9 @@ use clap::CommandFactory;
 use reqwest::Method;
 use stoker_common::api::{Control, Found, Link};
 use stoker_common::config::Config;
-use stoker_common::document::ensure;
-use stoker_common::{JobId, JobSpec, State, exit};
+use stoker_common::document::{Invalid, ensure};
+use stoker_common::layout::Markup;
+use stoker_common::{JobId, JobSpec, Ranking, State, exit};
 
 use crate::args::{Cli, Command, Format, Global, Ids, PoolAction, Run, SchemaOf};
 use crate::client::Client;
@@ -36,6 +37,12 @@ pub(crate) async fn run(Cli { command, global }: Cli) -> anyhow::Result<u8> {
     let (format, client) = (global.output, || Client::find(&global));
     let has_rows = matches!(command, Command::Cost(_) | Command::Metrics { .. });
     ensure(format != Format::Csv || has_rows, "--output", "csv is only for `cost` and `metrics`")?;
+    let is_a_report = matches!(command, Command::Compare { .. });
+    ensure(
+        format != Format::Markdown || is_a_report,
+        "--output",
+        "markdown is only for `compare`",
+    )?;
     match command {
         Command::Run(Run { jobs, dry_run: true, .. }) | Command::Submit { jobs, dry_run: true } => {
             run::dry_run(&global, &jobs).await?
@@ -47,7 +54,15 @@ pub(crate) async fn run(Cli { command, global }: Cli) -> anyhow::Result<u8> {
         Command::Retry(Ids { ids }) => return for_each(&global, &ids, retry).await,
         Command::Submit { jobs, dry_run: false } => run::detached(&global, &jobs).await?,
         Command::Ps(filter) => ps::run(&global, &filter).await?,
+        Command::Compare { first, second } => {
+            let (new, against) = (second.unwrap_or(first), second.and(Some(first)));
+            let markup = if format == Format::Markdown { Markup::Markdown } else { Markup::Plain };
+            render::result(format, &client()?.compare(new, against).await?, |it| it.render(markup))?
+        }
         Command::Show { id, rank } => {
+            let check =
+                |it: &Ranking| it.statistic.check().map_err(|why| Invalid::new("--rank", why));
+            rank.iter().try_for_each(check)?;
             render::result(format, &client()?.look_up(id).await?, |found| match found {
                 Found::Job(job) => show::job(job),
                 Found::Sweep(sweep) => results::sweep(sweep, rank.as_ref()),

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use serde::Serialize;
 use stoker_common::api::Resolved;
-use stoker_common::{Command, EnvName, JobSpec, joined};
+use stoker_common::{Command, EnvName, JobSpec, Matrix, joined};
 
 use super::{serve, show};
 use crate::args::{Global, Jobs};
@@ -101,7 +101,13 @@ fn describe(checked: &Checked, spec: &JobSpec, workdir: Option<String>) -> Strin
             format!("{:?}", words.iter().map(|word| excerpt(word)).collect::<Vec<_>>())
         }
     };
-    let matrix = spec.matrix.iter().map(|(name, values)| (name, values.join(",")));
+    let matrix = match &spec.matrix {
+        Matrix::Axes(axes) => render::pairs(axes, "\n"),
+        Matrix::List(settings) => joined(settings.iter().map(|it| render::pairs(it, " ")), "\n"),
+    };
+    let drawn = JobSpec { seeds: None, ..spec.clone() }.combinations();
+    let drawn = spec.trials.map(|_| joined(drawn.iter().map(|it| render::pairs(it, " ")), "\n"));
+    let has_a_baseline = spec.gates.iter().any(|it| it.uses_baseline());
     let env = checked.env.iter().map(|(name, value)| (name, excerpt(value)));
     render::fields([
         ("name", text(&job.name)),
@@ -120,8 +126,12 @@ fn describe(checked: &Checked, spec: &JobSpec, workdir: Option<String>) -> Strin
         ("mounts", text(joined(&spec.mounts, ", "))),
         ("gates", text(joined(&spec.gates, ", "))),
         ("metrics", spec.metrics.clone()),
-        ("matrix", text(render::pairs(matrix, "\n"))),
-        ("jobs", (!spec.matrix.is_empty()).then(|| checked.jobs.to_string())),
+        ("baseline", has_a_baseline.then(|| spec.baseline_branch().to_owned())),
+        ("matrix", text(matrix)),
+        ("trials", drawn),
+        ("seeds", spec.seeds.and_then(text)),
+        ("stop_early", spec.stop_early.then(|| "true".to_owned())),
+        ("jobs", spec.is_sweep().then(|| checked.jobs.to_string())),
         ("parallel", spec.parallel.and_then(text)),
         ("rank", spec.rank.as_ref().and_then(text)),
         ("group", spec.group.clone()),

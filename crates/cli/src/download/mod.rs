@@ -109,17 +109,16 @@ impl<'a> Delivery<'a> {
         let mut wanted = Vec::new();
         for submitted in results::by_submission(jobs) {
             let is_ranked = submitted.len() > 1 && !self.options.local;
-            let has_a_score =
-                |job: &Job| job.rank.as_ref().is_some_and(|it| it.score(&job.progress).is_some());
-            match Sweep::of(submitted.to_vec())
-                .filter(|_| is_ranked && submitted.iter().any(has_a_score))
+            let has_a_score = |job: &Job| {
+                let value = job.rank.as_ref().and_then(|it| it.statistic.value(&job.progress));
+                value.is_some_and(|it| !it.is_nan())
+            };
+            match Sweep::best(submitted).filter(|_| is_ranked && submitted.iter().any(has_a_score))
             {
-                Some(sweep) => {
-                    wanted.extend(sweep.ranked(None).first().map(|&best| best.clone()));
-                    say(format_args!(
-                        "`stoker outputs {}` downloads every job's outputs.",
-                        sweep.id
-                    ));
+                Some(best) => {
+                    wanted.push(best.clone());
+                    let sweep = best.sweep.unwrap_or(best.id);
+                    say(format_args!("`stoker outputs {sweep}` downloads every job's outputs."));
                 }
                 None => wanted.extend_from_slice(submitted),
             }

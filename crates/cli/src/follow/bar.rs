@@ -56,7 +56,7 @@ impl Bar {
                 self.bar.set_length(total);
                 let busy = job.progress.gpu.as_ref().and_then(|gpu| gpu.utilization);
                 let busy = busy.map(|percent| format!("GPU {percent}% ")).unwrap_or_default();
-                busy + &render::headline(job, render::HEADLINE)
+                busy + &render::headline(job, Job::HEADLINE)
             }
             _ => {
                 self.bar.unset_length();

@@ -13,6 +13,7 @@ use std::time::Duration;
 
 use futures::FutureExt;
 use futures::future::{FusedFuture, try_join_all};
+use stoker_common::api::Sweep;
 use stoker_common::{Job, JobId, Reason};
 use tokio::sync::{Semaphore, watch};
 
@@ -20,6 +21,7 @@ pub(crate) use screen::Output;
 
 use crate::client::Client;
 use crate::render::say;
+use crate::results::by_submission;
 use lines::Lines;
 use screen::{Panel, Screen};
 
@@ -68,9 +70,13 @@ pub(crate) async fn follow(
     }
 }
 
-/// What `run` and `wait` exit with: the status of the first job that did not succeed.
+/// What `run` and `wait` exit with: the status of the first job or sweep that did not succeed.
 pub(crate) fn exit_status(jobs: &[Job]) -> u8 {
-    jobs.iter().map(Job::exit_status).find(|&status| status != 0).unwrap_or(0)
+    by_submission(jobs)
+        .filter_map(Sweep::decider)
+        .map(Job::exit_status)
+        .find(|&status| status != 0)
+        .unwrap_or(0)
 }
 
 async fn show(

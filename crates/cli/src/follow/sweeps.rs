@@ -23,11 +23,11 @@ struct Line {
 pub(super) async fn summarise(records: &[watch::Sender<Job>]) -> Infallible {
     let mut lines = BTreeMap::<JobId, Line>::new();
     loop {
-        let mut sweeps = BTreeMap::<_, (Vec<State>, Option<String>)>::new();
+        let mut sweeps = BTreeMap::<_, (Vec<_>, Option<String>)>::new();
         for job in records.iter().map(watch::Sender::borrow) {
             let Some(id) = job.sweep else { continue };
             let (states, wait) = sweeps.entry(id).or_default();
-            states.push(job.state);
+            states.push((job.state, job.reason));
             if job.state == State::Queued && wait.is_none() {
                 wait.clone_from(&job.message);
             }

@@ -3,6 +3,7 @@
 //! The same files always make the same archive, whatever their times and owners.
 
 mod repository;
+mod revision;
 mod selection;
 
 use std::fmt;

@@ -1,8 +1,11 @@
 //! The bodies of the HTTP API and of NATS messages, other than a job's spec and record.
 
+mod comparison;
 mod cost;
 mod estimate;
 mod pools;
+mod report;
+mod setting;
 mod sweep;
 mod tokens;
 mod warm;
@@ -10,9 +13,11 @@ mod warm;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+pub use comparison::{Change, Comparison, Leader, Leaderboard, Reference, Side, Subject};
 pub use cost::{Allowance, Costs, DIMENSIONS, Spend, Spending};
 pub use estimate::{Estimate, Preview};
 pub use pools::{Control, NodeFailure, NodeState, NodeStatus, PausedBy, PoolStatus, Pools};
+pub use setting::{Savings, Setting, Standing};
 pub use sweep::{Found, Sweep};
 pub use tokens::{NewToken, Role, Token, TokenRequest, Tokens};
 pub use warm::{Firing, Firings, Scheduled, Source, WarmRequest};

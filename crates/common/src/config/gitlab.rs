@@ -33,6 +33,8 @@ pub struct Gitlab {
     pub rules: Vec<Rule>,
     /// Warms nodes for pipelines that GitLab reports.
     pub webhook: Option<Webhook>,
+    /// An access token with `api`, with which to keep a comment on each merge request up to date.
+    pub comment_token: Option<SecretSource>,
     /// Other servers that submodules and LFS files may come from, such as `https://github.com`.
     #[serde(default, deserialize_with = "one_or_many")]
     pub submodule_urls: Vec<String>,

@@ -60,7 +60,7 @@ pub(super) fn explain<T: Document>(error: &Error, path: &Path, text: &str) -> In
         }
         Error::Unexpected { expected, .. } if expected.contains("mapping") => {
             // An entry that the user has named takes its block's hint.
-            let fix = field.rsplit('.').take(2).find_map(hint::<T>);
+            let fix = field.rsplit(['.', '[']).take(2).find_map(hint::<T>);
             format!("expected a mapping; {}", fix.unwrap_or("write it like `{field: value}`"))
         }
         Error::Unexpected { expected, .. } if expected.contains("sequence") => {

@@ -4,6 +4,8 @@ mod command;
 mod judging;
 mod matrix;
 mod packages;
+mod revision;
+mod space;
 mod values;
 
 use std::collections::BTreeMap;
@@ -13,8 +15,11 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub use command::Command;
-pub use matrix::Combination;
+pub use matrix::{Combination, SEED};
 pub use packages::{Manifest, Packages};
+pub use revision::Revision;
+pub(crate) use revision::baseline_branch;
+pub use space::{Axis, Matrix};
 pub use values::{Digest, EnvName, Priority};
 
 use crate::document::{Document, Invalid, ensure};
@@ -112,17 +117,17 @@ pub struct JobSpec {
     /// How long the job may be silent and idle. By default 30 minutes.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub stall_timeout: Option<Duration>,
-    /// Conditions on the final metrics, such as `reward >= 195`.
-    #[serde(default, deserialize_with = "one_or_many", skip_serializing_if = "Vec::is_empty")]
+    /// Conditions on the metrics, such as `reward >= 195` or `mean(reward, 20) >= baseline`.
+    #[serde(default, deserialize_with = "judging::gates", skip_serializing_if = "Vec::is_empty")]
     #[schemars(with = "OneOrMany<Gate>")]
     pub gates: Vec<Gate>,
     /// A newer submission in the project's group cancels the older ones.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub group: Option<String>,
-    /// Makes a sweep: one job for each combination of these variables' values, which are public.
-    #[serde(default, deserialize_with = "or_empty", skip_serializing_if = "BTreeMap::is_empty")]
-    #[schemars(with = "BTreeMap<EnvName, Vec<Scalar>>")]
-    pub matrix: BTreeMap<EnvName, Vec<String>>,
+    /// Makes a sweep: each combination of these variables' values, or each setting of a list. The
+    /// values are public.
+    #[serde(default, deserialize_with = "or_empty", skip_serializing_if = "Matrix::is_empty")]
+    pub matrix: Matrix,
     /// The most jobs of the sweep that run at once. By default, as many as there is room for.
     #[serde(default, deserialize_with = "count", skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1))]
@@ -137,6 +142,23 @@ pub struct JobSpec {
     /// `pylock.toml` in the workdir, or a list. By default, the kind's.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub packages: Option<Packages>,
+    /// Runs each setting this many times, with `SEED` from 1, and judges it by the mean.
+    #[serde(default, deserialize_with = "count", skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1))]
+    pub seeds: Option<u32>,
+    /// Makes the sweep a search, which draws this many settings from `matrix`.
+    #[serde(default, deserialize_with = "count", skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1))]
+    pub trials: Option<u32>,
+    /// Whether to stop the trials that fall behind the others in `rank`.
+    #[serde(default, deserialize_with = "or_empty", skip_serializing_if = "std::ops::Not::not")]
+    pub stop_early: bool,
+    /// The branch whose runs are the baseline. By default, GitLab's default branch, or else `main`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub baseline: Option<String>,
+    /// The commit that the workdir is from. The CLI and GitLab fill it in.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub revision: Option<Revision>,
 }
 
 /// Stands in the schema for a list whose brackets may be left off a single item.
@@ -172,6 +194,8 @@ impl Document for JobSpec {
         ("packages", "write it like `packages: requirements.txt` or `packages: [numpy, torch]`"),
         ("requirements", "use `packages`"),
         ("sweep", "use `matrix`"),
+        ("seed", "use `seeds: 3` for three runs, or `env: {SEED: 7}` for one"),
+        ("early_stopping", "use `stop_early: true`"),
         ("checkpoints", "save them in the folder that STOKER_CHECKPOINT_DIR names"),
         ("artifacts", "use `outputs`"),
         ("before_script", "use `setup`"),
@@ -193,6 +217,7 @@ impl Document for JobSpec {
             ("key", &self.key),
             ("group", &self.group),
             ("metrics", &self.metrics),
+            ("baseline", &self.baseline),
         ] {
             if let Some(text) = text {
                 ensure(!text.trim().is_empty(), field, "is empty; give it a value or remove it")?;
@@ -211,6 +236,7 @@ impl Document for JobSpec {
         self.check_amounts()?;
         self.check_files()?;
         self.check_matrix()?;
+        self.revision.iter().try_for_each(Revision::check)?;
         self.secrets.sort();
         self.secrets.dedup();
         self.mounts.sort();
@@ -294,6 +320,8 @@ impl JobSpec {
             ("timeout", self.timeout == Some(Duration::ZERO)),
             ("queue_timeout", self.queue_timeout == Some(Duration::ZERO)),
             ("parallel", self.parallel == Some(0)),
+            ("seeds", self.seeds == Some(0)),
+            ("trials", self.trials == Some(0)),
         ] {
             ensure(!is_zero, field, "must be more than zero; remove it to get the default")?;
         }

@@ -11,7 +11,7 @@ fn job(source: impl AsRef<[u8]>) -> Value {
     serde_json::to_value(read::<JobSpec>(source.as_ref()).unwrap()).unwrap()
 }
 
-fn error(source: impl AsRef<[u8]>) -> String {
+pub(crate) fn error(source: impl AsRef<[u8]>) -> String {
     read::<JobSpec>(source.as_ref()).unwrap_err().in_file("job.yaml").to_string()
 }
 
@@ -184,7 +184,7 @@ fn a_mistake_in_what_goes_in_or_out_names_its_field_and_the_fix() {
         ("secrets: {KEY: hunter2}", "secrets: expected a list"),
         ("matrix: {LR: []}", "matrix.LR: has no values"),
         ("matrix: {LR: 0.1}", "matrix.LR: expected a list"),
-        ("matrix: [a, b]", "matrix: expected a mapping; write it like"),
+        ("matrix: [a, b]", "matrix[0]: expected a mapping; write it like"),
         (&large, "matrix: makes 1600 jobs, and the most is 1000"),
         ("matrix: {A: [1]}\nenv: {A: 2}", "matrix.A: is also in `env`"),
         ("parallel: 2", "parallel: applies only to a sweep"),

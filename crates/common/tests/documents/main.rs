@@ -6,4 +6,5 @@ mod config;
 mod job;
 mod limits;
 mod reader;
+mod sweeps;
 mod values;

@@ -8,7 +8,7 @@ use proptest::sample::select;
 use proptest::test_runner::RngSeed;
 use stoker_common::{
     AttemptId, Bytes, Cpus, Day, Digest, Duration, EnvName, Gate, GpuMemory, JobId, Metric,
-    Priority, Project, Ranking, Timestamp,
+    Priority, Progress, Project, Ranking, Timestamp,
 };
 
 const DAY: u64 = 86_400_000;
@@ -89,8 +89,9 @@ proptest! {
     ) {
         let text = format!("{metric}{space}{sign}{space}{bound:e}");
         let gate: Gate = text.parse().unwrap();
-        prop_assert_eq!(&gate.metric, &metric);
-        prop_assert_eq!(gate.admits(Metric(bound)), [">=", "<=", "=="].contains(&sign));
+        prop_assert_eq!(&gate.statistic.metric, &metric);
+        let run = Progress { metrics: [(metric.clone(), Metric(bound))].into(), ..Progress::default() };
+        prop_assert_eq!(gate.miss(&run).is_none(), [">=", "<=", "=="].contains(&sign));
         reads_back::<Gate>(&text)?;
         let best = [('>', "max"), ('<', "min")].into_iter().find(|it| sign.starts_with(it.0));
         let ranking = best.map(|(_, end)| format!("{end} {metric}").parse().unwrap());

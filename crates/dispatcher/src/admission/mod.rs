@@ -1,6 +1,7 @@
 //! What a job or an announcement goes through before the engine, whether it came by HTTP, by NATS
 //! or from GitLab. It asks registries and storage, which the engine must never wait for.
 
+mod baseline;
 mod packages;
 mod warm;
 
@@ -20,11 +21,13 @@ use crate::clients::registry::Registries;
 use crate::engine::{Handle, Provenance, Submission};
 use crate::storage::Files;
 use crate::storage::packages::Catalogs;
+use crate::store::Store;
 
 pub(crate) struct Admission {
     pub(crate) config: Arc<Config>,
     pub(crate) registries: Registries,
     pub(crate) files: Arc<Files>,
+    pub(crate) store: Arc<Store>,
     pub(crate) catalogs: Catalogs,
     pub(crate) engine: Handle,
     /// Where a workdir is kept while it is read, and the turns to read one.
@@ -48,13 +51,10 @@ impl Admission {
             _ => self.registries.pin_job(&spec, arrived).await,
         };
         let pin = self.check_workdir(&project, &spec).await.and(pin);
-        let jobs = spec.combinations().into_iter().map(|values| (values.into(), None)).collect();
+        let jobs = spec.combinations().into_iter().map(Into::into).collect();
         let (delivery, packages) = (None, Ok(None));
-        self.add_packages(
-            Submission { project, spec, delivery, jobs, pin, packages, provenance },
-            None,
-        )
-        .await
+        let submission = Submission { project, spec, delivery, jobs, pin, packages, provenance };
+        self.add_baselines(self.add_packages(submission, None).await).await
     }
 
     pub(crate) async fn check_workdir(

@@ -94,13 +94,16 @@ impl Caller {
 
     pub(super) fn confine(&self, config: &Config, spec: JobSpec) -> Result<JobSpec, Invalid> {
         match self.pipeline() {
-            Some(Pipeline { rule, .. }) => crate::gitlab::rules::confine(config, rule, spec),
+            Some(pipeline) => {
+                let revision = Some(pipeline.revision(spec.revision.as_ref()));
+                crate::gitlab::rules::confine(config, &pipeline.rule, JobSpec { revision, ..spec })
+            }
             None => Ok(spec),
         }
     }
 
     pub(super) fn provenance(&self) -> Provenance {
-        let of = |Pipeline { job, rule }: &Pipeline| Provenance {
+        let of = |Pipeline { job, rule, .. }: &Pipeline| Provenance {
             gitlab: Some(Box::new(job.clone())),
             allowed_pools: rule.pools.clone(),
             lease: None,

@@ -64,7 +64,9 @@ pub(crate) fn make(
     }
     env.extend(spec.env.into_iter().map(|(name, value)| (name.to_string(), value)));
     env.extend(BTreeMap::clone(&job.matrix));
-    let judged = job.judged_metrics().cloned().collect();
+    let judged = job.judged().map(|it| it.metric.clone()).collect();
+    let statistics = job.judged().filter(|it| !it.is_last()).cloned().collect();
+    let pruned_by = job.rank.as_ref().filter(|_| job.stop_early).map(|it| it.statistic.clone());
     let about = [job.id.to_string(), job.name, job.project.to_string(), attempt.number.to_string()];
     env.extend(protocol::JOB_VARIABLES.map(str::to_owned).into_iter().zip(about));
     env.extend(job.sweep.map(|sweep| (protocol::SWEEP_VARIABLE.to_owned(), sweep.to_string())));
@@ -100,6 +102,8 @@ pub(crate) fn make(
         outputs: job.outputs.to_vec(),
         max_outputs: config.storage.max_outputs,
         judged,
+        statistics,
+        pruned_by,
         metrics: spec.metrics,
         stall: Stall { at_first, later },
         build: None,

@@ -8,15 +8,17 @@ use axum::http::{HeaderMap, StatusCode};
 use axum::response::Response;
 use schemars::JsonSchema;
 use serde::Deserialize;
-use stoker_common::api::{Found, IDEMPOTENCY_HEADER, Refusal, RefusalCode, Submitted, Sweep};
+use stoker_common::api::{
+    Found, IDEMPOTENCY_HEADER, Refusal, RefusalCode, Setting, Submitted, Sweep,
+};
 use stoker_common::document::{self, Invalid, ensure};
-use stoker_common::{Duration, Job, JobId, JobSpec, Project};
+use stoker_common::{Duration, Job, JobId, JobSpec, Project, Reason};
 use stoker_planner::Input;
 
 use super::access::{Caller, Who};
 use super::extract::{Body, Id, Parameters};
 use super::{Answer, App, Shared, many};
-use crate::engine::{Dependency, Provenance, Submission, Target};
+use crate::engine::{Dependency, NewJob, Provenance, Submission, Target};
 use crate::store;
 
 #[derive(Deserialize, JsonSchema)]
@@ -63,7 +65,8 @@ pub(super) async fn renew(State(app): App, Id(id): Id<JobId>) -> Answer<StatusCo
 }
 
 /// A job reaches one final state and stays there, so trying again makes a new job. Of a sweep, it
-/// tries the jobs that did not succeed, or all if all did.
+/// tries the settings that neither succeeded nor were pruned, or all if there are none. A setting
+/// is judged on all its seeds, so they all run again.
 pub(super) async fn retry(
     State(app): App,
     Extension(caller): Who,
@@ -71,13 +74,19 @@ pub(super) async fn retry(
     headers: HeaderMap,
 ) -> Answer<(StatusCode, Response)> {
     let mut jobs = find(&app, id).await?.into_jobs();
+    if let [Job { sweep: Some(sweep), seeds: Some(_), .. }] = jobs[..] {
+        let all = find(&app, sweep).await?.into_jobs();
+        let own = Setting::all(&all).filter(|it| it.jobs().iter().any(|job| job.id == id));
+        jobs = own.flat_map(Setting::jobs).cloned().collect();
+    }
     if let Some(Job { id, state, .. }) = jobs.iter().find(|job| !job.state.is_final()) {
         let fix = format!("job {id} is still {state}; wait for it or cancel it first");
         return Err(RefusalCode::Conflict.because(fix).into());
     }
-    let has_failed = |job: &Job| job.state != stoker_common::State::Succeeded;
-    if jobs.iter().any(has_failed) {
-        jobs.retain(has_failed);
+    let has_failed =
+        |it: &Setting| !matches!(it.decider().reason, Some(Reason::Completed | Reason::Pruned));
+    if Setting::all(&jobs).any(|it| has_failed(&it)) {
+        jobs = Setting::all(&jobs).filter(has_failed).flat_map(Setting::jobs).cloned().collect();
     }
     let job = jobs.first().cloned().ok_or_else(|| Target::Id(id, None).not_found())?;
     if let Some(origin) = job.gitlab.as_ref().filter(|_| job.build().is_some()) {
@@ -92,7 +101,8 @@ pub(super) async fn retry(
         None => app.admission.registries.pin_job(&spec, Instant::now()).await,
     };
     let pin = app.admission.check_workdir(&job.project, &spec).await.and(pin);
-    let jobs = jobs.into_iter().map(|job| (job.matrix, Some(job.id))).collect();
+    let again = |job: Job| NewJob { matrix: job.matrix, retry_of: Some(job.id), gates: None };
+    let jobs = jobs.into_iter().map(again).collect();
     let delivery = delivery(&headers)?;
     let key = job.packages.as_ref().filter(|_| job.is_builder()).map(|it| it.key.clone());
     let (is_a_builder, unbuilt_at) = (key.is_some(), std::time::SystemTime::now().into());
@@ -110,7 +120,7 @@ pub(super) async fn retry(
     if !is_a_builder {
         submission = app.admission.add_packages(submission, None).await;
     }
-    admit(&app, &caller, submission, &[]).await
+    admit(&app, &caller, app.admission.add_baselines(submission).await, &[]).await
 }
 
 async fn admit(

@@ -6,6 +6,7 @@ mod access;
 mod admin;
 pub(crate) mod assignment;
 mod audit;
+mod compare;
 mod cost;
 mod events;
 mod explain;
@@ -124,6 +125,7 @@ pub(crate) fn router(shared: Shared) -> Router {
         .route("/jobs/{id}/lease", post(jobs::renew))
         .route("/jobs/{id}/link", post(page::link_to_job).delete(page::revoke_links_to_job))
         .route("/jobs/{id}/explain", get(explain::explain))
+        .route("/jobs/{id}/compare", get(compare::get))
         .route("/jobs/{id}/logs", get(logs::get))
         .route("/jobs/{id}/metrics", get(files::metrics))
         .route("/jobs/{id}/outputs", get(files::outputs))

@@ -4,14 +4,14 @@ use schemars::generate::SchemaSettings;
 use schemars::{JsonSchema, SchemaGenerator};
 use serde_json::{Value, json};
 use stoker_common::api::{
-    Control, Costs, Environments, Explanation, Firing, Firings, Found, JobPage, Link, NewToken,
-    PoolStatus, Pools, Preview, Problem, ProgressUpdate, Resolved, Submitted, Token, TokenRequest,
-    Tokens, WarmRequest,
+    Comparison, Control, Costs, Environments, Explanation, Firing, Firings, Found, JobPage, Link,
+    NewToken, PoolStatus, Pools, Preview, Problem, ProgressUpdate, Resolved, Submitted, Token,
+    TokenRequest, Tokens, WarmRequest,
 };
 use stoker_common::{History, JobId, JobSpec};
 
 use super::jobs::InProject;
-use super::{cost, events, files, jobs, list, logs};
+use super::{compare, cost, events, files, jobs, list, logs};
 
 pub(super) fn document() -> Value {
     let settings = SchemaSettings::draft2020_12()
@@ -59,6 +59,14 @@ fn add_jobs(api: &mut Api) {
     api.add("post", "/v1/jobs/{id}/cancel", "cancel", cancel).json::<Found>("200", job);
     api.add("get", "/v1/jobs/{id}/explain", "explain", "Explain a job")
         .json::<Explanation>("200", "The job and what it waits for");
+    api.add(
+        "get",
+        "/v1/jobs/{id}/compare",
+        "compare",
+        "Compare a job with another, or with its baseline",
+    )
+    .query::<compare::Against>()
+    .json::<Comparison>("200", "The two, side by side");
     api.add("post", "/v1/jobs/{id}/lease", "renew", "Renew a job's lease")
         .reply("204", "Renewed, if it has one");
     let text = json!({"schema": {"type": "string"}});

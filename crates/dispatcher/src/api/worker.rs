@@ -141,7 +141,11 @@ fn build_of(app: &Shared, job: &Job) -> Result<Option<Box<Build>>, Invalid> {
     };
     let accepted = app.gitlab.as_ref().and_then(|gitlab| gitlab.accepted(job));
     let build = accepted.and_then(|accepted| accepted.build(origin).ok());
-    build.map(|it| Some(Box::new(it))).ok_or_else(|| Invalid::whole("GitLab has ended the job"))
+    // The worker needs the verdict for `after_script` and `when`, before the planner has given it.
+    let gates = job.gates.iter().map(|it| it.for_one_run()).collect();
+    build
+        .map(|it| Some(Box::new(Build { gates, ..it })))
+        .ok_or_else(|| Invalid::whole("GitLab has ended the job"))
 }
 
 async fn renew(State(app): App, caller: Caller, Body(body): Body) -> Answer<Json<Renewed>> {

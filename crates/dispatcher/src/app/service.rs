@@ -99,6 +99,7 @@ impl Service {
             config: config.clone(),
             registries: Registries::new(config.clone(), Some(store.clone()))?,
             files: files.clone(),
+            store: store.clone(),
             catalogs: Catalogs::new(host.objects.clone(), &data_dir.packages)
                 .map_err(|it| Error::Failed(it.detail))?,
             engine: handle.clone(),

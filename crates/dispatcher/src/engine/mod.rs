@@ -29,7 +29,9 @@ pub(crate) use self::core::EngineIo;
 pub(crate) use self::core::{Clocks, Core, EngineError, View};
 pub(crate) use effects::{Batch, Batches};
 pub(crate) use handle::{Handle, Message, Stopped};
-pub(crate) use submission::{Admitted, Dependency, NotAdmitted, Provenance, Submission, Target};
+pub(crate) use submission::{
+    Admitted, Dependency, NewJob, NotAdmitted, Provenance, Submission, Target,
+};
 
 use crate::failover::Leadership;
 use crate::metrics::Metrics;

@@ -4,8 +4,8 @@ use stoker_common::api::{Refusal, RefusalCode, Resolved};
 use stoker_common::document::Invalid;
 use stoker_common::gitlab::GitlabJob;
 use stoker_common::{
-    Combination, Digest, Duration, Environment, Job, JobId, JobSpec, PoolName, Project, Shared,
-    Timestamp,
+    Combination, Digest, Duration, Environment, GateResult, Job, JobId, JobSpec, PoolName, Project,
+    Shared, Timestamp,
 };
 
 use crate::clients::registry::Pin;
@@ -15,13 +15,28 @@ pub(crate) struct Submission {
     pub(crate) spec: JobSpec,
     /// Names the message or request, so that a second delivery of it makes no second job.
     pub(crate) delivery: Option<String>,
-    /// The jobs to make: each one's values of the sweep's variables, and the job that it retries.
-    pub(crate) jobs: Vec<(Shared<Combination>, Option<JobId>)>,
+    pub(crate) jobs: Vec<NewJob>,
     /// What the registry said of its image, or why its workdir cannot be used.
     pub(crate) pin: Pin,
     /// Its Python environment if it has one, or why that cannot be told.
     pub(crate) packages: Result<Option<Dependency>, NotAdmitted>,
     pub(crate) provenance: Provenance,
+}
+
+/// What sets one job of a submission apart.
+#[derive(Default)]
+pub(crate) struct NewJob {
+    /// Its values of the sweep's variables.
+    pub(crate) matrix: Shared<Combination>,
+    pub(crate) retry_of: Option<JobId>,
+    /// Its gates with their baselines, if any has one.
+    pub(crate) gates: Option<Shared<Vec<GateResult>>>,
+}
+
+impl From<Combination> for NewJob {
+    fn from(matrix: Combination) -> Self {
+        Self { matrix: matrix.into(), ..Self::default() }
+    }
 }
 
 /// What a submission has to do with a Python environment.

@@ -8,7 +8,7 @@ use stoker_common::{Digest, Environment, Job, JobId, JobSpec, Project, Timestamp
 use stoker_planner::Input;
 
 use super::handle::{Message, Reply};
-use super::{Admitted, Core, Dependency, NotAdmitted, Provenance, Submission, Target};
+use super::{Admitted, Core, Dependency, NewJob, NotAdmitted, Provenance, Submission, Target};
 use crate::clients::registry::Pinned;
 use crate::store::{self, Commit, Receipt, ReceiptKey};
 
@@ -153,7 +153,7 @@ impl<'a> Transaction<'a> {
         if let Err(why) = self.make_room(&project, jobs.len()) {
             return Ok(Err(NotAdmitted::Refused(RefusalCode::QueueFull.because(why))));
         }
-        let is_retry = jobs.iter().any(|(_, retry_of)| retry_of.is_some());
+        let is_retry = jobs.iter().any(|job| job.retry_of.is_some());
         if let (Some(image), Some(digest)) = (&resolved.image, &image_digest)
             && !(is_retry || is_private)
         {
@@ -161,7 +161,7 @@ impl<'a> Transaction<'a> {
         }
 
         let id = self.reserve_id(&project)?;
-        let sweep = (!spec.matrix.is_empty()).then_some(id);
+        let sweep = spec.is_sweep().then_some(id);
         self.commit.put_payload(id, &self.core.vault.seal(id, &spec));
         if let Some(key) = key {
             let receipt = Receipt { job: id, fingerprint };
@@ -185,9 +185,10 @@ impl<'a> Transaction<'a> {
             }
         };
         let (mut ids, first) = (Vec::new(), self.core.meta.job + 1);
-        for (matrix, retry_of) in jobs {
+        for NewJob { matrix, retry_of, gates } in jobs {
+            let gates = gates.unwrap_or_else(|| model.gates.clone());
             let id = if sweep.is_some() { self.reserve_id(&project)? } else { id };
-            self.enter(Job { id, matrix, retry_of, ..model.clone() });
+            self.enter(Job { id, matrix, retry_of, gates, ..model.clone() });
             ids.push(id);
         }
         if sweep.is_some() {

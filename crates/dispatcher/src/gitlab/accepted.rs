@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use stoker_common::gitlab::{GitlabJob, Variables, Via};
 use stoker_common::protocol::FILE_SUFFIX;
-use stoker_common::{Duration, JobId, KindName, Reason, Timestamp, config, printable};
+use stoker_common::{Duration, JobId, KindName, Reason, Revision, Timestamp, config, printable};
 use stoker_planner::Input;
 use tempfile::TempPath;
 use tokio::sync::OnceCell;
@@ -116,6 +116,17 @@ impl AcceptedJob {
             pipeline: job_info.pipeline_id.or_else(|| first("CI_PIPELINE_ID")?.parse().ok()),
             job: self.auth.id,
         }
+    }
+
+    /// A merge request's pipeline is for a ref under `refs/`, and has that request's number.
+    pub(super) fn revision(&self, origin: &GitlabJob) -> Revision {
+        let text = |name| self.variables.get(name).map(|it| printable(&it, 255));
+        let merge_request =
+            origin.r#ref.starts_with("refs/") || text("CI_MERGE_REQUEST_IID").is_some();
+        let own = (self.payload.git_info.ref_type != "tag").then(|| origin.r#ref.clone());
+        let source = text("CI_MERGE_REQUEST_SOURCE_BRANCH_NAME").filter(|_| merge_request);
+        let (commit, default_branch) = (origin.commit.clone(), text("CI_DEFAULT_BRANCH"));
+        Revision { commit, branch: source.or(own), clean: true, merge_request, default_branch }
     }
 
     /// The tokens and passwords in the payload, and the variables that are marked as masked.

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use backon::{BackoffBuilder, ExponentialBuilder, Retryable};
 use reqwest::header::{CONTENT_RANGE, CONTENT_TYPE, LOCATION, RANGE, RETRY_AFTER};
 use reqwest::multipart::{Form, Part};
-use reqwest::{Body, RequestBuilder, Response, StatusCode, Url, redirect};
+use reqwest::{Body, Method, RequestBuilder, Response, StatusCode, Url, redirect};
 use serde_json::{Value, json};
 use stoker_common::document::Invalid;
 use stoker_common::{Timestamp, config};
@@ -323,6 +323,25 @@ impl Client {
         match response.status() {
             StatusCode::OK => read(response).await,
             _ => Err(refusal(response).await),
+        }
+    }
+
+    /// A call to the API for people, with an access token.
+    pub(super) async fn as_a_user(
+        &self,
+        token: &str,
+        method: Method,
+        path: &str,
+        query: &[(&str, &str)],
+        body: Option<Value>,
+    ) -> Result<Value, CallError> {
+        let request = self.http.request(method, self.api(path)).header("private-token", token);
+        let request = body.iter().fold(request.query(query), RequestBuilder::json);
+        let response = self.send("comment", request).await?;
+        if response.status().is_success() {
+            read(response).await
+        } else {
+            Err(refusal(response).await)
         }
     }
 

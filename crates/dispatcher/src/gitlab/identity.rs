@@ -13,7 +13,7 @@ use serde_json::Value;
 use stoker_common::api::{Refusal, RefusalCode};
 use stoker_common::config::Rule;
 use stoker_common::gitlab::{GitlabJob, Via};
-use stoker_common::printable;
+use stoker_common::{Revision, printable};
 
 use super::{Gitlab, translate};
 use crate::util::lock;
@@ -27,6 +27,21 @@ const GAP: Duration = Duration::from_secs(2);
 pub(crate) struct Pipeline {
     pub(crate) job: GitlabJob,
     pub(crate) rule: Rule,
+    is_a_tag_s: bool,
+    is_a_merge_request_s: bool,
+}
+
+impl Pipeline {
+    /// GitLab's word counts over what the job has `said`, which can only keep it out of a baseline.
+    pub(crate) fn revision(&self, said: Option<&Revision>) -> Revision {
+        Revision {
+            commit: self.job.commit.clone(),
+            branch: (!self.is_a_tag_s).then(|| self.job.r#ref.clone()),
+            clean: said.is_none_or(|it| it.clean),
+            merge_request: self.is_a_merge_request_s || said.is_some_and(|it| it.merge_request),
+            default_branch: said.and_then(|it| it.default_branch.clone()),
+        }
+    }
 }
 
 #[derive(Default)]
@@ -48,6 +63,10 @@ struct Claims {
     ref_protected: String,
     #[serde(default)]
     sha: String,
+    #[serde(default)]
+    ref_type: String,
+    #[serde(default)]
+    pipeline_source: String,
     pipeline_id: String,
     job_id: String,
 }
@@ -93,9 +112,16 @@ impl Gitlab {
                 _ => "is not a CI job's".to_owned(),
             })
         })?;
+        let Claims { ref_type, pipeline_source, project_path, job_project_path, .. } =
+            &claims.claims;
+        let is_a_fork_s = job_project_path.as_ref().is_some_and(|it| it != project_path);
+        let is_a_merge_request_s = is_a_fork_s || pipeline_source.ends_with("_request_event");
+        let is_a_tag_s = ref_type == "tag";
         let job = claims.claims.job(issuer).ok_or_else(|| refuse("is not a CI job's"))?;
         match self.settings.rule(&job.project, job.protected) {
-            Some(rule) => Ok(Pipeline { job, rule: rule.clone() }),
+            Some(rule) => {
+                Ok(Pipeline { job, rule: rule.clone(), is_a_tag_s, is_a_merge_request_s })
+            }
             None => Err(RefusalCode::Forbidden.because(translate::unmapped(&job))),
         }
     }

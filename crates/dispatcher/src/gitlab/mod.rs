@@ -10,6 +10,7 @@
 mod accepted;
 mod checkout;
 mod client;
+mod comments;
 pub(crate) mod doctor;
 mod git;
 pub(crate) mod identity;
@@ -150,6 +151,9 @@ impl Gitlab {
             let polling = poller::run(self.clone(), kind, runner, handover.clone());
             tasks.spawn(fence.clone().guard(polling));
         }
+        if let Some(token) = self.settings.comment_token.clone() {
+            tasks.spawn(fence.clone().guard(comments::run(self.clone(), token)));
+        }
         loop {
             tokio::select! {
                 Some((accepted, admitted)) = handed.recv() => {
@@ -193,14 +197,16 @@ pub(crate) fn check_secrets(settings: &config::Gitlab) -> Result<(), Invalid> {
         let api_token = it.api_token.iter().map(|token| ("webhook.api_token".to_owned(), token));
         api_token.chain([("webhook.secret".to_owned(), &it.secret)])
     });
+    let comments = settings.comment_token.iter().map(|it| ("comment_token".to_owned(), it));
     let mut seen = Vec::new();
-    for (name, source) in runners.chain(webhook) {
+    for (name, source) in runners.chain(webhook).chain(comments) {
         let field = format!("gitlab.{name}");
         let secret = reveal(&field, source)?.expose_secret().to_owned();
         let is_plain = !secret.is_empty() && secret.chars().all(|c| c.is_ascii_graphic());
         ensure(is_plain, &field, "is empty, or has spaces or other odd characters; give it alone")?;
         let twice = "is used for something else too; each kind needs a runner of its own in GitLab";
-        ensure(!seen.contains(&secret), &field, twice)?;
+        // One access token may both read jobs and write comments.
+        ensure(!seen.contains(&secret) || name == "comment_token", &field, twice)?;
         seen.push(secret);
     }
     Ok(())

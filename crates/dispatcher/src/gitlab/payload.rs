@@ -41,6 +41,7 @@ pub(super) struct JobInfo {
 pub(super) struct GitInfo {
     pub(super) repo_url: String,
     pub(super) r#ref: String,
+    pub(super) ref_type: String,
     pub(super) sha: String,
     pub(super) refspecs: Vec<String>,
     pub(super) depth: u32,

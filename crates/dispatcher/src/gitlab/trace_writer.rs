@@ -4,8 +4,9 @@ use std::fmt::Display;
 use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
-use stoker_common::api::Refusal;
+use stoker_common::api::{Comparison, Refusal};
 use stoker_common::gitlab::{section_end, section_start};
+use stoker_common::layout::Markup;
 use stoker_common::{
     Attempt, AttemptId, Bytes, Duration, Job, Reason, State, Timestamp, printable,
 };
@@ -225,15 +226,22 @@ impl TraceWriter<'_> {
         }
     }
 
-    pub(super) fn summary(&mut self, job: &Job) {
+    pub(super) fn summary(&mut self, job: &Job, comparison: Option<&Comparison>) {
         let now = SystemTime::now().into();
         self.section("summary", "Summary", false, now);
         self.line(format_args!("time     {}", job.times));
         job.cost.iter().for_each(|cost| self.line(format_args!("cost     {cost}")));
-        for (name, value) in &job.progress.metrics {
+        for (name, value) in job.progress.metrics.iter().chain(&job.progress.statistics) {
             self.line(format_args!("metric   {name} = {value}"));
         }
-        job.gates.iter().for_each(|result| self.line(format_args!("gate     {result}")));
+        match comparison {
+            Some(it) => {
+                format!("\n{}", it.render(Markup::Plain)).lines().for_each(|it| self.line(it))
+            }
+            None => {
+                job.gates.iter().for_each(|result| self.line(format_args!("gate     {result}")))
+            }
+        }
         self.close(now);
         if let Some(hint) = job.hint.as_ref().filter(|_| job.state != State::Succeeded) {
             self.line(format_args!("Hint: {}", with_variables(hint)));

@@ -16,7 +16,7 @@ use super::{AcceptedJob, checkout, logins};
 
 const PREFIX: &str = "STOKER_";
 /// The fields of a spec that variables set, each named like `STOKER_GPUS`.
-const FIELDS: [&str; 14] = [
+const FIELDS: [&str; 15] = [
     "gpus",
     "gpu_memory",
     "cpus",
@@ -31,7 +31,10 @@ const FIELDS: [&str; 14] = [
     "queue_timeout",
     "group",
     "packages",
+    "baseline",
 ];
+/// A runner's job is one run, so these are for the train component.
+const OF_SWEEPS: [&str; 6] = ["seeds", "matrix", "trials", "parallel", "rank", "stop_early"];
 /// How the names of other variables of Stoker's go on, which a pipeline may have for its other jobs.
 const FOR_OTHERS: [&str; 8] =
     ["url", "token", "data_dir", "log", "image", "input_", "result_", "metric_"];
@@ -91,6 +94,8 @@ pub(super) fn translate(
         gates: build.gates,
         metrics: one(accepted, "STOKER_METRICS")?,
         packages: packages(accepted),
+        baseline: one(accepted, "STOKER_BASELINE")?,
+        revision: Some(accepted.revision(origin)),
         ..JobSpec::default()
     };
     let spec = spec.finish().and_then(|spec| super::rules::confine(config, &rule, spec));
@@ -194,6 +199,9 @@ fn check_variables(accepted: &AcceptedJob) -> Result<Vec<String>, String> {
             || protocol::is_set_by_stoker(key);
         match nearest(&name, FIELDS) {
             _ if is_known => {}
+            _ if OF_SWEEPS.contains(&name.as_str()) => {
+                return Err(format!("{key}: a runner's job is one run; use the train component"));
+            }
             // A gate or a size that is silently not applied costs a whole run.
             Some(meant) => {
                 let meant = meant.to_uppercase();
@@ -271,7 +279,8 @@ impl AcceptedJob {
                 AFTER_SCRIPT_TIMEOUT,
             )?,
             artifacts: job.artifacts.iter().map(artifact).collect(),
-            gates: many::<Gate>(self, "STOKER_GATES")?,
+            gates: Gate::list(&self.variables.get("STOKER_GATES").unwrap_or_default())
+                .map_err(|problem| format!("STOKER_GATES: {problem}"))?,
         })
     }
 

@@ -74,6 +74,7 @@ impl Jobs {
                     self.run_times.at(&[pool, project]).observe(times.run_s);
                 }
             }
+            (_, Some(Reason::AwaitingSeeds)) => {}
             (Some(attempt), _) if state == State::Queued => {
                 let reason = attempt.reason.unwrap_or(Reason::Unknown);
                 self.retries.at(&[pool, project, ("reason", &reason)]).inc();

@@ -73,6 +73,9 @@ impl Checker {
             if state.is_final() {
                 fate.count("jobs");
             }
+            if reason == Some(Reason::Pruned) {
+                fate.count("pruned");
+            }
             self.latest.insert(id, job);
         }
     }
@@ -127,6 +130,15 @@ impl Checker {
     pub(super) fn at_the_end(&mut self, stores: &[Store], leftovers: Vec<String>) {
         self.require(leftovers.is_empty(), 3, format_args!("{leftovers:?} are never released"));
         let told: BTreeSet<_> = self.acknowledged.values().flatten().copied().collect();
+        for (name, ids) in self.acknowledged.clone() {
+            let jobs = Vec::from_iter(ids.iter().filter_map(|id| self.latest.get(id)));
+            let successes = jobs.iter().filter(|job| job.state == State::Succeeded).count();
+            let are_seeds = jobs.iter().any(|job| job.seeds.is_some());
+            let is_split = are_seeds && (1..jobs.len()).contains(&successes);
+            let is_empty = jobs.iter().all(|job| job.reason == Some(Reason::Pruned));
+            self.require(!is_split, 2, format_args!("only some seeds of {name} have succeeded"));
+            self.require(!is_empty, 2, format_args!("every trial of {name} is pruned"));
+        }
         for store in stores {
             let stored = store.jobs(u64::MAX, usize::MAX, false).unwrap();
             let ids: BTreeSet<_> = stored.iter().map(|entry| entry.job.id).collect();

@@ -30,8 +30,16 @@ pub(super) struct Clients {
 impl Clients {
     pub(super) fn new(fate: &Fate) -> Self {
         let client = |number| {
-            let extra =
-                ["", "", "group: g", "matrix: {S: [1, 2]}", "timeout: 40s", "queue_timeout: 90s"];
+            let extra = [
+                "",
+                "",
+                "group: g",
+                "matrix: {S: [1, 2]}",
+                "timeout: 40s",
+                "queue_timeout: 90s",
+                "seeds: 2, gates: r >= 0",
+                "matrix: {S: 1..4}, rank: max r, stop_early: true",
+            ];
             let text = format!(
                 "{{name: c{number}, command: x, kind: {}, priority: {}, retries: {}, {}{}}}",
                 fate.pick(&["rl", "rl", "big"]),
@@ -86,7 +94,7 @@ impl Clients {
             let submission = Submission {
                 project: ["x", "y"][number % 2].parse().unwrap(),
                 delivery: Some(number.to_string()),
-                jobs: spec.combinations().into_iter().map(|values| (values.into(), None)).collect(),
+                jobs: spec.combinations().into_iter().map(Into::into).collect(),
                 spec,
                 pin: Ok(Default::default()),
                 packages: Ok(None),

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
-use stoker_common::protocol::{Report, Terms};
-use stoker_common::{AttemptId, Reason};
+use stoker_common::protocol::{Renewal, Report, Terms};
+use stoker_common::{AttemptId, Metric, Reason};
 use stoker_planner::{Input, LeaseStatus};
 
 use super::checker::Checker;
@@ -16,6 +16,7 @@ use crate::util::lock;
 
 /// How long a worker that has been signalled keeps trying to deliver.
 const PARTING: u64 = 10;
+const LONGEST_RUN: u64 = 150;
 
 #[derive(Clone)]
 struct Call {
@@ -92,7 +93,7 @@ impl Worker {
             (Input::Claim { .. }, Some(_), Stage::Claiming) => {
                 checker.command_started(fate, self.attempt);
                 let ending = fate.pick(&[Reason::Completed, Reason::Completed, Reason::ExitCode]);
-                let ends_at = fate.now() + fate.pick(&[1, 5, 20, 60, 150]);
+                let ends_at = fate.now() + fate.pick(&[1, 5, 20, 60, LONGEST_RUN]);
                 self.stage = Stage::Running { ends_at, ending, lease_ends };
             }
             (Input::Renew { .. }, Some(lease), Stage::Running { lease_ends: old, .. }) => {
@@ -141,8 +142,14 @@ impl Worker {
         self.calls_at = now + self.seconds().0 / 5;
         match &self.stage {
             Stage::Claiming => Some(Input::Claim { attempt, worker }),
-            Stage::Running { .. } => {
-                Some(Input::Renew { attempt, worker, renewal: Default::default() })
+            Stage::Running { ends_at, .. } => {
+                let (mut renewal, value) = (Renewal::default(), Metric(f64::from(id % 5) - 1.0));
+                renewal.progress.metrics.insert("r".into(), value);
+                renewal.progress.total = Some(LONGEST_RUN);
+                [0, LONGEST_RUN + now - ends_at]
+                    .into_iter()
+                    .for_each(|it| renewal.trail.add(it, value));
+                Some(Input::Renew { attempt, worker, renewal })
             }
             Stage::Delivering(report) => {
                 Some(Input::Finish { attempt, worker, report: report.clone() })

@@ -17,6 +17,7 @@
 
 mod attempts;
 mod builds;
+mod comparisons;
 pub(crate) mod doctor;
 mod drafts;
 mod files;

@@ -27,7 +27,8 @@ pub(super) struct Common {
 impl Common {
     pub(super) fn is_large_in(job: &Job) -> bool {
         let labels = job.labels.iter().chain(&*job.matrix).flat_map(|(name, value)| [name, value]);
-        let texts = labels.chain(&*job.outputs).chain(job.gates.iter().map(|it| &it.gate.metric));
+        let texts =
+            labels.chain(&*job.outputs).chain(job.gates.iter().map(|it| &it.gate.statistic.metric));
         texts.map(String::len).sum::<usize>() >= LARGE
     }
 

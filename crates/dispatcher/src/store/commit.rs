@@ -10,8 +10,8 @@ use stoker_planner::{Account, JobEntry, NodeRecord, PoolRecord};
 
 use super::abridged::{Common, Record};
 use super::{
-    Change, Error, FORMAT, META, Meta, Receipt, ReceiptKey, Store, StoredToken, account_key, get,
-    numbered,
+    Change, Error, FORMAT, META, Meta, Receipt, ReceiptKey, Store, StoredToken, account_key,
+    baselines, get, numbered,
 };
 
 #[derive(Default)]
@@ -40,6 +40,10 @@ impl Commit {
 
     pub(crate) fn put_journal(&mut self, id: u64, journal: &impl Serialize) {
         self.put(format!("journal/{id}"), journal);
+    }
+
+    pub(crate) fn put_commented(&mut self, event: u64) {
+        self.put("commented".to_owned(), &event);
     }
 
     pub(crate) fn remove_gitlab_job(&mut self, id: u64) {
@@ -79,6 +83,9 @@ impl Commit {
         }
         if entry.job.state.is_final() {
             self.changes.push((numbered("live", entry.number), None));
+        }
+        if let Some(key) = baselines::key(&entry.job, entry.number) {
+            self.put(key, &entry.number);
         }
         Ok(())
     }
@@ -143,7 +150,12 @@ impl Commit {
         let own = [numbered("job", *number), format!("id/{}", job.id), format!("links/{}", job.id)];
         let shared =
             ["payload", "sweep", "links", "common"].map(|table| format!("{table}/{whole}"));
-        self.changes.extend(own.into_iter().chain(shared).map(|key| (key, None)));
+        self.changes.extend(
+            own.into_iter()
+                .chain(shared)
+                .chain(baselines::key(job, *number))
+                .map(|key| (key, None)),
+        );
     }
 
     pub(crate) fn remove_receipt(&mut self, key: ReceiptKey) {

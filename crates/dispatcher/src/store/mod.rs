@@ -8,6 +8,7 @@
 //! | `id/<job id>` | The job's number |
 //! | `live/<number>` | The job's number, while it is unfinished |
 //! | `sweep/<sweep id>` | The first and last numbers of its jobs |
+//! | `baseline/<hash>/<time>/<number>` | The number of a job that has joined a [baseline](baselines) |
 //! | `payload/<job or sweep id>` | The sealed spec |
 //! | `key/<project>/<key>`, `delivery/<project>/<id>` | A [`Receipt`] |
 //! | `event/<number>` | A job's record at a change of state |
@@ -21,6 +22,7 @@
 //! | `image/<reference>` | The digest that a tag last had |
 //! | `gitlab/<id>` | The sealed payload of a job taken from GitLab, until GitLab has its result |
 //! | `journal/<id>` | What GitLab has been told of that job |
+//! | `commented` | Merge requests have had the reports that follow from the events up to this one |
 //! | `runner/<fingerprint>` | The sealed runner token that is used in place of the one in the config |
 //!
 //! Each value is one byte of format version, then JSON (or, for a payload, ciphertext). Reads
@@ -28,12 +30,13 @@
 
 mod abridged;
 pub(crate) mod backup;
+mod baselines;
 mod commit;
 mod data_dir;
 mod disk;
 mod vault;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::ErrorKind;
 use std::ops::{Range, RangeInclusive};
 use std::path::Path;
@@ -46,6 +49,7 @@ use stoker_common::api::{Refusal, RefusalCode, Spend, Token};
 use stoker_common::{Day, Job, JobId, PoolName, Project, Timestamp, TokenName};
 use stoker_planner::{Account, Book, JobEntry, Stored};
 
+pub(crate) use baselines::Lineage;
 pub(crate) use commit::Commit;
 pub(crate) use data_dir::DataDir;
 pub use data_dir::{CA_FILE, TOKEN_FILE, URL_FILE};
@@ -249,7 +253,13 @@ impl Store {
         let jobs = self.jobs(u64::MAX, usize::MAX, true)?;
         let spent = self.spent(today.month().start..=today)?;
         let (nodes, pools) = (self.table("node", decode)?, self.table("pool", decode)?);
-        Ok(Stored { jobs, nodes, pools, spent })
+        let mut ended = Vec::new();
+        for sweep in BTreeSet::from_iter(jobs.iter().filter_map(|it| it.job.judged_in())) {
+            ended.extend(
+                self.sweep_entries(sweep)?.into_iter().filter(|it| it.job.state.is_final()),
+            );
+        }
+        Ok(Stored { jobs, ended, nodes, pools, spent })
     }
 
     pub(crate) fn spend(&self, account: &Account) -> Result<Spend, Error> {
@@ -315,6 +325,21 @@ impl Store {
         let entries: Option<_> =
             numbers.into_iter().flatten().map(read).collect::<Result<_, _>>()?;
         Ok(entries.unwrap_or_default())
+    }
+
+    /// A job, or a sweep's jobs. None until all have ended.
+    pub(crate) fn ended_submission(&self, id: JobId) -> Result<Vec<Job>, Error> {
+        let numbers: Option<RangeInclusive<u64>> = get(&**self.disk(), &format!("sweep/{id}"))?;
+        let Some((first, last)) = numbers.map(RangeInclusive::into_inner) else {
+            return Ok(Vec::from_iter(self.job(id)?.filter(|job| job.state.is_final())));
+        };
+        let live = numbered("live", first)..numbered("live", last + 1);
+        let has_ended = self.disk().range(live).next().is_none();
+        if has_ended { self.sweep(id) } else { Ok(Vec::new()) }
+    }
+
+    pub(crate) fn commented(&self) -> Result<Option<u64>, Error> {
+        get(&**self.disk(), "commented")
     }
 
     /// Whether a job or a sweep has that id.

@@ -88,7 +88,9 @@ impl Vault {
     /// Equal for equal specs. It is keyed, so that a short secret in `env` cannot be guessed from
     /// it.
     pub(crate) fn fingerprint(&self, spec: &JobSpec) -> String {
-        hex::encode(hmac::sign(&self.fingerprints, &json(spec)))
+        // The same files are the same job, whichever commit they are from.
+        let spec = JobSpec { revision: None, ..spec.clone() };
+        hex::encode(hmac::sign(&self.fingerprints, &json(&spec)))
     }
 
     /// Tells one token from another, and gives nothing away.

@@ -3,7 +3,7 @@
 use stoker_common::protocol::{Report, Stage, Timing};
 use stoker_common::{Budget, Cause, Cost, Duration, Reason, Route, RouteReason, State, Timestamp};
 
-use crate::jobs::{Change, hints};
+use crate::jobs::{Change, hints, judge_gates};
 use crate::model::entry::{Fence, Phase};
 use crate::model::{Action, requests};
 
@@ -26,11 +26,15 @@ impl Change<'_> {
         if report.progress != Default::default() {
             self.absorb(report.progress);
         }
+        self.entry.trail.continue_with(&report.trail);
         self.entry.job.progress.estimated_finish = None;
         self.note_timing(report.timing);
         self.act(Action::Release);
+        let job = &mut self.entry.job;
         let cause = match report.cause.reason {
-            Reason::Completed => self.judge_gates().unwrap_or(report.cause),
+            Reason::Completed if !job.shares_gates() => {
+                judge_gates(&mut job.gates, &[&job.progress]).unwrap_or(report.cause)
+            }
             _ => report.cause,
         };
         // A command that exits with 0 because it was told to stop has not succeeded.
@@ -63,6 +67,9 @@ impl Change<'_> {
         };
         match backoff {
             Some(backoff) => self.pause(&cause, self.now + backoff, safe_at),
+            None if cause.reason == Reason::Completed && self.entry.job.shares_gates() => {
+                self.await_seeds()
+            }
             None => self.end_job(cause, report.exit_code),
         }
     }
@@ -75,19 +82,6 @@ impl Change<'_> {
     fn pay(&mut self, amount: f64) {
         let nothing = || Cost { amount: 0.0, currency: self.config.currency.clone() };
         self.entry.job.cost.get_or_insert_with(nothing).amount += amount;
-    }
-
-    /// Why the run fails, if it does.
-    fn judge_gates(&mut self) -> Option<Cause> {
-        let (job, mut misses) = (&mut self.entry.job, Vec::new());
-        for result in job.gates.iter_mut() {
-            let (gate, miss) = (&result.gate, result.gate.miss(&job.progress));
-            (result.value, result.passed) =
-                (job.progress.metric(&gate.metric), Some(miss.is_none()));
-            misses.extend(miss.map(|why| format!("`{gate}` ({why})")));
-        }
-        (!misses.is_empty())
-            .then(|| Reason::GateMissed.because(format!("missed {}", misses.join(", "))))
     }
 
     /// Returns whether the job's kind allows that, and has such a pool.
@@ -150,7 +144,8 @@ impl Change<'_> {
     pub(crate) fn end_job(&mut self, cause: Cause, exit_code: Option<i32>) {
         let state = cause.reason.final_state();
         self.entry.job.hint = hints::for_failure(self.config, &self.entry.job, &cause);
-        self.entry.job.exit_code = exit_code;
+        (self.entry.job.exit_code, self.entry.earlier) = (exit_code, None);
+        self.entry.job.pruning.take_if(|_| cause.reason != Reason::Pruned);
         self.entry.job.finished_at = Some(self.now);
         self.enter(Phase::Done, state, Some(cause));
     }

@@ -123,6 +123,9 @@ pub(crate) fn for_failure(config: &Config, job: &Job, cause: &Cause) -> Option<S
         Reason::Stalled => {
             "if it was only quiet, raise `stall_timeout` or have it print progress".to_owned()
         }
+        Reason::GateMissed if job.gates.iter().all(|gate| gate.passed.is_none()) => {
+            format!("`stoker retry {}` runs all its seeds again", job.id)
+        }
         Reason::GateMissed if job.gates.iter().any(|gate| gate.value.is_none()) => {
             match job.progress.metrics.is_empty() {
                 true => r#"it reported no metrics; print `::progress {"metrics": {...}}`"#.into(),
@@ -134,7 +137,7 @@ pub(crate) fn for_failure(config: &Config, job: &Job, cause: &Cause) -> Option<S
             // With exact digits it may have passed.
             let exact = Progress { doubts: BTreeMap::new(), ..job.progress.clone() };
             let gate = &missed.find(|it| it.gate.miss(&exact) != it.gate.miss(&job.progress))?.gate;
-            let name = &gate.metric;
+            let name = &gate.statistic.metric;
             format!(
                 "report the exact number: log it to TensorBoard, or print `::progress \
                  {{\"metrics\": {{{name:?}: NUMBER}}}}`"

@@ -5,6 +5,8 @@
 //!    ^           │            │
 //!    └─ Paused <─┴────────────┘   (while a retry budget lasts)
 //! ```
+//!
+//! A job whose gates are judged on several seeds is in `AwaitingSeeds` on its way to `Done`.
 
 use std::fmt::Display;
 
@@ -16,7 +18,7 @@ use stoker_common::{
     State, Timestamp,
 };
 
-use crate::jobs::times;
+use crate::jobs::{judging, times};
 use crate::model::entry::{Launching, Phase, Running, Stop};
 use crate::model::pace::Pace;
 use crate::model::{Action, JobEntry, Plan, Stage, Status};
@@ -58,7 +60,10 @@ impl Change<'_> {
             Some(node) => (Stage::Launching, format!("placed on {node}")),
             None => (Stage::Unplaced(Reason::Launching), format!("handed to {}", job.pool)),
         };
-        job.progress = Progress::default();
+        let reported = std::mem::take(&mut job.progress);
+        if !reported.statistics.is_empty() {
+            self.entry.earlier = Some(reported.into());
+        }
         let number = job.attempts.last().map_or(1, |last| last.number + 1);
         let ready_at = job.packages.as_ref().and_then(|it| it.ready_at).unwrap_or_default();
         job.attempts.push(Attempt {
@@ -137,6 +142,7 @@ impl Change<'_> {
             return;
         }
         self.note_timing(renewal.timing);
+        self.entry.trail.continue_with(&renewal.trail);
         // A worker that only salvages another's work knows nothing of its progress.
         if renewal.progress != Progress::default() {
             self.absorb(renewal.progress);
@@ -338,6 +344,9 @@ impl Change<'_> {
     /// A worker sends all that it has each time.
     pub(crate) fn absorb(&mut self, report: Progress) {
         let (job, mut progress) = (&mut self.entry.job, report.tamed());
+        if let Some(earlier) = &self.entry.earlier {
+            judging::carry_over(job, earlier, &mut progress);
+        }
         if let Phase::Running(running) = &mut self.entry.phase {
             progress.estimated_finish = running.pace.finish(&job.progress, &progress, self.now);
         }

@@ -2,6 +2,7 @@
 
 mod ending;
 mod hints;
+mod judging;
 mod lifecycle;
 mod packages;
 mod queue;
@@ -10,6 +11,7 @@ mod table;
 pub(crate) mod times;
 mod usage;
 
+pub(crate) use judging::judge_gates;
 pub(crate) use lifecycle::{Binding, Change};
 pub(crate) use queue::{Queue, Rank, SchedulingClass};
 pub(crate) use table::JobTable;

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use stoker_common::config::Config;
 use stoker_common::protocol::{self, Report, Terms};
-use stoker_common::{Attempt, AttemptId, Cause, Duration, Job, Reason, Timestamp};
+use stoker_common::{Attempt, AttemptId, Cause, Duration, Job, Progress, Reason, Timestamp, Trail};
 
 use crate::model::pace::Pace;
 use crate::model::{Action, Allocation, Effect, Stage};
@@ -30,6 +30,12 @@ pub struct JobEntry {
     pub(crate) has_moved_up: bool,
     /// When its follower's lease lapses, until it has.
     pub(crate) abandoned_at: Option<Timestamp>,
+    /// What early stopping compares it by, over all its attempts.
+    #[serde(default, skip_serializing_if = "Trail::is_empty")]
+    pub(crate) trail: Trail,
+    /// What its earlier attempts have reported, if it is judged by statistics.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) earlier: Option<Box<Progress>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -45,6 +51,8 @@ pub(crate) enum Phase {
     },
     Launching(Launching),
     Running(Running),
+    /// Its command has succeeded and it holds nothing, but its gates are judged on all its seeds.
+    AwaitingSeeds,
     Done,
 }
 
@@ -125,7 +133,8 @@ pub struct LeaseStatus {
 impl JobEntry {
     pub(crate) fn new(number: u64, job: Job, now: Timestamp) -> Self {
         let abandoned_at = job.lease.map(|lease| now + lease);
-        Self { number, job, phase: Phase::Queued { since: now }, has_moved_up: false, abandoned_at }
+        let (phase, trail) = (Phase::Queued { since: now }, Trail::default());
+        Self { number, job, phase, has_moved_up: false, abandoned_at, trail, earlier: None }
     }
 
     pub(crate) fn attend(&mut self, now: Timestamp) {
@@ -153,6 +162,10 @@ impl JobEntry {
     pub(crate) fn has_resolved(&self) -> bool {
         let is_past_setup = |it: &Running| it.stage > protocol::Stage::Setup;
         self.job.is_builder() && matches!(&self.phase, Phase::Running(it) if is_past_setup(it))
+    }
+
+    pub(crate) fn awaits_seeds(&self) -> bool {
+        self.phase == Phase::AwaitingSeeds
     }
 
     pub(crate) fn is_fenced(&self) -> bool {
@@ -290,7 +303,7 @@ impl JobEntry {
                 };
                 earlier(next, (running.fenced_at(), Reason::LeaseExpired))
             }
-            Phase::Done => None,
+            Phase::AwaitingSeeds | Phase::Done => None,
         }
     }
 }

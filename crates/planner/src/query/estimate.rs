@@ -29,7 +29,7 @@ impl PlannerState {
         let unused = (0..).map(JobId::from_bits).find(|id| self.entry(*id).is_none());
         let id = unused.unwrap_or(JobId::from_bits(0));
         let job = record(id, project, spec, resolved.clone(), self.cluster.now);
-        let job = Job { sweep: (!spec.matrix.is_empty()).then_some(id), image_digest, ..job };
+        let job = Job { sweep: spec.is_sweep().then_some(id), image_digest, ..job };
         let mut entry = JobEntry::new(u64::MAX, job, self.cluster.now);
         if let Some((pool, why)) = self.would_fall_back(&entry) {
             let message = format!("would fall back to {pool}, because {}", why.message);

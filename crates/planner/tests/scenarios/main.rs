@@ -22,6 +22,7 @@ mod sharing;
 mod shortages;
 mod silence;
 mod simulator;
+mod sweeps;
 mod warming;
 mod windows;
 mod world;

@@ -160,8 +160,13 @@ impl World {
         self.now = self.now + downtime.parse::<Duration>().unwrap();
         let entries =
             self.store.values().map(|json| serde_json::from_str::<JobEntry>(json).unwrap());
+        let (mut ended, jobs): (Vec<_>, Vec<_>) = entries.partition(|it| it.job.state.is_final());
+        ended.retain(|it| {
+            it.job.sweep.is_some() && jobs.iter().any(|live| live.job.judged_in() == it.job.sweep)
+        });
         let stored = Stored {
-            jobs: entries.filter(|entry| !entry.job.state.is_final()).collect(),
+            jobs,
+            ended,
             nodes: reread(&self.nodes),
             pools: reread(&self.pools),
             spent: self.spent.clone(),
@@ -198,7 +203,7 @@ impl World {
         let (spec, first) = (spec(fields), self.store.len() as u64);
         let resolved = admit(&self.config, &project, &spec).unwrap();
         let id = |number: u64| JobId::from_bits(number.wrapping_mul(0x9e37_79b9_7f4a_7c15));
-        let sweep = (!spec.matrix.is_empty()).then(|| id(first + 1_000_000));
+        let sweep = spec.is_sweep().then(|| id(first + 1_000_000));
         let numbers = first..first + spec.combinations().len() as u64;
         let submit = |(number, matrix)| {
             let mut job = record(id(number), project.clone(), &spec, resolved.clone(), self.now);

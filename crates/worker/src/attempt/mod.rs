@@ -77,7 +77,7 @@ impl<'a> Attempt<'a> {
             supervisor,
             settings,
             assignment,
-            latest: Arc::new(Latest::new(stage, &assignment.judged)),
+            latest: Arc::new(Latest::new(stage, assignment)),
             gpus: settings.gpus.as_deref().map(|which| Arc::new(Mutex::new(Gpus::new(which)))),
             gpus_found: Arc::default(),
             folder: assignment.has_workdir.then(|| settings.dir.join("work")),
@@ -154,7 +154,7 @@ impl<'a> Attempt<'a> {
 
         let (mut report, has_returned_checkpoints) = work(&mut self);
         let last = self.latest.renewal();
-        (report.progress, report.timing) = (last.progress, last.timing);
+        (report.progress, report.timing, report.trail) = (last.progress, last.timing, last.trail);
         if let Some((words, driver)) = self.gpus_found.get() {
             (report.gpus_found, report.driver) = (Some(words.clone()), *driver);
         }

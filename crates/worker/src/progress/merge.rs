@@ -5,17 +5,16 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use stoker_common::{Doubt, Progress, Series};
+use stoker_common::{Doubt, Progress, Series, Trail};
 
-use super::{Reading, Source, Value, is_judged};
+use super::tally::Tally;
+use super::{ALIAS, Reading, Source, Value, Wanted, is_judged};
 use crate::history::Curve;
-
-/// Stable-Baselines3's mean reward, and the name that it also goes by.
-const ALIAS: (&str, &str) = ("rollout/ep_rew_mean", "reward");
 
 #[derive(Default)]
 pub(crate) struct Merge {
     judged: Vec<String>,
+    pub(crate) wanted: Wanted,
     entries: BTreeMap<String, Entry>,
     /// The step and the total that the job has reported.
     given: (Option<u64>, Option<u64>),
@@ -32,6 +31,15 @@ struct Entry {
     source: Source,
     role: Role,
     curve: Curve,
+    tally: Tally,
+}
+
+/// When a value came.
+#[derive(Clone, Copy)]
+struct Moment {
+    time: Duration,
+    step: Option<u64>,
+    is_a_frame: bool,
 }
 
 /// When there is no room, a metric gives way to one with a greater role or a better source.
@@ -61,7 +69,7 @@ impl Merge {
 
     /// Returns whether there was room for all that the job itself has reported.
     pub(crate) fn absorb(&mut self, reading: Reading, time: Duration) -> bool {
-        let (Reading { source, step, total, metrics, renamed }, before) =
+        let (Reading { source, step, total, metrics, renamed, is_a_frame }, before) =
             (reading, self.position());
         match source {
             Source::Report => self.given = (step.or(self.given.0), total.or(self.given.1)),
@@ -74,7 +82,8 @@ impl Merge {
                 self.rename(&old, &new);
             }
         }
-        let when = (time, if source.is_a_file() { step } else { self.position().0 });
+        let step = if source.is_a_file() { step } else { self.position().0 };
+        let when = Moment { time, step, is_a_frame };
         let mut is_whole = true;
         for (name, value) in metrics {
             let is_the_alias = Progress::is_spelled(&name, ALIAS.1);
@@ -105,13 +114,7 @@ impl Merge {
     }
 
     /// Returns whether the value counts.
-    fn set(
-        &mut self,
-        name: &str,
-        value: Value,
-        source: Source,
-        when: (Duration, Option<u64>),
-    ) -> bool {
+    fn set(&mut self, name: &str, value: Value, source: Source, when: Moment) -> bool {
         // Where sources spell a name differently, as `val loss` and `Val_Loss`, it is one metric.
         let is_twin = |(other, entry): &(&String, &Entry)| {
             Progress::is_spelled(other, name) && (entry.source != source || source == Source::Prose)
@@ -132,20 +135,23 @@ impl Merge {
                 return false;
             }
             self.has_moved = true;
-            self.entries
-                .insert(name.clone(), Entry { value, source, role, curve: Curve::default() });
+            let (curve, tally) = Default::default();
+            self.entries.insert(name.clone(), Entry { value, source, role, curve, tally });
         }
         let entry = self.entries.get_mut(&name);
         let Some(entry) = entry.filter(|it| it.source.rank() <= source.rank()) else {
             return false;
         };
         if entry.source.rank() < source.rank() {
-            entry.curve = Curve::default();
+            (entry.curve, entry.tally) = Default::default();
         }
         self.has_moved |= entry.value != value;
         (entry.value, entry.source) = (value, source);
         if value.is_readable() {
-            entry.curve.add(when.0, when.1, value.number);
+            entry.curve.add(when.time, when.step, value.number);
+            if !(when.is_a_frame && entry.tally.last() == Some(value)) {
+                entry.tally.add(&name, value, when.step, &self.wanted);
+            }
         }
         true
     }
@@ -202,7 +208,33 @@ impl Merge {
             let doubt = doubt.filter(|_| entry.role != Role::Unjudged);
             progress.doubts.extend(doubt.map(|doubt| (name.clone(), doubt)));
         }
+        for statistic in &self.wanted.statistics {
+            let Some(entry) = self.meant_by(&statistic.metric, &progress) else { continue };
+            let value = entry.tally.get(statistic).filter(|_| entry.value.is_readable());
+            let Value { number, doubt } = value.unwrap_or(Value::UNREADABLE);
+            progress.statistics.insert(statistic.to_string(), number);
+            progress.doubts.extend(doubt.map(|doubt| (statistic.to_string(), doubt)));
+            progress.first_step =
+                progress.first_step.into_iter().chain(entry.tally.first_step).min();
+        }
         progress
+    }
+
+    /// That of the statistic which early stopping goes by.
+    pub(crate) fn trail(&self, progress: &Progress) -> Trail {
+        let entry =
+            self.wanted.pruned_by.as_ref().and_then(|it| self.meant_by(&it.metric, progress));
+        entry.map(|it| it.tally.trail.clone()).unwrap_or_default()
+    }
+
+    /// The alias hears of some values twice, from the table and then from the file, so its original
+    /// stands in for it.
+    fn meant_by(&self, name: &str, progress: &Progress) -> Option<&Entry> {
+        let [full] = progress.meant_by(name)[..] else { return None };
+        let own = self.entries.get(full)?;
+        let is_an_alias = full == ALIAS.1 && own.source == Source::Library;
+        let original = self.entries.get(ALIAS.0).filter(|it| it.source != Source::Report);
+        original.filter(|_| is_an_alias).or(Some(own))
     }
 
     pub(crate) fn step(&self) -> Option<u64> {

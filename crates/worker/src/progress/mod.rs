@@ -14,6 +14,7 @@ mod prose;
 mod steps;
 mod syntax;
 mod tables;
+mod tally;
 #[cfg(test)]
 mod tests;
 mod text;
@@ -23,7 +24,16 @@ use stoker_common::{Doubt, Metric, Progress};
 pub(crate) use files::Files;
 pub(crate) use lines::{Splitter, plain};
 pub(crate) use merge::Merge;
+pub(crate) use tally::Wanted;
 pub(crate) use text::Reader;
+
+/// Stable-Baselines3's mean reward, and the name that it also goes by.
+const ALIAS: (&str, &str) = ("rollout/ep_rew_mean", "reward");
+
+/// Whether a name in a gate or `rank` may mean this metric, or its alias.
+fn may_mean(name: &str, metric: &str) -> bool {
+    Progress::stands_for(name, metric) || (metric == ALIAS.0 && Progress::is_spelled(name, ALIAS.1))
+}
 
 /// Whether one of the names in a job's gates and `rank` may mean this metric.
 fn is_judged(metric: &str, judged: &[String]) -> bool {
@@ -71,6 +81,8 @@ pub(crate) struct Reading {
     metrics: Metrics,
     /// Earlier metrics of this source whose names have turned out to be ambiguous, with new ones.
     renamed: Vec<(String, String)>,
+    /// It is a frame of a bar, which shows each value again until there is another.
+    is_a_frame: bool,
 }
 
 impl Reading {

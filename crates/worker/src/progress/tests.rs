@@ -9,6 +9,13 @@ use super::*;
 /// The progress after each reading.
 fn read_for(judged: &[String], output: &[u8], read_size: usize) -> Vec<Progress> {
     let (mut reader, mut merge) = (Reader::new(judged), Merge::new(judged));
+    let statistics =
+        |name| ["min({})", "max({})", "mean({})", "mean({}, 3)"].map(|it| it.replace("{}", name));
+    merge.wanted.statistics = judged
+        .iter()
+        .flat_map(|it| statistics(it.as_str()))
+        .map(|it| it.parse().unwrap())
+        .collect();
     let readings = output.chunks(read_size).chain([&b"\n"[..]]).flat_map(|part| reader.feed(part));
     let states = readings.flatten().map(|reading| {
         merge.absorb(reading, Duration::ZERO);
@@ -24,7 +31,7 @@ fn read(output: &[u8], read_size: usize) -> Vec<Progress> {
 /// Why the output fails the gate, or `passed`.
 fn verdict(gate: &str, output: &str) -> String {
     let gate: Gate = gate.parse().unwrap();
-    let states = read_for(std::slice::from_ref(&gate.metric), output.as_bytes(), 4096);
+    let states = read_for(std::slice::from_ref(&gate.statistic.metric), output.as_bytes(), 4096);
     gate.miss(states.last().unwrap()).unwrap_or("passed".to_owned())
 }
 
@@ -503,4 +510,52 @@ proptest::proptest! {
         let progress = read_for(&["loss".to_owned()], output.as_bytes(), 5).pop().unwrap();
         proptest::prop_assert_eq!(progress.clone().tamed(), progress);
     }
+}
+
+#[test]
+fn a_statistic_is_over_every_value_and_counts_a_bar_s_only_once() {
+    let report = |value: &str| format!("::progress {{\"metrics\": {{\"a\": {value}}}}}\n");
+    let reports = |values: &[&str]| values.iter().map(|it| report(it)).collect::<String>();
+    let long: String = (1..=5000).map(|it| report(&(it % 1000).to_string())).collect();
+    for (gate, output, expected) in [
+        ("mean(a) < 0", long.clone(), "mean(a) is 499.5"),
+        ("max(a) < 0", long, "max(a) is 999"),
+        ("mean(a, 3) < 0", reports(&["100", "1", "4", "4"]), "mean(a, 3) is 3"),
+        ("mean(a, 3) < 0", reports(&["1", "null", "2"]), "mean(a, 3) is 1.5"),
+        ("mean(a, 3) >= 0.1", reports(&["0.1", "0.1", "0.1"]), "passed"),
+        ("mean(a, 3) > 0", reports(&["NaN", "1", "1", "1"]), "passed"),
+        ("min(a) < 5", reports(&["1", "NaN", "2"]), "min(a) is NaN"),
+        ("min(a) < 5", reports(&["1", "null"]), "the last value of a was null or unreadable"),
+        (
+            "min(a) < 0.5",
+            "a=0.50\na=0.912\n".into(),
+            "min(a) was printed as 0.5 ± 0.005, too few digits to tell",
+        ),
+        (
+            "mean(a, 3) < 0",
+            ["a=1.25", "a=3.25", "a=3.25", "a=3.25"].map(bar).concat(),
+            "mean(a, 3) is 2.25",
+        ),
+        ("min(a) < 0", "a=0.125\n".to_owned() + &report("7"), "min(a) is 7"),
+    ] {
+        assert_eq!(verdict(gate, &output), expected);
+    }
+}
+
+#[test]
+fn the_reward_that_stable_baselines_both_prints_and_logs_is_counted_once() {
+    let mut merge = Merge::new(&["reward".into()]);
+    let mean: stoker_common::Statistic = "mean(reward, 5)".parse().unwrap();
+    merge.wanted = Wanted { statistics: vec![mean.clone()], pruned_by: Some(mean.clone()) };
+    for (source, step, value) in
+        [(Source::Library, 1, 10.0), (Source::TensorBoard, 1, 10.0), (Source::TensorBoard, 2, 40.0)]
+    {
+        let reading = Reading::of(source, vec![(ALIAS.0.into(), Value::exact(value))]);
+        merge.absorb(Reading { step: Some(step), ..reading }, Duration::ZERO);
+    }
+    let progress = merge.progress();
+    assert_eq!(
+        (mean.value(&progress), merge.trail(&progress).last()),
+        (Some(25.0), Some((2, 25.0)))
+    );
 }

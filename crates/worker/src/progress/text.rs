@@ -81,7 +81,7 @@ impl Interpreter {
         let mut line = syntax::unprefixed(line);
         while let Some((bar, rest)) = bars::tqdm(line, is_nested) {
             let reading = self.steps.take(bar, edge);
-            self.keep(reading);
+            self.keep(Reading { is_a_frame: true, ..reading });
             line = syntax::unprefixed(rest);
         }
         if edge.is_open || line.trim().is_empty() {
@@ -90,7 +90,10 @@ impl Interpreter {
         let reading = match self.tables.read(line) {
             // Stable-Baselines3's table has the step, and its bar the total.
             Some(table) => Reading { total: table.step.and(self.total), ..table },
-            None => self.steps.read(line, edge).unwrap_or_else(|| prose::read(line, &self.judged)),
+            None => match self.steps.read(line, edge) {
+                Some(frame) => Reading { is_a_frame: true, ..frame },
+                None => prose::read(line, &self.judged),
+            },
         };
         self.keep(reading);
     }

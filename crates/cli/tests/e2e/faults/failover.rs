@@ -13,9 +13,11 @@ use super::{JOB, contents, half_a_submission, token};
 use crate::support::certificates::Authority;
 use crate::support::nats::{Nats, states};
 use crate::support::{
-    Desk, Server, TOKEN, assert_has, gate, private_address, reasons, run_with_input, serve_fake,
-    until,
+    Desk, Server, TOKEN, assert_has, eventually, gate, private_address, reasons, run_with_input,
+    serve_fake, until,
 };
+
+use crate::training::searches::{search, when_the_third_runs};
 
 const STREAM: &str = "STOKER_COMMITS";
 
@@ -333,4 +335,22 @@ fn a_standby_takes_gitlab_s_jobs_with_the_token_that_the_leader_renewed() {
     leader.process().exit_code();
     gitlab.run(json!({"script": ["true"]})).succeeded();
     assert_eq!(gitlab.site().reset_tokens.len(), 1);
+}
+
+#[test]
+#[ignore = "needs nats-server; run scripts/test faults"]
+fn a_search_from_nats_is_pruned_by_a_standby_on_what_the_last_leader_saw() {
+    let site = Site::new(Nats::start());
+    let (mut leader, standby) = site.pair();
+    site.nats.publish("stoker.submit.default", search(&site.file("go")));
+    let id =
+        eventually("it is accepted", || Some(leader.jobs().pop()?["sweep"].as_str()?.to_owned()));
+    when_the_third_runs(&leader, &id);
+    leader.kill();
+    until("the standby leads", || standby.leads());
+    site.desk.write("go", "");
+    assert_has(&standby.stoker(&["wait", &id]).succeeded().stdout, "3 succeeded, 1 pruned");
+    until("NATS has heard", || {
+        site.nats.stored("STOKER_EVENTS").iter().any(|it| it.1["reason"] == "pruned")
+    });
 }

@@ -118,3 +118,29 @@ fn a_missed_gate_fails_the_job_and_a_failed_build_withdraws_its_announcement() {
     let ran = run(&server, &key, json!({"include": [include("train", json!({"gpus": "two"}))]})).1;
     assert_has(&ran.exited(1).stderr, "`gpus` input: provided value is not a number");
 }
+
+#[test]
+#[ignore = "needs gitlab-ci-local; run scripts/test gitlab"]
+fn a_search_is_made_of_inputs_and_its_report_ends_the_log_and_is_an_artifact() {
+    let (_gitlab, key, server) = start();
+    let train = json!({
+        "model": "ppo",
+        "command": "python3 train.py",
+        "matrix": "LR=log_uniform(1e-5,1e-2)\nBATCH=64,256\n",
+        "trials": 2,
+        "seeds": 2,
+        "parallel": 3,
+        "rank": "max mean(reward, 20)",
+        "stop-early": true,
+        "gates": "mean(reward, 20) >= baseline, val/loss < 1",
+        "baseline": "trunk",
+    });
+    let (desk, ran) = run(&server, &key, json!({"include": [include("train", train)]}));
+    let ran = ran.succeeded();
+    assert_has(&(ran.stdout + &ran.stderr), "a baseline needs 3 runs, and trunk has 0");
+    let report = desk.read("app/.gitlab-ci-local/artifacts/train/stoker-reports/report.md");
+    assert_has(&report, "`BATCH=256` `LR=");
+    let jobs = server.jobs();
+    let fields = ["trials", "seeds", "parallel", "stop_early"].map(|it| &jobs[0][it]);
+    assert_eq!(json!([jobs.len(), fields]), json!([4, [2, 2, 3, true]]));
+}

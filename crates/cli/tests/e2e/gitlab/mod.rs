@@ -1,6 +1,7 @@
 //! Stoker as a runner, as a step on another runner, and as a webhook. Those in `pods` and
 //! `components` need services, and those in `lfs` need git-lfs.
 
+mod baselines;
 mod components;
 mod endings;
 mod identity;

@@ -2,6 +2,7 @@
 //! services.
 
 mod aws;
+mod baselines;
 mod bucket;
 mod command;
 mod downloads;
@@ -12,6 +13,7 @@ mod grants;
 mod metrics;
 mod outputs;
 mod pods;
+pub(crate) mod searches;
 mod sharing;
 mod storage;
 mod workdirs;

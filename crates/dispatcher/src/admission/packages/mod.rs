@@ -115,13 +115,13 @@ impl Admission {
         });
         let (key, named) = hashing.await.ok().flatten().ok_or(Refusal::from(Stopped))??;
         drop(turn);
-        let is_for_builds = |name: &EnvName| is_for_builds(name.as_str(), &named);
-        for name in spec.matrix.keys() {
+        for name in spec.variables() {
             let fix =
                 "would change `packages`, which a sweep's jobs share; submit a job for each value";
-            ensure(!is_for_builds(name), &format!("matrix.{name}"), fix)?;
+            ensure(!is_for_builds(name, &named), &format!("matrix.{name}"), fix)?;
         }
 
+        let is_for_builds = |name: &EnvName| is_for_builds(name.as_str(), &named);
         let unbuilt_at = SystemTime::now().into();
         if let Some(built) = self.catalogs.of(pool).take(&key).await? {
             let mut environment = built.environment();

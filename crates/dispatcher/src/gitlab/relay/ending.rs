@@ -5,6 +5,7 @@ use std::time::{Instant, SystemTime};
 
 use reqwest::StatusCode;
 use serde_json::json;
+use stoker_common::api::Comparison;
 use stoker_common::gitlab::Format;
 use stoker_common::{AttemptId, Bytes, Duration, Job, State, Timestamp, exit};
 use tokio::time::{sleep, timeout};
@@ -27,8 +28,9 @@ impl Relay {
     /// `job` is `None` if it was refused.
     pub(super) async fn conclude(&mut self, job: Option<&Job>) -> Result<(), Break> {
         if let Some(job) = job.filter(|_| self.journal.result.is_none()) {
-            let (result, failure) = self.judge(job).await?;
-            self.writer().summary(job);
+            let comparison = self.comparison(job).await;
+            let (result, failure) = self.judge(job, comparison.as_ref()).await?;
+            self.writer().summary(job, comparison.as_ref());
             self.writer().end(failure.as_deref());
             self.journal.result = Some(result);
             self.save().await?;
@@ -45,7 +47,11 @@ impl Relay {
     }
 
     /// Uploads the artifacts, which the result depends on. Gives that, and the words of a failure.
-    async fn judge(&mut self, job: &Job) -> Result<(JobResult, Option<String>), Break> {
+    async fn judge(
+        &mut self,
+        job: &Job,
+        comparison: Option<&Comparison>,
+    ) -> Result<(JobResult, Option<String>), Break> {
         if !job.state.is_final() {
             let why = format!(
                 "it has not ended, and {EXPIRING}; `stoker outputs {}` will fetch any artifacts",
@@ -53,7 +59,7 @@ impl Relay {
             );
             return Ok((JobResult::failure(&self.accepted, TIMEOUT, exit::TIMEOUT), Some(why)));
         }
-        self.upload_all(job).await?;
+        self.upload_all(job, comparison).await?;
         Ok(match self.journal.upload_failure.clone() {
             _ if job.state != State::Succeeded => {
                 (JobResult::of(&self.accepted, job), job.message.clone())
@@ -104,25 +110,39 @@ impl Relay {
         })
     }
 
-    async fn upload_all(&mut self, job: &Job) -> Result<(), Break> {
+    async fn upload_all(
+        &mut self,
+        job: &Job,
+        comparison: Option<&Comparison>,
+    ) -> Result<(), Break> {
         let (Some(attempt), accepted) = (job.last_attempt(), self.accepted.clone()) else {
             return Ok(());
         };
-        for (index, artifact) in
-            accepted.payload.artifacts.iter().enumerate().skip(self.journal.uploaded)
-        {
+        let (own, for_the_report) = (&accepted.payload.artifacts, Artifact::default());
+        let has_none = comparison.is_some() && own.iter().all(|it| it.r#type() != "archive");
+        let artifacts = own.iter().chain(has_none.then_some(&for_the_report));
+        for (index, artifact) in artifacts.enumerate().skip(self.journal.uploaded) {
+            let is_archive = artifact.r#type() == "archive";
             let began = Timestamp::from(SystemTime::now());
             // Whoever is watching need not wait for a large upload to see the end of the output.
             let _ = self.report(Some(job)).await?;
+            let sending = async {
+                if let Some(comparison) = comparison.filter(|_| is_archive)
+                    && let Err(error) =
+                        self.add_report(&artifact_path(attempt, index), comparison).await
+                {
+                    tracing::warn!(job = %job.id, "cannot add the report to its artifacts: {error}");
+                }
+                self.upload(attempt, index, artifact).await
+            };
             let outcome = tokio::select! {
-                outcome = self.upload(attempt, index, artifact) => outcome,
+                outcome = sending => outcome,
                 gone = self.keep_alive() => return Err(Break::Unwanted(gone)),
             };
             let what = match artifact.r#type() {
                 "archive" => "the artifacts".to_owned(),
                 report => format!("the {report} report"),
             };
-            let is_archive = artifact.r#type() == "archive";
             self.journal.is_delivered |= is_archive && outcome.is_ok();
             if !matches!(outcome, Ok(None)) {
                 self.writer().section("upload", "Uploading artifacts", false, began);
@@ -131,6 +151,10 @@ impl Relay {
                 Ok(None) => {}
                 Ok(Some(size)) => {
                     self.writer().line(format_args!("Uploaded {what}: {}", size.rounded()))
+                }
+                // The log has the report too, and the job asked for no artifacts.
+                Err(error) if index == own.len() => {
+                    self.writer().warning(format_args!("cannot upload the report: {error}"))
                 }
                 Err(error) => {
                     let advice = match error {

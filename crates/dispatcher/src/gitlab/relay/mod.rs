@@ -1,6 +1,7 @@
 //! Sees one job through, from its pick-up to GitLab's taking its result.
 
 mod ending;
+mod report;
 mod submit;
 
 use std::convert::Infallible;

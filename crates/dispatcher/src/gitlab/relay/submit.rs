@@ -68,6 +68,7 @@ impl Relay {
                 Err(why) => return Ok(Err(Refused(why, false))),
             };
         }
+        let submission = gitlab.admission.add_baselines(submission).await;
         Ok(match gitlab.engine.submit(submission).await.answer().await? {
             Ok(admitted) => Ok(admitted.jobs.into_iter().next().ok_or(Stopped)?),
             Err(NotAdmitted::Refused(refusal)) => Err(Refused(refusal.detail, false)),

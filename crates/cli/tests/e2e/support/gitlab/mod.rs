@@ -1,8 +1,9 @@
-//! A fake GitLab, written from the published contracts of its runner API, ID tokens, Jobs API and LFS.
+//! A fake GitLab, written from the published contracts of its runner API, ID tokens, Jobs API, notes and LFS.
 //! Its repositories are real, and are served by `git http-backend`.
 
 mod keys;
 mod lfs;
+mod notes;
 mod repositories;
 mod runner_api;
 
@@ -20,6 +21,7 @@ use tokio::task::JoinSet;
 
 use super::{Desk, block_on, eventually};
 pub(crate) use keys::Key;
+pub(crate) use notes::{BOT, COMMENT_TOKEN};
 pub(crate) use repositories::git;
 
 pub(crate) const PROJECT: &str = "ml/app";
@@ -106,6 +108,8 @@ pub(crate) struct Site {
     pub(crate) keys: Vec<Value>,
     /// What the Jobs API has.
     pub(crate) pipeline_jobs: Vec<Value>,
+    /// The notes on each merge request, oldest first. A note's id is its place.
+    pub(crate) notes: BTreeMap<u64, Vec<Value>>,
     /// The runner tokens that are said to expire, with when.
     pub(crate) token_ends: BTreeMap<String, Timestamp>,
     /// The runner tokens that have been reset. Each one's successor has `.next` at its end.

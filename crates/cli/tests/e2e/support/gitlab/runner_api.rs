@@ -17,7 +17,7 @@ pub(super) struct Request {
     pub(super) method: Method,
     pub(super) uri: Uri,
     headers: HeaderMap,
-    query: BTreeMap<String, String>,
+    pub(super) query: BTreeMap<String, String>,
     pub(super) body: Bytes,
 }
 
@@ -65,6 +65,7 @@ pub(super) async fn answer(
         ("GET", ["bucket", id]) => ("bucket", *id),
         ("GET", ["oauth", "discovery", "keys"]) => ("keys", "0"),
         ("GET", ["projects", "7", "pipelines", _, "jobs"]) => ("jobs", "0"),
+        (_, ["user"] | ["projects", "7", "merge_requests", ..]) => ("notes", "0"),
         ("GET", ["lfs-bucket", oid]) => return lfs::from_bucket(&shared, &request, oid),
         _ => return repositories::serve(&shared, request).await,
     };
@@ -96,6 +97,7 @@ pub(super) async fn answer(
                 .into_response()
         }
         "request" => site.hand_out(&request),
+        "notes" => site.merge_requests(&request, &path),
         "keys" => Json(json!({"keys": site.keys})).into_response(),
         "jobs" if request.header("private-token") != API_TOKEN => reply(404, &[]),
         "jobs" => Json(site.pipeline_jobs.clone()).into_response(),

@@ -1,0 +1,141 @@
+//! Whether some runs are better or worse than others, by Student's t-test with a pooled variance.
+
+use std::fmt;
+
+use derive_more::Display;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use statrs::distribution::{ContinuousCDF, StudentsT};
+
+use super::summary::{mean, variance};
+use super::{Ranking, Statistic};
+use crate::{Job, Metric, SEED};
+
+/// Of a 95% interval. So one harmless change in forty is called worse.
+const UPPER_QUANTILE: f64 = 0.975;
+/// A difference that is this small a part of the values is only rounding.
+const ROUNDING: f64 = 1e-12;
+
+/// A statistic in the recent successful runs on a branch.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Baseline {
+    /// The branch.
+    pub branch: String,
+    /// Its value in each run, newest first.
+    pub values: Vec<f64>,
+    /// How many more runs only repeated another's seed and value. They say nothing new.
+    pub repeats: usize,
+}
+
+impl Baseline {
+    /// How many of the latest runs it is taken from, before that is rounded up to whole settings.
+    pub const RECENT: usize = 9;
+    /// The fewest that give a verdict.
+    pub const LEAST: usize = 3;
+
+    /// Of those of `runs` that have a finite value.
+    pub fn of(branch: &str, statistic: &Statistic, runs: &[Job]) -> Self {
+        let all = runs
+            .iter()
+            .filter_map(|it| Some((it.matrix.get(SEED), statistic.value(&it.progress)?)));
+        let all: Vec<_> = all.filter(|it| it.1.is_finite()).collect();
+        let is_new = |at: &usize| all[*at].0.is_none() || !all[..*at].contains(&all[*at]);
+        let mut values: Vec<_> = (0..all.len()).filter(is_new).map(|at| all[at].1).collect();
+        // Training that always comes out the same would otherwise never have enough.
+        if values.len() < Self::LEAST {
+            values = all.iter().map(|it| it.1).collect();
+        }
+        Self { branch: branch.to_owned(), repeats: all.len() - values.len(), values }
+    }
+
+    /// How `values` differ from it.
+    pub fn compare(&self, values: &[f64], ranking: Option<&Ranking>) -> Option<Difference> {
+        let difference = Difference::between(&self.values, values, ranking)?;
+        Some(match self.values.len() < Self::LEAST {
+            true => Difference {
+                interval: None,
+                verdict: ranking.map(|_| Verdict::CannotTell),
+                ..difference
+            },
+            false => difference,
+        })
+    }
+
+    /// That a branch with so many runs has too few, if so, and how many it needs.
+    pub fn shortage(branch: &str, runs: usize) -> Option<String> {
+        let (least, more) = (Self::LEAST, Self::LEAST.checked_sub(runs).filter(|&it| it > 0)?);
+        Some(format!(
+            "too little history: a baseline needs {least} runs, and {branch} has {runs}, so it needs \
+             {more} more"
+        ))
+    }
+
+    /// How far from its mean one run may be, and not be told from it.
+    pub(super) fn tolerance(&self) -> Option<f64> {
+        margin(&self.values, &[0.0]).filter(|_| self.values.len() >= Self::LEAST)
+    }
+}
+
+/// What can be said of a change.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema, Display)]
+#[serde(rename_all = "snake_case")]
+pub enum Verdict {
+    /// The whole interval is on the good side of zero.
+    #[display("better")]
+    Better,
+    /// The whole interval is on the bad side.
+    #[display("worse")]
+    Worse,
+    /// The interval has zero in it, or there are too few runs for one.
+    #[display("cannot tell")]
+    CannotTell,
+}
+
+/// How the mean of some runs differs from that of earlier ones.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Difference {
+    /// The new mean, less the old.
+    pub amount: Metric,
+    /// The ends of its 95% confidence interval. Null if there are too few runs.
+    pub interval: Option<[Metric; 2]>,
+    /// How many old runs there are, and how many new.
+    pub runs: [usize; 2],
+    /// Null if no gate or `rank` says which way is better.
+    pub verdict: Option<Verdict>,
+}
+
+impl Difference {
+    /// `None` unless both sides have values.
+    pub fn between(old: &[f64], new: &[f64], ranking: Option<&Ranking>) -> Option<Self> {
+        let amount = (!old.is_empty() && !new.is_empty()).then(|| mean(new) - mean(old))?;
+        let margin = margin(old, new).filter(|it| it.is_finite() && amount.is_finite());
+        let verdict = ranking.map(|ranking| match (ranking.score(amount), margin) {
+            (loss, Some(margin)) if loss > margin => Verdict::Worse,
+            (loss, Some(margin)) if loss < -margin => Verdict::Better,
+            _ => Verdict::CannotTell,
+        });
+        let is_exact = variance(old) + variance(new) == 0.0;
+        let shown = margin.map(|margin| if is_exact { 0.0 } else { margin });
+        let interval = shown.map(|margin| [amount - margin, amount + margin].map(Metric));
+        Some(Self { amount: Metric(amount), interval, runs: [old.len(), new.len()], verdict })
+    }
+}
+
+/// Half the width of the interval. With fewer than four runs in all, it would say nothing.
+fn margin(old: &[f64], new: &[f64]) -> Option<f64> {
+    let (m, n) = (old.len() as f64, new.len() as f64);
+    let freedom = Some(m + n - 2.0).filter(|&it| it >= 2.0)?;
+    let pooled = ((m - 1.0) * variance(old) + (n - 1.0) * variance(new)) / freedom;
+    let t = StudentsT::new(0.0, 1.0, freedom).ok()?.inverse_cdf(UPPER_QUANTILE);
+    Some(t * (pooled * (1.0 / m + 1.0 / n)).sqrt() + mean(old).abs() * ROUNDING)
+}
+
+impl fmt::Display for Difference {
+    /// Such as `-12.5 (95% interval -20 to -5)`.
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let signed = |it: Metric| format!("{}{it}", if it.0 > 0.0 { "+" } else { "" });
+        f.write_str(&signed(self.amount))?;
+        let mut interval = self.interval.into_iter().map(|ends| ends.map(signed));
+        interval.try_for_each(|[low, high]| write!(f, " (95% interval {low} to {high})"))
+    }
+}

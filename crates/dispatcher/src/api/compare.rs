@@ -1,0 +1,36 @@
+//! Setting a job or a sweep beside another, or beside its baseline.
+
+use axum::extract::State;
+use axum::{Extension, Json};
+use schemars::JsonSchema;
+use serde::Deserialize;
+use stoker_common::JobId;
+use stoker_common::api::Comparison;
+
+use super::access::Who;
+use super::extract::{Id, Parameters};
+use super::{Answer, App, jobs};
+use crate::engine::Target;
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Against {
+    /// The job or sweep to compare it against. By default, its baseline.
+    against: Option<JobId>,
+}
+
+pub(super) async fn get(
+    State(app): App,
+    Extension(caller): Who,
+    Id(id): Id<JobId>,
+    Parameters(Against { against }): Parameters<Against>,
+) -> Answer<Json<Comparison>> {
+    let (new, mut old) = (jobs::find(&app, id).await?.into_jobs(), Vec::new());
+    if let Some(other) = against {
+        old = jobs::find(&app, other).await?.into_jobs();
+        if !old.iter().all(|job| caller.may_see(job)) {
+            return Err(Target::Id(other, None).not_found().into());
+        }
+    }
+    Ok(Json(app.files.compare(&app.store, against.map(|id| (id, &*old)), (id, &new)).await?))
+}

@@ -1,0 +1,64 @@
+//! An index of the runs that baselines are made of, so that finding one takes no search.
+
+use ring::digest;
+use stoker_common::gitlab::GitlabJob;
+use stoker_common::{Baseline, Combination, Job, Project, SEED, State, Timestamp};
+
+use super::abridged::Reader;
+use super::{Error, Store, decode, entry};
+
+/// How many runs are looked through for those of one GitLab project.
+const MOST_READ: usize = 2000;
+
+/// What the runs of one baseline have in common: a project, a name, a setting and a branch.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Lineage(String);
+
+impl Lineage {
+    pub(crate) fn new(project: &Project, name: &str, matrix: &Combination, branch: &str) -> Self {
+        let setting: Vec<_> = matrix.iter().filter(|(name, _)| *name != SEED).collect();
+        let parts = serde_json::json!([project, name, setting, branch]).to_string();
+        Self(hex::encode(digest::digest(&digest::SHA256, parts.as_bytes())))
+    }
+
+    fn key(&self, finished_at: Timestamp) -> String {
+        format!("baseline/{}/{:016x}", self.0, finished_at.millis())
+    }
+}
+
+/// Where a job is in the index, if it has joined a baseline.
+pub(super) fn key(job: &Job, number: u64) -> Option<String> {
+    let branch = job.revision.as_ref()?.joins().filter(|_| job.state == State::Succeeded)?;
+    let lineage = Lineage::new(&job.project, &job.name, &job.matrix, branch);
+    Some(format!("{}/{number:016x}", lineage.key(job.finished_at?)))
+}
+
+impl Store {
+    /// The latest runs that had succeeded by `until`, newest first. For a job from GitLab, another
+    /// GitLab project's runs are left out, though they have the same name.
+    pub(crate) fn baseline(
+        &self,
+        lineage: &Lineage,
+        origin: Option<&GitlabJob>,
+        seeds: Option<u32>,
+        until: Timestamp,
+    ) -> Result<Vec<Job>, Error> {
+        let (disk, mut reader) = (self.disk(), Reader::default());
+        let keys = lineage.key(Timestamp::default())..lineage.key(until);
+        let runs = disk.range(keys).rev().take(MOST_READ).map(|pair| {
+            let (key, value) = pair?;
+            Ok(entry(&mut reader, &**disk, decode(&key, &value)?)?.job)
+        });
+        let is_foreign = |run: &Job| {
+            run.gitlab.as_ref().zip(origin).is_some_and(|(a, b)| a.project_id != b.project_id)
+        };
+        let count = Baseline::RECENT.next_multiple_of(seeds.unwrap_or(1) as usize);
+        runs.filter(|run| !run.as_ref().is_ok_and(is_foreign)).take(count).collect()
+    }
+
+    /// The baseline of a job, as it was when the job was accepted.
+    pub(crate) fn baseline_of(&self, job: &Job) -> Result<Vec<Job>, Error> {
+        let lineage = Lineage::new(&job.project, &job.name, &job.matrix, job.baseline_branch());
+        self.baseline(&lineage, job.gitlab.as_deref(), job.seeds, job.submitted_at)
+    }
+}
