@@ -2,7 +2,7 @@
 
 use super::{Change, Comparison, Leaderboard, Side};
 use crate::layout::{Markup, extremes, sparkline};
-use crate::{Baseline, Combination, Duration, Verdict, joined};
+use crate::{Baseline, Combination, Difference, Duration, Verdict, joined};
 
 /// More would bury the answer. The JSON has them all.
 const MOST_METRICS: usize = 12;
@@ -60,9 +60,18 @@ impl Comparison {
         let row = |it: &Change| {
             let (name, verdict) =
                 (markup.quote(&it.statistic), it.difference.and_then(|it| it.verdict));
-            [name, or_dash(it.old), or_dash(it.new), or_dash(it.difference), or_dash(verdict)]
+            let (amount, ends) = it.difference.map(Difference::in_words).unzip();
+            [
+                name,
+                or_dash(it.old),
+                or_dash(it.new),
+                or_dash(amount),
+                or_dash(ends.flatten()),
+                or_dash(verdict),
+            ]
         };
-        let header = ["Metric", old, new, "Difference", "Verdict"].map(str::to_owned);
+        let header =
+            ["Metric", old, new, "Difference", "95% interval", "Verdict"].map(str::to_owned);
         markup.table([header].into_iter().chain(self.metrics.iter().take(MOST_METRICS).map(row)))
     }
 

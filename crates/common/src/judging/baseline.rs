@@ -119,6 +119,12 @@ impl Difference {
         let interval = shown.map(|margin| [amount - margin, amount + margin].map(Metric));
         Some(Self { amount: Metric(amount), interval, runs: [old.len(), new.len()], verdict })
     }
+
+    /// The amount and the interval, with their signs.
+    pub(crate) fn in_words(self) -> (String, Option<String>) {
+        let signed = |it: Metric| format!("{}{it}", if it.0 > 0.0 { "+" } else { "" });
+        (signed(self.amount), self.interval.map(|ends| ends.map(signed).join(" to ")))
+    }
 }
 
 /// Half the width of the interval. With fewer than four runs in all, it would say nothing.
@@ -133,9 +139,8 @@ fn margin(old: &[f64], new: &[f64]) -> Option<f64> {
 impl fmt::Display for Difference {
     /// Such as `-12.5 (95% interval -20 to -5)`.
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let signed = |it: Metric| format!("{}{it}", if it.0 > 0.0 { "+" } else { "" });
-        f.write_str(&signed(self.amount))?;
-        let mut interval = self.interval.into_iter().map(|ends| ends.map(signed));
-        interval.try_for_each(|[low, high]| write!(f, " (95% interval {low} to {high})"))
+        let (amount, ends) = self.in_words();
+        f.write_str(&amount)?;
+        ends.iter().try_for_each(|ends| write!(f, " (95% interval {ends})"))
     }
 }

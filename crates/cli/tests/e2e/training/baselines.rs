@@ -98,7 +98,7 @@ fn two_sweeps_or_one_and_its_baseline_are_set_side_by_side_and_text_stays_text_i
     let plain = server.stoker(&["compare", &old, &new]).succeeded().stdout;
     let words = plain.split_whitespace().collect::<Vec<_>>().join(" ");
     assert_has(&words, &format!("{new} against {old}: worse"));
-    assert_has(&words, "r 102 ± 1 92 ± 1 -10 (95% interval -12.27 to -7.733) worse");
+    assert_has(&words, "r 102 ± 1 92 ± 1 -10 -12.27 to -7.733 worse");
     assert_has(&words, "Curve of r ▁█ ▁█");
     assert_has(
         &words,
