@@ -1,14 +1,16 @@
-//! Sweeps as text: their ids, their counts, and their ranked results.
+//! Sweeps as text: their ids, their counts, their ranked results, and how they compare with their baselines.
 
 use std::collections::BTreeSet;
 use std::io;
 use std::time::SystemTime;
 
-use stoker_common::api::{Setting, Sweep};
+use stoker_common::api::{Comparison, Setting, Sweep};
+use stoker_common::layout::Markup;
 use stoker_common::{Cost, Duration, Job, Ranking, Reason, SEED, State, joined};
 
 use crate::args::Format;
-use crate::render::{self, or_dash};
+use crate::client::Client;
+use crate::render::{self, or_dash, say};
 
 const MAX_METRICS: usize = 4;
 
@@ -68,8 +70,14 @@ pub(crate) fn sweep(sweep: &Sweep, ranking: Option<&Ranking>) -> String {
     let row = |(index, &setting): (usize, &Setting)| {
         let is_ranked = ranking.is_some_and(|ranking| setting.score(ranking).is_some());
         // The one to look at is the run that crashed, or else the best.
-        let job =
-            Some(setting.decider()).filter(|it| it.state == State::Failed && !it.has_completed());
+        let is_to_blame = |it: &&Job| {
+            it.state.is_final()
+                && !matches!(
+                    it.reason,
+                    Some(Reason::Completed | Reason::GateMissed | Reason::Pruned)
+                )
+        };
+        let job = Some(setting.decider()).filter(is_to_blame);
         let job = job.unwrap_or(setting.best(ranking));
         let mut row = vec![or_dash(is_ranked.then_some(index + 1)), job.id.to_string()];
         row.extend(
@@ -92,7 +100,38 @@ pub(crate) fn sweep(sweep: &Sweep, ranking: Option<&Ranking>) -> String {
     let facts = [Some(state_counts(&states)), total.as_ref().map(Cost::to_string), order, saved];
     let facts = joined(facts.into_iter().flatten(), "; ");
     let table = render::table([header].into_iter().chain(settings.iter().enumerate().map(row)));
-    let verdict = (best.trials.is_some() && sweep.state.is_final())
-        .then(|| format!("\nAs a search, it is judged by its best setting: {}.", sweep.state));
+    let is_decided = matches!(sweep.state, State::Succeeded | State::Failed)
+        && ranking.is_some_and(|it| best.rank.as_ref() == Some(it) && leader.score(it).is_some());
+    let verdict = (best.trials.is_some() && is_decided)
+        .then(|| format!("\nA search goes by its best setting, so it has {}.", sweep.state));
     format!("Sweep {} ({}): {facts}\n{table}{}", sweep.id, sweep.name, verdict.unwrap_or_default())
+}
+
+/// Sets each submission that has a gate on its baseline beside that, or else every one if `all`.
+pub(crate) async fn compare(client: &Client, jobs: &[Job], all: bool) -> Vec<Comparison> {
+    let mut comparisons = Vec::new();
+    for job in by_submission(jobs).filter_map(<[Job]>::first) {
+        if all || job.gates.iter().any(|it| it.gate.uses_baseline()) {
+            let id = job.sweep.unwrap_or(job.id);
+            match client.with_retries(|| client.compare(id, None)).await {
+                Ok(comparison) => comparisons.push(comparison),
+                Err(error) => {
+                    say(format_args!("warning: cannot compare {id} with its baseline: {error}"))
+                }
+            }
+        }
+    }
+    comparisons
+}
+
+/// Those that have anything to say. Their sweeps' own tables have just been printed.
+pub(crate) fn print_comparisons(comparisons: Vec<Comparison>) {
+    for mut it in comparisons {
+        let is_gated = it.new.gates.iter().any(|it| it.gate.uses_baseline());
+        let is_proposed = it.new.revisions.iter().any(|it| it.merge_request);
+        it.new.sweep = None;
+        if is_gated || (!it.metrics.is_empty() && (is_proposed || !it.old.runs.is_empty())) {
+            say(format_args!("\n{}", it.render(Markup::Plain)));
+        }
+    }
 }

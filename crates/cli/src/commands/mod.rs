@@ -197,6 +197,7 @@ async fn wait(client: &Client, ids: &[JobId], format: Format) -> anyhow::Result<
     if has_sweeps && format != Format::Json {
         let _ = results::print_sweeps(&jobs);
     }
+    results::print_comparisons(results::compare(client, &jobs, false).await);
     jobs.sort_by_key(|job| job.submitted_at);
     Ok(follow::exit_status(&jobs))
 }

@@ -3,10 +3,9 @@
 use std::rc::Rc;
 
 use reqwest::Method;
-use stoker_common::api::{Comparison, Side, Submitted};
+use stoker_common::api::Submitted;
 use stoker_common::config::{Config, Storage};
 use stoker_common::document::Invalid;
-use stoker_common::layout::Markup;
 use stoker_common::{Duration, Gate, Job, JobId, JobSpec, exit, joined};
 use stoker_dispatcher::{Dispatcher, Options};
 
@@ -43,17 +42,7 @@ fn submissions(global: &Global, given: &Jobs) -> anyhow::Result<Vec<Submission>>
             earlier.map_or_else(|| listing.pack().map(Rc::new), Ok)
         });
         let archive = archive.transpose().map_err(|invalid| origin.place(invalid))?;
-        if let Some((revision, changed)) = archive.as_ref().and_then(|it| it.listing.revision()) {
-            let branch = spec.revision.get_or_insert(revision).branch.clone();
-            let would_join = branch.as_deref() == Some(spec.baseline_branch())
-                && spec.gates.iter().any(Gate::uses_baseline);
-            if let Some(path) = changed.filter(|_| would_join) {
-                say(format_args!(
-                    "note: this run will not join the baseline, because {} is not as committed",
-                    path.display()
-                ));
-            }
-        }
+        workdir::add_revision(&mut spec, archive.as_ref().map(|it| &it.listing));
         spec.workdir = archive.as_ref().map(|it| it.digest.to_string()).or(spec.workdir);
         submissions.push(Submission { spec, origin, archive });
     }
@@ -247,7 +236,7 @@ async fn attached(
         }
     };
     let mut status = follow::exit_status(&jobs);
-    let comparisons = compare(client, &jobs, reports.is_some()).await;
+    let comparisons = results::compare(client, &jobs, reports.is_some()).await;
     if let Some(Err(error)) = reports.map(|folder| reports::write(folder, &jobs, &comparisons)) {
         say(format_args!("error: {error}"));
         status = if status == 0 { exit::INFRASTRUCTURE } else { status };
@@ -267,34 +256,8 @@ async fn attached(
         Format::Json => jobs.iter().try_for_each(render::json),
         _ => results::print_sweeps(&jobs),
     };
-    let is_news = |it: &Comparison| {
-        let is_gated = it.new.gates.iter().any(|it| it.gate.uses_baseline());
-        let is_proposed = it.new.revisions.iter().any(|it| it.merge_request);
-        is_gated || (!it.metrics.is_empty() && (is_proposed || !it.old.runs.is_empty()))
-    };
-    for comparison in comparisons.into_iter().filter(is_news) {
-        // The sweep's own table has just been printed.
-        let new = Side { sweep: None, ..comparison.new };
-        say(format_args!("\n{}", Comparison { new, ..comparison }.render(Markup::Plain)));
-    }
+    results::print_comparisons(comparisons);
     Ok(status)
-}
-
-/// Sets each submission that has a gate on its baseline beside that, or else every one if `all`.
-async fn compare(client: &Client, jobs: &[Job], all: bool) -> Vec<Comparison> {
-    let mut comparisons = Vec::new();
-    for job in results::by_submission(jobs).filter_map(<[Job]>::first) {
-        if all || job.gates.iter().any(|it| it.gate.uses_baseline()) {
-            let id = job.sweep.unwrap_or(job.id);
-            match client.with_retries(|| client.compare(id, None)).await {
-                Ok(comparison) => comparisons.push(comparison),
-                Err(error) => {
-                    say(format_args!("warning: cannot compare {id} with its baseline: {error}"))
-                }
-            }
-        }
-    }
-    comparisons
 }
 
 /// Checks every job before submitting any, so that a mistake in the last file starts nothing.

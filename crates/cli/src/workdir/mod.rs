@@ -20,6 +20,8 @@ use stoker_common::document::{Invalid, ensure};
 use stoker_common::{Bytes, Digest, JobSpec, Outputs};
 use tar::HeaderMode;
 
+pub(crate) use revision::add_revision;
+
 use crate::args::Global;
 use crate::client::Client;
 use crate::inputs::Origin;

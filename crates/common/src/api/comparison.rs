@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::{Savings, Setting, Sweep};
 use crate::{
     Baseline, Combination, Cost, Difference, GateResult, History, Job, JobId, Metric, Ranking,
-    Revision, Statistic, Summary, mean,
+    Revision, State, Statistic, Summary, mean,
 };
 
 /// How many points a curve is brought down to.
@@ -38,6 +38,8 @@ pub struct Side {
     pub name: String,
     /// How it has ended, in words.
     pub outcome: String,
+    /// Whether it has succeeded.
+    pub has_succeeded: bool,
     /// The runs that the metrics are from.
     pub runs: Vec<JobId>,
     /// Their values of the sweep's variables.
@@ -46,6 +48,8 @@ pub struct Side {
     pub revisions: Vec<Revision>,
     /// Their gates.
     pub gates: Vec<GateResult>,
+    /// How many steps the first of them took.
+    pub steps: Option<u64>,
     /// How long each ran, on average.
     pub run_s: f64,
     /// What each cost, on average.
@@ -86,7 +90,9 @@ pub struct Leader {
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Change {
     /// A metric's last value, or a function of its values.
-    pub statistic: Statistic,
+    pub statistic: String,
+    /// That metric.
+    pub metric: String,
     /// Null where no run has it.
     pub old: Option<Summary>,
     /// The same.
@@ -143,8 +149,11 @@ impl Comparison {
         });
         let rankings: Vec<_> = rankings.collect();
 
+        // The seeds that did not crash are no fair sample, so they get no verdict.
+        let are_whole = new.setting.is_whole()
+            && !matches!(old, Reference::Other(other) if !other.setting.is_whole());
         let change = |statistic: Statistic| {
-            let ranking = rankings.iter().find(|it| it.statistic == statistic);
+            let ranking = rankings.iter().find(|it| it.statistic == statistic && are_whole);
             let values = new.setting.values(&statistic);
             let (before, difference) = match old {
                 Reference::Other(other) => {
@@ -155,12 +164,20 @@ impl Comparison {
                     // A gate has its own copy, which outlasts the runs' retention.
                     let gates = job.gates.iter().filter(|it| it.gate.statistic == statistic);
                     let baseline = gates.filter_map(|it| it.baseline.as_deref().cloned()).next();
-                    let baseline = baseline.unwrap_or_else(|| Baseline::of("", &statistic, runs));
+                    let baseline =
+                        baseline.unwrap_or_else(|| Baseline::of("", &statistic, runs, runs.len()));
                     (Summary::of(&baseline.values), baseline.compare(&values, ranking))
                 }
             };
             let curves = runs.each_ref().map(|runs| curve(&statistic.metric, runs, histories));
-            Change { statistic, old: before, new: Summary::of(&values), difference, curves }
+            Change {
+                statistic: statistic.to_string(),
+                metric: statistic.metric,
+                old: before,
+                new: Summary::of(&values),
+                difference,
+                curves,
+            }
         };
         let (before, baseline) = match old {
             Reference::Other(other) => (other.side(), None),
@@ -203,6 +220,7 @@ impl Side {
             runs: runs.iter().map(|it| it.id).collect(),
             setting: if runs.len() == 1 { (*first.matrix).clone() } else { setting_of(first) },
             revisions,
+            steps: first.progress.step,
             run_s: mean(&Vec::from_iter(runs.iter().map(|it| it.times.run_s))),
             cost: cost.map(|it| Cost { amount: it.amount / runs.len() as f64, ..it }),
             ..Self::default()
@@ -228,6 +246,14 @@ impl Subject<'_> {
             saved: Savings::of(jobs),
         });
         let (outcome, gates) = (setting.outcome(), job.gates.to_vec());
-        Side { id: Some(id), outcome, gates, sweep, ..Side::of(&Vec::from_iter(setting.counted())) }
+        let has_succeeded = job.state == State::Succeeded;
+        Side {
+            id: Some(id),
+            outcome,
+            has_succeeded,
+            gates,
+            sweep,
+            ..Side::of(&Vec::from_iter(setting.counted()))
+        }
     }
 }

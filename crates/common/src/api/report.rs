@@ -1,5 +1,7 @@
 //! A comparison as people read it, in a terminal, a CI job's log or a merge request.
 
+use std::collections::BTreeSet;
+
 use super::{Change, Comparison, Leaderboard, Side};
 use crate::layout::{Markup, extremes, sparkline};
 use crate::{Baseline, Combination, Difference, Duration, Verdict, joined};
@@ -10,14 +12,23 @@ const MOST_CURVES: usize = 3;
 const MOST_COMMITS: usize = 3;
 
 impl Comparison {
-    /// Worse if anything is, or else better if anything is. `None` if nothing says which way is better.
-    pub fn verdict(&self) -> Option<Verdict> {
-        let gates = self.new.gates.iter().filter(|_| self.baseline.is_some());
-        let gated: Vec<_> = gates.filter_map(|it| it.difference.as_ref()?.verdict).collect();
+    /// Worse if anything is, or else better if anything is. Gates on the baseline have the only say if
+    /// there are any. What has not succeeded is never called better.
+    fn conclusion(&self, markup: Markup) -> Option<String> {
+        let gates =
+            self.new.gates.iter().filter(|it| self.baseline.is_some() && it.baseline.is_some());
+        let verdict =
+            |it: Option<&Difference>| it.and_then(|it| it.verdict).unwrap_or(Verdict::CannotTell);
+        let gated: Vec<_> = gates.map(|it| verdict(it.difference.as_deref())).collect();
         let all = self.metrics.iter().filter_map(|it| it.difference?.verdict);
         let verdicts = if gated.is_empty() { all.collect() } else { gated };
         let order = [Verdict::Worse, Verdict::Better, Verdict::CannotTell];
-        order.into_iter().find(|it| verdicts.contains(it))
+        match order.into_iter().find(|it| verdicts.contains(it)) {
+            verdict if verdict == Some(Verdict::Worse) || self.new.has_succeeded => {
+                Some(verdict?.to_string())
+            }
+            _ => Some(markup.quote(&self.new.outcome)),
+        }
     }
 
     /// The report.
@@ -26,21 +37,22 @@ impl Comparison {
         let id = |side: &Side| side.id.map(|id| markup.quote(id));
         let titles = [id(old).or(baseline.as_ref().map(|it| markup.quote(it))), id(new)];
         let titles = titles.map(Option::unwrap_or_default);
-        let lacks_history = baseline.is_some() && old.runs.len() < Baseline::LEAST;
-        let verdict = self.verdict().or(lacks_history.then_some(Verdict::CannotTell));
         let heading = format!(
             "{}{} {} against {}{}",
             if markup == Markup::Markdown { "### " } else { "" },
             markup.quote(&new.name),
             titles[1],
             titles[0],
-            verdict.map(|it| format!(": {it}")).unwrap_or_default(),
+            self.conclusion(markup).map(|it| format!(": {it}")).unwrap_or_default(),
         );
         let gates = new.gates.iter().filter(|_| baseline.is_some());
         let mut notes: Vec<_> = gates.map(|it| it.describe(markup)).collect();
         let is_said = new.gates.iter().any(|it| it.baseline.is_some() && it.passed == Some(true));
         let shortage = baseline.as_ref().filter(|_| !is_said);
         notes.extend(shortage.and_then(|it| Baseline::shortage(&markup.quote(it), old.runs.len())));
+        if baseline.is_none() && old.runs.len() + new.runs.len() < 4 {
+            notes.push("an interval takes four runs in all; give each side `seeds: 3`".to_owned());
+        }
         let blocks = [
             heading,
             joined(notes.iter().map(|note| format!("- {note}")), "\n"),
@@ -87,12 +99,13 @@ impl Comparison {
         };
         let mut curves: Vec<_> = self.metrics.iter().collect();
         curves.retain(|it| it.curves.iter().any(|curve| curve.len() > 1));
-        curves.dedup_by_key(|it| &it.statistic.metric);
+        let mut seen = BTreeSet::new();
+        curves.retain(|it| seen.insert(&it.metric));
         let curves = curves.into_iter().take(MOST_CURVES).map(|it| {
             let range = extremes(it.curves.iter().flatten().map(|it| it.0));
             let lines =
                 it.curves.each_ref().map(|it| Some(sparkline(it.iter().map(|it| it.0), range)));
-            (format!("Curve of {}", markup.quote(&it.statistic.metric)), lines)
+            (format!("Curve of {}", markup.quote(&it.metric)), lines)
         });
         let facts = [
             fact("Name", &|it| {
@@ -101,6 +114,7 @@ impl Comparison {
             }),
             fact("State", &|it| Some(markup.quote(&it.outcome))),
             fact("Runs", &|it| Some(it.runs.len().to_string())),
+            fact("Steps", &|it| Some(it.steps?.to_string())),
             fact("Setting", &|it| Some(setting(markup, &it.setting))),
             fact("Commit", &commits),
             fact("Time for each run", &|it| Some(time(it.run_s))),

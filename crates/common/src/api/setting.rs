@@ -76,6 +76,11 @@ impl<'a> Setting<'a> {
         self.0.iter().filter(|job| job.has_completed()).count()
     }
 
+    /// Whether all of them have.
+    pub fn is_whole(self) -> bool {
+        self.completed() == self.0.len()
+    }
+
     /// A statistic in each run that has it. Once any run is whole, only those that are count.
     pub fn values(self, statistic: &Statistic) -> Vec<f64> {
         self.counted().filter_map(|job| statistic.value(&job.progress)).collect()
@@ -95,8 +100,7 @@ impl<'a> Setting<'a> {
     /// Lower is better. It has none unless each run that counts has a number.
     pub fn score(self, ranking: &Ranking) -> Option<f64> {
         let summary = self.summary(&ranking.statistic).filter(|it| !it.mean.0.is_nan())?;
-        let is_whole = summary.runs >= self.completed();
-        is_whole.then(|| ranking.score(summary.mean.0))
+        (summary.runs >= self.completed()).then(|| ranking.score(summary.mean.0))
     }
 
     /// Its best run, which is the one whose model is wanted.
@@ -118,6 +122,9 @@ impl<'a> Setting<'a> {
             },
             (State::Failed, Some(reason), Some(seed)) if reason != Reason::GateMissed => {
                 format!("failed: {reason} in seed {seed}")
+            }
+            (State::Cancelled, _, Some(seed)) if self.0.iter().any(|it| it.state != job.state) => {
+                format!("cancelled in seed {seed}")
             }
             (State::Failed, Some(reason), _) => format!("failed: {reason}"),
             (state, ..) => state.to_string(),

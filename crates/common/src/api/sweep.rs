@@ -53,7 +53,7 @@ impl Sweep {
             let (score, job) =
                 (ranking.map_or(Some(0.0), |it| setting.score(it)), setting.decider());
             let is_in_the_running = match job.trials {
-                Some(_) => setting.completed() == setting.jobs().len(),
+                Some(_) => setting.is_whole(),
                 None => job.state == State::Succeeded,
             };
             ((score.is_none(), !is_in_the_running), score.unwrap_or(0.0))
@@ -75,7 +75,7 @@ impl Sweep {
         let is_pruned = |job: &Job| job.reason == Some(Reason::Pruned);
         let mut others = Setting::all(jobs).map(Setting::decider).filter(|it| !is_pruned(it));
         let has_a_winner = first.trials.is_some()
-            && best.completed() == best.jobs().len()
+            && best.is_whole()
             && first.rank.as_ref().is_some_and(|it| best.score(it).is_some());
         let spoiler = match has_a_winner {
             true => others.find(|job| job.state == State::Cancelled),

@@ -72,6 +72,9 @@ pub(super) fn explain<T: Document>(error: &Error, path: &Path, text: &str) -> In
         Error::InvalidScalar { ty, .. } if ty.starts_with('u') => {
             "expected a whole number, zero or more".to_owned()
         }
+        Error::InvalidScalar { ty: "boolean", .. } | Error::InvalidBooleanStrict { .. } => {
+            "expected `true` or `false`, with no quotes".to_owned()
+        }
         Error::InvalidScalar { .. } => "expected a number".to_owned(),
         Error::SerdeInvalidType { expected, .. } | Error::SerdeInvalidValue { expected, .. } => {
             format!("expected {expected}")

@@ -30,6 +30,9 @@ pub struct Build {
     pub artifacts: Vec<Artifact>,
     /// A script that succeeds and misses one of these has failed.
     pub gates: Vec<Gate>,
+    /// Those that are held to a baseline. They are apart, because an old worker cannot read them.
+    #[serde(default)]
+    pub baseline_gates: Vec<crate::GateResult>,
 }
 
 /// Commands for one shell.

@@ -25,27 +25,40 @@ pub struct Baseline {
     pub values: Vec<f64>,
     /// How many more runs only repeated another's seed and value. They say nothing new.
     pub repeats: usize,
+    /// How many runs were passed over, because they have no finite value of it.
+    pub lacking: usize,
 }
 
 impl Baseline {
-    /// How many of the latest runs it is taken from, before that is rounded up to whole settings.
-    pub const RECENT: usize = 9;
-    /// The fewest that give a verdict.
+    /// The fewest runs that give a verdict.
     pub const LEAST: usize = 3;
+    /// How many of a branch's latest runs are looked through.
+    pub const LOOK_BACK: usize = 60;
 
-    /// Of those of `runs` that have a finite value.
-    pub fn of(branch: &str, statistic: &Statistic, runs: &[Job]) -> Self {
-        let all = runs
-            .iter()
-            .filter_map(|it| Some((it.matrix.get(SEED), statistic.value(&it.progress)?)));
-        let all: Vec<_> = all.filter(|it| it.1.is_finite()).collect();
-        let is_new = |at: &usize| all[*at].0.is_none() || !all[..*at].contains(&all[*at]);
-        let mut values: Vec<_> = (0..all.len()).filter(is_new).map(|at| all[at].1).collect();
-        // Training that always comes out the same would otherwise never have enough.
-        if values.len() < Self::LEAST {
-            values = all.iter().map(|it| it.1).collect();
+    /// How many runs it is taken from: nine, rounded up to whole settings, and at most thirty.
+    pub fn size(seeds: Option<u32>) -> usize {
+        9usize.next_multiple_of(seeds.unwrap_or(1) as usize).min(30)
+    }
+
+    /// Of the first `size` of `runs` that have a finite value.
+    pub fn of(branch: &str, statistic: &Statistic, runs: &[Job], size: usize) -> Self {
+        let (mut baseline, mut seen) =
+            (Self { branch: branch.into(), ..Self::default() }, Vec::new());
+        for run in runs {
+            let seed = run.matrix.get(SEED);
+            match statistic.value(&run.progress).filter(|it| it.is_finite()) {
+                _ if baseline.values.len() + baseline.repeats == size => break,
+                None => baseline.lacking += 1,
+                Some(value) if seed.is_some() && seen.contains(&(seed, value)) => {
+                    baseline.repeats += 1
+                }
+                Some(value) => {
+                    seen.push((seed, value));
+                    baseline.values.push(value);
+                }
+            }
         }
-        Self { branch: branch.to_owned(), repeats: all.len() - values.len(), values }
+        baseline
     }
 
     /// How `values` differ from it.
@@ -70,9 +83,15 @@ impl Baseline {
         ))
     }
 
-    /// How far from its mean one run may be, and not be told from it.
-    pub(super) fn tolerance(&self) -> Option<f64> {
-        margin(&self.values, &[0.0]).filter(|_| self.values.len() >= Self::LEAST)
+    /// Why the branch has more runs than count, if it has.
+    pub(super) fn excuse(&self) -> String {
+        match (self.repeats, self.lacking) {
+            (0, 0) => String::new(),
+            (0, runs) => {
+                format!(" ({runs} others lack this statistic; name it in a gate there too)")
+            }
+            (runs, _) => format!(" ({runs} others only repeat those; use at least three seeds)"),
+        }
     }
 }
 
@@ -80,10 +99,10 @@ impl Baseline {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema, Display)]
 #[serde(rename_all = "snake_case")]
 pub enum Verdict {
-    /// The whole interval is on the good side of zero.
+    /// The whole interval is on the good side of zero, or each run's own is.
     #[display("better")]
     Better,
-    /// The whole interval is on the bad side.
+    /// The whole interval is on the bad side, or each run's own is.
     #[display("worse")]
     Worse,
     /// The interval has zero in it, or there are too few runs for one.
@@ -108,15 +127,24 @@ impl Difference {
     /// `None` unless both sides have values.
     pub fn between(old: &[f64], new: &[f64], ranking: Option<&Ranking>) -> Option<Self> {
         let amount = (!old.is_empty() && !new.is_empty()).then(|| mean(new) - mean(old))?;
-        let margin = margin(old, new).filter(|it| it.is_finite() && amount.is_finite());
-        let verdict = ranking.map(|ranking| match (ranking.score(amount), margin) {
-            (loss, Some(margin)) if loss > margin => Verdict::Worse,
-            (loss, Some(margin)) if loss < -margin => Verdict::Better,
-            _ => Verdict::CannotTell,
+        let amount = if amount.abs() < mean(old).abs() * ROUNDING { 0.0 } else { amount };
+        let half = margin(old, new).filter(|it| it.is_finite() && amount.is_finite());
+        let verdict = ranking.map(|ranking| {
+            let side =
+                |runs: &[f64]| match (ranking.score(mean(runs) - mean(old)), margin(old, runs)) {
+                    (loss, Some(margin)) if loss > margin => Verdict::Worse,
+                    (loss, Some(margin)) if loss < -margin => Verdict::Better,
+                    _ => Verdict::CannotTell,
+                };
+            // Runs that have diverged are so far apart that their mean says nothing, yet each does.
+            let (first, together) = (side(&new[..1]), side(new));
+            let agree =
+                together == Verdict::CannotTell && new.chunks(1).all(|it| side(it) == first);
+            if agree { first } else { together }
         });
         let is_exact = variance(old) + variance(new) == 0.0;
-        let shown = margin.map(|margin| if is_exact { 0.0 } else { margin });
-        let interval = shown.map(|margin| [amount - margin, amount + margin].map(Metric));
+        let shown = half.map(|half| if is_exact { 0.0 } else { half });
+        let interval = shown.map(|half| [amount - half, amount + half].map(Metric));
         Some(Self { amount: Metric(amount), interval, runs: [old.len(), new.len()], verdict })
     }
 
@@ -141,6 +169,11 @@ impl fmt::Display for Difference {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let (amount, ends) = self.in_words();
         f.write_str(&amount)?;
-        ends.iter().try_for_each(|ends| write!(f, " (95% interval {ends})"))
+        ends.iter().try_for_each(|ends| write!(f, " (95% interval {ends})"))?;
+        let has_zero = self.interval.is_some_and(|[low, high]| low.0 < 0.0 && high.0 > 0.0);
+        match self.verdict.filter(|&it| has_zero && it != Verdict::CannotTell) {
+            Some(verdict) => write!(f, "; the runs are far apart, but each alone is {verdict}"),
+            None => Ok(()),
+        }
     }
 }

@@ -119,7 +119,7 @@ impl FromStr for Gate {
             Some(Self { statistic: statistic.parse().ok()?, sign, bound })
         };
         SIGNS.into_iter().find_map(read).ok_or_else(|| {
-            let fix = match text.contains("baseline") {
+            let fix = match ["baseline", "main", "master"].iter().any(|it| text.contains(it)) {
                 true => {
                     "write it like `reward >= baseline` or `loss <= baseline`, and name the branch \
                      in `baseline`"
@@ -221,10 +221,10 @@ impl GateResult {
 
     /// How it compares with its baseline, in words.
     fn verdict(&self, markup: Markup) -> Option<String> {
-        let Baseline { branch, values, repeats } = self.baseline.as_deref()?;
+        let baseline @ Baseline { branch, values, repeats, .. } = self.baseline.as_deref()?;
         let branch = markup.quote(branch);
         if let Some(shortage) = Baseline::shortage(&branch, values.len()) {
-            return Some(format!("{}, with {shortage}", Verdict::CannotTell));
+            return Some(format!("{}, with {shortage}{}", Verdict::CannotTell, baseline.excuse()));
         }
         let difference = self.difference.as_ref()?;
         let (verdict, [old, new]) = (difference.verdict?, difference.runs);
@@ -237,20 +237,6 @@ impl GateResult {
         Some(format!(
             "{verdict}: {value} in {new} {runs} against {usual} in {old}, a difference of {difference}"
         ))
-    }
-
-    /// A gate with a number that a single run meets just when it meets this one.
-    pub fn for_one_run(&self) -> Gate {
-        let (Some(baseline), Some(ranking)) = (&self.baseline, self.gate.ranking()) else {
-            return self.gate.clone();
-        };
-        let worst = baseline.tolerance().map(|it| mean(&baseline.values) + ranking.score(it));
-        let bound = Some(worst.unwrap_or(ranking.score(f64::MAX)));
-        Gate {
-            statistic: ranking.statistic,
-            sign: SIGNS[usize::from(!ranking.highest_first)],
-            bound,
-        }
     }
 }
 
@@ -299,14 +285,11 @@ mod tests {
     fn judged(gate: &str, old: &[f64], new: &[f64]) -> GateResult {
         let run =
             |&it: &f64| Progress { metrics: [("a".into(), Metric(it))].into(), ..<_>::default() };
-        let baseline = Baseline { branch: "main".into(), values: old.to_vec(), repeats: 0 };
+        let baseline = Baseline { branch: "main".into(), values: old.to_vec(), ..<_>::default() };
         let mut result = GateResult::from(gate.parse::<Gate>().unwrap());
         result.baseline = Some(baseline.into());
         let runs: Vec<_> = new.iter().map(run).collect();
         result.judge(&Vec::from_iter(&runs));
-        if let [run] = &runs[..] {
-            assert_eq!(Some(result.for_one_run().miss(run).is_none()), result.passed, "{result}");
-        }
         result
     }
 
@@ -325,6 +308,8 @@ mod tests {
             ("a >= baseline", &old, &[6.1], "missed; worse"),
             ("a < baseline", &old, &[17.7], "passed; cannot tell"),
             ("a < baseline", &old, &[17.9], "missed; worse"),
+            ("a <= baseline", &old, &[50.0, 500.0, 5000.0], "missed; worse"),
+            ("a <= baseline", &old, &[12.0, 500.0, 5000.0], "passed; cannot tell"),
             ("a >= baseline", &[0.1; 7], &[0.1; 3], "passed; cannot tell"),
             ("a >= baseline", &[0.1; 7], &[0.09], "missed; worse"),
             ("a >= baseline", &old, &[f64::NAN], "missed, at NaN"),

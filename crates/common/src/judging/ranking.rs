@@ -36,7 +36,7 @@ impl FromStr for Ranking {
             (goal @ ("max" | "min"), Ok(statistic)) => {
                 Ok(Self { statistic, highest_first: goal == "max" })
             }
-            _ => Err("say which end is best, like `max reward`, `min val_loss` or \
+            _ => Err("say which end is best, like `max reward`, `min min(val_loss)` or \
                       `max mean(reward, 20)`"
                 .to_owned()),
         }

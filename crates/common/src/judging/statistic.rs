@@ -55,12 +55,19 @@ impl Statistic {
             [full] => full,
             [one, other, ..] => return Err(format!("{name} may be {one} or {other}")),
         };
-        let (key, values) = match self.is_last() {
-            true => (full.clone(), &progress.metrics),
-            false => (self.to_string(), &progress.statistics),
+        // Another run's gate may have spelled the metric's name in another way.
+        let is_it = |other: Self| {
+            (other.function, other.window) == (self.function, self.window)
+                && progress.meant_by(&other.metric) == [full]
         };
-        let too_old = || format!("the job's worker is too old to work out {self}");
-        Ok((*values.get(&key).ok_or_else(too_old)?, progress.doubts.get(&key).copied()))
+        let found = match self.is_last() {
+            true => progress.metrics.get_key_value(full),
+            false => (progress.statistics.get_key_value(&self.to_string()))
+                .or_else(|| progress.statistics.iter().find(|it| it.0.parse().is_ok_and(is_it))),
+        };
+        let (key, value) =
+            found.ok_or_else(|| format!("the job's worker is too old to work out {self}"))?;
+        Ok((*value, progress.doubts.get(key).copied()))
     }
 
     /// Its value in a run, if it has one.
@@ -116,7 +123,8 @@ fn call(text: &str) -> Result<Option<Statistic>, String> {
         None => (inside.trim(), None),
     };
     let statistic = Statistic { metric: metric.to_owned(), function: Some(function), window };
-    is_a_name(metric).then_some(Some(statistic)).ok_or_else(malformed)
+    let is_nested = function != Last && matches!(call(metric), Ok(Some(_)));
+    (is_a_name(metric) && !is_nested).then_some(Some(statistic)).ok_or_else(malformed)
 }
 
 impl FromStr for Statistic {

@@ -17,6 +17,7 @@ pub struct Revision {
     /// The branch. Null for a tag or a detached head.
     pub branch: Option<String>,
     /// Whether the workdir was just as that commit has it.
+    #[serde(default)]
     pub clean: bool,
     /// Whether it is from a merge request's pipeline.
     #[serde(default)]

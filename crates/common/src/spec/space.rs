@@ -99,6 +99,20 @@ impl Axis {
         })
     }
 
+    /// `None` if it looks like neither a range nor a distribution.
+    fn shorthand(text: &str) -> Option<Result<Self, String>> {
+        let words = text.split(|c| "{}[](),: ".contains(c)).filter(|it| !it.is_empty());
+        if let [name, ends @ ..] = &words.map(str::to_owned).collect::<Vec<_>>()[..]
+            && ["uniform", "loguniform"].contains(&&*name.to_lowercase().replace(['_', '-'], ""))
+            && !ends.is_empty()
+            && ends.iter().all(|end| end.parse::<f64>().is_ok())
+            && text.trim_end().ends_with([')', ']', '}'])
+        {
+            return Some(Self::distribution(name, ends));
+        }
+        Self::range(text.trim())
+    }
+
     fn distribution(name: &str, ends: &[String]) -> Result<Self, String> {
         let make = match name.trim() {
             "uniform" => Self::Uniform,
@@ -128,15 +142,7 @@ impl FromStr for Axis {
 
     /// As a flag gives it: `a,b`, `1..3`, or `uniform(0.1,0.3)`, which may also be written as in a file.
     fn from_str(text: &str) -> Result<Self, String> {
-        let words = text.split(|c| "{}[](),: ".contains(c)).filter(|it| !it.is_empty());
-        if let [name, ends @ ..] = &words.map(str::to_owned).collect::<Vec<_>>()[..]
-            && name.ends_with("uniform")
-            && ends.iter().all(|end| end.parse::<f64>().is_ok())
-            && text.trim_end().ends_with([')', ']', '}'])
-        {
-            return Self::distribution(name, ends);
-        }
-        Self::range(text.trim()).unwrap_or_else(|| split(text).map(Self::Values))
+        Self::shorthand(text).unwrap_or_else(|| split(text).map(Self::Values))
     }
 }
 
@@ -208,7 +214,7 @@ impl<'de> Deserialize<'de> for Axis {
 
             fn visit_str<E: Error>(self, text: &str) -> Result<Axis, E> {
                 let other = || E::invalid_type(serde::de::Unexpected::Other("text"), &self);
-                Axis::range(text).ok_or_else(other)?.map_err(E::custom)
+                Axis::shorthand(text).ok_or_else(other)?.map_err(E::custom)
             }
 
             fn visit_unit<E: Error>(self) -> Result<Axis, E> {

@@ -42,10 +42,22 @@ fn seeds_ranges_and_lists_of_settings_make_their_jobs_in_order() {
     assert_eq!(jobs("matrix: {N: -1..1}"), ["-1", "0", "1"]);
     assert_eq!(jobs("matrix: {N: [1..3]}"), ["1..3"]);
     assert_eq!(jobs("matrix: [{LR: 1e-3, NET: big}, {LR: 0.10}]"), ["1e-3 big", "0.10"]);
-    let flags = ["1..3", "a..b", "uniform,normal", "log_uniform(1e-5, 1)", "{uniform: [0, 1]}"];
+    let flags = [
+        "1..3",
+        "a..b",
+        "uniform,xavier_uniform(1,2)",
+        "log_uniform(1e-5, 1)",
+        "{uniform: [0, 1]}",
+    ];
     assert_eq!(
         flags.map(|it| it.parse::<Axis>().unwrap().to_string()),
-        ["1,2,3", "a..b", "uniform,normal", "log_uniform(1e-5,1.0)", "uniform(0.0,1.0)"]
+        [
+            "1,2,3",
+            "a..b",
+            "uniform,xavier_uniform(1,2)",
+            "log_uniform(1e-5,1.0)",
+            "uniform(0.0,1.0)"
+        ]
     );
 }
 
@@ -98,6 +110,9 @@ fn a_mistake_in_a_search_names_its_field_and_the_fix() {
         ("gates: [median(a) > 1]", "gates: `median` is not a function; use `min`, `max` or `mean`"),
         ("rank: max avg(a, 5)\nseeds: 2", "rank: `avg` is not a function"),
         ("gates: [mean(a, 0) > 1]", "gates: `mean(a, 0)` is not a statistic; write it like"),
+        ("gates: [mean(max(a)) > 1]", "gates: `mean(max(a))` is not a statistic"),
+        ("stop_early: yes", "stop_early: expected `true` or `false`"),
+        ("stop_early: 'true'", "stop_early: expected `true` or `false`"),
         ("gates: [max() > 1]", "gates: `max()` is not a statistic"),
         (
             "gates: [a == baseline]",

@@ -23,13 +23,13 @@ impl Admission {
         let reading = self.store.read(move |store| {
             let mut known = BTreeMap::<_, Shared<Vec<GateResult>>>::new();
             for job in &mut jobs {
-                let branch = spec.baseline_branch();
+                let (branch, size) = (spec.baseline_branch(), Baseline::size(spec.seeds));
                 let lineage = Lineage::new(&project, &name, &job.matrix, branch);
                 if !known.contains_key(&lineage) {
-                    let runs = store.baseline(&lineage, origin.as_deref(), spec.seeds, now)?;
+                    let runs = store.baseline(&lineage, origin.as_deref(), now)?;
                     let gates = spec.gates.iter().map(|gate| GateResult {
                         baseline: (gate.uses_baseline())
-                            .then(|| Baseline::of(branch, &gate.statistic, &runs).into()),
+                            .then(|| Baseline::of(branch, &gate.statistic, &runs, size).into()),
                         ..gate.clone().into()
                     });
                     known.insert(lineage.clone(), gates.collect::<Vec<_>>().into());

@@ -74,7 +74,7 @@ pub(super) async fn retry(
     headers: HeaderMap,
 ) -> Answer<(StatusCode, Response)> {
     let mut jobs = find(&app, id).await?.into_jobs();
-    if let [Job { sweep: Some(sweep), seeds: Some(_), .. }] = jobs[..] {
+    if let [Job { sweep: Some(sweep), seeds: Some(2..), .. }] = jobs[..] {
         let all = find(&app, sweep).await?.into_jobs();
         let own = Setting::all(&all).filter(|it| it.jobs().iter().any(|job| job.id == id));
         jobs = own.flat_map(Setting::jobs).cloned().collect();
@@ -83,8 +83,11 @@ pub(super) async fn retry(
         let fix = format!("job {id} is still {state}; wait for it or cancel it first");
         return Err(RefusalCode::Conflict.because(fix).into());
     }
-    let has_failed =
-        |it: &Setting| !matches!(it.decider().reason, Some(Reason::Completed | Reason::Pruned));
+    let has_failed = |it: &Setting| match it.decider() {
+        Job { reason: Some(Reason::Completed | Reason::Pruned), .. } => false,
+        // Most trials of a search are expected to miss their gates.
+        job => job.trials.is_none() || !it.is_whole(),
+    };
     if Setting::all(&jobs).any(|it| has_failed(&it)) {
         jobs = Setting::all(&jobs).filter(has_failed).flat_map(Setting::jobs).cloned().collect();
     }

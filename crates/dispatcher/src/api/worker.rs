@@ -142,10 +142,10 @@ fn build_of(app: &Shared, job: &Job) -> Result<Option<Box<Build>>, Invalid> {
     let accepted = app.gitlab.as_ref().and_then(|gitlab| gitlab.accepted(job));
     let build = accepted.and_then(|accepted| accepted.build(origin).ok());
     // The worker needs the verdict for `after_script` and `when`, before the planner has given it.
-    let gates = job.gates.iter().map(|it| it.for_one_run()).collect();
-    build
-        .map(|it| Some(Box::new(Build { gates, ..it })))
-        .ok_or_else(|| Invalid::whole("GitLab has ended the job"))
+    let mut build = build.ok_or_else(|| Invalid::whole("GitLab has ended the job"))?;
+    build.gates.retain(|gate| !gate.uses_baseline());
+    build.baseline_gates.extend(job.gates.iter().filter(|it| it.gate.uses_baseline()).cloned());
+    Ok(Some(Box::new(build)))
 }
 
 async fn renew(State(app): App, caller: Caller, Body(body): Body) -> Answer<Json<Renewed>> {

@@ -85,20 +85,20 @@ async fn comment(
         gitlab.client.as_a_user(token.expose_secret(), method, &path, query, body).await
     };
     let requests = format!("projects/{}/merge_requests", origin.project_id);
-    let named = origin.r#ref.strip_prefix("refs/merge-requests/");
-    let numbers = match named.and_then(|it| it.split('/').next()?.parse().ok()) {
-        Some(number) => vec![number],
-        None => {
-            let Some(branch) = job.revision.as_ref().and_then(|it| it.branch.as_deref()) else {
-                return Ok(());
-            };
-            let query = [("state", "opened"), ("source_branch", branch)];
-            let open = call(Method::GET, requests.clone(), &query, None).await?;
-            // A fork may have a branch of the same name.
-            let own = items(&open).iter().filter(|it| it["source_project_id"] == origin.project_id);
-            own.filter_map(|it| it["iid"].as_u64()).collect()
-        }
+    let Some(branch) = job.revision.as_ref().and_then(|it| it.branch.as_deref()) else {
+        return Ok(());
     };
+    let query = [("state", "opened"), ("source_branch", branch)];
+    let open = call(Method::GET, requests.clone(), &query, None).await?;
+    let named =
+        origin.r#ref.strip_prefix("refs/merge-requests/").and_then(|it| it.split('/').next());
+    let is_its = |it: &&Value| match named {
+        Some(number) => it["iid"].as_u64() == number.parse().ok(),
+        // A fork may have a branch of the same name.
+        None => it["source_project_id"] == origin.project_id,
+    };
+    let numbers: Vec<_> =
+        items(&open).iter().filter(is_its).filter_map(|it| it["iid"].as_u64()).collect();
     let name = digest::digest(&digest::SHA256, format!("{}/{}", job.project, job.name).as_bytes());
     let section = format!("{report}\n\nFrom [the CI job]({}), as `{id}`.", origin.url);
     let section = (hex::encode(&name.as_ref()[..8]), origin.job, section);

@@ -279,6 +279,7 @@ impl AcceptedJob {
                 AFTER_SCRIPT_TIMEOUT,
             )?,
             artifacts: job.artifacts.iter().map(artifact).collect(),
+            baseline_gates: Vec::new(),
             gates: Gate::list(&self.variables.get("STOKER_GATES").unwrap_or_default())
                 .map_err(|problem| format!("STOKER_GATES: {problem}"))?,
         })

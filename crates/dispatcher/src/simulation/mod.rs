@@ -102,7 +102,10 @@ impl World {
     }
 
     fn run(mut self) -> Result<Self, String> {
-        while !self.has_drained() && self.fate.now() < STORM + LONGEST_CALM {
+        // Two leaders that are not fenced never settle, and each of their ticks is slow.
+        let calm =
+            if self.fate.has(Bug::StreamIsNotFenced) { LONGEST_CALM / 8 } else { LONGEST_CALM };
+        while !self.has_drained() && self.fate.now() < STORM + calm {
             self.tick();
             self.checker.verdict()?;
         }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use stoker_common::api::{Comparison, Reference, Refusal, RefusalCode, Setting, Subject, Sweep};
-use stoker_common::{History, Job, JobId};
+use stoker_common::{Baseline, History, Job, JobId};
 
 use super::Files;
 use crate::store::Store;
@@ -29,7 +29,9 @@ impl Files {
         let old = match old {
             Some(old) => Reference::Other(subject(old, false)?),
             None => {
+                let size = Baseline::size(job.seeds);
                 *baseline = store.read(move |store| store.baseline_of(&job)).await?;
+                baseline.truncate(size);
                 Reference::Baseline(baseline)
             }
         };

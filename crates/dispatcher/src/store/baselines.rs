@@ -34,13 +34,12 @@ pub(super) fn key(job: &Job, number: u64) -> Option<String> {
 }
 
 impl Store {
-    /// The latest runs that had succeeded by `until`, newest first. For a job from GitLab, another
-    /// GitLab project's runs are left out, though they have the same name.
+    /// The latest runs that had succeeded by `until`, newest first. A job from GitLab is given only
+    /// those from its own GitLab project.
     pub(crate) fn baseline(
         &self,
         lineage: &Lineage,
         origin: Option<&GitlabJob>,
-        seeds: Option<u32>,
         until: Timestamp,
     ) -> Result<Vec<Job>, Error> {
         let (disk, mut reader) = (self.disk(), Reader::default());
@@ -50,15 +49,16 @@ impl Store {
             Ok(entry(&mut reader, &**disk, decode(&key, &value)?)?.job)
         });
         let is_foreign = |run: &Job| {
-            run.gitlab.as_ref().zip(origin).is_some_and(|(a, b)| a.project_id != b.project_id)
+            origin.is_some_and(|it| {
+                run.gitlab.as_ref().is_none_or(|run| run.project_id != it.project_id)
+            })
         };
-        let count = Baseline::RECENT.next_multiple_of(seeds.unwrap_or(1) as usize);
-        runs.filter(|run| !run.as_ref().is_ok_and(is_foreign)).take(count).collect()
+        runs.filter(|run| !run.as_ref().is_ok_and(is_foreign)).take(Baseline::LOOK_BACK).collect()
     }
 
     /// The baseline of a job, as it was when the job was accepted.
     pub(crate) fn baseline_of(&self, job: &Job) -> Result<Vec<Job>, Error> {
         let lineage = Lineage::new(&job.project, &job.name, &job.matrix, job.baseline_branch());
-        self.baseline(&lineage, job.gitlab.as_deref(), job.seeds, job.submitted_at)
+        self.baseline(&lineage, job.gitlab.as_deref(), job.submitted_at)
     }
 }

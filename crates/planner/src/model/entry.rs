@@ -33,6 +33,9 @@ pub struct JobEntry {
     /// What early stopping compares it by, over all its attempts.
     #[serde(default, skip_serializing_if = "Trail::is_empty")]
     pub(crate) trail: Trail,
+    /// The last tenth of its steps at which that has compared it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) compared: Option<u32>,
     /// What its earlier attempts have reported, if it is judged by statistics.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) earlier: Option<Box<Progress>>,
@@ -134,7 +137,16 @@ impl JobEntry {
     pub(crate) fn new(number: u64, job: Job, now: Timestamp) -> Self {
         let abandoned_at = job.lease.map(|lease| now + lease);
         let (phase, trail) = (Phase::Queued { since: now }, Trail::default());
-        Self { number, job, phase, has_moved_up: false, abandoned_at, trail, earlier: None }
+        Self {
+            number,
+            job,
+            phase,
+            has_moved_up: false,
+            abandoned_at,
+            trail,
+            compared: None,
+            earlier: None,
+        }
     }
 
     pub(crate) fn attend(&mut self, now: Timestamp) {

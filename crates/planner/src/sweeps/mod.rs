@@ -20,7 +20,8 @@ pub(crate) struct Sweeps(BTreeMap<JobId, Sweep>);
 
 #[derive(Clone, Default)]
 struct Sweep {
-    trials: Vec<Trial>,
+    /// The jobs of each setting.
+    trials: Vec<Vec<JobId>>,
     /// Each job's place in `trials`.
     places: BTreeMap<JobId, usize>,
     ended: BTreeMap<JobId, Arc<JobEntry>>,
@@ -28,14 +29,6 @@ struct Sweep {
     latest: Option<Job>,
     /// The first job to have run to its end, which shows how long a run is.
     finisher: Option<Arc<JobEntry>>,
-}
-
-/// One setting.
-#[derive(Clone, Default)]
-struct Trial {
-    seeds: Vec<JobId>,
-    /// The last tenth of its steps at which it has been compared with the others.
-    compared: u32,
 }
 
 impl Sweeps {
@@ -55,10 +48,10 @@ impl Sweeps {
         let Some(id) = job.judged_in() else { return };
         let sweep = self.0.entry(id).or_default();
         if !sweep.latest.replace(job.clone()).is_some_and(|it| Setting::is_shared(&it, job)) {
-            sweep.trials.push(Trial::default());
+            sweep.trials.push(Vec::new());
         }
         let place = sweep.trials.len() - 1;
-        sweep.trials[place].seeds.push(job.id);
+        sweep.trials[place].push(job.id);
         sweep.places.insert(job.id, place);
     }
 
@@ -81,7 +74,7 @@ impl Sweeps {
             let changed: BTreeSet<_> =
                 step.trials.drain(..).filter_map(|it| self.note(&it)).collect();
             for (id, place) in changed {
-                let Some(sweep) = self.0.get_mut(&id) else { continue };
+                let Some(sweep) = self.0.get(&id) else { continue };
                 if sweep.ended.len() == sweep.places.len() {
                     self.0.remove(&id);
                 } else {
@@ -97,6 +90,6 @@ impl Sweep {
     /// The entries of a setting's jobs.
     fn seeds<'a>(&'a self, place: usize, cluster: &'a Cluster) -> Vec<&'a JobEntry> {
         let entry = |id| self.ended.get(id).map(Arc::as_ref).or_else(|| cluster.jobs.get(*id));
-        self.trials[place].seeds.iter().filter_map(entry).collect()
+        self.trials[place].iter().filter_map(entry).collect()
     }
 }

@@ -14,6 +14,8 @@ use crate::model::entry::Phase;
 use crate::model::{JobEntry, Step, requests};
 
 const CHECKS: f64 = 10.0;
+/// Past this share of its steps, a run is worth more whole than stopping it would save.
+const LAST_CHECK: f64 = 0.9;
 /// One other trial is no field to be behind.
 const FEWEST_OTHERS: usize = 2;
 /// How many of the others a message names.
@@ -52,12 +54,7 @@ impl Curve<'_> {
 
     /// A seed that is still training, if stopping the setting would save most of it.
     fn runner(&self) -> Option<&JobEntry> {
-        let is_training = |entry: &&JobEntry| {
-            let is_done =
-                entry.job.progress.total.is_some_and(|it| entry.job.progress.step >= Some(it));
-            matches!(&entry.phase, Phase::Running(it) if it.stop.is_none() && it.stage == Stage::Command)
-                && !is_done
-        };
+        let is_training = |entry: &&JobEntry| matches!(&entry.phase, Phase::Running(it) if it.stop.is_none() && it.stage == Stage::Command);
         let completed = self.0.iter().filter(|it| it.job.has_completed()).count();
         let may_stop = completed * 2 <= self.0.len() && !self.is_pruned() && !self.is_broken();
         self.0.iter().copied().find(is_training).filter(|it| may_stop && it.job.stop_early)
@@ -73,14 +70,16 @@ fn length(job: &Job, finisher: Option<&JobEntry>) -> Option<f64> {
     Some(total.zip(steps.filter(|&it| it > 0)).map_or(last, |(total, it)| total * last / it as f64))
 }
 
-pub(super) fn check(sweep: &mut Sweep, place: usize, cluster: &mut Cluster, step: &mut Step) {
+pub(super) fn check(sweep: &Sweep, place: usize, cluster: &mut Cluster, step: &mut Step) {
     let Some((tenth, verdict)) = compare(sweep, place, cluster) else { return };
-    sweep.trials[place].compared = tenth;
-    let Some((pruning, message)) = verdict else { return };
-    for &id in &sweep.trials[place].seeds {
+    for &id in &sweep.trials[place] {
         cluster.update_job(step, id, |job| {
-            job.entry.job.pruning = Some(pruning.clone().into());
-            job.halt(Reason::Pruned.because(&message));
+            job.entry.compared = Some(tenth);
+            job.store();
+            if let Some((pruning, message)) = &verdict {
+                job.entry.job.pruning = Some(pruning.clone().into());
+                job.halt(Reason::Pruned.because(message));
+            }
         });
     }
 }
@@ -93,16 +92,18 @@ fn compare(
 ) -> Option<(u32, Option<(Pruning, String)>)> {
     // A seed that has only just ended has yet to be noted, and there will be another call then.
     let own = Some(Curve(sweep.seeds(place, cluster)));
-    let own = own.filter(|it| it.0.len() == sweep.trials[place].seeds.len())?;
+    let own = own.filter(|it| it.0.len() == sweep.trials[place].len())?;
     let job = &own.runner()?.job;
     let (ranking, length) = (job.rank.as_ref()?, length(job, sweep.finisher.as_deref())?);
     let counted = job.progress.step.zip(job.progress.total).map(|(a, b)| a as f64 / b as f64);
     let share = |step: u64| (step as f64 / length).min(counted.unwrap_or(1.0));
-    let due = |step| {
-        let tenth = (share(step) * CHECKS + 1e-9) as u32;
-        (tenth > sweep.trials[place].compared && share(step) < 1.0).then_some(tenth)
-    };
+    let compared = own.0.iter().filter_map(|it| it.compared).max().unwrap_or(0);
+    let due = |step| Some((share(step) * CHECKS + 1e-9) as u32).filter(|&tenth| tenth > compared);
     let reach = own.reach().filter(|&it| due(it).is_some())?;
+    let done = counted.unwrap_or(share(reach));
+    if done > LAST_CHECK {
+        return None;
+    }
 
     let others = (0..sweep.trials.len()).filter(|&it| it != place);
     let others: Vec<_> =
@@ -126,7 +127,7 @@ fn compare(
     if ahead * 2 <= field.len() || is_the_best {
         return Some((tenth, None));
     }
-    let (whole_s, hourly) = outlay(job, counted.unwrap_or(share(reach)), cluster);
+    let (whole_s, hourly) = outlay(job, done, sweep.finisher.as_deref(), cluster);
     let pruning =
         Pruning { step, value: Metric(value), others: field.len(), ahead, whole_s, hourly };
     let message = explain(&pruning, ranking, field);
@@ -134,7 +135,12 @@ fn compare(
 }
 
 /// How long a whole run of a job that is `done` of the way would take, and what an hour of it costs.
-fn outlay(job: &Job, done: f64, cluster: &Cluster) -> (f64, Option<Cost>) {
+fn outlay(
+    job: &Job,
+    done: f64,
+    finisher: Option<&JobEntry>,
+    cluster: &Cluster,
+) -> (f64, Option<Cost>) {
     let ran: f64 = job.attempts.iter().map(|it| it.ran(cluster.now).as_seconds()).sum();
     let left = job.progress.estimated_finish.map(|it| it.since(cluster.now).as_seconds());
     let hourly =
@@ -142,7 +148,9 @@ fn outlay(job: &Job, done: f64, cluster: &Cluster) -> (f64, Option<Cost>) {
             let amount = pool.price?.hourly * requests::fraction(pool, it.resources);
             Some(Cost { amount, currency: cluster.config.currency.clone() })
         });
-    (left.map_or(ran / done, |left| ran + left), hourly)
+    // Its own time so far has its start-up in it, so that is the last resort.
+    let whole = left.map(|left| ran + left).or(finisher.map(|it| it.job.times.run_s));
+    (whole.unwrap_or(ran / done), hourly)
 }
 
 fn explain(pruning: &Pruning, ranking: &Ranking, mut field: Vec<(JobId, f64)>) -> String {

@@ -149,6 +149,23 @@ fn a_trial_that_is_out_in_front_is_judged_when_others_catch_up_unless_it_is_the_
 }
 
 #[test]
+fn a_tenth_is_not_judged_again_after_a_restart_and_the_last_is_not_judged_at_all() {
+    let (mut world, jobs) = sweep(&format!("matrix: {{A: 1..3}}, parallel: 1, {SEARCH}"));
+    jobs[..2].iter().for_each(|&id| assert_eq!(run(&mut world, id, &[5.0; 10]), 10));
+    train(&mut world, jobs[2], &[6.0]);
+    world.restart(CONFIG, "1s");
+    for step in [15, 95] {
+        let progress = json!({"step": step, "total": 100});
+        world.renew_with(
+            jobs[2],
+            &json!({"progress": progress, "trail": [[10, 6], [step - 1, 0], [step, 0]]})
+                .to_string(),
+        );
+        assert_eq!(world.status(jobs[2]), (State::Running, None));
+    }
+}
+
+#[test]
 fn no_trial_is_stopped_for_being_behind_ones_that_have_crashed() {
     let (mut world, jobs) = sweep(&format!("matrix: {{A: 1..3}}, parallel: 1, {SEARCH}"));
     for &id in &jobs[..2] {

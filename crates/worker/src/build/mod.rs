@@ -20,7 +20,7 @@ use std::{fs, io};
 use ring::digest;
 use stoker_common::gitlab::{Build, Parting, Step, Variables, section_end, section_start};
 use stoker_common::protocol::{Report, Stage};
-use stoker_common::{Cause, Reason};
+use stoker_common::{Cause, GateResult, Reason};
 
 use crate::attempt::{Attempt, note_loss};
 use crate::mask::Mask;
@@ -112,8 +112,9 @@ pub(crate) fn run(attempt: &mut Attempt, build: &Build) -> Report {
     let has_time =
         (!observed.told_to_stop || is_cancelled || has_completed) && Instant::now() < whole_time.0;
     let progress = attempt.latest.renewal().progress;
+    let mut gates = build.gates.iter().cloned().map(Into::into).chain(build.baseline_gates.clone());
     let has_succeeded =
-        has_completed && build.gates.iter().all(|gate| gate.miss(&progress).is_none());
+        has_completed && gates.all(|mut it: GateResult| it.judge(&[&progress]).is_none());
     if let Some(step) = build.after_script.as_ref().filter(|_| has_time) {
         let status = if is_cancelled {
             "canceled"

@@ -149,9 +149,8 @@ impl Merge {
         (entry.value, entry.source) = (value, source);
         if value.is_readable() {
             entry.curve.add(when.time, when.step, value.number);
-            if !(when.is_a_frame && entry.tally.last() == Some(value)) {
-                entry.tally.add(&name, value, when.step, &self.wanted);
-            }
+            let add = if when.is_a_frame { Tally::add_frame } else { Tally::add };
+            add(&mut entry.tally, &name, value, when.step, &self.wanted);
         }
         true
     }

@@ -21,9 +21,44 @@ pub(super) struct Tally {
     recent: VecDeque<Value>,
     pub(super) first_step: Option<u64>,
     pub(super) trail: Trail,
+    bar: Bar,
+}
+
+/// How a bar has shown the metric.
+#[derive(Default)]
+struct Bar {
+    step: Option<u64>,
+    /// How many steps it has been drawn at since the one at which the value last changed.
+    held: u32,
+    /// The value has changed at two steps in a row, so it is one for each step.
+    is_for_each_step: bool,
 }
 
 impl Tally {
+    /// A bar shows a value until there is another, and an epoch's loss counts only once. A value for
+    /// each step counts again at each step that leaves it as it was, as a reward at its ceiling does.
+    pub(super) fn add_frame(
+        &mut self,
+        name: &str,
+        value: Value,
+        step: Option<u64>,
+        wanted: &Wanted,
+    ) {
+        if step != self.bar.step {
+            if let Some(last) =
+                self.last().filter(|_| self.bar.is_for_each_step && self.bar.held > 0)
+            {
+                self.add(name, last, self.bar.step, wanted);
+            }
+            (self.bar.step, self.bar.held) = (step, self.bar.held + 1);
+        }
+        if self.last() != Some(value) {
+            self.bar.is_for_each_step |= self.bar.held == 1 && self.all.count > 0;
+            self.bar.held = 0;
+            self.add(name, value, step, wanted);
+        }
+    }
+
     pub(super) fn add(&mut self, name: &str, value: Value, step: Option<u64>, wanted: &Wanted) {
         let is_its = |it: &&Statistic| super::may_mean(&it.metric, name);
         let windows = wanted.statistics.iter().filter(is_its).filter_map(|it| it.window);
@@ -38,7 +73,7 @@ impl Tally {
         }
     }
 
-    pub(super) fn last(&self) -> Option<Value> {
+    fn last(&self) -> Option<Value> {
         self.recent.front().copied()
     }
 

@@ -559,3 +559,18 @@ fn the_reward_that_stable_baselines_both_prints_and_logs_is_counted_once() {
         (Some(25.0), Some((2, 25.0)))
     );
 }
+
+#[test]
+fn a_bar_s_value_for_each_step_counts_when_it_repeats_and_one_for_each_epoch_does_not() {
+    let drawn = |value: fn(u32) -> u32| {
+        let frame =
+            |step, value| format!("\r 10%|#| {step}/99 [00:01<00:09, 2.00it/s, a={value}.25]");
+        // As tqdm does, it draws each value when it is set, and again when the step is done.
+        (0..60)
+            .map(|step| frame(step, value(step)) + &frame(step + 1, value(step)))
+            .collect::<String>()
+    };
+    assert_eq!(verdict("mean(a, 3) < 0", &drawn(|step| step)), "mean(a, 3) is 58.25");
+    assert_eq!(verdict("mean(a, 3) < 0", &drawn(|step| step.min(30))), "mean(a, 3) is 30.25");
+    assert_eq!(verdict("mean(a, 3) < 0", &drawn(|step| step / 20)), "mean(a, 3) is 1.25");
+}

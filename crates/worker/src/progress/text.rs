@@ -43,7 +43,9 @@ impl Reader {
     pub(crate) fn feed(&mut self, bytes: &[u8]) -> Vec<Result<Reading, String>> {
         // One search of the whole is far quicker than one of each line. The first began earlier.
         let (first, rest) = bytes.split_at(memchr(b'\n', bytes).map_or(bytes.len(), |end| end + 1));
-        for (part, may_have_marks) in [(first, true), (rest, has_marks(rest))] {
+        // With nothing more, a frame that is still open would be read again, as if it were no bar's.
+        let rest = (!rest.is_empty()).then(|| (rest, has_marks(rest)));
+        for (part, may_have_marks) in [(first, true)].into_iter().chain(rest) {
             let read = |line: &[u8], edge| self.interpreter.read(line, edge, may_have_marks);
             self.splitter.feed(part, read);
         }

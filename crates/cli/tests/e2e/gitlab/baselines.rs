@@ -21,6 +21,7 @@ fn job(value: u32, more: Value) -> Value {
 
 fn proposed(value: u32, more: Value) -> Value {
     let mut job = job(value, json!({"git_info": {"ref": "refs/merge-requests/4/head"}}));
+    job["env"]["CI_MERGE_REQUEST_SOURCE_BRANCH_NAME"] = "topic".into();
     merge(&mut job, &more);
     job
 }
@@ -121,6 +122,7 @@ fn gitlab_s_word_decides_whether_an_id_token_s_job_joins_a_baseline() {
     ] {
         run(claims);
     }
+    server.stoker(&["run", "job.yaml", "--project=vision"]).succeeded();
     let main = run(json!({"ref": "main", "ref_protected": "true"})).saying("main has 0").objects();
     let topic = run(json!({})).saying("in 3 runs on main").objects();
     assert_eq!(topic[0]["revision"]["commit"], "c0ffee");

@@ -81,6 +81,33 @@ fn a_change_is_held_to_the_clean_successful_runs_of_main_and_to_no_others() {
 }
 
 #[test]
+fn a_baseline_that_is_thin_says_why_and_a_crash_is_never_called_better() {
+    let server = start("");
+    run(&server, 100, &["--gate=max(r) >= baseline"]).succeeded().saying("it joins the baseline");
+    (0..3).for_each(|_| drop(run(&server, 100, &["--gate=r > 0"]).succeeded()));
+    (0..2).for_each(|_| drop(run(&server, 100, &["--name=pair", "--seeds=2"]).succeeded()));
+    git(&server, "app", &["checkout", "-b", "topic"]);
+    run(&server, 1, &["--gate=max(R) >= baseline"]).exited(122).saying("in 3 runs on main");
+    run(&server, 1, &["--gate=min(r) >= baseline"])
+        .succeeded()
+        .saying("against main: cannot tell")
+        .saying("12 others lack this statistic");
+    run(&server, 1, &["--name=pair", "--seeds=2"]).succeeded().saying("2 others only repeat those");
+    run(&server, 1, &["--baseline=master"])
+        .succeeded()
+        .saying("this repository has no branch master");
+
+    let command = r#"echo '::progress {"metrics": {"r": 999, "IoU=0.5": 1}}'; [ $SEED != 2 ]"#;
+    let id = server.stoker(&["submit", "app/job.yaml", "--", command]).succeeded().stdout;
+    let said = server
+        .stoker(&["wait", id.trim()])
+        .exited(1)
+        .saying("against main: failed: exit_code in seed 2")
+        .stderr;
+    assert!(said.contains("IoU=0.5") && !said.contains("better"), "{said}");
+}
+
+#[test]
 fn runs_leave_a_baseline_with_their_records() {
     let server = start("storage: {retention: {jobs: 1s, logs: 1s, outputs: 1s}}");
     run(&server, 100, &[]).succeeded();
