@@ -30,15 +30,15 @@ mod units;
 pub use environment::Environment;
 pub use history::{History, Series};
 pub use judging::{
-    Baseline, Difference, Function, Gate, GateResult, Ranking, Statistic, Summary, Trail, Verdict,
-    mean,
+    Baseline, Difference, Function, Gate, GateResult, Pruning, Ranking, Statistic, Summary, Trail,
+    Verdict, mean,
 };
 pub use names::{AttemptId, JobId, KindName, MountName, PoolName, Project, TokenName};
 pub use progress::{Doubt, GpuUse, Metric, Progress};
 pub use reason::{Budget, Cause, Reason, exit};
 pub use record::{
-    Attempt, Cost, Job, Limits, Needs, Outputs, Pruning, Route, RouteReason, State, Times,
-    exact_image, scope,
+    Attempt, Cost, Job, Limits, Needs, Outputs, Route, RouteReason, State, Times, exact_image,
+    scope,
 };
 pub use resources::Resources;
 pub use shared::Shared;

@@ -3,6 +3,7 @@
 
 mod baseline;
 mod gate;
+mod job;
 mod ranking;
 mod statistic;
 mod summary;
@@ -10,6 +11,7 @@ mod trail;
 
 pub use baseline::{Baseline, Difference, Verdict};
 pub use gate::{Gate, GateResult};
+pub use job::Pruning;
 pub use ranking::Ranking;
 pub use statistic::{Function, Statistic};
 pub use summary::{Summary, mean};

@@ -1,4 +1,4 @@
-//! Whether GitLab knows each runner, and whether ID tokens can be checked.
+//! Whether GitLab knows each runner and the token for comments, and whether ID tokens can be checked.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -17,6 +17,7 @@ use crate::util::secrets::reveal;
 use crate::util::tls;
 
 const CHECK: Check = Check("gitlab");
+const COMMENT_TOKEN: &str = "gitlab.comment_token";
 
 pub(crate) async fn examine(
     config: &Config,
@@ -52,6 +53,15 @@ pub(crate) async fn examine(
                 CHECK.failed(format_args!("cannot read its keys: {error}"), "check `gitlab.url`")
             }
         });
+    }
+    if let Some(Ok(token)) = settings.comment_token.as_ref().map(|it| reveal(COMMENT_TOKEN, it)) {
+        let fix = format!("put an access token with the scope `api` in `{COMMENT_TOKEN}`");
+        findings.push(
+            match client.get("comment", "/api/v4/user", Some(token.expose_secret())).await {
+                Ok(_) => CHECK.ok("it knows the token for comments"),
+                Err(error) => CHECK.failed(format_args!("cannot sign in to comment: {error}"), fix),
+            },
+        );
     }
     findings
 }

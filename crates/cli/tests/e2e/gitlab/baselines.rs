@@ -132,3 +132,16 @@ fn gitlab_s_word_decides_whether_an_id_token_s_job_joins_a_baseline() {
         .exited(123)
         .saying("there is no job");
 }
+
+#[test]
+fn doctor_says_whether_gitlab_knows_the_token_for_comments() {
+    let (gitlab, desk) = (Gitlab::start(), crate::support::Desk::new());
+    for (token, words) in [
+        (COMMENT_TOKEN, "it knows the token for comments"),
+        ("glpat-revoked", "cannot sign in to comment"),
+    ] {
+        let config = json!({"gitlab": {"url": gitlab.url, "comment_token": gitlab.secret(token)}});
+        desk.write("stoker.yaml", config.to_string());
+        assert_has(&desk.stoker(&["doctor", "--local", "--config=stoker.yaml"]).stdout, words);
+    }
+}
