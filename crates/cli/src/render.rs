@@ -9,6 +9,7 @@ use std::time::SystemTime;
 use indicatif::MultiProgress;
 use serde::Serialize;
 use stoker_common::layout::Markup;
+pub(crate) use stoker_common::layout::or_dash;
 use stoker_common::{
     Bytes, Duration, GpuUse, Job, Metric, Progress, Reason, Timestamp, escaped, joined,
 };
@@ -110,13 +111,6 @@ pub(crate) fn fields<'a>(fields: impl IntoIterator<Item = (&'a str, Option<Strin
 
 pub(crate) fn text(value: impl Display) -> Option<String> {
     Some(value.to_string())
-}
-
-pub(crate) fn or_dash(value: Option<impl Display>) -> String {
-    value
-        .map(|value| value.to_string())
-        .filter(|text| !text.is_empty())
-        .unwrap_or_else(|| "-".to_owned())
 }
 
 pub(crate) fn pairs(

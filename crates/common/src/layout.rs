@@ -1,5 +1,7 @@
 //! Tables, curves and users' text, for a terminal or as Markdown.
 
+use std::fmt::Display;
+
 use comfy_table::{Table, presets};
 
 use crate::{joined, printable};
@@ -46,6 +48,14 @@ impl Markup {
         }
         table.trim_fmt()
     }
+}
+
+/// A cell of a table, which is a dash if there is nothing to put in it.
+pub fn or_dash(value: Option<impl Display>) -> String {
+    value
+        .map(|value| value.to_string())
+        .filter(|text| !text.is_empty())
+        .unwrap_or_else(|| "-".to_owned())
 }
 
 /// The least and the greatest of those values that are finite.

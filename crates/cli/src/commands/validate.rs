@@ -105,8 +105,8 @@ fn describe(checked: &Checked, spec: &JobSpec, workdir: Option<String>) -> Strin
         Matrix::Axes(axes) => render::pairs(axes, "\n"),
         Matrix::List(settings) => joined(settings.iter().map(|it| render::pairs(it, " ")), "\n"),
     };
-    let drawn = JobSpec { seeds: None, ..spec.clone() }.combinations();
-    let drawn = spec.trials.map(|_| joined(drawn.iter().map(|it| render::pairs(it, " ")), "\n"));
+    let drawn = spec.trials.map(|_| JobSpec { seeds: None, ..spec.clone() }.combinations());
+    let drawn = drawn.map(|all| joined(all.iter().map(|it| render::pairs(it, " ")), "\n"));
     let has_a_baseline = spec.gates.iter().any(|it| it.uses_baseline());
     let env = checked.env.iter().map(|(name, value)| (name, excerpt(value)));
     render::fields([

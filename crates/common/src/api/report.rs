@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::{Change, Comparison, Leaderboard, Side};
-use crate::layout::{Markup, extremes, sparkline};
+use crate::layout::{Markup, extremes, or_dash, sparkline};
 use crate::{Baseline, Combination, Difference, Duration, Verdict, joined};
 
 /// More would bury the answer. The JSON has them all.
@@ -155,8 +155,4 @@ fn setting(markup: Markup, setting: &Combination) -> String {
 
 fn time(seconds: f64) -> String {
     Duration::from_seconds(seconds).approximate().to_string()
-}
-
-fn or_dash(value: Option<impl ToString>) -> String {
-    value.map_or("-".to_owned(), |it| it.to_string())
 }

@@ -14,8 +14,10 @@ impl Admission {
     /// Gives each job's gates their baseline, if any is held to one.
     pub(crate) async fn add_baselines(&self, mut submission: Submission) -> Submission {
         let Submission { project, spec, provenance, .. } = &submission;
-        let name = stoker_planner::route(&self.config, spec).map(|it| it.name);
-        let (Ok(name), true) = (name, spec.gates.iter().any(|it| it.uses_baseline())) else {
+        if !spec.gates.iter().any(|it| it.uses_baseline()) {
+            return submission;
+        }
+        let Ok(name) = stoker_planner::route(&self.config, spec).map(|it| it.name) else {
             return submission;
         };
         let (project, spec, origin) = (project.clone(), spec.clone(), provenance.gitlab.clone());
