@@ -11,7 +11,7 @@ spec:
     model: {default: "", description: "The model, such as `ppo`."}
     kind: {default: "", description: "The kind of job, such as `rl`, instead of `model`."}
     image: {default: "", description: "The image to train in, instead of the kind's."}
-    gpus: {type: number, default: 0, description: "Whole GPUs. With 0, the file or the pool decides."}
+    gpus: {type: number, default: 0, description: "Whole GPUs, or a part of one. With 0, the file or the pool decides."}
     gpu-memory: {default: "", description: "The size of card needed, such as `24GB`."}
     priority: {default: "", description: "A number, `low`, `normal` or `high`."}
     workdir: {default: "", description: "The folder to send. With no `file`, the repository."}

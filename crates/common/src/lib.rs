@@ -10,6 +10,7 @@ pub mod config;
 pub mod document;
 pub mod environment;
 pub mod gitlab;
+mod gpus;
 mod history;
 mod judging;
 pub mod layout;
@@ -28,6 +29,7 @@ mod time;
 mod units;
 
 pub use environment::Environment;
+pub use gpus::Gpus;
 pub use history::{History, Series};
 pub use judging::{
     Baseline, Difference, Function, Gate, GateResult, Pruning, Ranking, Statistic, Summary, Trail,

@@ -73,6 +73,12 @@ pub struct GpuUse {
     pub memory_used_bytes: Option<u64>,
     /// The memory that they have.
     pub memory_total_bytes: Option<u64>,
+    /// The most memory that has been in use.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub peak_memory_bytes: Option<u64>,
+    /// How busy they have been since the job began to use them, once there are enough readings.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mean_utilization: Option<u32>,
     /// What has gone wrong with one.
     pub fault: Option<String>,
 }

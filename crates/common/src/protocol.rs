@@ -109,6 +109,9 @@ pub struct Assignment {
     /// How many GPUs the job has asked for.
     #[serde(default)]
     pub gpus: u32,
+    /// Whether other jobs may use its GPU too, so that readings of it say nothing about this one.
+    #[serde(default)]
+    pub shares_gpu: bool,
     /// More variables, whose values are to be masked in the output.
     pub secrets: BTreeMap<String, String>,
     /// Whether there is a workdir to fetch and to run in.

@@ -14,8 +14,8 @@ use crate::gitlab::{GitlabJob, Via};
 use crate::text::{joined, shown_as_serialized};
 use crate::{
     AttemptId, Bytes, Cause, Combination, Cpus, Digest, Duration, Environment, GateResult,
-    GpuMemory, JobId, KindName, MountName, PoolName, Progress, Project, Pruning, Ranking, Reason,
-    Resources, Revision, Shared, Timestamp, exit,
+    GpuMemory, Gpus, JobId, KindName, MountName, PoolName, Progress, Project, Pruning, Ranking,
+    Reason, Resources, Revision, Shared, Timestamp, exit,
 };
 
 /// A job as it reads back. Its commands, `env` and secrets are private, and never part of it.
@@ -113,7 +113,7 @@ pub struct Job {
     pub reason: Option<Reason>,
     /// The reason in words.
     pub message: Option<String>,
-    /// What to do about its failure.
+    /// What to do about its failure, or about a GPU that it has hardly used.
     pub hint: Option<String>,
     /// The command's exit code, once the job has ended; 128 + N for signal N.
     pub exit_code: Option<i32>,
@@ -343,14 +343,21 @@ impl FromStr for State {
     Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
 )]
 pub struct Needs {
-    /// Whole GPUs, all on one node.
-    pub gpus: u32,
+    /// Whole GPUs, or a part of one.
+    pub gpus: Gpus,
     /// The least memory that each GPU must have.
     pub gpu_memory: Option<GpuMemory>,
     /// CPU cores; null means the job's share of the node.
     pub cpus: Option<Cpus>,
     /// Host memory; null means the job's share of the node.
     pub memory: Option<Bytes>,
+}
+
+impl Needs {
+    /// The GPUs that the job holds, where one that has none counts as one.
+    pub fn weight(self) -> Gpus {
+        if self.gpus > 0 { self.gpus } else { Gpus::whole(1) }
+    }
 }
 
 /// How long and how often a job may try.
@@ -415,6 +422,9 @@ pub struct Attempt {
     pub node: Option<String>,
     /// What it held on that node.
     pub resources: Resources,
+    /// If that is part of a GPU: which of the node's cards that its project shares.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub card: Option<u32>,
     /// When it was given its node.
     pub placed_at: Timestamp,
     /// How much of the wait before that was for the node to come up.
@@ -465,6 +475,7 @@ impl Attempt {
             pool,
             node: None,
             resources: Resources::default(),
+            card: None,
             placed_at,
             boot: Duration::ZERO,
             pulled_at: None,

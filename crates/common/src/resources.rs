@@ -7,7 +7,7 @@ use derive_more::Display;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Bytes, Cpus};
+use crate::{Bytes, Cpus, Gpus};
 
 /// What a node offers or an attempt holds. Arithmetic saturates.
 #[derive(
@@ -15,8 +15,8 @@ use crate::{Bytes, Cpus};
 )]
 #[display("{gpus} GPU, {cpus} CPU, {} memory", memory.approximate())]
 pub struct Resources {
-    /// Whole GPUs.
-    pub gpus: u32,
+    /// GPUs, or a part of one.
+    pub gpus: Gpus,
     /// CPU cores.
     pub cpus: Cpus,
     /// Host memory.
@@ -26,7 +26,7 @@ pub struct Resources {
 impl Resources {
     /// The offer of a node that does not share its resources out.
     pub const UNLIMITED: Self =
-        Self { gpus: u32::MAX, cpus: Cpus(u64::MAX), memory: Bytes(u64::MAX) };
+        Self { gpus: Gpus::whole(u32::MAX), cpus: Cpus(u64::MAX), memory: Bytes(u64::MAX) };
 
     /// Whether `room` has at least this much of everything.
     pub fn fits_in(self, room: Self) -> bool {
@@ -49,7 +49,7 @@ impl Add for Resources {
 
     fn add(self, other: Self) -> Self {
         Self {
-            gpus: self.gpus.saturating_add(other.gpus),
+            gpus: self.gpus + other.gpus,
             cpus: Cpus(self.cpus.0.saturating_add(other.cpus.0)),
             memory: Bytes(self.memory.0.saturating_add(other.memory.0)),
         }
@@ -61,7 +61,7 @@ impl Sub for Resources {
 
     fn sub(self, other: Self) -> Self {
         Self {
-            gpus: self.gpus.saturating_sub(other.gpus),
+            gpus: self.gpus - other.gpus,
             cpus: Cpus(self.cpus.0.saturating_sub(other.cpus.0)),
             memory: Bytes(self.memory.0.saturating_sub(other.memory.0)),
         }

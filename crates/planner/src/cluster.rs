@@ -175,35 +175,9 @@ pools: {{p: {{node: {{gpus: 8, gpu_memory: 24GB, cpus: 64, memory: 64Gi}}, {sett
 
 #[cfg(test)]
 mod tests {
-    use super::fixture::{pool, with};
+    use super::fixture::with;
     use super::*;
-    use crate::model::{Allocation, Plan, Quantity};
-    use crate::nodes::Set;
-
-    #[test]
-    fn an_allocation_can_span_nodes_and_hold_part_of_a_gpu() {
-        with("", &["a", "b", "c"], |Cluster { nodes, now, .. }, _| {
-            let part = |node: &str, milli_gpus| {
-                let mut part = Quantity::default();
-                part.milli_gpus = milli_gpus;
-                (node.to_owned(), part)
-            };
-            let held = Allocation { pool: pool(), parts: vec![part("a", 8000), part("b", 500)] };
-            let free = |nodes: &NodeTable| {
-                let free =
-                    nodes.roomiest(&pool()).map(|(name, it)| format!("{name} {}", it.milli_gpus));
-                (
-                    free.collect::<Vec<_>>().join(", "),
-                    nodes.count(&pool(), Set::Busy),
-                    nodes.attempts(&pool()),
-                )
-            };
-            nodes.allocate(JobId::from_bits(1), &held);
-            assert_eq!(free(nodes), ("c 8000, b 7500, a 0".into(), 2, 1));
-            nodes.release(JobId::from_bits(1), &held, *now);
-            assert_eq!(free(nodes), ("a 8000, b 8000, c 8000".into(), 0, 0));
-        });
-    }
+    use crate::model::Plan;
 
     #[test]
     fn a_node_is_visited_until_a_whole_reconciliation_has_seen_its_change() {

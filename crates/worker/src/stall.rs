@@ -36,7 +36,7 @@ struct Activity {
     has_written: bool,
     has_progress: bool,
     is_computing: bool,
-    /// `None` if the job has no GPU.
+    /// `None` if the job has no GPU, or none whose readings are about it alone.
     gpu: Option<GpuUse>,
 }
 
@@ -76,6 +76,7 @@ impl Watchdog {
         let interval = shortest.clamp(LEAST_INTERVAL, INTERVAL);
         let (mut idle_timer, mut looked, mut pause) =
             (IdleTimer::default(), Instant::now(), interval.min(FIRST_INTERVAL));
+        let is_shared = self.gpus.as_ref().is_some_and(|gpus| lock(gpus).are_shared);
         let (mut writes, mut work) = (0, [0; 2]);
         loop {
             std::thread::sleep(std::mem::replace(&mut pause, interval));
@@ -96,7 +97,7 @@ impl Watchdog {
                 has_written: self.latest.has_written(&mut writes),
                 has_progress: before.step.is_some() || !before.metrics.is_empty(),
                 is_computing: ticks / 100.0 > BUSY_CORES || bytes > BUSY_BYTES,
-                gpu,
+                gpu: gpu.filter(|_| !is_shared),
             };
             if let Some(limit) = idle_timer.note(&activity, elapsed, self.limits) {
                 let _ = events.send(Event::Stalled(limit));

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use stoker_common::{Bytes, Cpus, Duration, Gate, GpuMemory, MountName, Priority, Ranking};
+use stoker_common::{Bytes, Cpus, Duration, Gate, GpuMemory, Gpus, MountName, Priority, Ranking};
 
 use super::label;
 
@@ -37,9 +37,9 @@ pub(crate) struct Fields {
     /// An image to use instead of the kind's
     #[arg(long, help_heading = FIELDS)]
     pub(crate) image: Option<String>,
-    /// Whole GPUs, on one node
+    /// Whole GPUs, or a part of one such as 0.25
     #[arg(long, help_heading = FIELDS, value_name = "N")]
-    pub(crate) gpus: Option<u32>,
+    pub(crate) gpus: Option<Gpus>,
     /// The size of card needed, such as 24GB
     #[arg(long, help_heading = FIELDS, value_name = "SIZE")]
     pub(crate) gpu_memory: Option<GpuMemory>,

@@ -147,7 +147,7 @@ impl Savings {
             let seconds = (pruning.whole_s - job.times.run_s).max(0.0);
             let cost = pruning.hourly.clone();
             let cost = cost.map(|it| Cost { amount: it.amount * seconds / 3600.0, ..it });
-            Some(Self { gpu_s: seconds * f64::from(job.needs.gpus.max(1)), cost })
+            Some(Self { gpu_s: seconds * job.needs.weight().as_f64(), cost })
         });
         each.reduce(|sum, it| Self {
             gpu_s: sum.gpu_s + it.gpu_s,

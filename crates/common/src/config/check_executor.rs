@@ -1,7 +1,7 @@
 //! Which of a pool's fields its executor takes, and the rules of each one's own settings.
 
 use super::check::check_url;
-use super::{AzureBatch, ExecutorKind, Pool, ProviderKind, Slurm, Tpu};
+use super::{AzureBatch, ExecutorKind, GpuSharing, Pool, ProviderKind, Slurm, Tpu};
 use crate::document::{Invalid, ensure};
 use crate::spec::check_image;
 use crate::text::{is_made_of, joined};
@@ -38,6 +38,7 @@ pub(super) fn check(pool: &Pool) -> Result<(), Invalid> {
     let has_none = pool.tpu.is_none() || pool.node.gpus == 0;
     ensure(has_none, "node.gpus", "a TPU VM has none; give `cpus` and `memory`")?;
     pool.shared_dir.iter().try_for_each(|path| check_path("shared_dir", path))?;
+    pool.gpu_sharing.iter().try_for_each(|it| check_sharing(pool, it))?;
     pool.slurm.iter().try_for_each(check_slurm)?;
     pool.azure_batch.iter().try_for_each(check_azure_batch)?;
     pool.tpu.iter().try_for_each(check_tpu)
@@ -53,6 +54,8 @@ fn check_fields(pool: &Pool) -> Result<(), Invalid> {
         ("tpu", pool.tpu.is_some(), &[Tpu]),
         ("shared_dir", pool.shared_dir.is_some(), &[Slurm, AzureBatch, Tpu]),
         ("slots", pool.slots.is_some(), &[Local, Slurm, Tpu]),
+        ("gpu_sharing", pool.gpu_sharing.is_some(), &[Kubernetes, Slurm]),
+        ("gpu_sharing.mig", pool.has_mig(), &[Kubernetes]),
         ("selector", !pool.selector.is_empty(), &[Kubernetes]),
         ("tolerations", !pool.tolerations.is_empty(), &[Kubernetes]),
         ("template", pool.template.is_some(), &[Kubernetes]),
@@ -91,6 +94,20 @@ fn check_path(field: &str, path: &str) -> Result<(), Invalid> {
 fn check_word(field: &str, text: &str, marks: &str, example: &str) -> Result<(), Invalid> {
     let is_word = is_made_of(text, marks) && text.starts_with(|c: char| c.is_ascii_alphanumeric());
     ensure(is_word, field, format!("write it like `{example}`"))
+}
+
+fn check_sharing(pool: &Pool, sharing: &GpuSharing) -> Result<(), Invalid> {
+    // Slurm counts its shards itself.
+    let most = if pool.slurm.is_some() { 1000 } else { GpuSharing::MOST_COUNTED };
+    let fix = format!("must be from 2 to {most}");
+    ensure((2..=most).contains(&sharing.slices), "gpu_sharing.slices", fix)?;
+    ensure(pool.node.gpus > 0, "gpu_sharing", "means nothing in a pool without GPUs; remove it")?;
+    ensure(
+        pool.node.gpus == 1 || sharing.mig || pool.slurm.is_some(),
+        "gpu_sharing",
+        "takes nodes with one GPU, because Kubernetes does not say which card a time slice is on; \
+         use such nodes, or MIG",
+    )
 }
 
 fn check_slurm(slurm: &Slurm) -> Result<(), Invalid> {

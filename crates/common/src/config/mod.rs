@@ -25,7 +25,7 @@ pub use access::{ApiLimits, Tls};
 pub use executor::{AzureBatch, Entra, ExecutorKind, Launcher, Slurm, Ssh, Tpu};
 pub use gitlab::{Expected, Gitlab, Rule, Runner, Webhook};
 pub use nats::{Failover, Nats, NatsTls};
-pub use pool::{Arch, NodeShape, Pool, Price, Reserved};
+pub use pool::{Arch, GpuSharing, NodeShape, Pool, Price, Reserved};
 pub use project::{Mount, ProjectSettings, Volume};
 pub use provider::{Provider, ProviderKind};
 pub use storage::{Bucket, Retention, Storage, WebIdentity};

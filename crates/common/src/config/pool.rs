@@ -10,7 +10,7 @@ use super::{
     AzureBatch, ExecutorKind, Hook, Launcher, Provider, Pulls, Refresh, Slurm, Tpu, Volume, Window,
 };
 use crate::text::shown_as_serialized;
-use crate::{Bytes, Cpus, Duration, GpuMemory, Resources};
+use crate::{Bytes, Cpus, Duration, GpuMemory, Gpus, Resources};
 
 /// A group of like nodes.
 #[serde_inline_default]
@@ -33,6 +33,8 @@ pub struct Pool {
     pub selector: BTreeMap<String, String>,
     /// One node, as it is sold.
     pub node: NodeShape,
+    /// How the nodes' cards are divided, for jobs that ask for part of one. A `local` pool needs none.
+    pub gpu_sharing: Option<GpuSharing>,
     /// The nodes' processor, which `packages` are built for.
     #[serde(default)]
     pub arch: Arch,
@@ -169,12 +171,43 @@ impl Pool {
     pub fn usable(&self) -> Resources {
         let NodeShape { gpus, cpus, memory, .. } = self.node;
         let reserved = Resources {
-            gpus: 0,
+            gpus: Gpus(0),
             cpus: self.reserved.cpus.unwrap_or(Cpus((cpus.0 / 10).min(1000))),
             memory: self.reserved.memory.unwrap_or(Bytes(memory.0 / 10).whole_mebibytes()),
         };
-        Resources { gpus, cpus, memory } - reserved
+        Resources { gpus: Gpus::whole(gpus), cpus, memory } - reserved
     }
+
+    /// How many of its executor's units one card is.
+    pub fn slices(&self) -> u32 {
+        self.gpu_sharing.map_or(1, |it| it.slices)
+    }
+
+    /// Whether its cards are split by MIG.
+    pub fn has_mig(&self) -> bool {
+        self.gpu_sharing.is_some_and(|it| it.mig)
+    }
+
+    /// What a job that asks for `gpus` is given here, which is whole slices.
+    pub fn granted(&self, gpus: Gpus) -> Gpus {
+        self.gpu_sharing.map_or(gpus, |it| Gpus::of_slices(gpus.slices(it.slices), it.slices))
+    }
+}
+
+/// How a pool's cards are divided.
+#[derive(Clone, Copy, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct GpuSharing {
+    /// Each card's time-slicing replicas, MIG instances or Slurm shards.
+    pub slices: u32,
+    /// Whether they are MIG instances, of which a job can use only one.
+    #[serde(default)]
+    pub mig: bool,
+}
+
+impl GpuSharing {
+    /// With more slices than this, thousandths of a card would not count them exactly.
+    pub const MOST_COUNTED: u32 = 30;
 }
 
 /// A kind of processor, as images name it.

@@ -24,7 +24,7 @@ pub use values::{Digest, EnvName, Priority};
 
 use crate::document::{Document, Invalid, ensure};
 use crate::text::{count, is_made_of, one_or_many, or_empty};
-use crate::{Bytes, Cpus, Duration, Gate, GpuMemory, MountName, Ranking, protocol};
+use crate::{Bytes, Cpus, Duration, Gate, GpuMemory, Gpus, MountName, Ranking, protocol};
 pub(crate) use values::Scalar;
 
 /// Linux refuses to start a program with a longer argument or variable.
@@ -60,9 +60,9 @@ pub struct JobSpec {
     /// An image to use instead of the kind's.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub image: Option<String>,
-    /// Whole GPUs, on one node. By default 1, or 0 in a pool without GPUs.
-    #[serde(default, deserialize_with = "count", skip_serializing_if = "Option::is_none")]
-    pub gpus: Option<u32>,
+    /// Whole GPUs, or a part of one such as 0.25. By default 1, or 0 in a pool without GPUs.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gpus: Option<Gpus>,
     /// The nominal size of card needed: `24GB` and `24Gi` both fit an L4.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub gpu_memory: Option<GpuMemory>,
@@ -336,7 +336,12 @@ impl JobSpec {
             format!("is too little to start a container; the least is {MIN_MEMORY}"),
         )?;
         ensure(
-            self.gpus != Some(0) || self.gpu_memory.is_none(),
+            self.gpus.is_none_or(|gpus| gpus.is_fraction() || gpus == gpus.floor()),
+            "gpus",
+            "must be a whole number, or less than 1 to share a card",
+        )?;
+        ensure(
+            self.gpus != Some(Gpus(0)) || self.gpu_memory.is_none(),
             "gpu_memory",
             "means nothing with `gpus: 0`; remove one of them",
         )?;

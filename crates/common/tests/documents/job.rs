@@ -93,7 +93,7 @@ fn errors_name_the_file_the_line_the_field_and_the_fix() {
         ("environment: {}", "environment: unknown field; did you mean `env`?"),
         ("zzz: 1", "zzz: unknown field; the known ones are name, command,"),
         ("gpus: -1", "gpus: expected a whole number"),
-        ("gpus: 0.5", "gpus: expected a whole number"),
+        ("gpus: 1.5", "gpus: must be a whole number, or less than 1"),
         ("memory: 16", "memory: `16` has no unit; write `16GB`"),
         ("timeout: 0s", "timeout: must be more than zero"),
         ("priority: urgent", "priority: `urgent` is not a priority"),

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use secrecy::ExposeSecret;
-use stoker_common::config::{Config, ExecutorKind};
+use stoker_common::config::{Config, ExecutorKind, Pool};
 use stoker_common::document::{Invalid, ensure};
 use stoker_common::protocol::{self, Assignment, Stall, Terms};
 use stoker_common::{AttemptId, Duration, EnvName, Job, JobSpec, Project};
@@ -17,6 +17,8 @@ const STARTUP_FACTOR: f64 = 3.0;
 /// The variable that moves each package manager's cache, with its folder in the project's.
 const PACKAGE_CACHES: [(&str, &str); 3] =
     [("PIP_CACHE_DIR", "pip"), ("UV_CACHE_DIR", "uv"), ("CONDA_PKGS_DIRS", "conda")];
+/// The part of a card that JAX takes by default. It gets the same part of a job's share.
+const JAX_MEMORY: f64 = 0.75;
 /// Linux passes no longer variable to a program.
 const MAX_SECRET: usize = 127 * 1024;
 
@@ -62,6 +64,15 @@ pub(crate) fn make(
             PACKAGE_CACHES.map(|(name, folder)| (name.to_owned(), format!("{cache}/{folder}"))),
         );
     }
+    let part = job.attempts.last().map(|it| it.resources.gpus).filter(|it| it.is_fraction());
+    // A MIG instance has its own memory. JAX refuses to be given both of its names for the limit.
+    if let Some(part) = part.filter(|_| !remote.is_some_and(Pool::has_mig)) {
+        if !spec.env.keys().any(|name| name.as_str() == "XLA_CLIENT_MEM_FRACTION") {
+            let limit = format!("{:.4}", part.as_f64() * JAX_MEMORY);
+            env.insert("XLA_PYTHON_CLIENT_MEM_FRACTION".to_owned(), limit);
+        }
+        env.insert("TF_FORCE_GPU_ALLOW_GROWTH".to_owned(), "true".to_owned());
+    }
     env.extend(spec.env.into_iter().map(|(name, value)| (name.to_string(), value)));
     env.extend(BTreeMap::clone(&job.matrix));
     let judged = job.judged().map(|it| it.metric.clone()).collect();
@@ -92,7 +103,8 @@ pub(crate) fn make(
         env,
         timeout: job.limits.timeout,
         terms,
-        gpus: job.needs.gpus,
+        gpus: job.needs.gpus.cards(),
+        shares_gpu: part.is_some(),
         secrets: spec.secrets.iter().map(secret).collect::<Result<_, Invalid>>()?,
         has_workdir: job.workdir.is_some(),
         shares_folder,

@@ -102,6 +102,7 @@ pub fn run_locally(config: &mut Config) {
         (pool.executor, pool.price) = (ExecutorKind::Local, None);
         (pool.provider, pool.min, pool.images) = (Provider::default(), 0, None);
         pool.selector.clear();
+        pool.gpu_sharing = None;
         (pool.checkpoints, pool.cache, pool.shared_dir) = (None, None, None);
         (pool.slurm, pool.azure_batch, pool.tpu) = (None, None, None);
         (pool.on_node_start, pool.check, pool.on_node_ready) = (None, None, None);

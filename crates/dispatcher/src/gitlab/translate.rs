@@ -79,8 +79,7 @@ pub(super) fn translate(
         kind: Some(accepted.kind.to_string()),
         image: (!accepted.payload.image.name.is_empty()).then_some(image),
         timeout: Some(accepted.timeout()),
-        gpus: one(accepted, "STOKER_GPUS")
-            .map_err(|_| "STOKER_GPUS: give a whole number, such as 2")?,
+        gpus: one(accepted, "STOKER_GPUS")?,
         gpu_memory: one(accepted, "STOKER_GPU_MEMORY")?,
         cpus: one(accepted, "STOKER_CPUS")?,
         memory: one(accepted, "STOKER_MEMORY")?,

@@ -10,7 +10,7 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 use stoker_common::api::{NodeState, PoolStatus};
 use stoker_common::config::Config;
-use stoker_common::{Day, PoolName, Project, Timestamp};
+use stoker_common::{Day, Gpus, PoolName, Project, Timestamp};
 use stoker_planner::{Load, PlannerState};
 
 use super::projects::{Projects, SHARED};
@@ -76,15 +76,18 @@ fn add_pools(registry: &mut Registry, pools: &[PoolStatus]) {
             most.at(&[name]).set(max.into());
         }
         paused.at(&[name]).set(u8::from(pool.paused.is_some()).into());
-        let by_slots = pool.slots.unwrap_or(0) * pool.node.gpus.min(1);
+        let by_slots = Gpus::whole(pool.slots.unwrap_or(0) * pool.node.gpus.min(1));
         let gpus = pool.nodes.iter().map(|node| match node.allocatable {
-            Some(offer) if node.ready => offer.gpus.saturating_sub(node.other.gpus),
+            Some(offer) if node.ready => offer.gpus - node.other.gpus,
             // A local pool has as many as it is asked for, up to its slots.
-            None if node.ready => by_slots.max(node.allocated.gpus.min(pool.running as u32)),
+            None if node.ready => {
+                by_slots.max(node.allocated.gpus.min(Gpus::whole(pool.running as u32)))
+            }
             _ => node.allocated.gpus,
         });
-        let gpus = if pool.executor.places() { by_slots } else { gpus.sum() };
-        ready.at(&[name]).set(gpus.into());
+        let gpus =
+            if pool.executor.places() { by_slots.as_f64() } else { gpus.map(Gpus::as_f64).sum() };
+        ready.at(&[name]).set(gpus);
     }
 }
 
@@ -112,7 +115,7 @@ fn add_loads(
         let key: [Label; 2] = [("pool", pool), ("project", &project)];
         let &Load { ref waiting, running, gpus, used_gpus, unread_gpus, .. } = load;
         let values =
-            [waiting.len() as f64, running.into(), gpus.into(), used_gpus, unread_gpus.into()];
+            [waiting.len() as f64, running.into(), gpus.as_f64(), used_gpus, unread_gpus.as_f64()];
         for (sum, value) in sums.iter().zip(values) {
             sum.at(&key).inc_by(value);
         }

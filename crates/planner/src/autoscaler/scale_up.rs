@@ -7,7 +7,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
 use stoker_common::config::Pool;
-use stoker_common::{Cause, Job, JobId, Needs, PoolName, Reason, Timestamp};
+use stoker_common::{Cause, Gpus, Job, JobId, Needs, PoolName, Project, Reason, Timestamp};
 
 use crate::autoscaler::Autoscaler;
 use crate::cluster::Cluster;
@@ -42,7 +42,7 @@ enum Blocked {
 struct Forecast<'a> {
     autoscaler: &'a Autoscaler,
     /// The fewest GPUs that any of the jobs needs. Nodes with fewer free are not looked at.
-    least_gpus: u32,
+    least_gpus: Gpus,
     /// The soonest first.
     nodes: BTreeMap<PoolName, Vec<(String, NodeInfo)>>,
     /// The room that running jobs will leave, and when, the soonest first.
@@ -50,7 +50,7 @@ struct Forecast<'a> {
     /// How many jobs count on each pool that has `slots`.
     slots: BTreeMap<PoolName, u32>,
     /// How many of `nodes` are known to have no room for jobs of each size.
-    full: BTreeMap<(PoolName, Needs), usize>,
+    full: BTreeMap<(PoolName, Needs, Option<Project>), usize>,
     /// Whether a job has moved, a node has been called back, or jobs have given way.
     may_place: bool,
 }
@@ -66,7 +66,7 @@ pub(crate) fn nominate(
     let before = nominations_that_matter(cluster);
     cluster.jobs.nominated.clear();
     let least_gpus = cluster.jobs.queue.heads().map(|(_, class)| class.needs.gpus).min();
-    let mut forecast = Forecast::new(autoscaler, least_gpus.unwrap_or(0));
+    let mut forecast = Forecast::new(autoscaler, least_gpus.unwrap_or_default());
     let mut usage = cluster.jobs.usage.clone();
     let mut order = FairShareOrder::new(cluster, &cluster.jobs.queue);
     let mut deferred = Vec::new();
@@ -136,7 +136,7 @@ fn nominations_that_matter(cluster: &Cluster) -> Vec<JobId> {
 }
 
 impl<'a> Forecast<'a> {
-    fn new(autoscaler: &'a Autoscaler, least_gpus: u32) -> Self {
+    fn new(autoscaler: &'a Autoscaler, least_gpus: Gpus) -> Self {
         let (nodes, endings, slots, full) = Default::default();
         Self { autoscaler, least_gpus, nodes, endings, slots, full, may_place: false }
     }
@@ -214,12 +214,13 @@ impl<'a> Forecast<'a> {
         if pool.executor.places() {
             return Ok(Offer::Slot);
         }
-        let (needs, record) = (entry.job.needs, cluster.pools.record(name));
+        let (job, record) = (&entry.job, cluster.pools.record(name));
         let coming = || coming(cluster, reservations, name, pool, self.least_gpus);
         let nodes = self.nodes.entry(name.clone()).or_insert_with(coming);
-        let full = self.full.entry((name.clone(), needs)).or_default();
+        let sharer = job.needs.gpus.is_fraction().then(|| job.project.clone());
+        let full = self.full.entry((name.clone(), job.needs, sharer)).or_default();
         while let Some((node, info)) = nodes.get_mut(*full) {
-            if info.try_assume(needs, pool) {
+            if info.try_assume(job, pool) {
                 return Ok(Offer::Node(node.clone()));
             }
             *full += 1;
@@ -228,7 +229,7 @@ impl<'a> Forecast<'a> {
             return Err(Blocked::Waiting(None));
         }
         let mut new = NodeInfo::hypothetical(cluster, name, pool);
-        if !new.try_assume(needs, pool) {
+        if !new.try_assume(job, pool) {
             return Err(Blocked::Stuck(Blockage::TooSmall(
                 name.clone(),
                 record.expected_size(pool),
@@ -241,7 +242,7 @@ impl<'a> Forecast<'a> {
         {
             let endings = || endings(cluster, self.autoscaler, name);
             for (end, node, info) in self.endings.entry(name.clone()).or_insert_with(endings) {
-                if *end <= since + record.cold_start() && info.try_assume(needs, pool) {
+                if *end <= since + record.cold_start() && info.try_assume(job, pool) {
                     return Ok(Offer::Ending(node.clone(), *end));
                 }
             }
@@ -281,7 +282,7 @@ fn coming(
     reservations: &Reservations,
     name: &PoolName,
     pool: &Pool,
-    least_gpus: u32,
+    least_gpus: Gpus,
 ) -> Vec<(String, NodeInfo)> {
     let nodes = &cluster.nodes;
     let asked_at = nodes.records(name, Set::Requested).map(|(_, record)| record.since).min();
@@ -308,7 +309,7 @@ fn coming(
         };
         Some(((Reverse(record.phase), record.exit.is_some(), record.since), (node.clone(), info)))
     };
-    let roomy = nodes.roomiest(name).take_while(|(_, room)| room.resources().gpus >= least_gpus);
+    let roomy = nodes.roomiest(name).take_while(|(_, room)| room.gpus >= least_gpus);
     let names: BTreeSet<_> = roomy.map(|it| it.0).chain(nodes.names(name, Set::Upcoming)).collect();
     let mut found: Vec<_> = names.into_iter().filter_map(forecast).collect();
     found.sort_by_key(|&(order, _)| order);
@@ -326,7 +327,7 @@ fn endings(
         let Ok(info) = NodeInfo::ready(cluster, pool, node, When::Now) else { continue };
         endings.extend(cluster.jobs_on(node).filter_map(|entry| {
             let end = autoscaler.learners.foreseen_end(cluster, &entry.job)?;
-            Some((end, node.clone(), info.with_only(entry.allocation()?.on(node))))
+            Some((end, node.clone(), info.with_only(&entry.allocation()?.on(node))))
         }));
     }
     endings.sort_by_key(|&(end, ..)| end);

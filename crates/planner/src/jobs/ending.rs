@@ -1,11 +1,15 @@
 //! What follows from an attempt's end: gates, a retry, or the job's own end.
 
 use stoker_common::protocol::{Report, Stage, Timing};
-use stoker_common::{Budget, Cause, Cost, Duration, Reason, Route, RouteReason, State, Timestamp};
+use stoker_common::{
+    Budget, Cause, Cost, Duration, Gpus, Job, Needs, PoolName, Reason, Route, RouteReason, State,
+    Timestamp,
+};
 
 use crate::jobs::{Change, hints, judge_gates};
 use crate::model::entry::{Fence, Phase};
 use crate::model::{Action, requests};
+use crate::routing;
 
 /// A job that loses this many spot nodes is not getting anywhere, or is what kills them.
 const MOST_RECLAIMS: usize = 50;
@@ -62,7 +66,9 @@ impl Change<'_> {
                 let count = attempts.filter(|it| it.reason == Some(Reason::Reclaimed)).count();
                 (count <= MOST_RECLAIMS).then_some(Duration::ZERO)
             }
-            Reason::CudaOutOfMemory if self.move_to_larger_cards() => Some(Duration::ZERO),
+            Reason::CudaOutOfMemory if self.enlarge() || self.move_to_larger_cards() => {
+                Some(Duration::ZERO)
+            }
             reason => reason.budget().and_then(|budget| self.backoff(budget)),
         };
         match backoff {
@@ -82,6 +88,29 @@ impl Change<'_> {
     fn pay(&mut self, amount: f64) {
         let nothing = || Cost { amount: 0.0, currency: self.config.currency.clone() };
         self.entry.job.cost.get_or_insert_with(nothing).amount += amount;
+    }
+
+    /// Doubles a job's part of a GPU, in another pool if its own cannot. Returns whether it could.
+    fn enlarge(&mut self) -> bool {
+        let (job, had) = (&self.entry.job, self.entry.job.needs.gpus);
+        let kind =
+            self.config.kinds.get(&job.kind).filter(|_| job.route.reason != RouteReason::Pool);
+        let pools = [&job.pool].into_iter().chain(kind.into_iter().flat_map(|it| &it.pools));
+        let amounts = [(had + had).min(Gpus::whole(1)), Gpus::whole(1)];
+        let choices = pools.flat_map(|pool| amounts.map(|gpus| (pool.clone(), gpus)));
+        let suits = |(pool, gpus): &(PoolName, Gpus)| {
+            let larger = Job { needs: Needs { gpus: *gpus, ..job.needs }, ..job.clone() };
+            routing::suits(self.config, &larger, pool)
+        };
+        let Some((pool, gpus)) = choices.filter(|_| had.is_fraction()).find(suits) else {
+            return false;
+        };
+        let (job, gpus) = (&mut self.entry.job, self.config.pools[&pool].granted(gpus));
+        job.route.message =
+            format!("given {gpus} GPU in {pool}, because it ran out of GPU memory with {had}");
+        (job.pool, job.needs.gpus) = (pool, gpus);
+        *self.entry.enlargements.get_or_insert(0) += 1;
+        true
     }
 
     /// Returns whether the job's kind allows that, and has such a pool.
@@ -104,7 +133,11 @@ impl Change<'_> {
     /// How long to wait before the next attempt, or `None` if `budget` is spent.
     fn backoff(&self, budget: Budget) -> Option<Duration> {
         let allowed = match budget {
-            Budget::Job => self.entry.job.limits.retries + u32::from(self.entry.has_moved_up),
+            Budget::Job => {
+                let free =
+                    self.entry.enlargements.unwrap_or(0) + u32::from(self.entry.has_moved_up);
+                self.entry.job.limits.retries + free
+            }
             Budget::Infrastructure => self.config.attempts.infrastructure_retries,
         };
         let attempts = self.entry.job.attempts.iter();
@@ -143,7 +176,7 @@ impl Change<'_> {
 
     pub(crate) fn end_job(&mut self, cause: Cause, exit_code: Option<i32>) {
         let state = cause.reason.final_state();
-        self.entry.job.hint = hints::for_failure(self.config, &self.entry.job, &cause);
+        self.entry.job.hint = hints::for_ending(self.config, &self.entry.job, &cause);
         (self.entry.job.exit_code, self.entry.earlier) = (exit_code, None);
         self.entry.job.pruning.take_if(|_| cause.reason != Reason::Pruned);
         self.entry.job.finished_at = Some(self.now);

@@ -1,14 +1,17 @@
-//! What to do about a failure, in the terms of the job and of this config.
+//! What to do about a failure or a waste, in the terms of the job and of this config.
 
 use std::collections::BTreeMap;
 
 use stoker_common::config::{Config, ExecutorKind, Pool};
 use stoker_common::protocol::KILLED;
-use stoker_common::{Cause, Job, PoolName, Progress, Reason, listed};
+use stoker_common::{Attempt, Bytes, Cause, Gpus, Job, PoolName, Progress, Reason, listed};
 
 use crate::routing;
 
-pub(crate) fn for_failure(config: &Config, job: &Job, cause: &Cause) -> Option<String> {
+/// A part of a GPU is suggested only if the job would use no more of it than this.
+const FULLEST: f64 = 0.8;
+
+pub(crate) fn for_ending(config: &Config, job: &Job, cause: &Cause) -> Option<String> {
     let attempt = job.attempts.last()?;
     let (name, pool) = config.pools.get_key_value(&attempt.pool)?;
     let (is_contained, memory) = (pool.uses_images(), attempt.resources.memory);
@@ -24,6 +27,7 @@ pub(crate) fn for_failure(config: &Config, job: &Job, cause: &Cause) -> Option<S
         None => ("`gpus: 0`", "`NCCL_DEBUG: INFO` in `env`"),
     };
     Some(match cause.reason {
+        Reason::Completed => return smaller_part(job, attempt, (name, pool)),
         Reason::OutOfMemory => format!("{more_memory}, or use fewer loader workers"),
         Reason::ExitCode if attempt.exit_code == Some(KILLED) => {
             format!("nothing says who killed it. If it was for memory: {more_memory}")
@@ -149,6 +153,23 @@ pub(crate) fn for_failure(config: &Config, job: &Job, cause: &Cause) -> Option<S
         Reason::WorkdirFailed => "submit the job again from its folder".to_owned(),
         _ => return None,
     })
+}
+
+/// The part of a GPU that would have done for a job that had a whole one.
+fn smaller_part(job: &Job, attempt: &Attempt, (name, pool): (&PoolName, &Pool)) -> Option<String> {
+    let is_alone = attempt.resources.gpus == 1 && !pool.executor.gives_whole_nodes();
+    let gpu = job.progress.gpu.as_ref().filter(|_| is_alone)?;
+    let (peak, busy) = gpu.peak_memory_bytes.zip(gpu.mean_utilization)?;
+    let used = (peak as f64 / gpu.memory_total_bytes? as f64).max(f64::from(busy) / 100.0);
+    let parts = [Gpus(250), Gpus(500)].map(|part| pool.granted(part));
+    let part = parts.into_iter().find(|it| it.is_fraction() && used <= it.as_f64() * FULLEST)?;
+    let can_share = pool.gpu_sharing.is_some() || pool.executor == ExecutorKind::Local;
+    let once = if can_share { String::new() } else { format!(", once {name} has `gpu_sharing`") };
+    Some(format!(
+        "its GPU was {busy}% busy, with at most {} of memory in use; `gpus: {part}` would do{once}, \
+         if that part of the node's CPUs and memory is enough",
+        Bytes(peak).rounded()
+    ))
 }
 
 /// The first pool of the job's kind that has larger cards than its own, and that it fits.

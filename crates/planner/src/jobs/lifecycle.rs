@@ -39,13 +39,14 @@ pub(crate) struct Binding {
     /// `None` if the pool's executor is to choose.
     pub(crate) node: Option<String>,
     pub(crate) resources: Resources,
+    pub(crate) card: Option<u32>,
     /// When the node was asked for, and when it was ready.
     pub(crate) boot: (Timestamp, Timestamp),
     pub(crate) has_image: bool,
 }
 
 impl Change<'_> {
-    pub(crate) fn start(&mut self, Binding { node, resources, boot, has_image }: Binding) {
+    pub(crate) fn start(&mut self, Binding { node, resources, card, boot, has_image }: Binding) {
         let Phase::Queued { since: queued_since } = self.entry.phase else { return };
         self.booting_since = None;
         let (job, attempts) = (&mut self.entry.job, self.config.attempts);
@@ -69,6 +70,7 @@ impl Change<'_> {
         job.attempts.push(Attempt {
             node,
             resources,
+            card,
             boot: boot.1.since(boot.0.max(queued_since).max(ready_at)),
             pulled_at: has_image.then_some(self.now),
             ..Attempt::new(number, job.pool.clone(), self.now)

@@ -28,6 +28,9 @@ pub struct JobEntry {
     /// It has had its one try on larger cards.
     #[serde(default)]
     pub(crate) has_moved_up: bool,
+    /// How often it has been given more of a GPU.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) enlargements: Option<u32>,
     /// When its follower's lease lapses, until it has.
     pub(crate) abandoned_at: Option<Timestamp>,
     /// What early stopping compares it by, over all its attempts.
@@ -142,6 +145,7 @@ impl JobEntry {
             job,
             phase,
             has_moved_up: false,
+            enlargements: None,
             abandoned_at,
             trail,
             compared: None,
@@ -225,7 +229,7 @@ impl JobEntry {
     }
 
     pub(crate) fn allocation(&self) -> Option<Allocation> {
-        self.live_attempt().map(Allocation::of)
+        self.live_attempt().map(|attempt| Allocation::of(&self.job.project, attempt))
     }
 
     pub(crate) fn effect(&self, action: Action) -> Option<Effect> {

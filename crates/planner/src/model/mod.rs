@@ -17,7 +17,7 @@ mod step;
 mod timers;
 
 pub use account::{Account, Book};
-pub(crate) use allocation::{Allocation, Quantity};
+pub(crate) use allocation::{Allocation, Holding, Quantity};
 pub use entry::{JobEntry, LeaseStatus};
 pub use history::JobHistory;
 pub use messages::{Action, Effect, Input, Notice, Plan, Stage, Status};

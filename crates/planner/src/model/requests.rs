@@ -1,7 +1,7 @@
 //! How much of a node a job takes, and what that costs.
 
 use stoker_common::config::Pool;
-use stoker_common::{Attempt, Bytes, Cpus, Needs, Resources};
+use stoker_common::{Attempt, Bytes, Cpus, Gpus, Needs, Resources};
 
 /// A job that asks for neither GPUs nor CPUs gets this fraction of a node.
 const DEFAULT_FRACTION: (u64, u64) = (1, 4);
@@ -10,9 +10,9 @@ const DEFAULT_FRACTION: (u64, u64) = (1, 4);
 /// as it takes of the GPUs, or failing that of the CPUs.
 fn of(needs: Needs, room: Resources) -> Resources {
     let (part, whole) = match (needs.gpus, needs.cpus) {
-        (0, Some(cpus)) => (cpus.0, room.cpus.0),
-        (0, None) => DEFAULT_FRACTION,
-        (gpus, _) => (gpus.into(), room.gpus.into()),
+        (Gpus(0), Some(cpus)) => (cpus.0, room.cpus.0),
+        (Gpus(0), None) => DEFAULT_FRACTION,
+        (gpus, _) => (gpus.0, room.gpus.0),
     };
     let fraction = |amount: u64| {
         (u128::from(amount) * u128::from(part) / u128::from(whole.max(part).max(1))) as u64
@@ -28,6 +28,7 @@ fn of(needs: Needs, room: Resources) -> Resources {
 
 /// What `needs` takes of a node that is as the config says.
 pub(crate) fn declared(needs: Needs, pool: &Pool) -> Resources {
+    let needs = Needs { gpus: pool.granted(needs.gpus), ..needs };
     if pool.executor.gives_whole_nodes() { pool.usable() } else { of(needs, pool.usable()) }
 }
 
@@ -46,6 +47,7 @@ pub(crate) fn on_node(
     if !pool.executor.shows_nodes() || pool.executor.gives_whole_nodes() {
         return declared;
     }
+    let needs = Needs { gpus: declared.gpus, ..needs };
     let unhindered = declared.min(of(needs, allocatable));
     let least = Resources {
         gpus: needs.gpus,
@@ -59,9 +61,9 @@ pub(crate) fn on_node(
 pub(crate) fn fraction(pool: &Pool, held: Resources) -> f64 {
     let node = pool.usable();
     match held.gpus {
-        0 => (held.cpus.0 as f64 / node.cpus.0 as f64)
+        Gpus(0) => (held.cpus.0 as f64 / node.cpus.0 as f64)
             .max(held.memory.0 as f64 / node.memory.0 as f64),
-        gpus => f64::from(gpus) / f64::from(node.gpus.max(gpus)),
+        gpus => gpus.as_f64() / node.gpus.max(gpus).as_f64(),
     }
 }
 

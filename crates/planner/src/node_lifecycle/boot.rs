@@ -153,7 +153,7 @@ fn next_move(entry: &NodeEntry, record: &NodeRecord, pool: &Pool) -> Move {
         (Allocatable, _) if pool.check.is_none() => Move::To(Checked),
         (Allocatable, Some(obstacle)) => Move::Await(format!("it {obstacle}")),
         (Allocatable, None) => {
-            let gpus = if least == 0 { 0 } else { has.saturating_sub(node.other.gpus) };
+            let gpus = if least == 0 { 0 } else { (has - node.other.gpus).floor().cards() };
             match (gpus, least) {
                 // That is no fault of the node's, so it has no deadline.
                 _ if entry.is_busy() || node.leaving.gpus > 0 => Move::Stay,

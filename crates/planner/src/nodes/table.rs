@@ -11,7 +11,7 @@ use stoker_common::config::Config;
 use stoker_common::{Duration, JobId, PoolName, Timestamp};
 
 use crate::model::{
-    Allocation, Node, NodePhase, NodeRecord, Notice, Plan, Quantity, Task, TaskRun,
+    Allocation, Holding, Node, NodePhase, NodeRecord, Notice, Plan, Quantity, Task, TaskRun,
 };
 
 /// How long the pod of an attempt that has ended is expected to take to go.
@@ -29,7 +29,7 @@ pub(crate) struct NodeEntry {
     /// Why the cluster refuses to cordon it.
     pub(crate) cordon_failure: Option<String>,
     jobs: BTreeSet<JobId>,
-    used: Quantity,
+    used: Holding,
     /// How many of its attempts are each pool's. No count is zero.
     attempts: BTreeMap<PoolName, u32>,
 }
@@ -41,8 +41,8 @@ impl NodeEntry {
     }
 
     /// What those hold.
-    pub(crate) fn used(&self) -> Quantity {
-        self.used
+    pub(crate) fn used(&self) -> &Holding {
+        &self.used
     }
 
     pub(crate) fn is_busy(&self) -> bool {
@@ -61,7 +61,7 @@ impl NodeEntry {
     /// Whether it has gone quiet, or lacks the labels or a GPU of its pool.
     pub(crate) fn is_impaired(&self, config: &Config) -> bool {
         let (Some(node), Some(record)) = (&self.observed, &self.record) else { return false };
-        let is_whole = |gpus| node.allocatable.gpus >= gpus;
+        let is_whole = |gpus: u32| node.allocatable.gpus >= gpus;
         !node.is_open_to(&record.pool)
             || !config.pools.get(&record.pool).is_some_and(|pool| is_whole(pool.node.gpus))
     }
@@ -81,7 +81,7 @@ impl NodeEntry {
     pub(crate) fn headroom(&self) -> Quantity {
         let offer =
             |it: &Node| Quantity::new(it.allocatable - (it.other - it.leaving), it.max_attempts);
-        self.observed.as_ref().map(offer).unwrap_or_default() - self.used
+        self.observed.as_ref().map(offer).unwrap_or_default() - self.used.total
     }
 
     /// Each set that it belongs in.
@@ -312,7 +312,7 @@ impl NodeTable {
         index.unplaced += u32::from(parts.is_empty());
         for (node, part) in parts {
             self.update(node, |entry| {
-                entry.used = entry.used + *part;
+                entry.used += part;
                 entry.jobs.insert(job);
                 *entry.attempts.entry(pool.clone()).or_default() += 1;
             });
@@ -325,7 +325,7 @@ impl NodeTable {
         index.unplaced -= u32::from(held.parts.is_empty());
         for (node, part) in &held.parts {
             self.update(node, |entry| {
-                entry.used = entry.used - *part;
+                entry.used -= part;
                 entry.jobs.remove(&job);
                 entry.attempts.entry(held.pool.clone()).and_modify(|count| *count -= 1);
                 entry.attempts.retain(|_, count| *count > 0);

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use stoker_common::api::Allowance;
-use stoker_common::{Duration, PoolName, Project, Reason, State, Timestamp};
+use stoker_common::{Duration, Gpus, PoolName, Project, Reason, State, Timestamp};
 
 use crate::billing;
 use crate::model::Book;
@@ -19,9 +19,9 @@ pub struct Load {
     /// How many are starting or running.
     pub running: u32,
     /// The GPUs that those hold.
-    pub gpus: u32,
+    pub gpus: Gpus,
     /// How many of those GPUs have no reading, and so may be busy or not.
-    pub unread_gpus: u32,
+    pub unread_gpus: Gpus,
     /// The rest, each counted by how busy it is.
     pub used_gpus: f64,
 }
@@ -63,8 +63,10 @@ impl PlannerState {
                 let gpus = attempt.resources.gpus;
                 (load.running, load.gpus) = (load.running + 1, load.gpus + gpus);
                 match job.progress.gpu.as_ref().and_then(|gpu| gpu.utilization) {
-                    Some(percent) => load.used_gpus += f64::from(gpus * percent.min(100)) / 100.0,
-                    None => load.unread_gpus += gpus,
+                    Some(percent) => {
+                        load.used_gpus += gpus.as_f64() * f64::from(percent.min(100)) / 100.0
+                    }
+                    None => load.unread_gpus = load.unread_gpus + gpus,
                 }
             }
         }

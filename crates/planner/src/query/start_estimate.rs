@@ -9,9 +9,9 @@ use stoker_common::{Duration, Job, Resources, Timestamp};
 use crate::cluster::Cluster;
 use crate::jobs::{Queue, SchedulingClass, Usage};
 use crate::model::entry::Phase;
-use crate::model::{JobEntry, JobHistory, NodePhase, Quantity, requests};
+use crate::model::{Holding, JobEntry, JobHistory, NodePhase, requests};
 use crate::nodes::Set;
-use crate::scheduler::fit::{NodeInfo, When};
+use crate::scheduler::fit::{NodeInfo, Request, When};
 use crate::scheduler::{FairShareOrder, placement, preemption};
 use crate::state::PlannerState;
 
@@ -53,7 +53,7 @@ struct Target<'a> {
 
 struct Ending {
     /// What it frees on each target.
-    frees: Vec<(usize, Quantity)>,
+    frees: Vec<(usize, Holding)>,
     class: SchedulingClass,
     is_guess: bool,
 }
@@ -208,7 +208,7 @@ impl<'a> Simulation<'a> {
         let (mut usage, mut order) =
             (self.usage.clone(), FairShareOrder::new(cluster, &self.queue));
         let infos = self.targets.iter_mut().filter_map(|target| target.info.as_mut());
-        infos.for_each(|info| info.reserved = Quantity::default());
+        infos.for_each(|info| info.reserved = Holding::default());
         while let Some((rank, class)) = order.pop(&cluster.config, &usage) {
             let job = cluster.jobs.get(rank.id).map_or(self.subject, |entry| &entry.job);
             let is_full = self.pool.slots.is_some_and(|slots| self.running >= slots);
@@ -221,7 +221,7 @@ impl<'a> Simulation<'a> {
             usage.serve(&class);
             match &mut self.targets[index] {
                 Target { info: Some(info), ready_at, .. } if *ready_at > self.time => {
-                    info.reserved = info.reserved + Quantity::new(takes, 1);
+                    info.reserved += &takes.holding;
                 }
                 _ => {
                     self.queue.remove(&class, rank);
@@ -233,22 +233,29 @@ impl<'a> Simulation<'a> {
     }
 
     /// The target that is ready soonest, and of equals the one that placement would choose.
-    fn choose(&self, job: &Job) -> Option<(usize, Resources)> {
+    fn choose(&self, job: &Job) -> Option<(usize, Request)> {
         if self.pool.executor.places() {
-            return Some((0, requests::declared(job.needs, self.pool)));
+            return Some((
+                0,
+                Request {
+                    resources: requests::declared(job.needs, self.pool),
+                    ..Request::default()
+                },
+            ));
         }
         let fits = self.targets.iter().enumerate().filter_map(|(index, target)| {
-            let takes = target.info?.filter(job.needs, self.pool).ok()?;
-            let score = target.info?.score(target.name, job, takes, self.is_warm(target, job));
+            let takes = target.info.as_ref()?.filter(job, self.pool).ok()?;
+            let score =
+                target.info.as_ref()?.score(target.name, job, &takes, self.is_warm(target, job));
             Some(((target.ready_at.max(self.time), score), (index, takes)))
         });
         fits.min_by(|a, b| a.0.cmp(&b.0)).map(|(_, choice)| choice)
     }
 
-    fn buy(&mut self, job: &Job, limit: usize) -> Option<(usize, Resources)> {
+    fn buy(&mut self, job: &Job, limit: usize) -> Option<(usize, Request)> {
         let node =
             (self.spare > 0 && self.targets.len() < limit).then(|| self.new_node(self.time))?;
-        let takes = node.info?.filter(job.needs, self.pool).ok()?;
+        let takes = node.info.as_ref()?.filter(job, self.pool).ok()?;
         self.spare -= 1;
         self.targets.push(node);
         Some((self.targets.len() - 1, takes))
@@ -260,24 +267,24 @@ impl<'a> Simulation<'a> {
             || job.exact_image().is_some_and(|image| self.state.images.on(target.name).has(&image))
     }
 
-    fn start(&mut self, job: &'a Job, class: &SchedulingClass, index: usize, takes: Resources) {
+    fn start(&mut self, job: &'a Job, class: &SchedulingClass, index: usize, takes: Request) {
         let missing = job.image.as_deref().filter(|_| !self.is_warm(&self.targets[index], job));
         let pull = missing.map(|image| self.history.pull(image).unwrap_or(ASSUMED_PULL));
         let (target, now) = (&mut self.targets[index], self.state.cluster.now);
         let boot = target.asked_at.take().map(|asked_at| {
             (target.ready_at.since(asked_at.max(now)), target.ready_at.since(asked_at))
         });
-        target.info.iter_mut().for_each(|info| info.assume(takes));
+        target.info.iter_mut().for_each(|info| info.assume(&takes));
         target.pulled.extend(missing);
         let start = PredictedStart {
             placed_at: self.time,
             boot,
             pull: pull.unwrap_or_default(),
             start: self.history.start(&job.pool),
-            takes,
+            takes: takes.resources,
             is_latest: self.has_guessed,
         };
-        let (run, frees) = (self.history.run(job), vec![(index, Quantity::new(takes, 1))]);
+        let (run, frees) = (self.history.run(job), vec![(index, takes.holding)]);
         let ending = Ending { frees, class: class.clone(), is_guess: run.is_none() };
         self.expect(start.starts_at() + run.unwrap_or(job.limits.timeout), ending);
         self.usage.serve(class);
@@ -297,7 +304,7 @@ impl<'a> Simulation<'a> {
         self.running -= u32::from(ending.class.pool == self.subject.pool);
         self.usage.release(&ending.class);
         for (index, part) in ending.frees {
-            self.targets[index].info.iter_mut().for_each(|info| info.used = info.used - part);
+            self.targets[index].info.iter_mut().for_each(|info| info.used -= &part);
         }
         true
     }

@@ -67,7 +67,9 @@ impl PlannerState {
             owned: record.is_some_and(NodeRecord::is_owned),
             message: obstacle.map(|it| it.to_string()).or(remark),
             allocatable: node.map(|node| node.allocatable).filter(|_| pool.executor.shows_nodes()),
-            allocated: node.map(|_| cluster.nodes.get(name).used().resources()).unwrap_or_default(),
+            allocated: node
+                .map(|_| cluster.nodes.get(name).used().total.resources())
+                .unwrap_or_default(),
             other: node.map(|node| node.other).unwrap_or_default(),
             leaving: node.map(|node| node.leaving).unwrap_or_default(),
             warm: node.is_some() && stock.iter().all(is_there),

@@ -1,11 +1,11 @@
 //! Chooses a job's kind, pool and image, or says why there is none.
 
 use stoker_common::api::{Resolved, WarmRequest};
-use stoker_common::config::{Config, Kind, Pool};
+use stoker_common::config::{Config, ExecutorKind, Kind, Pool};
 use stoker_common::document::{Invalid, ensure, nearest};
 use stoker_common::{
-    Combination, Duration, GateResult, Job, JobId, JobSpec, KindName, Limits, Needs, PoolName,
-    Progress, Project, Route, RouteReason, State, Times, Timestamp, joined, listed,
+    Combination, Duration, GateResult, Gpus, Job, JobId, JobSpec, KindName, Limits, Needs,
+    PoolName, Progress, Project, Route, RouteReason, State, Times, Timestamp, joined, listed,
 };
 
 use crate::model::{Announcement, requests};
@@ -22,13 +22,14 @@ pub fn route(config: &Config, spec: &JobSpec) -> Result<Resolved, Invalid> {
     let wants_gpu =
         spec.gpu_memory.is_some() || candidates.first().is_some_and(|(_, pool)| pool.node.gpus > 0);
     let needs = Needs {
-        gpus: spec.gpus.unwrap_or(wants_gpu.into()),
+        gpus: spec.gpus.unwrap_or(Gpus::whole(wants_gpu.into())),
         gpu_memory: spec.gpu_memory,
         cpus: spec.cpus,
         memory: spec.memory,
     };
 
     let (pool_name, pool, passed_over) = first_fit(config, needs, &candidates)?;
+    let needs = Needs { gpus: pool.granted(needs.gpus), ..needs };
     let image = spec.image.as_ref().or(kind.image.as_ref()).cloned();
     if image.is_none() && pool.uses_images() {
         return Err(Invalid::new(
@@ -96,7 +97,12 @@ pub fn route_announcement(
     if let ([], [(name, _), ..]) = (&candidates[..], &closed[..]) {
         return Err(grants::closed(config, &project, name));
     }
-    let needs = Needs { gpus: gpu_memory.is_some().into(), gpu_memory, cpus: None, memory: None };
+    let needs = Needs {
+        gpus: Gpus::whole(gpu_memory.is_some().into()),
+        gpu_memory,
+        cpus: None,
+        memory: None,
+    };
     let (name, pool, _) = first_fit(config, needs, &candidates)?;
     let (nodes, max) = (nodes.unwrap_or(1), pool.max.unwrap_or(u32::MAX));
     ensure(nodes <= max, "nodes", format!("is more than the `max` of {name}, which is {max}"))?;
@@ -272,6 +278,8 @@ pub(crate) fn misfit(needs: Needs, name: &PoolName, pool: &Pool) -> Option<Inval
     let (node, usable) = (pool.node, pool.usable());
     let (field, message) = if needs.gpus > node.gpus {
         ("gpus", format!("needs {} GPU and a node of {name} has {}", needs.gpus, node.gpus))
+    } else if let Some(why) = indivisible(needs.gpus, name, pool) {
+        ("gpus", format!("needs {} GPU and {why}", needs.gpus))
     } else if let Some((wanted, card)) =
         needs.gpu_memory.zip(node.gpu_memory).filter(|(wanted, card)| wanted > card)
     {
@@ -299,12 +307,34 @@ pub(crate) fn misfit(needs: Needs, name: &PoolName, pool: &Pool) -> Option<Inval
     Some(Invalid::new(field, message))
 }
 
+/// Why a pool's cards do not come in that amount.
+fn indivisible(gpus: Gpus, name: &PoolName, pool: &Pool) -> Option<String> {
+    let how = match pool.executor {
+        _ if pool.has_mig() && gpus.slices(pool.slices()) > 1 => {
+            let instance = Gpus::of_slices(1, pool.slices());
+            return Some(format!("a job in {name} has one MIG instance, which is {instance}"));
+        }
+        _ if !gpus.is_fraction() || pool.gpu_sharing.is_some() => return None,
+        ExecutorKind::Local => return None,
+        ExecutorKind::Kubernetes => "NVIDIA's time-slicing or MIG on its nodes",
+        ExecutorKind::Slurm => "Slurm's shards",
+        other => return Some(format!("{name} gives each job a whole node, as it is on {other}")),
+    };
+    Some(format!(
+        "{name} does not share its cards (that takes {how}, and `pools.{name}.gpu_sharing: \
+         {{slices: 4}}`)"
+    ))
+}
+
 fn too_large(config: &Config, needs: Needs, misfits: &[Invalid]) -> Invalid {
     let reasons = joined(misfits.iter().map(|misfit| &misfit.message), "; it ");
+    let field = misfits.last().and_then(|misfit| misfit.field.clone());
+    let is_part = needs.gpus.is_fraction() && field.as_deref() == Some("gpus");
     let fix = match config.pools.iter().find(|(name, pool)| misfit(needs, name, pool).is_none()) {
+        Some((name, _)) if is_part => format!("Ask for `gpus: 1`, or set `pool: {name}`"),
+        None if is_part => "Ask for `gpus: 1`".to_owned(),
         Some((name, _)) => format!("Ask for less, or set `pool: {name}`, which is large enough"),
         None => "Ask for less, or add a pool with larger nodes".to_owned(),
     };
-    let field = misfits.last().and_then(|misfit| misfit.field.clone());
     Invalid { field, ..Invalid::whole(format!("the job could never start: it {reasons}. {fix}")) }
 }

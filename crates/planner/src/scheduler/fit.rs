@@ -5,10 +5,10 @@ use std::cmp::Reverse;
 use std::fmt;
 
 use stoker_common::config::Pool;
-use stoker_common::{Budget, Job, Needs, PoolName, Reason, Resources, Timestamp};
+use stoker_common::{Budget, Gpus, Job, PoolName, Project, Reason, Resources, Timestamp};
 
 use crate::cluster::Cluster;
-use crate::model::{Quantity, requests};
+use crate::model::{Holding, Quantity, requests};
 use crate::nodes::{Obstacle, Set};
 
 /// Whether the pods of attempts that have just ended still count.
@@ -19,19 +19,28 @@ pub(crate) enum When {
 }
 
 /// A node as one pool's jobs find it.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct NodeInfo {
     allocatable: Resources,
     max_attempts: u32,
     /// What work that is not Stoker's holds.
     other: Resources,
     /// What attempts hold, or are assumed to.
-    pub(crate) used: Quantity,
+    pub(crate) used: Holding,
     /// What is kept for jobs ahead in the queue.
-    pub(crate) reserved: Quantity,
+    pub(crate) reserved: Holding,
     /// The pool already uses its `max` of other nodes.
     pub(crate) is_beyond_max: bool,
     freed_at: Timestamp,
+}
+
+/// What a job takes of one node.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Request {
+    pub(crate) resources: Resources,
+    /// The shared card that it goes on, if it has only part of one.
+    pub(crate) card: Option<u32>,
+    pub(crate) holding: Holding,
 }
 
 /// Why a job cannot have a node, from the furthest miss to the nearest. It displays as the rest of
@@ -116,8 +125,8 @@ impl NodeInfo {
             allocatable: node.allocatable,
             max_attempts: node.max_attempts,
             other: if is_clearing { node.other - node.leaving } else { node.other },
-            used: entry.used(),
-            reserved: Quantity::default(),
+            used: entry.used().clone(),
+            reserved: Holding::default(),
             is_beyond_max: !entry.is_busy_for(pool)
                 && max.is_some_and(|max| cluster.nodes.count(pool, Set::Busy) >= max),
             freed_at: entry.record.as_ref().map(|record| record.freed_at).unwrap_or_default(),
@@ -131,34 +140,74 @@ impl NodeInfo {
     }
 
     /// The same node once an attempt has given `room` back, with no other resources free.
-    pub(crate) fn with_only(self, room: Quantity) -> Self {
-        let mut used = self.offer() - room;
-        used.attempts = (self.used - room).attempts;
-        Self { used, ..self }
+    pub(crate) fn with_only(&self, room: &Holding) -> Self {
+        let mut info = self.clone();
+        info.used -= room;
+        let attempts = info.used.total.attempts;
+        info.used.total = self.offer() - room.total;
+        info.used.total.attempts = attempts;
+        info
     }
 
     fn offer(&self) -> Quantity {
         Quantity::new(self.allocatable - self.other, self.max_attempts)
     }
 
-    /// What a job with these needs would take of the node.
-    pub(crate) fn filter(&self, needs: Needs, pool: &Pool) -> Result<Resources, Misfit<'static>> {
-        let takes = requests::on_node(needs, pool, self.allocatable, self.other);
+    /// What a job would take of the node, whether or not that is free.
+    pub(crate) fn request(&self, job: &Job, pool: &Pool) -> Request {
+        let resources = requests::on_node(job.needs, pool, self.allocatable, self.other);
+        let part = Some(resources.gpus).filter(|it| it.is_fraction());
+        let card = part.and_then(|part| self.used.card_for(&job.project, part));
+        Request { resources, card, holding: Holding::new(&job.project, resources, card) }
+    }
+
+    /// The same, if it is free.
+    pub(crate) fn filter(&self, job: &Job, pool: &Pool) -> Result<Request, Misfit<'static>> {
+        let (request, left) = (self.request(job, pool), self.allocatable - self.other);
+        let takes = request.holding.total.resources();
         let short = |room, which| Shortage { takes, room, which };
-        let (left, free) = (self.allocatable - self.other, self.offer() - self.used);
+        let lack_beside = |held: &Holding| {
+            let room = self.room_beside(held, &job.project, request.card, pool);
+            (!request.holding.total.fits_in(room)).then(|| room.resources())
+        };
+        let mut promised = self.used.clone();
+        promised += &self.reserved;
         if !takes.fits_in(self.allocatable) {
             Err(Misfit::TooSmall(short(self.allocatable, "in all")))
         } else if !takes.fits_in(left) {
             Err(Misfit::Taken(short(left, "left by other pods")))
         } else if self.is_beyond_max {
             Err(Misfit::BeyondMax)
-        } else if !Quantity::new(takes, 1).fits_in(free) {
-            Err(Misfit::Busy(short(free.resources(), "free")))
-        } else if !Quantity::new(takes, 1).fits_in(free - self.reserved) {
+        } else if let Some(room) = lack_beside(&self.used) {
+            let which = if request.card.is_some() { "free for this project" } else { "free" };
+            Err(Misfit::Busy(short(room, which)))
+        } else if lack_beside(&promised).is_some() {
             Err(Misfit::Reserved)
         } else {
-            Ok(takes)
+            Ok(request)
         }
+    }
+
+    /// What is free for a job that takes whole GPUs, or part of its project's `card`.
+    fn room_beside(
+        &self,
+        held: &Holding,
+        project: &Project,
+        card: Option<u32>,
+        pool: &Pool,
+    ) -> Quantity {
+        let (offer, taken) = (self.offer(), held.footprint());
+        let mut room = offer - taken;
+        room.gpus = room.gpus.floor();
+        if card.is_some() {
+            let own = held.room_on_cards(project).filter(|&(_, it)| Some(it) == card);
+            room.gpus = own.map(|(left, _)| left).fold(room.gpus, Gpus::max);
+            // The card is wanted by another, or under MIG there is no saying which card it would be.
+            if taken.gpus > offer.gpus || (pool.has_mig() && held.is_shared_beyond(project)) {
+                room.gpus = Gpus(0);
+            }
+        }
+        room
     }
 
     /// How good a place the node called `name` is for a job that fits it. The least is the best.
@@ -166,7 +215,7 @@ impl NodeInfo {
         &self,
         name: &str,
         job: &Job,
-        takes: Resources,
+        request: &Request,
         has_image: bool,
     ) -> impl Ord + use<> {
         let has_failed_it = job.attempts.last().is_some_and(|last| {
@@ -175,47 +224,53 @@ impl NodeInfo {
         });
         // Packing tightly keeps whole nodes free for large jobs. Of those that are idle, using the
         // one freed last lets the others run out their timeouts.
-        let is_idle = self.used == Quantity::default();
-        let leaves = (self.offer() - self.used - self.reserved).resources() - takes;
+        let is_idle = self.used == Holding::default();
+        let leaves = (self.offer() - self.used.total - self.reserved.total - request.holding.total)
+            .resources();
         let packing = (is_idle, leaves.gpus, Some(leaves.cpus).filter(|_| !is_idle));
         (has_failed_it, !has_image, packing, Reverse(self.freed_at))
     }
 
     /// Counts a job as placed on the node.
-    pub(crate) fn assume(&mut self, takes: Resources) {
-        self.used = self.used + Quantity::new(takes, 1);
+    pub(crate) fn assume(&mut self, request: &Request) {
+        self.used += &request.holding;
     }
 
     /// Counts a job as placed on the node, if it fits, and returns whether it does.
-    pub(crate) fn try_assume(&mut self, needs: Needs, pool: &Pool) -> bool {
-        self.filter(needs, pool).map(|takes| self.assume(takes)).is_ok()
+    pub(crate) fn try_assume(&mut self, job: &Job, pool: &Pool) -> bool {
+        self.filter(job, pool).map(|request| self.assume(&request)).is_ok()
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::cluster::fixture::{pool, with};
+    use crate::cluster::fixture::{pool, submit, with};
 
     #[test]
     fn a_real_node_and_one_that_is_yet_to_be_bought_fill_alike() {
         with("", &["a"], |cluster, step| {
             let settings = &step.config.pools[&pool()];
-            let needs = |gpus| Needs { gpus, gpu_memory: None, cpus: None, memory: None };
+            let id = submit(cluster, step, "x", "");
+            let needs = |gpus| {
+                let mut job = cluster.jobs.get(id).unwrap().job.clone();
+                job.needs.gpus = Gpus::whole(gpus);
+                job
+            };
             let real = NodeInfo::of(cluster, &pool(), "a", When::Now);
             for mut info in [real, NodeInfo::hypothetical(cluster, &pool(), settings)] {
                 assert_eq!(
-                    [3, 3, 3].map(|it| info.try_assume(needs(it), settings)),
+                    [3, 3, 3].map(|it| info.try_assume(&needs(it), settings)),
                     [true, true, false]
                 );
-                let why = |info: NodeInfo, gpus| {
-                    info.filter(needs(gpus), settings).unwrap_err().to_string()
+                let why = |info: &NodeInfo, gpus| {
+                    info.filter(&needs(gpus), settings).unwrap_err().to_string()
                 };
-                assert_eq!(why(info, 3), "has 2 GPU free and the job needs 3");
-                assert_eq!(why(info, 9), "has 8 GPU in all and the job needs 9");
-                info.reserved.milli_gpus = 500;
-                assert_eq!(info.filter(needs(2), settings), Err(Misfit::Reserved));
-                assert!(info.try_assume(needs(1), settings));
+                assert_eq!(why(&info, 3), "has 2 GPU free and the job needs 3");
+                assert_eq!(why(&info, 9), "has 8 GPU in all and the job needs 9");
+                info.reserved.total.gpus = Gpus(500);
+                assert_eq!(info.filter(&needs(2), settings), Err(Misfit::Reserved));
+                assert!(info.try_assume(&needs(1), settings));
             }
         });
     }

@@ -63,8 +63,8 @@ impl FairShareOrder {
     }
 }
 
-/// As [`Usage::limit`]. A job that has waited long for its project's quota also has that kept for
-/// it, as it would room on a node, or smaller jobs could pass it for ever.
+/// As [`Usage::limit`]. A job that has waited long for quota or shards also has them kept for it,
+/// as it would room on a node, or other jobs could pass it for ever.
 pub(crate) fn hold_back(
     cluster: &Cluster,
     usage: &mut Usage,
@@ -72,8 +72,10 @@ pub(crate) fn hold_back(
     class: &SchedulingClass,
 ) -> Option<Cause> {
     let cause = usage.limit(&cluster.config, class)?;
-    if cause.reason == Reason::GpuQuota && class.needs.gpus > 1 && cluster.has_aged(entry) {
-        usage.reserve_quota(class);
+    match cause.reason {
+        Reason::GpuQuota if cluster.has_aged(entry) => usage.reserve_quota(class),
+        Reason::PoolFull if cluster.has_aged(entry) => usage.reserve_shards(class),
+        _ => {}
     }
     Some(cause)
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 
 use stoker_common::api::PausedBy;
 use stoker_common::config::{Config, Pool};
-use stoker_common::{Cause, PoolName, Reason, Resources};
+use stoker_common::{Cause, PoolName, Reason};
 
 use crate::cluster::Cluster;
 use crate::images::ImageCache;
@@ -13,7 +13,7 @@ use crate::jobs::{Binding, SchedulingClass};
 use crate::model::{JobEntry, Step, requests};
 use crate::nodes::Visibility;
 use crate::routing;
-use crate::scheduler::fit::{Misfit, NodeInfo, When};
+use crate::scheduler::fit::{Misfit, NodeInfo, Request, When};
 use crate::scheduler::{FairShareOrder, Reservation, Reservations, hold_back, preemption};
 
 /// Of the busy nodes that lack the GPUs for a job, this many of the roomiest are looked at, to find
@@ -114,13 +114,13 @@ pub(crate) fn choose(
 
     let (mut fits, mut busy, mut nearest) = (Vec::new(), Vec::new(), None::<(&String, Misfit)>);
     for (node, headroom) in cluster.nodes.roomiest(name) {
-        if headroom.resources().gpus < job.needs.gpus && busy.len() >= RUNNERS_UP {
+        if headroom.gpus < job.needs.gpus && busy.len() >= RUNNERS_UP {
             break;
         }
         match fit(cluster, reservations, entry, pool, node) {
-            Ok((info, takes)) => {
+            Ok((info, request)) => {
                 let has_image = image.as_ref().is_none_or(|image| images.on(node).has(image));
-                fits.push(((info.score(node, job, takes, has_image), node), takes, has_image));
+                fits.push(((info.score(node, job, &request, has_image), node), request, has_image));
             }
             Err(misfit) => {
                 if let Misfit::Busy(shortage) = misfit {
@@ -132,10 +132,12 @@ pub(crate) fn choose(
             }
         }
     }
-    if let Some(((_, node), resources, has_image)) = fits.into_iter().min_by(|a, b| a.0.cmp(&b.0)) {
+    if let Some(((_, node), Request { resources, card, .. }, has_image)) =
+        fits.into_iter().min_by(|a, b| a.0.cmp(&b.0))
+    {
         let boot = cluster.nodes.record(node).map(|it| (it.since, it.ready_at.unwrap_or_default()));
         let (node, boot) = (Some(node.clone()), boot.unwrap_or_default());
-        return Ok(Binding { node, resources, boot, has_image });
+        return Ok(Binding { node, resources, card, boot, has_image });
     }
 
     // The node that lacks least is reserved. It only gains room from then on, so the choice is
@@ -145,8 +147,10 @@ pub(crate) fn choose(
             let lack = it.takes - it.room;
             (lack.gpus, lack.memory, lack.cpus, node)
         });
-    let reservation =
-        draining.map(|(node, it)| Reservation::new(job, node, it.takes, false).into());
+    let reservation = draining.map(|(node, _)| {
+        let request = NodeInfo::of(cluster, name, node, When::Now).request(job, pool);
+        Reservation::new(job, node, request.holding, false).into()
+    });
     Err(Wait { cause: wait_cause(name, pool, nearest, draining.map(|it| it.0)), reservation })
 }
 
@@ -157,10 +161,10 @@ pub(crate) fn fit<'a>(
     JobEntry { job, .. }: &JobEntry,
     pool: &Pool,
     node: &str,
-) -> Result<(NodeInfo, Resources), Misfit<'a>> {
+) -> Result<(NodeInfo, Request), Misfit<'a>> {
     let mut info = NodeInfo::ready(cluster, &job.pool, node, When::Now)?;
     info.reserved = reservations.total_on(node);
-    Ok((info, info.filter(job.needs, pool)?))
+    info.filter(job, pool).map(|request| (info, request))
 }
 
 /// A pool's settings, unless something that holds for the whole pool would keep a job waiting there.

@@ -107,16 +107,16 @@ fn room_without(
         entry.stopped_by() > Some(cluster.now) || victims.iter().any(|it| it.number == entry.number)
     };
     for held in cluster.jobs_on(node).filter(goes).filter_map(JobEntry::allocation) {
-        info.used = info.used - held.on(node);
+        info.used -= &held.on(node);
         slots -= u32::from(held.pool == job.pool);
     }
     let is_ahead =
         |it: &&Reservation| it.job != job.id && (!pool.preempt || it.priority >= job.priority);
     for ahead in reservations.on(node).filter(is_ahead) {
-        info.reserved = info.reserved + ahead.takes;
+        info.reserved += &ahead.takes;
         slots += u32::from(ahead.pool == job.pool);
     }
-    let takes = info.filter(job.needs, pool).ok()?;
+    let takes = info.filter(job, pool).ok()?.holding;
     pool.slots.is_none_or(|most| slots < most).then(|| Reservation::new(job, node, takes, true))
 }
 

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use stoker_common::{Job, JobId, PoolName, Resources};
+use stoker_common::{Job, JobId, PoolName};
 
-use crate::model::Quantity;
+use crate::model::Holding;
 
 /// Room on a node that jobs further back in the queue may not take.
 #[derive(Clone, Debug)]
@@ -13,15 +13,15 @@ pub(crate) struct Reservation {
     pub(crate) priority: i32,
     pub(crate) pool: PoolName,
     pub(crate) node: String,
-    pub(crate) takes: Quantity,
+    pub(crate) takes: Holding,
     /// It will be there as soon as the attempts that are stopping have ended.
     pub(crate) is_imminent: bool,
 }
 
 impl Reservation {
-    pub(crate) fn new(job: &Job, node: &str, takes: Resources, is_imminent: bool) -> Self {
+    pub(crate) fn new(job: &Job, node: &str, takes: Holding, is_imminent: bool) -> Self {
         let (priority, pool, node) = (job.priority, job.pool.clone(), node.to_owned());
-        Self { job: job.id, priority, pool, node, takes: Quantity::new(takes, 1), is_imminent }
+        Self { job: job.id, priority, pool, node, takes, is_imminent }
     }
 }
 
@@ -30,7 +30,7 @@ impl Reservation {
 pub(crate) struct Reservations {
     by_node: BTreeMap<String, BTreeMap<JobId, Reservation>>,
     /// What those add up to.
-    totals: BTreeMap<String, Quantity>,
+    totals: BTreeMap<String, Holding>,
     nodes: BTreeMap<JobId, String>,
 }
 
@@ -38,9 +38,9 @@ impl Reservations {
     pub(crate) fn add(&mut self, new: Reservation) {
         let earlier = self.nodes.insert(new.job, new.node.clone());
         if let Some(old) = earlier.and_then(|node| self.by_node.get_mut(&node)?.remove(&new.job)) {
-            self.totals.insert(old.node.clone(), self.total_on(&old.node) - old.takes);
+            *self.totals.entry(old.node).or_default() -= &old.takes;
         }
-        self.totals.insert(new.node.clone(), self.total_on(&new.node) + new.takes);
+        *self.totals.entry(new.node.clone()).or_default() += &new.takes;
         self.by_node.entry(new.node.clone()).or_default().insert(new.job, new);
     }
 
@@ -60,7 +60,7 @@ impl Reservations {
         self.by_node.get(node).into_iter().flat_map(BTreeMap::values)
     }
 
-    pub(crate) fn total_on(&self, node: &str) -> Quantity {
-        self.totals.get(node).copied().unwrap_or_default()
+    pub(crate) fn total_on(&self, node: &str) -> Holding {
+        self.totals.get(node).cloned().unwrap_or_default()
     }
 }

@@ -90,7 +90,7 @@ struct Totals {
 impl Totals {
     fn ran(&mut self, waited: Duration, duration: Duration, takes: Resources) {
         self.waits.push(waited);
-        self.busy_gpu_hours += duration.as_hours() * f64::from(takes.gpus);
+        self.busy_gpu_hours += duration.as_hours() * takes.gpus.as_f64();
     }
 
     fn bill(&mut self, pool: &Pool, lifetime: Duration) {

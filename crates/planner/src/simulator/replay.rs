@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use stoker_common::config::Config;
 use stoker_common::protocol::Report;
-use stoker_common::{AttemptId, Job, JobId, PoolName, Reason, Resources, Timestamp};
+use stoker_common::{AttemptId, Gpus, Job, JobId, PoolName, Reason, Resources, Timestamp};
 
 use super::{AFTERMATH, Delays, Routed, Totals};
 use crate::model::{
@@ -116,7 +116,7 @@ impl World<'_> {
             Event::Join(name) => self.vms.get_mut(&name)?,
             Event::ShowGpus(name) => {
                 let vm = self.vms.get_mut(&name)?;
-                vm.node.allocatable.gpus = self.config.pools[&vm.pool].node.gpus;
+                vm.node.allocatable.gpus = self.config.pools[&vm.pool].usable().gpus;
                 vm
             }
             Event::Pulled(name, image) => {
@@ -205,7 +205,7 @@ impl World<'_> {
             Order::Grow { target } => {
                 for _ in size..target as usize {
                     let mut node = Node::boundless(format!("n{}", self.count), [name.clone()]);
-                    node.allocatable = Resources { gpus: 0, ..pool.usable() };
+                    node.allocatable = Resources { gpus: Gpus(0), ..pool.usable() };
                     self.foresee(self.now + self.delays.boot, Event::Join(node.name.clone()));
                     self.foresee(
                         self.now + self.delays.until_usable(pool),

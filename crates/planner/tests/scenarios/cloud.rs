@@ -7,7 +7,9 @@ use std::ops::{Deref, DerefMut};
 
 use stoker_common::api::{Control, NodeState, NodeStatus, PoolStatus};
 use stoker_common::document::read;
-use stoker_common::{AttemptId, Duration, JobId, PoolName, Reason, Resources, State, Timestamp};
+use stoker_common::{
+    AttemptId, Duration, Gpus, JobId, PoolName, Reason, Resources, State, Timestamp,
+};
 use stoker_planner::{
     Action, Fault, FaultKind, Identity, Input, Listing, Machine, MachineState, Node, NodeAction,
     NodeOp, Order, Status, Task, route_announcement,
@@ -403,7 +405,7 @@ impl Cloud {
             let (age, mut node) = (now.since(vm.created), vm.node.clone());
             let had_gpu = vm.reported.as_ref().is_some_and(|node| node.allocatable.gpus > 0);
             if age < HAS_GPU || (self.failing == "driver" && !had_gpu) {
-                node.allocatable.gpus = 0;
+                node.allocatable.gpus = Gpus(0);
             }
             node.awaits_driver = age < HAS_DRIVER_IMAGE;
             if age >= JOINS && self.failing != "join" && vm.reported.as_ref() != Some(&node) {

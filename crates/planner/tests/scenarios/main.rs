@@ -9,6 +9,7 @@ mod costs;
 mod endings;
 mod estimates;
 mod fit;
+mod fractions;
 mod gpus;
 mod learning;
 mod lifecycle;

@@ -1,6 +1,6 @@
 use std::collections::VecDeque;
 
-use stoker_common::{Reason, Resources, State};
+use stoker_common::{Gpus, Reason, Resources, State};
 use stoker_planner::Node;
 
 use crate::world::{CONFIG, World, node, resources};
@@ -120,7 +120,7 @@ fn pools_that_share_a_machine_have_their_own_slots_and_the_same_gpus() {
     let pools = ["x", "y"].map(|name| (name.parse().unwrap(), None)).into();
     world.see(Node {
         pools,
-        allocatable: Resources { gpus: 3, ..Resources::UNLIMITED },
+        allocatable: Resources { gpus: Gpus::whole(3), ..Resources::UNLIMITED },
         ..node("local", "x")
     });
     let jobs =

@@ -1,6 +1,6 @@
 //! Jobs of lower priority giving way, in pools that allow it.
 
-use stoker_common::{Duration, JobId, Reason, State};
+use stoker_common::{Duration, Gpus, JobId, Reason, State};
 use stoker_planner::{Action, Input};
 
 use crate::cloud::{self, Cloud};
@@ -141,7 +141,7 @@ fn a_sweep_with_a_limit_preempts_up_to_that() {
 #[test]
 fn a_job_that_has_a_node_coming_keeps_nobody_off_the_room_that_it_could_have_taken() {
     let mut cloud = Cloud::new(&cloud::config("preempt: true").replace("gpus: 1,", "gpus: 4,"));
-    cloud.offer.gpus = 4;
+    cloud.offer.gpus = Gpus::whole(4);
     let low = cloud.submit("kind: rl, priority: low");
     cloud.pass("8m");
     let [large, small] =

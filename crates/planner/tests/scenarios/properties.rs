@@ -25,7 +25,7 @@ fn check(events: &[Job]) {
         assert!(job.attempts.iter().rev().skip(1).all(|attempt| attempt.finished_at.is_some()));
         let is_live = |job: &&&Job| matches!(job.state, State::Starting | State::Running);
         let own = latest.values().filter(is_live).filter(|it| it.project.as_str() == "a");
-        assert!(own.clone().map(|it| it.needs.gpus).sum::<u32>() <= 9);
+        assert!(own.clone().map(|it| it.needs.gpus.0).sum::<u64>() <= 9000);
         assert!(own.filter(|it| it.sweep == job.sweep).count() <= 2);
         for (name, _) in NODES {
             let attempts = latest.values().flat_map(|job| &job.attempts);

@@ -1,7 +1,7 @@
 //! Buying nodes and giving them back.
 
 use stoker_common::api::{Control, NodeState::*, PausedBy};
-use stoker_common::{Duration, Reason, State, Times};
+use stoker_common::{Duration, Gpus, Reason, State, Times};
 use stoker_planner::{Identity, Input, Listing, Machine, MachineState, Node, Order};
 
 use crate::cloud::{Cloud, config};
@@ -315,7 +315,7 @@ fn an_autoscaler_s_pool_uses_the_nodes_that_are_there_and_lets_its_own_go_uncord
 fn a_node_that_loses_its_gpu_does_not_keep_the_pool_s_only_place() {
     let mut cloud = Cloud::new(&config("min: 1").replace("max: 3", "max: 1"));
     cloud.pass("1h");
-    cloud.node("n1").allocatable.gpus = 0;
+    cloud.node("n1").allocatable.gpus = Gpus::whole(0);
     cloud.pass("1s");
     let job = cloud.submit("kind: rl");
     cloud.pass("11m");

@@ -9,7 +9,7 @@ use stoker_common::config::Config;
 use stoker_common::document::read;
 use stoker_common::protocol::{Renewal, Report};
 use stoker_common::{
-    AttemptId, Duration, Job, JobId, JobSpec, PoolName, Project, Reason, Resources, State,
+    AttemptId, Duration, Gpus, Job, JobId, JobSpec, PoolName, Project, Reason, Resources, State,
     Timestamp,
 };
 use stoker_planner::{
@@ -32,7 +32,11 @@ pools:
 ";
 
 pub(crate) fn resources(gpus: u32, cpus: &str, memory: &str) -> Resources {
-    Resources { gpus, cpus: cpus.parse().unwrap(), memory: memory.parse().unwrap() }
+    Resources {
+        gpus: Gpus::whole(gpus),
+        cpus: cpus.parse().unwrap(),
+        memory: memory.parse().unwrap(),
+    }
 }
 
 pub(crate) fn node(name: &str, pool: &str) -> Node {

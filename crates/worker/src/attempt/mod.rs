@@ -78,7 +78,8 @@ impl<'a> Attempt<'a> {
             settings,
             assignment,
             latest: Arc::new(Latest::new(stage, assignment)),
-            gpus: settings.gpus.as_deref().map(|which| Arc::new(Mutex::new(Gpus::new(which)))),
+            gpus: (settings.gpus.as_deref())
+                .map(|which| Arc::new(Mutex::new(Gpus::new(which, assignment.shares_gpu)))),
             gpus_found: Arc::default(),
             folder: assignment.has_workdir.then(|| settings.dir.join("work")),
             work_folder: None,

@@ -130,7 +130,7 @@ mod tests {
         let (folder, (events, received)) = (tempfile::tempdir().unwrap(), mpsc::channel());
         let spool = Arc::new(Spool::open(folder.path()).unwrap());
         let mut detector =
-            FallbackDetector::new(Arc::new(Mutex::new(Gpus::new("all"))), spool, events);
+            FallbackDetector::new(Arc::new(Mutex::new(Gpus::new("all", false))), spool, events);
         output.as_bytes().chunks(1).for_each(|byte| detector.feed(byte));
         detector.finish();
         let cause = |event| match event {

@@ -12,6 +12,8 @@ const FATAL: [&str; 2] = ["[GPU requires reset]", "[GPU is lost]"];
 const FAILURES: u32 = 3;
 /// A CUDA context alone takes more bytes than this.
 const LEAST_USE: u64 = 64 << 20;
+/// Fewer readings than this make no mean.
+const LEAST_READINGS: u64 = 6;
 
 type Figures = [Option<u64>; 4];
 
@@ -57,6 +59,9 @@ pub(super) struct Health {
     /// From the first reading that worked.
     first: Vec<Figures>,
     least_memory: Option<u64>,
+    peak_memory: Option<u64>,
+    /// The sum and the number of the readings of utilization since it has been used.
+    utilizations: (u64, u64),
     pub(super) has_been_used: bool,
     pub(super) failures: u32,
     pub(super) fault: Option<String>,
@@ -103,6 +108,7 @@ impl Health {
             memory_used_bytes: sum(1).map(bytes),
             memory_total_bytes: sum(2).map(bytes),
             fault: self.fault.clone(),
+            ..GpuUse::default()
         };
         // Memory is the better sign: it stays taken between bursts of work.
         self.has_been_used |= match reading.memory_used_bytes {
@@ -112,7 +118,13 @@ impl Health {
             }
             None => reading.utilization > Some(0),
         };
-        reading
+        let (sum, count) = &mut self.utilizations;
+        if let Some(percent) = reading.utilization.filter(|_| self.has_been_used) {
+            (*sum, *count) = (*sum + u64::from(percent), *count + 1);
+        }
+        self.peak_memory = self.peak_memory.max(reading.memory_used_bytes);
+        let mean_utilization = (*count >= LEAST_READINGS).then(|| sum.div_ceil(*count) as u32);
+        GpuUse { peak_memory_bytes: self.peak_memory, mean_utilization, ..reading }
     }
 }
 

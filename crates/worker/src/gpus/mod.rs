@@ -28,6 +28,8 @@ const CONTEXT_DEVICES: [&str; 2] = ["/dev/nvidia-uvm", "/dev/kfd"];
 pub(crate) struct Gpus {
     /// A list for `--id`, unless every GPU in sight is the job's.
     ids: Option<String>,
+    /// Other jobs may be using them too.
+    pub(crate) are_shared: bool,
     /// A call that has not ended. No other is made beside it.
     hung: Option<Receiver<String>>,
     /// Once `nvidia-smi` has been found to work.
@@ -37,10 +39,10 @@ pub(crate) struct Gpus {
 }
 
 impl Gpus {
-    pub(crate) fn new(which: &str) -> Self {
+    pub(crate) fn new(which: &str, are_shared: bool) -> Self {
         // `--id` takes whole cards, and not their MIG instances.
         let ids = (which != "all" && !which.contains("MIG-")).then(|| which.to_owned());
-        Self { ids, hung: None, health: None, driver: None }
+        Self { ids, are_shared, hung: None, health: None, driver: None }
     }
 
     pub(crate) fn read(&mut self) -> GpuUse {
@@ -64,8 +66,8 @@ impl Gpus {
 
     /// Whether the job is using them now, or has been seen to.
     fn are_in_use(&mut self) -> bool {
-        let is_unreadable = self.read().memory_used_bytes.is_none();
-        self.health.as_ref().is_some_and(|health| health.has_been_used)
+        let is_unreadable = self.are_shared || self.read().memory_used_bytes.is_none();
+        self.health.as_ref().is_some_and(|health| health.has_been_used && !self.are_shared)
             || (is_unreadable && CONTEXT_DEVICES.into_iter().any(processes::has_loaded))
     }
 

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use csv::{ReaderBuilder, StringRecord, Trim};
 use stoker_common::document::{self, Invalid};
-use stoker_common::{Duration, JobSpec, Project, Timestamp, printable};
+use stoker_common::{Duration, Gpus, JobSpec, Project, Timestamp, printable};
 use stoker_planner::simulator::Run;
 
 use crate::inputs;
@@ -143,7 +143,7 @@ impl Row<'_> {
             name: self.text("name").or(self.text("user")).map(str::to_owned),
             kind: self.text("kind").map(str::to_owned),
             // A share of a GPU takes a whole one.
-            gpus: gpus.map(|count| count.ceil() as u32),
+            gpus: gpus.map(|count| Gpus::whole(count.ceil() as u32)),
             ..JobSpec::default()
         };
         Ok(Run {
@@ -160,8 +160,9 @@ mod tests {
     use super::*;
 
     fn outline(text: &str) -> Vec<(u64, u64, Option<u32>)> {
-        let outline =
-            |run: Run| (run.at.since(START).millis(), run.duration.millis(), run.spec.gpus);
+        let outline = |run: Run| {
+            (run.at.since(START).millis(), run.duration.millis(), run.spec.gpus.map(Gpus::cards))
+        };
         parse(text).unwrap().into_iter().map(outline).collect()
     }
 

@@ -138,7 +138,7 @@ fn what_is_not_supported_fails_at_once_and_says_why() {
         (json!({"image": {"name": "not an image"}}), "image: is not an image reference"),
         (json!({"git_info": {"depth": "deep"}}), "GitLab has sent `git_info.depth` in a form"),
         (json!({"cache": [{"paths": ["x"], "policy": "pul"}]}), "cache:policy: write `pull`"),
-        (json!({"env": {"STOKER_GPUS": "two"}}), "STOKER_GPUS: give a whole number"),
+        (json!({"env": {"STOKER_GPUS": "two"}}), "STOKER_GPUS: expected a whole number"),
         (json!({"env": {"STOKER_GPUS": "64"}}), "STOKER_GPUS: "),
         (json!({"env": {"STOKER_GATE": "a > 1"}}), "did you mean STOKER_GATES?"),
         (

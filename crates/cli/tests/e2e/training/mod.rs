@@ -8,6 +8,7 @@ mod command;
 mod downloads;
 mod failures;
 mod files;
+mod fractions;
 mod gpus;
 mod grants;
 mod metrics;

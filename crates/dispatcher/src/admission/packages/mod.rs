@@ -146,7 +146,7 @@ impl Admission {
             kind: Some(resolved.kind.to_string()),
             pool: Some(pool.to_string()),
             image: spec.image.clone(),
-            gpus: Some(0),
+            gpus: Some(Default::default()),
             priority: Some(Priority(resolved.priority)),
             secrets: spec.secrets.iter().filter(|name| is_for_builds(name)).cloned().collect(),
             packages: Some(packages),

@@ -1,6 +1,6 @@
 //! Whether the cluster lets the dispatcher do its work, and has the nodes that its pools select.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use k8s_openapi::api::authorization::v1::SelfSubjectAccessReview;
 use k8s_openapi::api::core::v1::Node;
@@ -14,6 +14,7 @@ use stoker_common::config::{Config, ExecutorKind, Pool, ProviderKind};
 use super::calls::{Failure, within_deadline};
 use super::cluster::Cluster;
 use super::nodes::{NodeView, Pools};
+use super::quantity::{self, GPU};
 use super::template;
 use crate::util::doctor::{self, Check, Finding};
 
@@ -57,6 +58,8 @@ pub(crate) async fn examine(config: &Config) -> Vec<Finding> {
     for (name, pool) in pools {
         let members: Vec<_> = views.iter().filter(|node| node.pools.contains_key(name)).collect();
         findings.push(selector(name, pool, &members, &nodes.items));
+        let labelled = nodes.iter().zip(&views).filter(|(_, it)| it.pools.contains_key(name));
+        findings.extend(sharing(name, pool, labelled.map(|(node, _)| node)));
         findings.extend(runtime(name, pool, &nodes.items));
         // Kapsule says that for nodes that are yet to come.
         if pool.provider.r#type != ProviderKind::Scaleway {
@@ -149,6 +152,52 @@ fn selector(name: &PoolName, pool: &Pool, members: &[&NodeView], all: &[Node]) -
             check.ok(format_args!("{name}: {sound} of its {} nodes can take jobs", members.len()))
         }
     }
+}
+
+/// Whether the nodes' cards are divided as the pool says. NVIDIA's feature discovery labels them.
+fn sharing<'a>(
+    name: &PoolName,
+    pool: &Pool,
+    nodes: impl Iterator<Item = &'a Node>,
+) -> Option<Finding> {
+    let (check, field) = (Check("gpu_sharing"), format!("`pools.{name}.gpu_sharing`"));
+    let (wanted, mut seen) = (pool.node.gpus * pool.slices(), 0);
+    for node in nodes.filter(|_| wanted > 0) {
+        let offers = node.status.as_ref().and_then(|status| status.allocatable.as_ref());
+        let (count, called) = (quantity::amount(offers, GPU) as u32, node.name_any());
+        let is_another = |it: &&String| {
+            (it.starts_with("nvidia.com/mig-") || it.ends_with("/gpu.shared"))
+                && quantity::amount(offers, it) > 0.0
+        };
+        let replicas = node.labels().get("nvidia.com/gpu.replicas").and_then(|it| it.parse().ok());
+        let (what, fix) = match (pool.gpu_sharing, replicas.filter(|&it: &u32| it > 1)) {
+            (None, Some(slices)) if count > pool.node.gpus => (
+                format!("has {slices} time slices of each card, so jobs may share one unawares"),
+                format!("set {field} to `{{slices: {slices}}}`"),
+            ),
+            (None, _) => continue,
+            _ if let Some(other) = offers.into_iter().flat_map(BTreeMap::keys).find(is_another) => (
+                format!("offers its cards as {other}"),
+                "give NVIDIA's device plugin `renameByDefault: false`, or the MIG strategy `single`"
+                    .to_owned(),
+            ),
+            _ if count == 0 => continue,
+            _ if count != wanted => (
+                format!("offers {count} of {GPU}, and the config counts on {wanted}"),
+                format!("have NVIDIA's device plugin divide each card as {field} says"),
+            ),
+            _ => {
+                seen += 1;
+                continue;
+            }
+        };
+        return Some(check.failed(format_args!("{name}: {called} {what}"), fix));
+    }
+    let slices = pool.gpu_sharing?.slices;
+    Some(match seen {
+        0 => check.skipped(format_args!("{name} has no node with GPUs"), "run this while it has"),
+        _ => check.ok(format_args!("{name}: its nodes have {slices} slices of each card")),
+    })
 }
 
 /// On k3s, NVIDIA's runtime is there for the asking, and is the default only if someone has made it so.

@@ -12,7 +12,7 @@ use super::cluster::Scope;
 use super::mirror::Mirror;
 use super::nodes::{NodeView, Pools};
 use super::pod_roles::{self, Driver, Role};
-use super::{pod, task_pod};
+use super::{pod, quantity, task_pod};
 
 /// What matters of any pod in the cluster.
 #[derive(Clone, PartialEq)]
@@ -114,8 +114,9 @@ impl Inventory {
         is_planned: impl Fn(&PodView) -> bool,
     ) -> Option<NodeView> {
         let mut node = self.node(name)?.clone();
+        let slices = self.pools.slices(&node.pools);
         for pod in self.pods_on(name).filter(|pod| !is_planned(pod)) {
-            let Some(holds) = pod.holds else { continue };
+            let Some(holds) = pod.holds.map(|it| quantity::in_cards(it, slices)) else { continue };
             node.other = node.other + holds;
             node.max_attempts = node.max_attempts.saturating_sub(1);
             node.guests += u32::from(pod.role.is_guest(node.responsive));

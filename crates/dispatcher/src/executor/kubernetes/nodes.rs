@@ -7,7 +7,8 @@ use kube::ResourceExt;
 use stoker_common::PoolName;
 use stoker_common::config::{Config, ExecutorKind};
 
-use super::{quantity, template};
+use super::quantity::{self, GPU};
+use super::template;
 
 /// Marks a cordon as Stoker's. Its value is the dispatcher's instance.
 pub(super) const CORDON_ANNOTATION: &str = "stoker/cordoned-by";
@@ -43,6 +44,8 @@ struct Membership {
     pool: PoolName,
     selector: BTreeMap<String, String>,
     tolerations: Vec<Toleration>,
+    /// The slices of each card, and the cards, if they are shared.
+    sharing: Option<(u32, u32)>,
 }
 
 #[derive(Default)]
@@ -54,8 +57,15 @@ impl Pools {
             pool: name.clone(),
             selector: pool.selector.clone(),
             tolerations: template::tolerations(pool),
+            sharing: pool.gpu_sharing.map(|it| (it.slices, pool.node.gpus)),
         });
         Self(pools.collect())
+    }
+
+    /// How many slices each card of a node in these pools is.
+    pub(super) fn slices<T>(&self, pools: &BTreeMap<PoolName, T>) -> u32 {
+        let mut members = self.0.iter().filter(|member| pools.contains_key(&member.pool));
+        members.find_map(|member| member.sharing).map_or(1, |(slices, _)| slices)
     }
 
     pub(super) fn view(&self, node: &Node, instance: &str) -> NodeView {
@@ -88,6 +98,18 @@ impl Pools {
             member.selector.iter().all(|(name, value)| node.labels().get(name) == Some(value))
         });
         let allocatable = status.and_then(|status| status.allocatable.as_ref());
+        let pools: BTreeMap<_, _> = members.map(|it| (it.pool.clone(), it)).collect();
+        let (slices, offered) = (self.slices(&pools), quantity::resources(allocatable));
+        // Jobs that counted its slices in two ways, or wrongly, would share a card unawares.
+        let miscount = |member: &Membership| match (member.sharing, offered.gpus.cards()) {
+            (_, 0) => None,
+            (Some((own, cards)), count) if count != own * cards => Some(format!(
+                "offers {count} of {GPU}, and the pool's `gpu_sharing` counts on {}",
+                own * cards
+            )),
+            (own, _) => (own.map_or(1, |it| it.0) != slices)
+                .then(|| "is in another pool too, whose `gpu_sharing` differs".to_owned()),
+        };
         let images = status.and_then(|status| status.images.as_deref()).unwrap_or_default();
         NodeView {
             name: node.name_any(),
@@ -101,10 +123,10 @@ impl Pools {
             has_more_images: images.len() >= MOST_IMAGES,
             disk_pressure: has_condition(node, "DiskPressure"),
             responsive,
-            pools: members
-                .map(|member| (member.pool.clone(), obstacle(&member.tolerations)))
+            pools: (pools.into_iter())
+                .map(|(pool, it)| (pool, obstacle(&it.tolerations).or_else(|| miscount(it))))
                 .collect(),
-            allocatable: quantity::resources(allocatable),
+            allocatable: quantity::in_cards(offered, slices),
             max_attempts: quantity::amount(allocatable, "pods") as u32,
             ..NodeView::default()
         }

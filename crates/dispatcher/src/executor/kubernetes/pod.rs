@@ -58,7 +58,10 @@ pub(super) fn render(
     let mut own_mounts = container["volumeMounts"].as_array().into_iter().flatten();
     let has_own_shm = own_mounts.any(|mount| mount["mountPath"] == "/dev/shm");
     let exact = job.exact_image().unwrap_or_default();
-    add(&mut container, job_container(&exact, &worker, attempt.resources, scope, id));
+    add(
+        &mut container,
+        job_container(&exact, &worker, (attempt.resources, pool.slices()), scope, id),
+    );
     // For `latest` Kubernetes would ask the registry each time, and cached work would depend on it.
     if container["imagePullPolicy"].is_null() {
         container["imagePullPolicy"] = json!("IfNotPresent");
@@ -175,7 +178,7 @@ pub(super) fn harmless() -> Value {
 fn job_container(
     image: &str,
     worker: &str,
-    resources: Resources,
+    (resources, slices): (Resources, u32),
     scope: &Scope,
     attempt: AttemptId,
 ) -> Value {
@@ -190,7 +193,7 @@ fn job_container(
     // There is no CPU limit: cores that nobody else wants may as well feed the GPU.
     let mut limits = json!({"memory": quantity(resources.memory)});
     if resources.gpus > 0 {
-        limits[GPU] = resources.gpus.to_string().into();
+        limits[GPU] = resources.gpus.slices(slices).to_string().into();
     }
     let mut requests = limits.clone();
     requests["cpu"] = format!("{}m", resources.cpus.0).into();

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use k8s_openapi::api::core::v1::{Container, PodSpec};
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
-use stoker_common::{Bytes, Cpus, Resources};
+use stoker_common::{Bytes, Cpus, Gpus, Resources};
 
 pub(super) const GPU: &str = "nvidia.com/gpu";
 
@@ -31,10 +31,15 @@ pub(super) fn amount(quantities: Option<&Quantities>, name: &str) -> f64 {
 
 pub(super) fn resources(quantities: Option<&Quantities>) -> Resources {
     Resources {
-        gpus: amount(quantities, GPU) as u32,
+        gpus: Gpus::whole(amount(quantities, GPU) as u32),
         cpus: Cpus((amount(quantities, "cpu") * 1000.0).round() as u64),
         memory: Bytes(amount(quantities, "memory").round() as u64),
     }
+}
+
+/// On a node whose cards are divided, what Kubernetes counts as a GPU is one slice.
+pub(super) fn in_cards(resources: Resources, slices: u32) -> Resources {
+    Resources { gpus: Gpus::of_slices(resources.gpus.cards().into(), slices), ..resources }
 }
 
 /// As kube-scheduler counts it: sidecars add to the containers, an init container runs beside only
@@ -95,7 +100,7 @@ mod tests {
         });
         assert_eq!(
             held_by(&serde_json::from_value(pod).unwrap()),
-            Resources { gpus: 3, cpus: Cpus(5250), memory: Bytes(3 << 30) }
+            Resources { gpus: Gpus::whole(3), cpus: Cpus(5250), memory: Bytes(3 << 30) }
         );
     }
 }

@@ -12,13 +12,13 @@ use std::sync::Arc;
 
 use stoker_common::config::{Config, ExecutorKind};
 use stoker_common::sandbox::Sandbox;
-use stoker_common::{AttemptId, Resources};
+use stoker_common::{AttemptId, Gpus, Job, Resources};
 use stoker_planner::{Action, Effect, Input, Node};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
 use super::{Batches, Endpoints, ExecutorContext};
-use process::{DesiredState, WorkerProcess};
+use process::{DesiredState, GpuShare, WorkerProcess};
 
 /// How to start a worker on this machine.
 #[derive(Clone)]
@@ -62,7 +62,7 @@ pub(crate) async fn fit_to_machine(config: &mut Config) -> Vec<String> {
 
 struct Running {
     desired: watch::Sender<DesiredState>,
-    gpus: Vec<String>,
+    share: GpuShare,
 }
 
 struct Executor {
@@ -99,7 +99,7 @@ impl Executor {
         let gpus =
             if self.machine.gpus.is_empty() { u32::MAX } else { self.machine.gpus.len() as u32 };
         let node = Node::boundless("local".to_owned(), pools.map(|(name, _)| name.clone()));
-        Node { allocatable: Resources { gpus, ..node.allocatable }, ..node }
+        Node { allocatable: Resources { gpus: Gpus::whole(gpus), ..node.allocatable }, ..node }
     }
 
     fn adopt_folders(&mut self) -> Vec<AttemptId> {
@@ -110,8 +110,8 @@ impl Executor {
         for attempt in found {
             // A folder that does not list its GPUs was never given a worker.
             match WorkerProcess::gpus_of(&self.machine, attempt) {
-                Some(gpus) => {
-                    self.supervise(attempt, gpus, None);
+                Some(share) => {
+                    self.supervise(attempt, share, None);
                     adopted.push(attempt);
                 }
                 None => drop(std::fs::remove_dir_all(self.machine.dir_of(attempt))),
@@ -124,30 +124,40 @@ impl Executor {
         match action {
             Action::Start(..) | Action::Adopt { .. } if self.attempts.contains_key(&attempt) => {}
             Action::Start(job, _) => {
-                let is_free = |gpu: &&String| {
-                    !self.attempts.values().any(|running| running.gpus.contains(gpu))
-                };
-                let free = self.machine.gpus.iter().filter(is_free);
-                let gpus = free.take(job.needs.gpus as usize).cloned().collect();
-                self.supervise(attempt, gpus, self.context.isolation.sandbox_for(&job));
+                self.supervise(
+                    attempt,
+                    self.share_for(&job),
+                    self.context.isolation.sandbox_for(&job),
+                );
             }
             // It is on another dispatcher's machine, and is known by its worker's calls alone.
             Action::Adopt { .. } if self.context.config.failover.is_some() => {}
             // Its folder is gone. The worker started here is refused its claim, which ends the
             // attempt.
-            Action::Adopt { .. } => self.supervise(attempt, Vec::new(), None),
+            Action::Adopt { .. } => self.supervise(attempt, GpuShare::default(), None),
             Action::Stop => self.set_desired(attempt, DesiredState::Stop),
             Action::Release => self.set_desired(attempt, DesiredState::Release),
         }
     }
 
+    /// The card that the planner has put the job on with others, or else GPUs that are free.
+    fn share_for(&self, job: &Job) -> GpuShare {
+        let card = job.attempts.last().and_then(|it| it.card);
+        let card = card.map(|card| format!("{}/{card}", job.project));
+        let taken = || self.attempts.values().map(|running| &running.share);
+        let free = self.machine.gpus.iter().filter(|gpu| !taken().any(|it| it.gpus.contains(gpu)));
+        let gpus = free.take(job.needs.gpus.cards() as usize).cloned().collect();
+        let shared = taken().find(|it| card.is_some() && it.card == card).cloned();
+        shared.unwrap_or(GpuShare { gpus, card })
+    }
+
     /// An attempt that is adopted has its sandbox in its folder.
-    fn supervise(&mut self, attempt: AttemptId, gpus: Vec<String>, sandbox: Option<Sandbox>) {
+    fn supervise(&mut self, attempt: AttemptId, share: GpuShare, sandbox: Option<Sandbox>) {
         let (sender, desired) = watch::channel(DesiredState::Run);
-        self.attempts.insert(attempt, Running { desired: sender, gpus: gpus.clone() });
+        self.attempts.insert(attempt, Running { desired: sender, share: share.clone() });
         let (context, machine) = (self.context.clone(), self.machine.clone());
         let dir = machine.dir_of(attempt);
-        let process = WorkerProcess { context, machine, attempt, dir, gpus, desired };
+        let process = WorkerProcess { context, machine, attempt, dir, share, desired };
         self.workers.spawn(process.run(sandbox));
     }
 

@@ -28,6 +28,7 @@ use crate::executor::ExecutorContext;
 /// How long a worker whose attempt is over has to exit by itself.
 const LINGER: Duration = Duration::from_millis(500);
 const GPUS_FILE: &str = "gpus";
+const CARD_FILE: &str = "card";
 const LOG_FILE: &str = "worker.log";
 const SANDBOX_FILE: &str = "sandbox";
 
@@ -37,6 +38,14 @@ pub(super) enum DesiredState {
     Run,
     Stop,
     Release,
+}
+
+/// An attempt's GPUs.
+#[derive(Clone, Default)]
+pub(super) struct GpuShare {
+    pub(super) gpus: Vec<String>,
+    /// The same for all the attempts that share a card.
+    pub(super) card: Option<String>,
 }
 
 struct Child {
@@ -51,15 +60,16 @@ pub(super) struct WorkerProcess {
     pub(super) machine: Arc<Machine>,
     pub(super) attempt: AttemptId,
     pub(super) dir: PathBuf,
-    pub(super) gpus: Vec<String>,
+    pub(super) share: GpuShare,
     pub(super) desired: watch::Receiver<DesiredState>,
 }
 
 impl WorkerProcess {
     /// The GPUs that an earlier dispatcher gave an attempt.
-    pub(super) fn gpus_of(machine: &Machine, attempt: AttemptId) -> Option<Vec<String>> {
-        let listed = fs::read_to_string(machine.dir_of(attempt).join(GPUS_FILE)).ok()?;
-        Some(listed.lines().map(str::to_owned).collect())
+    pub(super) fn gpus_of(machine: &Machine, attempt: AttemptId) -> Option<GpuShare> {
+        let read = |name| fs::read_to_string(machine.dir_of(attempt).join(name)).ok();
+        let gpus = read(GPUS_FILE)?.lines().map(str::to_owned).collect();
+        Some(GpuShare { gpus, card: read(CARD_FILE) })
     }
 
     pub(super) async fn run(mut self, sandbox: Option<Sandbox>) {
@@ -142,9 +152,10 @@ impl WorkerProcess {
     fn start(&self, locked_log: File) -> io::Result<Child> {
         let (machine, token_file) = (&self.machine, self.dir.join("token"));
         fs::write(&token_file, self.context.vault.token(self.attempt).expose_secret())?;
-        fs::write(self.dir.join(GPUS_FILE), self.gpus.join("\n"))?;
+        self.share.card.iter().try_for_each(|card| fs::write(self.dir.join(CARD_FILE), card))?;
+        fs::write(self.dir.join(GPUS_FILE), self.share.gpus.join("\n"))?;
         let _ = fs::remove_file(self.dir.join("pid"));
-        let gpus = (!machine.gpus.is_empty()).then_some(&self.gpus[..]);
+        let gpus = (!machine.gpus.is_empty()).then_some(&self.share.gpus[..]);
         let sandbox = self.dir.join(SANDBOX_FILE);
         let is_isolated = sandbox.try_exists()?;
         let mut command = tokio::process::Command::new(&machine.worker.path);
@@ -154,7 +165,7 @@ impl WorkerProcess {
         command
             .env(setting::TOKEN_FILE, token_file)
             .env(setting::DIR, &self.dir)
-            .env(setting::GPUS, self.gpus.join(","))
+            .env(setting::GPUS, self.share.gpus.join(","))
             .stdin(Stdio::null());
         if is_isolated {
             command.arg(sandbox::FLAG).arg(sandbox);

@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use stoker_common::config::{Launcher, Slurm};
 use stoker_common::protocol::Report;
-use stoker_common::{AttemptId, Reason};
+use stoker_common::{AttemptId, Gpus, Reason};
 use stoker_planner::{Fault, Input, NodeAction, NodeOp, Status};
 use tokio::sync::Semaphore;
 
@@ -57,6 +57,10 @@ impl Partition {
         head::run(self.scripts.slurm.ssh.as_ref(), script).await
     }
 
+    fn one_gpu(&self) -> Gpus {
+        Gpus::whole(self.scripts.pool.settings.node.gpus.min(1))
+    }
+
     /// Has Slurm try a job without submitting it, and gives its version.
     pub(super) async fn examine(&self) -> Result<String, Fault> {
         let Scripts { pool, slurm } = &self.scripts;
@@ -65,10 +69,15 @@ impl Partition {
             Launcher::Pyxis => "srun --help | grep -q container-image || fail 'srun has no Pyxis'",
             _ => "",
         };
-        let trial = self.scripts.wake(1, &[]).replacen("sbatch", "sbatch --test-only", 1);
+        // In a pool that shares its cards, that takes the most shards that a job can ask for.
+        let part =
+            pool.settings.gpu_sharing.map(|it| Gpus::of_slices((it.slices - 1).into(), it.slices));
+        let trial = self.scripts.wake((1, part.unwrap_or(self.one_gpu())), &[]);
+        let trial = trial.replacen("sbatch", "sbatch --test-only", 1);
+        let advice = part.map_or("", |_| "; it was asked for shards, as gpu_sharing is set");
         let script = format!(
             "fail() {{ echo \"$1\" >&2; exit 1; }}
-said=$({trial} 2>&1) || fail \"$said\"
+said=$({trial} 2>&1) || fail \"$said{advice}\"
 test -w {shared} || fail 'cannot write to {shared}; make it, or correct shared_dir'
 {plugin}
 sbatch --version"
@@ -85,7 +94,7 @@ sbatch --version"
                 (Some((0, _)), Some(id)) => format!("scancel {id}"),
                 (Some((nodes @ 1.., images)), None) if is_due => {
                     *granted_at = Some(Instant::now());
-                    self.scripts.wake(*nodes, images)
+                    self.scripts.wake((*nodes, self.one_gpu()), images)
                 }
                 _ => return,
             }

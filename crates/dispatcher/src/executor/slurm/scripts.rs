@@ -4,7 +4,7 @@ use oci_client::Reference;
 use stoker_common::config::{Launcher, Slurm};
 use stoker_common::protocol::setting;
 use stoker_common::sandbox::{self, Sandbox};
-use stoker_common::{AttemptId, Duration};
+use stoker_common::{AttemptId, Duration, Gpus};
 use stoker_planner::{Fault, FaultKind};
 
 use crate::clients::registry::DOCKER_HUB;
@@ -40,14 +40,19 @@ impl Scripts {
         format!("{}/{attempt}", self.attempts_dir())
     }
 
-    fn sbatch(&self, name: &str, gpus: u32, options: &[String]) -> String {
+    fn sbatch(&self, name: &str, gpus: Gpus, options: &[String]) -> String {
         let Slurm { partition, gres, options: more, .. } = &self.slurm;
         let mut words = vec![
             format!("--job-name=stoker-{name}{}", self.suffix()),
             format!("--partition={partition}"),
             "--no-requeue".to_owned(),
         ];
-        words.extend((gpus > 0).then(|| format!("--gres={gres}:{gpus}")));
+        if gpus.is_fraction() {
+            let kind = gres.find(':').map_or("", |colon| &gres[colon..]);
+            words.push(format!("--gres=shard{kind}:{}", gpus.slices(self.pool.settings.slices())));
+        } else if gpus > 0 {
+            words.push(format!("--gres={gres}:{gpus}"));
+        }
         format!("sbatch {}", quoted(words.iter().chain(options).chain(more)))
     }
 
@@ -168,7 +173,7 @@ trap : TERM
 
     /// A job that needs no rights beyond any user's: Slurm wakes nodes for it, and starts their idle
     /// time anew. It gives way to real ones, and pulls `images` as it passes.
-    pub(super) fn wake(&self, nodes: u32, images: &[String]) -> String {
+    pub(super) fn wake(&self, (nodes, gpus): (u32, Gpus), images: &[String]) -> String {
         let pull = |image: Reference| {
             let (launcher, worker) = (self.launcher(&image, &[], false), &self.slurm.worker);
             let pull = format!("{launcher}{worker} --version\n");
@@ -189,7 +194,7 @@ trap : TERM
             "--output=/dev/null".to_owned(),
             format!("--wrap={pulls}true"),
         ];
-        self.sbatch("warm", self.pool.settings.node.gpus.min(1), &options)
+        self.sbatch("warm", gpus, &options)
     }
 }
 
@@ -265,8 +270,10 @@ mod tests {
         let (scripts, launch) = for_pyxis();
         let submit = scripts.submit(&launch, None).unwrap();
         assert!(!submit.contains("hunter2"));
-        let wake =
-            scripts.wake(2, &["ubuntu:24.04".into(), format!("a.b:5000/c@sha256:{:064}", 0)]);
+        let wake = scripts.wake(
+            (2, Gpus::whole(1)),
+            &["ubuntu:24.04".into(), format!("a.b:5000/c@sha256:{:064}", 0)],
+        );
         insta::assert_snapshot!(format!("{submit}\n\n{wake}"));
     }
 }
