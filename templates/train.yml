@@ -12,6 +12,7 @@ spec:
     kind: {default: "", description: "The kind of job, such as `rl`, instead of `model`."}
     image: {default: "", description: "The image to train in, instead of the kind's."}
     gpus: {type: number, default: 0, description: "Whole GPUs, or a part of one. With 0, the file or the pool decides."}
+    nodes: {type: number, default: 0, description: "How many nodes run the command together, each with `gpus`."}
     gpu-memory: {default: "", description: "The size of card needed, such as `24GB`."}
     priority: {default: "", description: "A number, `low`, `normal` or `high`."}
     workdir: {default: "", description: "The folder to send. With no `file`, the repository."}
@@ -54,6 +55,7 @@ spec:
     STOKER_INPUT_KIND: "$[[ inputs.kind ]]"
     STOKER_INPUT_IMAGE: "$[[ inputs.image ]]"
     STOKER_INPUT_GPUS: "$[[ inputs.gpus ]]"
+    STOKER_INPUT_NODES: "$[[ inputs.nodes ]]"
     STOKER_INPUT_GPU_MEMORY: "$[[ inputs.gpu-memory ]]"
     STOKER_INPUT_PRIORITY: "$[[ inputs.priority ]]"
     STOKER_INPUT_WORKDIR: "$[[ inputs.workdir ]]"
@@ -81,7 +83,7 @@ spec:
         set -- "$@" "--name=$CI_JOB_NAME"
         STOKER_INPUT_WORKDIR=${STOKER_INPUT_WORKDIR:-.}
       fi
-      for field in "gpus=$STOKER_INPUT_GPUS" "seeds=$STOKER_INPUT_SEEDS" \
+      for field in "gpus=$STOKER_INPUT_GPUS" "nodes=$STOKER_INPUT_NODES" "seeds=$STOKER_INPUT_SEEDS" \
         "trials=$STOKER_INPUT_TRIALS" "parallel=$STOKER_INPUT_PARALLEL"; do
         [ "${field#*=}" = 0 ] || set -- "$@" "--$field"
       done

@@ -239,7 +239,7 @@ impl Client {
     pub(crate) async fn log(
         &self,
         id: JobId,
-        attempt: Option<u32>,
+        (attempt, rank): (Option<u32>, u32),
         follow: bool,
         mut write: impl FnMut(&[u8]) -> std::io::Result<()>,
     ) -> anyhow::Result<()> {
@@ -250,7 +250,7 @@ impl Client {
                     Method::GET,
                     &format!("jobs/{id}/logs?offset={offset}&follow={follow}&contiguous"),
                 )
-                .query(&[("attempt", attempt)])
+                .query(&[("attempt", attempt), ("rank", Some(rank).filter(|&it| it > 0))])
             };
             let mut response = self.with_retries(|| self.send(request())).await?;
             let start = response.headers().get(LOG_OFFSET_HEADER);

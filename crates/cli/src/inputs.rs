@@ -148,6 +148,7 @@ fn overridden(mut spec: JobSpec, flags: &Fields) -> Result<JobSpec, Invalid> {
         pool: flags.pool.clone().or(spec.pool),
         image: flags.image.clone().or(spec.image),
         gpus: flags.gpus.or(spec.gpus),
+        nodes: flags.nodes.or(spec.nodes),
         gpu_memory: flags.gpu_memory.or(spec.gpu_memory),
         cpus: flags.cpus.or(spec.cpus),
         memory: flags.memory.or(spec.memory),

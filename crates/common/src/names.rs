@@ -126,14 +126,39 @@ impl fmt::Debug for JobId {
 
 written_as_text!(JobId, {"type": "string", "pattern": "^[0-9a-hjkmnp-tv-z]{10}$"});
 
-/// One try at running a job, written `<job>-<number>`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Display)]
-#[display("{job}-{number}")]
+/// One try at running a job, on one of its nodes. It is written `<job>-<number>`, and then
+/// `-r<rank>` for any node but the first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct AttemptId {
     /// The job being tried.
     pub job: JobId,
     /// Counts from 1.
     pub number: u32,
+    /// Counts the job's nodes from 0.
+    pub rank: u32,
+}
+
+impl AttemptId {
+    /// On the first node, which stands for the whole attempt.
+    pub fn new(job: JobId, number: u32) -> Self {
+        Self { job, number, rank: 0 }
+    }
+
+    /// The same attempt on another node.
+    pub fn at(self, rank: u32) -> Self {
+        Self { rank, ..self }
+    }
+
+    /// What follows a name to make it this rank's own.
+    pub fn suffix(self) -> String {
+        if self.rank == 0 { String::new() } else { format!("-r{}", self.rank) }
+    }
+}
+
+impl fmt::Display for AttemptId {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}-{}{}", self.job, self.number, self.suffix())
+    }
 }
 
 impl FromStr for AttemptId {
@@ -141,8 +166,9 @@ impl FromStr for AttemptId {
 
     fn from_str(text: &str) -> Result<Self, String> {
         text.split_once('-')
-            .and_then(|(job, number)| {
-                Some(Self { job: job.parse().ok()?, number: number.parse().ok()? })
+            .and_then(|(job, rest)| {
+                let (number, rank) = rest.split_once("-r").unwrap_or((rest, "0"));
+                Some(Self::new(job.parse().ok()?, number.parse().ok()?).at(rank.parse().ok()?))
             })
             .ok_or_else(|| "not an attempt id; write a job id, `-` and a number".to_owned())
     }
@@ -165,7 +191,7 @@ mod tests {
     #[test]
     fn ids_read_back_and_start_with_a_letter() {
         for bits in [0, 1, 12_345_678_901_234, u64::MAX] {
-            let attempt = AttemptId { job: JobId::from_bits(bits), number: 2 };
+            let attempt = AttemptId::new(JobId::from_bits(bits), 2).at(bits as u32 % 3);
             assert_eq!(attempt.to_string().parse(), Ok(attempt));
             assert!(attempt.to_string().starts_with(|c: char| c.is_ascii_lowercase()));
         }

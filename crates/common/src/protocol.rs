@@ -6,6 +6,7 @@
 //! that the dispatcher is up but its storage fails; `404` that there is no such archive.
 
 use std::collections::BTreeMap;
+use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
@@ -39,6 +40,10 @@ pub const SWEEP_VARIABLE: &str = "STOKER_SWEEP_ID";
 pub const CHECKPOINT_VARIABLE: &str = "STOKER_CHECKPOINT_DIR";
 /// The variable with the folder that a project's jobs share.
 pub const CACHE_VARIABLE: &str = "STOKER_CACHE_DIR";
+/// The variable with the rank of the node that a command is on.
+pub const RANK_VARIABLE: &str = "STOKER_NODE_RANK";
+/// Set for a job with `nodes`: their number, this one's rank, and their addresses in order of rank.
+pub const RANK_VARIABLES: [&str; 3] = ["STOKER_NODES", RANK_VARIABLE, "STOKER_NODE_ADDRESSES"];
 /// The start of the name of each variable that says where a mount is.
 pub const MOUNT_VARIABLE: &str = "STOKER_MOUNT_";
 
@@ -92,6 +97,12 @@ pub mod setting {
 pub struct Claim {
     /// The worker's processor. A worker that does not say knows nothing of `packages`.
     pub arch: Option<Arch>,
+    /// Whether the worker knows of `nodes`. Such a job's claims get `409 Conflict` until every rank
+    /// has made one with an `address`.
+    #[serde(default)]
+    pub ranks: bool,
+    /// Where other nodes reach the worker's, with a port that it keeps free.
+    pub address: Option<SocketAddr>,
 }
 
 /// The reply to `claim`. Only the first worker to ask gets it, so a command runs at most once per
@@ -139,6 +150,9 @@ pub struct Assignment {
     pub metrics: Option<String>,
     /// How long the job may be silent and idle.
     pub stall: Stall,
+    /// The `address` of each rank, if the job has `nodes`.
+    #[serde(default)]
+    pub addresses: Vec<SocketAddr>,
     /// The GitLab job to run instead of `command`.
     pub build: Option<Box<Build>>,
     /// What to do about a Python environment.
@@ -212,6 +226,43 @@ pub struct Timing {
     pub saving: Duration,
 }
 
+/// How far one rank's command has got.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Milestone {
+    /// It could not start yet.
+    #[default]
+    Preparing,
+    /// It starts, or has started, once every rank's is ready.
+    Ready,
+    /// It has succeeded.
+    Completed,
+    /// It has failed, so the other ranks are to be stopped.
+    Failed,
+}
+
+/// What one rank of a job with `nodes` tells the others.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RankStatus {
+    /// How far it has got.
+    pub milestone: Milestone,
+    /// It has written nothing for the job's `stall_timeout`.
+    pub is_silent: bool,
+    /// It has stalled, as a job of one node would have.
+    pub is_idle: bool,
+}
+
+/// What a rank is told of them all.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct GangStatus {
+    /// Every command may start.
+    pub is_ready: bool,
+    /// The job has stalled, and this rank is to report that.
+    pub is_stalled: bool,
+    /// Every other rank has ended.
+    pub is_last: bool,
+}
+
 /// The body of `renew`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Renewal {
@@ -222,6 +273,9 @@ pub struct Renewal {
     /// How long the log is so far.
     #[serde(default)]
     pub log_bytes: u64,
+    /// It counts only in a job with `nodes`.
+    #[serde(default)]
+    pub rank: RankStatus,
     /// That of the assignment's `pruned_by`.
     #[serde(default, skip_serializing_if = "Trail::is_empty")]
     pub trail: Trail,
@@ -236,6 +290,9 @@ pub struct Renewed {
     pub resumes: bool,
     /// What is still wanted of it, if it is a GitLab job.
     pub parting: Option<Parting>,
+    /// It counts only in a job with `nodes`.
+    #[serde(default)]
+    pub gang: GangStatus,
 }
 
 /// The reply to `finish`.

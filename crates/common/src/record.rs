@@ -138,7 +138,12 @@ pub struct Job {
 impl Job {
     /// The latest attempt's id.
     pub fn last_attempt(&self) -> Option<AttemptId> {
-        self.attempts.last().map(|attempt| AttemptId { job: self.id, number: attempt.number })
+        self.attempts.last().map(|attempt| AttemptId::new(self.id, attempt.number))
+    }
+
+    /// Whether `id` is one of the ranks of the latest attempt.
+    pub fn is_at(&self, id: AttemptId) -> bool {
+        self.last_attempt() == Some(id.at(0)) && id.rank < self.needs.ranks()
     }
 
     /// Its id in GitLab, if Stoker runs it as a runner.
@@ -338,7 +343,7 @@ impl FromStr for State {
     }
 }
 
-/// What a job asks of a node.
+/// What a job asks of each of its nodes.
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
 )]
@@ -351,12 +356,25 @@ pub struct Needs {
     pub cpus: Option<Cpus>,
     /// Host memory; null means the job's share of the node.
     pub memory: Option<Bytes>,
+    /// How many nodes it runs on together, if it has said.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub nodes: Option<u32>,
 }
 
 impl Needs {
-    /// The GPUs that the job holds, where one that has none counts as one.
+    /// How many workers each attempt has.
+    pub fn ranks(self) -> u32 {
+        self.nodes.unwrap_or(1)
+    }
+
+    /// The GPUs of all its nodes.
+    pub fn all_gpus(self) -> Gpus {
+        Gpus(self.gpus.0.saturating_mul(self.ranks().into()))
+    }
+
+    /// The same, where a node on which it has none counts as one.
     pub fn weight(self) -> Gpus {
-        if self.gpus > 0 { self.gpus } else { Gpus::whole(1) }
+        if self.gpus > 0 { self.all_gpus() } else { Gpus::whole(self.ranks()) }
     }
 }
 
@@ -420,7 +438,13 @@ pub struct Attempt {
     pub pool: PoolName,
     /// The node it ran on. Until Slurm or Cloud TPU has found one, what stands for them all.
     pub node: Option<String>,
-    /// What it held on that node.
+    /// Each node's part in it, if the job gives `nodes`. The attempt's own `node` and log are rank 0's.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub ranks: Vec<Member>,
+    /// The first of those to fail, whose cause, exit code and last lines are the attempt's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub failed_rank: Option<u32>,
+    /// What it held on each node.
     pub resources: Resources,
     /// If that is part of a GPU: which of the node's cards that its project shares.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -474,6 +498,8 @@ impl Attempt {
             number,
             pool,
             node: None,
+            ranks: Vec::new(),
+            failed_rank: None,
             resources: Resources::default(),
             card: None,
             placed_at,
@@ -495,11 +521,56 @@ impl Attempt {
         }
     }
 
+    /// How many workers it has.
+    pub fn width(&self) -> u32 {
+        self.ranks.len().max(1) as u32
+    }
+
+    /// The node of one rank. Slurm names only all of them together.
+    pub fn node_of(&self, rank: u32) -> Option<&String> {
+        self.ranks.get(rank as usize).and_then(|it| it.node.as_ref()).or(self.node.as_ref())
+    }
+
+    /// The node of each rank.
+    pub fn nodes(&self) -> impl Iterator<Item = &String> {
+        (0..self.width()).filter_map(|rank| self.node_of(rank))
+    }
+
+    /// Its nodes in words, once it has any.
+    pub fn place(&self) -> Option<String> {
+        let mut nodes: Vec<_> = self.nodes().collect();
+        nodes.dedup();
+        (!nodes.is_empty()).then(|| joined(nodes, ", "))
+    }
+
+    /// The node that its ending says something about.
+    pub fn failed_node(&self) -> Option<&String> {
+        self.node_of(self.failed_rank.unwrap_or(0))
+    }
+
+    /// How long one rank's log is, by its worker's last word.
+    pub fn log_bytes_of(&self, rank: u32) -> u64 {
+        self.ranks.get(rank as usize).map_or(self.log_bytes, |it| it.log_bytes)
+    }
+
     /// How long its command has run.
     pub fn ran(&self, now: Timestamp) -> Duration {
         let ended = self.finished_at.unwrap_or(now);
         ended.since(self.started_at.unwrap_or(ended)) - self.setup - self.saving
     }
+}
+
+/// One node's part in an attempt.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Member {
+    /// Null on Slurm, where the attempt's `node` lists them all.
+    pub node: Option<String>,
+    /// Why it ended. One that was stopped with the rest has `stopping`.
+    pub reason: Option<Reason>,
+    /// Its command's exit code.
+    pub exit_code: Option<i32>,
+    /// How long its log is.
+    pub log_bytes: u64,
 }
 
 /// The files that an attempt brought back.

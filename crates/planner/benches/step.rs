@@ -112,7 +112,11 @@ pools:
         let took = began.elapsed().as_secs_f64() * 1e6;
         let starts = plan.effects.into_iter().filter(|it| matches!(it.action, Action::Start(..)));
         let started: Vec<_> = starts.map(|effect| effect.attempt).collect();
-        let claims = started.iter().map(|&attempt| Input::Claim { attempt, worker: String::new() });
+        let claims = started.iter().map(|&attempt| Input::Claim {
+            attempt,
+            worker: String::new(),
+            address: None,
+        });
         self.planner.step(claims, self.now);
         self.running.extend(started);
         took

@@ -3,12 +3,12 @@
 use std::mem::discriminant;
 use std::sync::Arc;
 
-use stoker_common::config::Config;
+use stoker_common::config::{Config, Pool};
 use stoker_common::{JobId, PoolName, Timestamp};
 
 use crate::jobs::{Change, JobTable};
 use crate::model::{Exit, JobEntry, NodePhase, NodeRecord, Step, Timer};
-use crate::nodes::{NodeTable, Obstacle, PoolTable};
+use crate::nodes::{NodeTable, Obstacle, PoolTable, Set};
 
 #[derive(Clone)]
 pub(crate) struct Cluster {
@@ -80,13 +80,27 @@ impl Cluster {
 
     /// The node that is not ready yet and that a queued job is counting on.
     pub(crate) fn awaited_node(&self, id: JobId) -> Option<(&String, &NodeRecord)> {
-        let name = self.jobs.nominated.get(&id)?;
-        Some((name, self.nodes.record(name).filter(|it| it.phase != NodePhase::Ready)?))
+        let names = self.jobs.nominated.get(&id)?.iter();
+        let records = names.filter_map(|name| Some((name, self.nodes.record(name)?)));
+        records.filter(|(_, it)| it.phase != NodePhase::Ready).min_by_key(|(_, it)| it.phase)
     }
 
     /// When that node was asked for, if it has never been ready.
     pub(crate) fn booting_since(&self, id: JobId) -> Option<Timestamp> {
         self.awaited_node(id).filter(|(_, it)| it.ready_at.is_none()).map(|(_, it)| it.since)
+    }
+
+    /// How many more nodes a pool could come to have, with those that are on their way.
+    pub(crate) fn growth(&self, name: &PoolName, pool: &Pool) -> usize {
+        let is_stuck = self.pools.blockage(name, self.now).or(self.pools.backoff(name, self.now));
+        if !pool.provider.r#type.scales() || is_stuck.is_some() {
+            return 0;
+        }
+        let stays =
+            |it: &NodeRecord| it.exit.is_none() && (it.ready_at.is_some() || it.hold.is_some());
+        let owned = self.nodes.records(name, Set::Owned).filter(|(_, it)| stays(it)).count();
+        let size = owned + self.nodes.names(name, Set::Borrowed).len();
+        (pool.max.unwrap_or(u32::MAX) as usize).saturating_sub(size)
     }
 
     /// The record of a node that has the pool's labels or was bought by it, if the pool may use it.

@@ -158,9 +158,9 @@ fn apply(state: &mut PlannerState, step: &mut Step, input: Input) {
         }
         Input::Halt(id, cause) => cluster.update_job(step, id, |job| job.halt(cause)),
         Input::Attend(id) => cluster.update_job(step, id, |job| job.entry.attend(now)),
-        Input::Claim { attempt, worker } => {
+        Input::Claim { attempt, worker, address } => {
             pulls::container_started(images, cluster, step, attempt);
-            cluster.update_job(step, attempt.job, |job| job.claim(attempt, worker));
+            cluster.update_job(step, attempt.job, |job| job.claim(attempt, worker, address));
         }
         Input::Renew { attempt, worker, renewal } => {
             cluster.update_job(step, attempt.job, |job| job.renew(attempt, &worker, renewal));

@@ -1,5 +1,6 @@
 //! Calls to the dispatcher.
 
+use std::cell::OnceCell;
 use std::io::Read;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -18,6 +19,7 @@ use ureq::http::Response;
 use ureq::tls::{self, PemItem, RootCerts, TlsConfig};
 use ureq::{AsSendBody, Body, SendBody};
 
+use crate::gang::Rendezvous;
 use crate::settings::Settings;
 use crate::{json, warn};
 
@@ -44,6 +46,8 @@ pub(crate) enum Failure {
     Storage(String),
     #[error("it is not in the dispatcher's storage")]
     Missing,
+    #[error("not every rank is there yet")]
+    Early,
     /// A file that was being sent.
     #[error("cannot read {0}")]
     Unreadable(String),
@@ -95,8 +99,20 @@ impl Client {
         }
     }
 
-    pub(crate) fn claim(&self) -> Result<Assignment, Failure> {
-        self.post(&format!("claim?arch={}", Arch::OWN), NO_BODY, CALL_TIMEOUT)
+    /// A job with `nodes` asks for this node's address, which is then kept in `rendezvous`.
+    pub(crate) fn claim(&self, rendezvous: &OnceCell<Rendezvous>) -> Result<Assignment, Failure> {
+        let address = rendezvous.get().map(|it| format!("&address={}", it.address));
+        let call = format!("claim?arch={}&ranks=true{}", Arch::OWN, address.unwrap_or_default());
+        match self.post(&call, NO_BODY, CALL_TIMEOUT) {
+            Err(Failure::Early) if rendezvous.get().is_none() => {
+                let base = &self.bases[self.moves.load(Relaxed) % self.bases.len()];
+                let unknown = |error| format!("cannot tell this node's address: {error}");
+                let _ = rendezvous
+                    .set(Rendezvous::reserve(base).map_err(unknown).map_err(Failure::Transient)?);
+                self.claim(rendezvous)
+            }
+            outcome => outcome,
+        }
     }
 
     pub(crate) fn renew(&self, renewal: &Renewal, timeout: Duration) -> Result<Renewed, Failure> {
@@ -179,6 +195,7 @@ impl Client {
     fn accept(&self, call: &str, mut response: Response<Body>) -> Result<Response<Body>, Failure> {
         match response.status().as_u16() {
             200 => Ok(response),
+            409 => Err(Failure::Early),
             410 => Err(Failure::Gone),
             507 => {
                 let body = response.body_mut().read_to_vec().unwrap_or_default();

@@ -50,15 +50,22 @@ impl Folder {
         file.modified().is_ok_and(|time| time >= self.since)
     }
 
+    /// Whether the command has written this very file, or moved it here.
+    pub(crate) fn has_made(&self, path: &Path) -> bool {
+        let path = self.path.join(path);
+        [path.metadata(), path.symlink_metadata()]
+            .iter()
+            .flatten()
+            .any(|it| changed(it) >= self.since)
+    }
+
     /// Whether the command has not so much as moved a file here, or changed a folder or a link on the way.
     pub(crate) fn is_untouched(&self, path: &Path) -> bool {
-        let changed =
-            |it: Metadata| UNIX_EPOCH + Duration::new(it.ctime() as u64, it.ctime_nsec() as u32);
         let parts = path
             .ancestors()
             .take(path.iter().count())
             .map(|it| self.path.join(it).symlink_metadata());
-        parts.flatten().all(|it| changed(it) < self.since)
+        parts.flatten().all(|it| changed(&it) < self.since)
     }
 
     /// The files under `root`, less those in folders that a job would not put its results in.
@@ -95,4 +102,8 @@ impl Folder {
         new.sort_by_cached_key(|(path, size)| (Reverse(*size), path.clone()));
         new
     }
+}
+
+fn changed(file: &Metadata) -> SystemTime {
+    UNIX_EPOCH + Duration::new(file.ctime() as u64, file.ctime_nsec() as u32)
 }

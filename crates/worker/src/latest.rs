@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::{Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use stoker_common::protocol::{Assignment, Renewal, Stage, Timing};
+use stoker_common::protocol::{Assignment, Milestone, RankStatus, Renewal, Stage, Timing};
 use stoker_common::{GpuUse, History, Metric, Progress};
 
 use crate::history::Curve;
@@ -34,6 +34,7 @@ struct State {
     /// Counts the times that the job has written.
     writes: u64,
     is_storing: bool,
+    rank: RankStatus,
 }
 
 impl State {
@@ -64,6 +65,7 @@ impl Latest {
             tail: Vec::new(),
             writes: 0,
             is_storing: false,
+            rank: RankStatus::default(),
         };
         Self { state: Mutex::new(state), changed: Condvar::new() }
     }
@@ -81,6 +83,18 @@ impl Latest {
                 (state.timing, state.stage_since) =
                     (Timing { stage, ..state.timing() }, Instant::now());
             });
+        }
+    }
+
+    /// The dispatcher is asked for news at once, even if this is none.
+    pub(crate) fn reach(&self, milestone: Milestone) {
+        self.change(|state| state.rank.milestone = milestone);
+    }
+
+    pub(crate) fn note_quiet(&self, is_silent: bool, is_idle: bool) {
+        let old = lock(&self.state).rank;
+        if (old.is_silent, old.is_idle) != (is_silent, is_idle) {
+            self.change(|state| (state.rank.is_silent, state.rank.is_idle) = (is_silent, is_idle));
         }
     }
 
@@ -147,6 +161,7 @@ impl Latest {
             progress,
             timing: state.timing(),
             log_bytes: 0,
+            rank: state.rank,
         }
     }
 

@@ -6,8 +6,13 @@ const LAUNCHERS: [&str; 2] = ["torch/distributed/launcher/", "accelerate/command
 /// What a launcher raises when it is a rank that has failed.
 const VERDICTS: [&str; 2] = ["ChildFailedError", "CalledProcessError"];
 /// What a rank says when it is another that has failed. torchrun may call this the root cause.
-const PEER_FAILURES: [&str; 4] =
-    ["closed by peer", "reset by peer", "remote process exited", "Watchdog caught"];
+const PEER_FAILURES: [&str; 5] = [
+    "closed by peer",
+    "reset by peer",
+    "remote process exited",
+    "Watchdog caught",
+    "DistNetworkError",
+];
 
 /// Keeps only the failing rank's lines, and says what is known of its end. Output that does not end
 /// with a launcher's report is left as it is.
@@ -40,6 +45,11 @@ pub(crate) fn narrow(lines: &mut Vec<String>) -> Option<String> {
     let (rank, signal) = killed(&summary)?;
     lines.retain(|line| rank_of(line).is_none_or(|it| it == rank));
     Some(format!("rank {rank} was killed by {signal}"))
+}
+
+/// Whether the lines of a failure say only that another rank has failed.
+pub(crate) fn blames_a_peer(lines: &[String]) -> bool {
+    lines.iter().any(|line| PEER_FAILURES.iter().any(|words| line.contains(words)))
 }
 
 /// From `[rank1]:`, which PyTorch writes, or `[default1]:`, which `torchrun --tee` does.

@@ -14,6 +14,7 @@ mod diagnosis;
 mod download;
 mod environment;
 mod folder;
+mod gang;
 mod gpus;
 mod history;
 mod latest;

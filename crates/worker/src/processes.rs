@@ -16,7 +16,7 @@ use procfs_core::{FromRead, LoadAverage};
 use rustix::io::Errno;
 use rustix::process::{self, Pid, Signal, WaitOptions};
 use stoker_common::AttemptId;
-use stoker_common::protocol::{ATTEMPT_VARIABLE, JOB_ID_VARIABLE, setting};
+use stoker_common::protocol::{ATTEMPT_VARIABLE, JOB_ID_VARIABLE, RANK_VARIABLE, setting};
 
 use crate::supervisor::Event;
 
@@ -56,6 +56,10 @@ pub(crate) fn spawn(
         .filter(|(name, _)| name.as_encoded_bytes().starts_with(setting::PREFIX.as_bytes()))
     {
         command.env_remove(name);
+    }
+    // With this, Lightning and JAX take each of Slurm's tasks for one process on one GPU.
+    if variables.contains_key(RANK_VARIABLE) {
+        command.env_remove("SLURM_NTASKS");
     }
     // Or Python would hold its output back until a buffer fills.
     command.env("PYTHONUNBUFFERED", "1").envs(variables);
@@ -160,14 +164,16 @@ pub(crate) fn kill_leftovers(attempt: AttemptId, first_process: Option<&str>) ->
         let is_ours = identity(pid).map_or(saved.ends_with(&boot()), |found| found == saved);
         is_ours.then_some(pid.as_raw_pid())
     });
-    let AttemptId { job, number } = attempt;
+    let AttemptId { job, number, rank } = attempt;
     let marks = [format!("{JOB_ID_VARIABLE}={job}"), format!("{ATTEMPT_VARIABLE}={number}")];
+    let rank_mark = format!("{RANK_VARIABLE}=");
     let is_marked = |pid: Pid| {
         let environment =
             fs::read(format!("/proc/{}/environ", pid.as_raw_pid())).unwrap_or_default();
-        marks.iter().all(|mark| {
-            environment.split(|&byte| byte == 0).any(|variable| variable == mark.as_bytes())
-        })
+        let variables = || environment.split(|&byte| byte == 0);
+        let mut ranks = variables().filter_map(|it| it.strip_prefix(rank_mark.as_bytes()));
+        marks.iter().all(|mark| variables().any(|variable| variable == mark.as_bytes()))
+            && ranks.all(|it| it == rank.to_string().as_bytes())
     };
     let is_leftover = |&pid: &Pid| {
         stat(pid)

@@ -25,6 +25,8 @@ const BUSY_BYTES: f64 = 10_000.0;
 
 pub(crate) struct Watchdog {
     pub(crate) limits: Stall,
+    /// One rank may wait quietly for another, so the dispatcher judges them all together.
+    pub(crate) is_a_rank: bool,
     pub(crate) latest: Arc<Latest>,
     pub(crate) gpus: Option<Arc<Mutex<Gpus>>>,
     pub(crate) spool: Arc<Spool>,
@@ -77,7 +79,7 @@ impl Watchdog {
         let (mut idle_timer, mut looked, mut pause) =
             (IdleTimer::default(), Instant::now(), interval.min(FIRST_INTERVAL));
         let is_shared = self.gpus.as_ref().is_some_and(|gpus| lock(gpus).are_shared);
-        let (mut writes, mut work) = (0, [0; 2]);
+        let (mut writes, mut work, mut silence) = (0, [0; 2], Duration::ZERO);
         loop {
             std::thread::sleep(std::mem::replace(&mut pause, interval));
             let before = self.latest.renewal().progress;
@@ -99,7 +101,11 @@ impl Watchdog {
                 is_computing: ticks / 100.0 > BUSY_CORES || bytes > BUSY_BYTES,
                 gpu: gpu.filter(|_| !is_shared),
             };
-            if let Some(limit) = idle_timer.note(&activity, elapsed, self.limits) {
+            let limit = idle_timer.note(&activity, elapsed, self.limits);
+            silence = if activity.has_written { Duration::ZERO } else { silence + elapsed };
+            if self.is_a_rank {
+                self.latest.note_quiet(silence >= self.limits.later.to_std(), limit.is_some());
+            } else if let Some(limit) = limit {
                 let _ = events.send(Event::Stalled(limit));
             }
         }

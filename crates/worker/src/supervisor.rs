@@ -1,5 +1,6 @@
 //! The worker from claim to report. The other threads send events; only this one decides.
 
+use std::cell::OnceCell;
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
@@ -10,7 +11,7 @@ use std::{fs, io};
 use rustix::process::Pid;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use stoker_common::gitlab::Parting;
-use stoker_common::protocol::{CHECKPOINT_VARIABLE, Renewed, Report};
+use stoker_common::protocol::{CHECKPOINT_VARIABLE, GangStatus, Renewed, Report};
 use stoker_common::{Cause, Reason};
 
 use crate::attempt::{Attempt, Ending};
@@ -76,6 +77,7 @@ pub(crate) struct Observed {
     /// It is being stopped only to run again.
     pub(crate) resumes: bool,
     pub(crate) parting: Option<Parting>,
+    pub(crate) gang: GangStatus,
     pub(crate) dismissed: bool,
     /// Nobody is left to take a result.
     pub(crate) unwanted: bool,
@@ -92,6 +94,7 @@ pub(crate) struct Observed {
 
 impl Observed {
     pub(crate) fn note(&mut self, reply: Renewed) {
+        self.gang = reply.gang;
         if reply.stop {
             (self.told_to_stop, self.resumes, self.parting) = (true, reply.resumes, reply.parting);
         }
@@ -122,7 +125,8 @@ pub(crate) fn run(settings: Settings) -> io::Result<ExitCode> {
         }
     }
 
-    let claim = |client: &Client| Ok((Instant::now(), client.claim()?));
+    let rendezvous = OnceCell::new();
+    let claim = |client: &Client| Ok((Instant::now(), client.claim(&rendezvous)?));
     let timeout = if identity.inherited { DELIVERY_TIMEOUT } else { CLAIM_TIMEOUT };
     let claimed = supervisor.retry(Instant::now() + timeout, Duration::ZERO, claim)?;
     let Some((asked, mut assignment)) = claimed else { return Ok(ExitCode::SUCCESS) };
@@ -137,7 +141,8 @@ pub(crate) fn run(settings: Settings) -> io::Result<ExitCode> {
     // A kubelet keeps no record of having evicted a pod that exits with 0.
     let is_evicted = report.cause.reason == Reason::Evicted && settings.is_in_a_pod();
     let allowance = (assignment.terms.grace + assignment.terms.saving).to_std();
-    if supervisor.deliver(report, allowance, |client| history.send(client))?
+    if supervisor
+        .deliver(report, allowance, |client| history.iter().try_for_each(|it| it.send(client)))?
         && let Some(checkpoints) = assignment.env.get(CHECKPOINT_VARIABLE)
     {
         let _ = if has_returned_checkpoints {

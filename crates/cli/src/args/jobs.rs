@@ -40,6 +40,9 @@ pub(crate) struct Fields {
     /// Whole GPUs, or a part of one such as 0.25
     #[arg(long, help_heading = FIELDS, value_name = "N")]
     pub(crate) gpus: Option<Gpus>,
+    /// Run the command on this many nodes together, each with --gpus, --cpus and --memory
+    #[arg(long, help_heading = FIELDS, value_name = "N")]
+    pub(crate) nodes: Option<u32>,
     /// The size of card needed, such as 24GB
     #[arg(long, help_heading = FIELDS, value_name = "SIZE")]
     pub(crate) gpu_memory: Option<GpuMemory>,

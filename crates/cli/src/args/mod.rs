@@ -116,6 +116,9 @@ pub(crate) enum Command {
         /// Only this attempt's output
         #[arg(long, value_name = "N")]
         attempt: Option<u32>,
+        /// Only this node's output, of a job with several, counting from 0
+        #[arg(long, value_name = "N")]
+        rank: Option<u32>,
     },
     /// Wait for jobs to end, and exit as they did
     Wait(Ids),

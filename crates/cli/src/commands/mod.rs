@@ -3,6 +3,7 @@
 mod control;
 mod cost;
 mod doctor;
+mod logs;
 mod metrics;
 mod packages;
 mod pools;
@@ -84,18 +85,8 @@ pub(crate) async fn run(Cli { command, global }: Cli) -> anyhow::Result<u8> {
             &client()?.get(&format!("jobs/{id}/explain")).await?,
             show::explanation,
         )?,
-        Command::Logs { id, follow, attempt } => {
-            let client = client()?;
-            match client.look_up(id).await? {
-                Found::Job(_) => logs(&client, id, attempt, follow).await?,
-                Found::Sweep(sweep) => {
-                    ensure(attempt.is_none(), "--attempt", "a sweep has none; give one job's id")?;
-                    for job in &sweep.jobs {
-                        render::print(format_args!("==> {} {} <==", job.id, render::title(job)))?;
-                        logs(&client, job.id, None, follow).await?;
-                    }
-                }
-            }
+        Command::Logs { id, follow, attempt, rank } => {
+            logs::run(&client()?, id, logs::Choice { attempt, rank, follow }).await?
         }
         Command::Pools { action: None } => pools::run(&client()?, format).await?,
         Command::Pools { action: Some(action) } => {
@@ -158,27 +149,6 @@ async fn link(
         render::when(link.expires_at)
     ));
     Ok(render::result(format, &Link { url: client.whole(&link), ..link }, |it| it.url.clone())?)
-}
-
-async fn logs(
-    client: &Client,
-    id: JobId,
-    attempt: Option<u32>,
-    follow: bool,
-) -> anyhow::Result<()> {
-    let write = |bytes: &[u8]| render::write(io::stdout(), bytes);
-    if attempt.is_some() || !follow {
-        return client.log(id, attempt, follow, write).await;
-    }
-    // One attempt at a time: a lost attempt's log can end up shorter than what was seen of it.
-    for number in 1.. {
-        client.log(id, Some(number), true, write).await?;
-        let job = client.with_retries(|| client.job(id)).await?;
-        if job.state.is_final() && job.attempts.len() <= number as usize {
-            break;
-        }
-    }
-    Ok(())
 }
 
 async fn wait(client: &Client, ids: &[JobId], format: Format) -> anyhow::Result<u8> {

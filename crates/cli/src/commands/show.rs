@@ -35,6 +35,7 @@ pub(super) fn job(job: &Job) -> String {
         ("packages", job.packages.as_deref().map(packages)),
         ("mounts", text(joined(&job.mounts, ", "))),
         ("route", text(&job.route.message)),
+        ("nodes", job.needs.nodes.and_then(text)),
         ("resources", job.attempts.last().and_then(|last| text(last.resources))),
         ("limits", text(limits(job.priority, job.limits))),
         ("lease", job.lease.and_then(text)),
@@ -147,7 +148,7 @@ fn attempts(attempts: &[Attempt]) -> String {
     let row = |attempt: &Attempt| {
         [
             attempt.number.to_string(),
-            or_dash(attempt.node.as_ref()),
+            or_dash(attempt.place()),
             span(attempt.placed_at, attempt.started_at.or(attempt.finished_at)).to_string(),
             or_dash(attempt.started_at.map(|start| span(start, attempt.finished_at))),
             or_dash(attempt.reason),

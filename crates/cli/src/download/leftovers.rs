@@ -51,7 +51,7 @@ impl Leftovers {
             let stored = self.objects.path().join(stoker_dispatcher::outputs_folder(job));
             for archive in fs::read_dir(stored).into_iter().flatten().flatten() {
                 let number = archive.file_name().to_str().and_then(|it| it.parse().ok());
-                let attempt = number.map(|number| AttemptId { job, number });
+                let attempt = number.map(|number| AttemptId::new(job, number));
                 if let Some(attempt) = attempt.filter(|it| !delivery.fetched.contains(it)) {
                     self.keep_outputs(attempt, &archive.path());
                 }
@@ -64,7 +64,7 @@ impl Leftovers {
         }
     }
 
-    fn keep_outputs(&mut self, AttemptId { job, number }: AttemptId, archive: &Path) {
+    fn keep_outputs(&mut self, AttemptId { job, number, .. }: AttemptId, archive: &Path) {
         let folder = self.root.join(format!("outputs/{job}/{number}"));
         let unpack = || Staged::unpack(BufReader::new(File::open(archive)?), &folder)?.commit();
         let place = match unpack() {

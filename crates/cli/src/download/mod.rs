@@ -129,7 +129,7 @@ impl<'a> Delivery<'a> {
             let folder = folder_for(job, self.options.download.as_deref(), jobs.len() == 1);
             match fetch(client, job.id, None, &folder).await {
                 Ok(files) => {
-                    self.fetched.insert(AttemptId { job: job.id, number: attempt.number });
+                    self.fetched.insert(AttemptId::new(job.id, attempt.number));
                     let total = Outputs {
                         files: files.len() as u64,
                         bytes: files.iter().map(|it| it.bytes).sum(),

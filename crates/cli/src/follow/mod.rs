@@ -3,6 +3,7 @@
 mod bar;
 mod lines;
 mod live;
+mod ranks;
 mod screen;
 mod sweeps;
 mod tracker;
@@ -17,6 +18,7 @@ use stoker_common::api::Sweep;
 use stoker_common::{Job, JobId, Reason};
 use tokio::sync::{Semaphore, watch};
 
+pub(crate) use ranks::RankLabel;
 pub(crate) use screen::Output;
 
 use crate::client::Client;
@@ -109,7 +111,7 @@ async fn print_build(client: &Client, builder: JobId) -> anyhow::Result<()> {
         String::from_utf8_lossy(&whole).lines().for_each(|it| say(format_args!("[packages] {it}")));
         Ok(())
     };
-    client.log(builder, None, true, write).await
+    client.log(builder, (None, 0), true, write).await
 }
 
 /// One attempt at a time, so that each one's offsets are its own.
@@ -118,7 +120,7 @@ async fn print_output(
     panel: &Panel<'_>,
     mut record: watch::Receiver<Job>,
 ) -> anyhow::Result<()> {
-    let id = record.borrow().id;
+    let (id, ranks) = (record.borrow().id, record.borrow().needs.ranks());
     for index in (0..).take_while(|_| panel.wants_output()) {
         let has_begun = |job: &Job| {
             job.attempts
@@ -131,14 +133,20 @@ async fn print_output(
         let has_ended =
             record.borrow().attempts.get(index).is_some_and(|it| it.finished_at.is_some());
         let _turn = if has_ended { Some(REPLAYS.acquire().await?) } else { None };
-        let mut lines = Lines::default();
-        let write = |bytes: &[u8]| {
-            panel.print(&lines.feed(bytes));
-            panel.preview(lines.unfinished());
-            Ok(())
+        let of_rank = async |rank| {
+            let (mut lines, mut label) = (Lines::default(), RankLabel::new(rank, ranks as usize));
+            let write = |bytes: &[u8]| {
+                panel.print(&label.feed(&lines.feed(bytes)));
+                if rank == 0 {
+                    panel.preview(lines.unfinished());
+                }
+                Ok(())
+            };
+            client.log(id, (Some(index as u32 + 1), rank), true, write).await?;
+            panel.print(&label.feed(&lines.finish()));
+            anyhow::Ok(())
         };
-        client.log(id, Some(index as u32 + 1), true, write).await?;
-        panel.print(&lines.finish());
+        try_join_all((0..ranks).map(of_rank)).await?;
     }
     Ok(())
 }

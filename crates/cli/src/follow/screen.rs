@@ -73,8 +73,7 @@ impl Panel<'_> {
         if job.sweep.is_some() && job.attempts.is_empty() {
             return;
         }
-        let state = match (job.state, job.attempts.last().and_then(|attempt| attempt.node.as_ref()))
-        {
+        let state = match (job.state, job.attempts.last().and_then(|attempt| attempt.place())) {
             (State::Running, Some(node)) if job.message.is_none() => format!("running on {node}"),
             _ => render::state(job),
         };

@@ -326,6 +326,10 @@ pub struct Kubernetes {
     /// The labels of the pods that install the GPU driver. By default those of NVIDIA's operator,
     /// if the cluster runs it. `{}` means that there are none.
     pub driver_pods: Option<BTreeMap<String, String>>,
+    /// Whether a NetworkPolicy isolates job pods. The pods of a job with `nodes` then get one more,
+    /// which lets them reach one another.
+    #[serde(default)]
+    pub network_policies: bool,
 }
 
 /// How `local` pools run jobs.

@@ -38,6 +38,9 @@ pub struct Pool {
     /// The nodes' processor, which `packages` are built for.
     #[serde(default)]
     pub arch: Arch,
+    /// For a `local` pool: the machine's GPUs, if it has any.
+    #[serde(skip)]
+    pub machine_gpus: Option<u32>,
     /// What the system and its daemons take of each node.
     #[serde(default)]
     pub reserved: Reserved,

@@ -34,6 +34,7 @@ const MAX_TEXT: usize = 255;
 /// The most labels, outputs, gates, secrets or mounts that a job has.
 const MAX_ENTRIES: usize = 64;
 const MAX_RETRIES: u32 = 100;
+const MAX_NODES: u32 = 64;
 
 // A key's fingerprint is taken over this type's JSON, and keys are permanent. So fields keep their
 // order, and each is left out when it is not given.
@@ -159,6 +160,10 @@ pub struct JobSpec {
     /// The commit that the workdir is from. The CLI and GitLab fill it in.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub revision: Option<Revision>,
+    /// Runs the command on this many nodes together, each with the job's `gpus`, `cpus` and `memory`.
+    #[serde(default, deserialize_with = "count", skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1, max = MAX_NODES))]
+    pub nodes: Option<u32>,
 }
 
 /// Stands in the schema for a list whose brackets may be left off a single item.
@@ -193,6 +198,9 @@ impl Document for JobSpec {
         ),
         ("packages", "write it like `packages: requirements.txt` or `packages: [numpy, torch]`"),
         ("requirements", "use `packages`"),
+        ("num_nodes", "use `nodes`"),
+        ("nnodes", "use `nodes`"),
+        ("replicas", "use `nodes`"),
         ("sweep", "use `matrix`"),
         ("seed", "use `seeds: 3` for three runs, or `env: {SEED: 7}` for one"),
         ("early_stopping", "use `stop_early: true`"),
@@ -320,6 +328,7 @@ impl JobSpec {
             ("timeout", self.timeout == Some(Duration::ZERO)),
             ("queue_timeout", self.queue_timeout == Some(Duration::ZERO)),
             ("parallel", self.parallel == Some(0)),
+            ("nodes", self.nodes == Some(0)),
             ("seeds", self.seeds == Some(0)),
             ("trials", self.trials == Some(0)),
         ] {
@@ -340,6 +349,23 @@ impl JobSpec {
             "gpus",
             "must be a whole number, or less than 1 to share a card",
         )?;
+        ensure(
+            self.nodes <= Some(MAX_NODES),
+            "nodes",
+            format!("is too many; the most is {MAX_NODES}"),
+        )?;
+        ensure(
+            self.nodes <= Some(1) || !self.gpus.is_some_and(Gpus::is_fraction),
+            "gpus",
+            "must be whole in a job of several `nodes`; it is what each of them has",
+        )?;
+        let mut own = self.env.keys().filter(|_| self.nodes.is_some());
+        if let Some(name) = own.find(|it| protocol::RANK_VARIABLES.contains(&it.as_str())) {
+            return Err(Invalid::new(
+                format!("env.{name}"),
+                "is set by Stoker for `nodes`; remove it",
+            ));
+        }
         ensure(
             self.gpus != Some(Gpus(0)) || self.gpu_memory.is_none(),
             "gpu_memory",

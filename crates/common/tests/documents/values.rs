@@ -128,7 +128,7 @@ proptest! {
         cut in 1..10usize,
     ) {
         let (job, digest) = (JobId::from_bits(bits), Digest::of(&hash));
-        let attempt = AttemptId { job, number };
+        let attempt = AttemptId::new(job, number);
         prop_assert_eq!(attempt.to_string().parse(), Ok(attempt));
         prop_assert!(job.to_string()[..cut].parse::<JobId>().is_err());
         prop_assert!(digest.to_string()[..71 - cut].parse::<Digest>().is_err());

@@ -118,6 +118,7 @@ pub(crate) fn make(
         pruned_by,
         metrics: spec.metrics,
         stall: Stall { at_first, later },
+        addresses: Vec::new(),
         build: None,
         packages: None,
     })

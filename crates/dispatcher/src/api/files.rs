@@ -87,7 +87,7 @@ pub(super) async fn outputs(
     };
     let none = || RefusalCode::NotFound.because(format!("job {} has no outputs; {why}", job.id));
     let latest = job.attempt_with_outputs().map(|attempt| attempt.number);
-    let attempt = AttemptId { job: job.id, number: query.attempt.or(latest).ok_or_else(none)? };
+    let attempt = AttemptId::new(job.id, query.attempt.or(latest).ok_or_else(none)?);
     Ok(respond(app.files.download(&outputs_path(attempt)).await?.ok_or_else(none)?))
 }
 
@@ -109,7 +109,7 @@ pub(super) async fn metrics(
     retention::require_kept(&job, "logs", app.config.storage.retention.logs)?;
     let numbers = query.attempt.map_or(1..=job.attempts.len() as u32, |number| number..=number);
     for number in numbers.rev() {
-        if let Some(json) = app.files.history(AttemptId { job: job.id, number }).await? {
+        if let Some(json) = app.files.history(AttemptId::new(job.id, number)).await? {
             let damaged = |_| RefusalCode::Storage.because("the stored history is damaged");
             return Ok(Json(serde_json::from_slice(&json).map_err(damaged)?));
         }

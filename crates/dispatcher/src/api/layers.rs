@@ -43,7 +43,7 @@ pub(super) fn routes() -> Router<Arc<Shared>> {
 pub(super) async fn step(
     app: &Shared,
     (job, spec): (&Job, &JobSpec),
-    Claim { arch }: Claim,
+    Claim { arch, .. }: Claim,
 ) -> Result<Result<Option<PackageStep>, Cause>, Refusal> {
     let Some((environment, pool)) = job.packages.as_ref().zip(app.config.pools.get(&job.pool))
     else {

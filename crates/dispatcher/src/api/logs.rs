@@ -34,6 +34,9 @@ pub(super) struct Reading {
     follow: bool,
     /// Only this attempt's log, counting from 1.
     attempt: Option<u32>,
+    /// Whose log, in a job with `nodes`. By default rank 0's.
+    #[serde(default)]
+    rank: u32,
     /// Give no note for bytes that are left out or lost, but start after them, or else cut the
     /// response off there. Offsets can then be counted from `stoker-offset`, and `stoker-lost` is set
     /// if lost bytes were skipped.
@@ -58,13 +61,16 @@ pub(super) async fn get(
     let is_clear = query.attempt.is_none() || matches!(found, Found::Job(_));
     ensure(is_clear, "attempt", "a sweep has none of its own; give one job's id")?;
     let jobs = found.into_jobs();
+    let last = jobs.first().map_or(0, |job| job.needs.ranks() - 1);
+    ensure(query.rank <= last, "rank", format!("the job's last rank is {last}"))?;
     // Of a sweep, whatever is left is given.
     let last_to_end = jobs.iter().max_by_key(|job| (job.finished_at.is_none(), job.finished_at));
     let kept = app.config.storage.retention.logs;
     last_to_end.map_or(Ok(()), |job| retention::require_kept(job, "logs", kept))?;
     let (offset, is_past_a_loss) = start(&app, &jobs, &query).await.map_err(storage::refusal)?;
     let mut later: Vec<_> = jobs.iter().rev().map(|job| job.id).collect();
-    let first = AttemptId { job: later.pop().unwrap_or(id), number: query.attempt.unwrap_or(1) };
+    let first =
+        AttemptId::new(later.pop().unwrap_or(id), query.attempt.unwrap_or(1)).at(query.rank);
     let reader = Reader { app, cursor: Cursor::new(first, offset), later, query, grown, events };
     // An error cuts the response off, so a client can tell a whole log from part of one.
     let chunks = futures::stream::try_unfold(reader, async |mut reader| {
@@ -89,10 +95,10 @@ pub(super) async fn get(
 
 /// How long an attempt's log would be if none of its end had been lost. While it runs, its worker
 /// still has what storage lacks.
-fn written(app: &Shared, job: &Job, number: u32) -> u64 {
+fn written(app: &Shared, job: &Job, AttemptId { number, rank, .. }: AttemptId) -> u64 {
     let is_kept = !retention::has_expired(job, app.config.storage.retention.logs);
     let attempt = job.attempts.get(number as usize - 1);
-    attempt.filter(|it| is_kept && it.finished_at.is_some()).map_or(0, |it| it.log_bytes)
+    attempt.filter(|it| is_kept && it.finished_at.is_some()).map_or(0, |it| it.log_bytes_of(rank))
 }
 
 /// Where in the whole of these jobs' logs the response begins, and whether that is past lost bytes.
@@ -104,9 +110,9 @@ async fn start(app: &Shared, jobs: &[Job], query: &Reading) -> object_store::Res
     for job in jobs {
         for number in 1..=job.attempts.len() as u32 {
             if query.attempt.is_none_or(|only| only == number) {
-                let attempt = AttemptId { job: job.id, number };
+                let attempt = AttemptId::new(job.id, number).at(query.rank);
                 let (start, stored) = (length, app.logs.length(attempt).await?);
-                length = start.saturating_add(stored.max(written(app, job, number)));
+                length = start.saturating_add(stored.max(written(app, job, attempt)));
                 logs.push((attempt, start..start.saturating_add(stored), length));
             }
         }
@@ -149,7 +155,7 @@ impl Reader {
                     if let Some(bytes) = self.read().await? {
                         return Ok(Some(bytes));
                     }
-                    let written = written(&self.app, &job, attempt.number);
+                    let written = written(&self.app, &job, attempt);
                     if self.cursor.offset < written {
                         let lost = written - std::mem::replace(&mut self.cursor.offset, written);
                         return self.note(lost, true);
@@ -161,7 +167,7 @@ impl Reader {
                         .await?;
                 }
                 _ if job.state.is_final() || !self.query.follow => match self.later.pop() {
-                    Some(job) => self.move_to(AttemptId { job, number: 1 }, 0).await?,
+                    Some(job) => self.move_to(AttemptId { job, number: 1, ..attempt }, 0).await?,
                     None => return Ok(None),
                 },
                 _ => self.wait().await,

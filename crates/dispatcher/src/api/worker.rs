@@ -34,6 +34,7 @@ pub(super) fn routes() -> Router<Arc<Shared>> {
         .route("/{attempt}/history", post(history))
         .route("/{attempt}/workdir", post(workdir))
         .route("/{attempt}/outputs", post(outputs))
+        .route("/{attempt}/rank-outputs", post(rank_outputs))
         .route("/{attempt}/finish", post(finish))
         .route("/{attempt}/false-start", post(false_start))
         .merge(layers::routes())
@@ -94,7 +95,7 @@ impl Caller {
     pub(super) async fn live_job(&self, app: &Shared) -> Result<Job, Refusal> {
         let attempt = self.attempt;
         let job = app.engine.ask(None, move |view| view.planner.job(attempt.job)).await?;
-        job.filter(|it| it.last_attempt() == Some(attempt) && !it.state.is_final()).ok_or_else(gone)
+        job.filter(|it| it.is_at(attempt) && !it.state.is_final()).ok_or_else(gone)
     }
 }
 
@@ -116,14 +117,29 @@ async fn claim(
     Parameters(worker): Parameters<Claim>,
 ) -> Answer<Json<Assignment>> {
     let attempt = caller.attempt;
-    let claim = Input::Claim { attempt, worker: caller.worker.clone() };
-    let (lease, job) = caller.job(&app, Some(claim)).await?;
+    let (id, address) = (caller.worker.clone(), worker.address);
+    let claim = Input::Claim { attempt, worker: id.clone(), address };
+    let read = move |view: &View| {
+        let entry = view.planner.entry(attempt.job)?;
+        let lease = entry.lease_status(attempt, &id).zip(view.planner.job(attempt.job));
+        (lease.is_some() || entry.is_launching(attempt)).then(|| (lease, entry.addresses()))
+    };
+    let (lease, addresses) = app.engine.ask(Some(claim), read).await?.ok_or_else(gone)?;
+    let Some((lease, job)) = lease else {
+        if !worker.ranks {
+            let why =
+                "its worker is too old for `nodes`; rebuild the image, or take it out of `images`";
+            let status = Status::FalseStart(Reason::Configuration.because(why));
+            app.engine.tell(Input::Observed { attempt, status }).await;
+        }
+        return Err(RefusalCode::Conflict.because("not every rank has asked yet").into());
+    };
     let spec = jobs::spec_of(&app, &job).await?;
     let misconfigured = |invalid: Invalid| Reason::Configuration.because(invalid.to_string());
     let assignment = layers::step(&app, (&job, &spec), worker).await?.and_then(|packages| {
         let build = build_of(&app, &job).map_err(misconfigured)?;
         let rest = assignment::make(&app.config, &app.isolation, attempt, (job, spec), lease.terms);
-        Ok(Assignment { build, packages, ..rest.map_err(misconfigured)? })
+        Ok(Assignment { build, packages, addresses, ..rest.map_err(misconfigured)? })
     });
     match assignment {
         Ok(assignment) => Ok(Json(assignment)),
@@ -150,10 +166,14 @@ fn build_of(app: &Shared, job: &Job) -> Result<Option<Box<Build>>, Invalid> {
 
 async fn renew(State(app): App, caller: Caller, Body(body): Body) -> Answer<Json<Renewed>> {
     let (attempt, worker, renewal) = (caller.attempt, caller.worker.clone(), parse(&body)?);
-    let LeaseStatus { stop, .. } =
+    let LeaseStatus { stop, gang, .. } =
         caller.lease_status(&app, Some(Input::Renew { attempt, worker, renewal })).await?;
-    let mut reply =
-        Renewed { stop: stop.is_some(), resumes: stop == Some(Reason::Preempted), parting: None };
+    let mut reply = Renewed {
+        stop: stop.is_some(),
+        resumes: stop == Some(Reason::Preempted),
+        parting: None,
+        gang,
+    };
     if let Some(gitlab) = app.gitlab.as_ref().filter(|_| reply.stop && !reply.resumes) {
         let job = app.job(attempt.job).await?;
         reply.parting = job.build().map(|_| match (gitlab.accepted(&job), stop) {
@@ -203,10 +223,32 @@ async fn outputs(
     Parameters(contents): Parameters<Contents>,
     body: axum::body::Body,
 ) -> Answer<Json<()>> {
-    if caller.lease_status(&app, None).await?.terms.saving == stoker_common::Duration::ZERO {
+    let (attempt, (lease, job)) = (caller.attempt, caller.job(&app, None).await?);
+    if lease.terms.saving == stoker_common::Duration::ZERO {
         return Err(RefusalCode::Invalid.because("the job names no outputs").into());
     }
-    receive(app, storage::outputs_path(caller.attempt), contents, body).await
+    let stored = receive(app.clone(), storage::outputs_path(attempt), contents, body).await?;
+    // Rank 0's archive has the others' files in it. One that stays goes with the job's outputs.
+    for rank in (1..job.needs.ranks()).filter(|_| attempt.rank == 0) {
+        let _ = app.files.remove(&storage::outputs_path(attempt.at(rank))).await;
+    }
+    Ok(stored)
+}
+
+#[derive(serde::Deserialize)]
+struct OfRank {
+    rank: u32,
+}
+
+/// What another rank has stored, for rank 0 to add to its own outputs.
+async fn rank_outputs(
+    State(app): App,
+    caller: Caller,
+    Parameters(OfRank { rank }): Parameters<OfRank>,
+) -> Answer<Response> {
+    caller.lease_status(&app, None).await?;
+    let archive = app.files.download(&storage::outputs_path(caller.attempt.at(rank))).await?;
+    Ok(files::respond(archive.ok_or_else(|| RefusalCode::NotFound.because("it has stored none"))?))
 }
 
 async fn log(

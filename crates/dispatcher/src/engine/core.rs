@@ -262,7 +262,8 @@ mod tests {
         let (id, spec) = (JobId::from_bits(1), read(b"{kind: rl, command: x}").unwrap());
         let job = record(id, <_>::default(), &spec, route(&config, &spec).unwrap(), at(now).wall);
         let node = Input::NodeSeen(Node::boundless("n".into(), [job.pool.clone()]).into());
-        let claim = Input::Claim { attempt: AttemptId { job: id, number: 1 }, worker: "w".into() };
+        let claim =
+            Input::Claim { attempt: AttemptId::new(id, 1), worker: "w".into(), address: None };
         for input in [node, Input::Submit { number: 1, job: job.into() }, claim] {
             core.turn(vec![Message::Tell(input)], at(now), &mut Alone).unwrap();
         }
@@ -275,8 +276,7 @@ mod tests {
             (with_a_running_job(), mpsc::channel(1));
         let (last_event, progress) = (watch::channel(0).1, broadcast::Sender::new(1));
         let engine = Handle { inbox, last_event, progress };
-        let (attempt, report) =
-            (AttemptId { job: id, number: 1 }, Reason::Configuration.because("x").into());
+        let (attempt, report) = (AttemptId::new(id, 1), Reason::Configuration.because("x").into());
         let finish = Input::Finish { attempt, worker: "w".into(), report };
         let state = move |view: &View| view.planner.job(id).map(|job| job.state);
         let turn = async {

@@ -54,7 +54,7 @@ pub(super) trait Backend: Send + Sync + 'static {
         async {}
     }
 
-    /// Looks further into an attempt that is over or gone, and was last on `node`.
+    /// Looks further into one rank of an attempt that is over or gone, and was last on `node`.
     fn explain(
         &self,
         attempt: AttemptId,
@@ -106,6 +106,8 @@ impl ObservedAttempt {
 
 /// An attempt that the planner holds to be live.
 struct Tracked {
+    /// A back end that takes several runs them as one, under rank 0's id.
+    ranks: u32,
     /// Kept until it is seen to have a machine.
     launch: Option<Arc<Launch>>,
     launching: Option<AbortHandle>,
@@ -191,9 +193,14 @@ impl<B: Backend> Driver<B> {
     fn take(&mut self, Batch { effects, node_ops }: Batch) {
         for Effect { attempt, action, .. } in effects {
             match action {
+                _ if attempt.rank > 0 => {
+                    let whole = self.attempts.entry(attempt.at(0));
+                    whole.and_modify(|it| it.ranks = it.ranks.max(attempt.rank + 1));
+                }
                 Action::Start(job, terms) => {
-                    let token = self.context.vault.token(attempt);
-                    let launch = Launch { attempt, job, terms, token };
+                    let token = |rank| self.context.vault.token(attempt.at(rank));
+                    let tokens = (0..job.needs.ranks()).map(token).collect();
+                    let launch = Launch { attempt, job, terms, tokens };
                     self.track(attempt, Some(Arc::new(launch)), None);
                 }
                 Action::Adopt { node } => self.track(attempt, None, node),
@@ -214,6 +221,7 @@ impl<B: Backend> Driver<B> {
         self.attempts.entry(attempt).or_insert(Tracked {
             node: node.or_else(|| launch.as_ref()?.node().cloned()),
             launch,
+            ranks: 1,
             launching: None,
             failures: 0,
             stock_outs: 0,
@@ -389,13 +397,18 @@ impl<B: Backend> Driver<B> {
                 let gone = || Status::Vanished(Reason::Lost.because("nothing is left of it"));
                 let (seen, node) =
                     (seen.map_or_else(gone, |it| it.status.clone()), tracked.node.clone());
-                let explaining = async move {
-                    match backend.explain(attempt, node.as_deref(), seen).await {
-                        Ok(status) => Done::Found(Some(Input::Observed { attempt, status }.into())),
-                        Err(fault) => Done::Unexplained(attempt, fault),
-                    }
-                };
-                self.work.push(explaining.boxed());
+                for attempt in (0..tracked.ranks).map(|rank| attempt.at(rank)) {
+                    let (backend, node, seen) = (backend.clone(), node.clone(), seen.clone());
+                    let explaining = async move {
+                        match backend.explain(attempt, node.as_deref(), seen).await {
+                            Ok(status) => {
+                                Done::Found(Some(Input::Observed { attempt, status }.into()))
+                            }
+                            Err(fault) => Done::Unexplained(attempt.at(0), fault),
+                        }
+                    };
+                    self.work.push(explaining.boxed());
+                }
             }
         }
     }

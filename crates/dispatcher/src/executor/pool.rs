@@ -25,7 +25,8 @@ pub(super) struct Launch {
     pub(super) attempt: AttemptId,
     pub(super) job: Box<Job>,
     pub(super) terms: Terms,
-    pub(super) token: SecretString,
+    /// One for each rank.
+    pub(super) tokens: Vec<SecretString>,
 }
 
 impl Launch {
@@ -63,9 +64,9 @@ impl PoolContext {
     }
 
     /// What every worker is told, less where to keep its files.
-    pub(super) fn variables(&self, launch: &Launch) -> Vec<(&'static str, String)> {
-        let attempt = (setting::ATTEMPT, launch.attempt.to_string());
-        let token = (setting::TOKEN, launch.token.expose_secret().to_owned());
+    pub(super) fn variables(&self, launch: &Launch, rank: u32) -> Vec<(&'static str, String)> {
+        let attempt = (setting::ATTEMPT, launch.attempt.at(rank).to_string());
+        let token = (setting::TOKEN, launch.tokens[rank as usize].expose_secret().to_owned());
         self.endpoints.variables().chain([attempt, token]).collect()
     }
 
@@ -137,7 +138,7 @@ pools: {{far: {{shared_dir: /shared, {fields}}}}}"
         let mut planner = Planner::new(config, Default::default(), now);
         let effect = planner.step(inputs, now).effects.remove(0);
         let Action::Start(job, terms) = effect.action else { panic!("{effect:?}") };
-        (pool, Launch { attempt: effect.attempt, job, terms, token: "the-token".into() })
+        (pool, Launch { attempt: effect.attempt, job, terms, tokens: vec!["the-token".into()] })
     }
 
     #[test]

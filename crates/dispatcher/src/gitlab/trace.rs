@@ -95,7 +95,7 @@ impl Trace {
                     bytes.extend(&text.as_bytes()[skip as usize..][..wanted as usize])
                 }
                 (&Part::Output { attempt: number, start, .. }, Some(job)) => {
-                    let mut cursor = Cursor::new(AttemptId { job: job.id, number }, start + skip);
+                    let mut cursor = Cursor::new(AttemptId::new(job.id, number), start + skip);
                     while bytes.len() < full
                         && let Some(more) = logs.next(&mut cursor).await.map_err(refusal)?
                     {

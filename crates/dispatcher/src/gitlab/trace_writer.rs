@@ -124,7 +124,7 @@ impl TraceWriter<'_> {
                 self.close(at);
                 self.state.shown = Some(0);
             }
-            let id = AttemptId { job: job.id, number: attempt.number };
+            let id = AttemptId::new(job.id, attempt.number);
             let is_last = job.state.is_final() && attempt.number as usize == job.attempts.len();
             let length = logs.length(id).await.map_err(refusal)?;
             self.output(id, length, is_last, limit);

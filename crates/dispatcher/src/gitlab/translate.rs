@@ -201,6 +201,9 @@ fn check_variables(accepted: &AcceptedJob) -> Result<Vec<String>, String> {
             _ if OF_SWEEPS.contains(&name.as_str()) => {
                 return Err(format!("{key}: a runner's job is one run; use the train component"));
             }
+            _ if name == "nodes" => {
+                return Err(format!("{key}: a runner's job is one machine's; use the train component"));
+            }
             // A gate or a size that is silently not applied costs a whole run.
             Some(meant) => {
                 let meant = meant.to_uppercase();

@@ -51,9 +51,10 @@ impl Adapters {
         self.has_begun = true;
         for effect in plan.effects {
             let (node, launch) = match effect.action {
-                Action::Start(job, terms) => {
-                    (job.attempts.last().unwrap().node.clone(), Some(terms))
-                }
+                Action::Start(job, terms) => (
+                    job.attempts.last().unwrap().node_of(effect.attempt.rank).cloned(),
+                    Some(terms),
+                ),
                 Action::Adopt { node } => (node, None),
                 Action::Stop => {
                     self.attempts.entry(effect.attempt).and_modify(|it| it.stop = true);

@@ -3,6 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use stoker_common::config::Config;
 use stoker_common::{AttemptId, Job, JobId, PoolName, Reason, State};
 
 use super::fate::Fate;
@@ -10,11 +11,19 @@ use crate::store::Store;
 
 #[derive(Default)]
 pub(super) struct Checker {
+    /// How many GPUs a node of each pool has.
+    cards: BTreeMap<PoolName, u32>,
     /// The jobs that each client has been told are its own.
     acknowledged: BTreeMap<String, Vec<JobId>>,
     events: Vec<(JobId, State)>,
     latest: BTreeMap<JobId, Job>,
+    /// The node of each rank that could have started its command.
+    ready: BTreeMap<AttemptId, String>,
+    /// The ranks that the store has as ended, of attempts that have not.
+    given_up: BTreeSet<AttemptId>,
     started: BTreeSet<AttemptId>,
+    /// The attempts that have lost a rank.
+    maimed: BTreeSet<AttemptId>,
     running: BTreeSet<AttemptId>,
     completed: BTreeSet<AttemptId>,
     /// The nodes that have had a fault of their own.
@@ -23,6 +32,11 @@ pub(super) struct Checker {
 }
 
 impl Checker {
+    pub(super) fn new(config: &Config) -> Self {
+        let cards = config.pools.iter().map(|(name, pool)| (name.clone(), pool.node.gpus));
+        Self { cards: cards.collect(), ..Self::default() }
+    }
+
     pub(super) fn verdict(&self) -> Result<(), String> {
         self.broken.clone().map_or(Ok(()), Err)
     }
@@ -43,6 +57,15 @@ impl Checker {
     pub(super) fn read_events(&mut self, fate: &Fate, store: &Store, last: u64) {
         let known = self.events.len() as u64;
         self.require(last >= known, 1, format_args!("events {last} to {known} are lost"));
+        let gangs = self
+            .latest
+            .values()
+            .filter(|it| it.state == State::Running && it.needs.nodes.is_some());
+        for job in gangs.filter_map(|it| store.job(it.id).unwrap()) {
+            let ranks = (0..).zip(&job.attempts.last().unwrap().ranks);
+            let ended = ranks.filter(|(_, it)| it.reason.is_some());
+            self.given_up.extend(ended.map(|(rank, _)| job.last_attempt().unwrap().at(rank)));
+        }
         if last <= known {
             return;
         }
@@ -60,12 +83,14 @@ impl Checker {
             let open = job.attempts.iter().filter(|attempt| attempt.finished_at.is_none()).count();
             let otherwise = format_args!("{id} has {open} open attempts");
             self.require(open <= usize::from(!state.is_final()), 2, otherwise);
-            let has_worked = job.last_attempt().is_some_and(|it| self.completed.contains(&it));
+            let has_worked = job.last_attempt().is_some_and(|it| {
+                (0..job.needs.nodes.unwrap_or(1)).all(|rank| self.completed.contains(&it.at(rank)))
+            });
             let is_earned = state != State::Succeeded || has_worked;
             let otherwise = format_args!("{id} is {reason:?} on the strength of another attempt");
             self.require(is_earned, 2, otherwise);
             for attempt in job.attempts.iter().filter(|it| it.reason == Some(Reason::NodeLost)) {
-                let node = attempt.node.clone().unwrap_or_default();
+                let node = attempt.failed_node().cloned().unwrap_or_default();
                 let is_fair = attempt.started_at.is_none() || self.failed.contains(&node);
                 let otherwise = format_args!("{node} is sound, and is given up under {id}");
                 self.require(is_fair, 3, otherwise);
@@ -77,7 +102,46 @@ impl Checker {
                 fate.count("pruned");
             }
             self.latest.insert(id, job);
+            if state == State::Starting {
+                self.check_cards(fate, id);
+            }
         }
+    }
+
+    /// Looks at the nodes that a job has just been given. Only those of one GPU are shared.
+    fn check_cards(&mut self, fate: &Fate, id: JobId) {
+        let placed = self.latest[&id].attempts.last().unwrap().clone();
+        for node in placed.nodes() {
+            let (mut held, mut parts, mut projects) = (0, 0, BTreeSet::new());
+            for job in self.latest.values() {
+                let live = job.attempts.iter().filter(|it| it.finished_at.is_none());
+                for attempt in live.filter(|it| it.nodes().any(|it| it == node)) {
+                    held += attempt.resources.gpus.0.max(job.needs.gpus.0);
+                    parts += u32::from(attempt.resources.gpus.0 % 1000 > 0);
+                    projects.insert(job.project.clone());
+                }
+            }
+            let cards = u64::from(self.cards[&placed.pool]);
+            self.require(held <= cards * 1000, 5, format_args!("{node} is over-committed by {id}"));
+            let is_private = parts == 0 || (cards == 1 && projects.len() == 1);
+            self.require(is_private, 5, format_args!("{node} is shared among {projects:?}"));
+            if parts > 1 {
+                fate.count("neighbours");
+            }
+        }
+    }
+
+    pub(super) fn rank_is_ready(&mut self, attempt: AttemptId, node: &str) {
+        self.ready.insert(attempt, node.to_owned());
+    }
+
+    pub(super) fn rank_failed(&mut self, attempt: AttemptId) {
+        self.maimed.insert(attempt.at(0));
+    }
+
+    /// Whether a collective of the attempt's could never end.
+    pub(super) fn has_lost_a_rank(&self, attempt: AttemptId) -> bool {
+        self.maimed.contains(&attempt.at(0))
     }
 
     pub(super) fn command_started(&mut self, fate: &Fate, attempt: AttemptId) {
@@ -85,7 +149,16 @@ impl Checker {
         fate.tell(format_args!("{attempt} starts its command"));
         let is_new = self.started.insert(attempt);
         self.require(is_new, 2, format_args!("{attempt} is run twice"));
-        if let Some(other) = self.running.iter().find(|other| other.job == attempt.job).copied() {
+        if let Some(ranks) = self.latest.get(&attempt.job).and_then(|job| job.needs.nodes) {
+            fate.count("ranks");
+            let nodes: BTreeSet<_> =
+                (0..ranks).filter_map(|it| self.ready.get(&attempt.at(it))).collect();
+            let otherwise = format!("{attempt} starts with only {nodes:?} ready");
+            self.require(nodes.len() == ranks as usize, 4, otherwise);
+        }
+        let is_older =
+            |other: &&AttemptId| other.job == attempt.job && other.number != attempt.number;
+        if let Some(other) = self.running.iter().find(is_older).copied() {
             self.require(false, 2, format_args!("{attempt} starts while {other} still runs"));
         }
         self.running.insert(attempt);
@@ -100,7 +173,7 @@ impl Checker {
     fn is_given_up(&self, attempt: AttemptId) -> bool {
         let job = self.latest.get(&attempt.job);
         let known = job.and_then(|job| job.attempts.get(attempt.number as usize - 1));
-        known.is_some_and(|it| it.finished_at.is_some())
+        known.is_some_and(|it| it.finished_at.is_some()) || self.given_up.contains(&attempt)
     }
 
     pub(super) fn node_failed(&mut self, node: String) {

@@ -1,9 +1,10 @@
 //! People who submit and cancel, each asking again until answered, and an operator.
 
-use stoker_common::JobSpec;
 use stoker_common::api::Control;
+use stoker_common::config::Config;
 use stoker_common::document::read;
-use stoker_planner::Input;
+use stoker_common::{Gpus, JobSpec};
+use stoker_planner::{Input, route};
 use tokio::sync::oneshot::{self, error::TryRecvError};
 
 use super::STORM;
@@ -28,7 +29,7 @@ pub(super) struct Clients {
 }
 
 impl Clients {
-    pub(super) fn new(fate: &Fate) -> Self {
+    pub(super) fn new(fate: &Fate, config: &Config) -> Self {
         let client = |number| {
             let extra = [
                 "",
@@ -48,9 +49,19 @@ impl Clients {
                 if fate.pick(&[false, true]) { format!("key: k{number}, ") } else { String::new() },
                 fate.pick(&extra),
             );
+            let mut spec: JobSpec = read(text.as_bytes()).unwrap();
+            let parts = [Some(Gpus(250)), Some(Gpus(250)), Some(Gpus(500))];
+            (spec.gpus, spec.nodes) = match fate.between(0..=3) {
+                0 => (fate.pick(&parts), None),
+                1 => (None, Some(fate.pick(&[2, 2, 3]))),
+                _ => (None, None),
+            };
+            if route(config, &spec).is_err() {
+                (spec.gpus, spec.nodes) = (None, None);
+            }
             let cancels_after = (fate.between(0..=5) == 0).then(|| fate.between(0..=60));
             let submits_at = Some(fate.between(0..=STORM * 3 / 4));
-            Client { spec: read(text.as_bytes()).unwrap(), submits_at, cancels_after }
+            Client { spec, submits_at, cancels_after }
         };
         let (submissions, unanswered, cancels) = Default::default();
         let all = (0..fate.between(3..=8)).map(client).collect();

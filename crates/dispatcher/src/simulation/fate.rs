@@ -67,6 +67,7 @@ pub(super) enum Bug {
     AcknowledgesBeforeSyncing,
     StreamIsNotFenced,
     WorkerIgnoresItsLease,
+    RankStartsAlone,
     OldLeaderStillActs,
     ProviderHidesAMachine,
 }

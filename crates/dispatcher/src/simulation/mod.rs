@@ -55,12 +55,12 @@ pools:",
     );
     let scaleway = "type: scaleway, region: r, cluster_id: 11111111-1111-1111-1111-111111111111";
     for pool in ["a", "b"] {
+        let (gpus, sharing) = fate.pick(&[(1, ""), (1, "gpu_sharing: {slices: 4},"), (2, "")]);
         text += &format!(
             "
-  {pool}: {{node: {{gpus: {}, gpu_memory: 24GB, cpus: 8, memory: 48Gi}}, selector: {{p: {pool}}},
-    max: {}, preempt: {}, idle_timeout: {}s, boot_timeout: 90s, start_timeout: 60s,
+  {pool}: {{node: {{gpus: {gpus}, gpu_memory: 24GB, cpus: 8, memory: 48Gi}}, selector: {{p: {pool}}},
+    {sharing} max: {}, preempt: {}, idle_timeout: {}s, boot_timeout: 90s, start_timeout: 60s,
     price: {{hourly: 1, increment: 10s, minimum: 10s}}, provider: {{{}}}}}",
-            fate.pick(&[1, 2]),
             fate.pick(&[1, 2, 3]),
             fate.pick(&[false, true]),
             fate.pick(&[1, 20]),
@@ -74,11 +74,11 @@ impl World {
     fn new(fate: Fate) -> Self {
         let config = Arc::new(config(&fate));
         Self {
-            clients: Clients::new(&fate),
+            clients: Clients::new(&fate, &config),
             dispatchers: Dispatchers::new(&fate, config.clone()),
             cloud: Cloud::new(&config),
             workers: Workers::default(),
-            checker: Checker::default(),
+            checker: Checker::new(&config),
             fate,
         }
     }
@@ -163,6 +163,7 @@ fn the_checker_catches_each_planted_bug() {
         (Bug::AcknowledgesBeforeSyncing, "promise 1"),
         (Bug::StreamIsNotFenced, "promise 1"),
         (Bug::WorkerIgnoresItsLease, "promise 2"),
+        (Bug::RankStartsAlone, "promise 4"),
         (Bug::OldLeaderStillActs, "promise 3"),
         (Bug::ProviderHidesAMachine, "promise 3"),
     ] {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
-use stoker_common::protocol::{Renewal, Report, Terms};
+use stoker_common::protocol::{Milestone, Renewal, Report, Terms};
 use stoker_common::{AttemptId, Metric, Reason};
 use stoker_planner::{Input, LeaseStatus};
 
@@ -28,7 +28,16 @@ struct Call {
 
 enum Stage {
     Claiming,
-    Running { ends_at: u64, ending: Reason, lease_ends: u64 },
+    /// A rank that sets up, and then waits for the others.
+    Preparing {
+        ready_at: u64,
+        lease_ends: u64,
+    },
+    Running {
+        ends_at: u64,
+        ending: Reason,
+        lease_ends: u64,
+    },
     Delivering(Report),
     Exited(Report),
 }
@@ -42,8 +51,8 @@ struct Worker {
     signalled_at: Option<u64>,
 }
 
-/// `None` is `410 Gone`.
-type Answered = (Call, Option<LeaseStatus>);
+/// `None` is `410 Gone`. With a lease comes whether the job has `nodes`.
+type Answered = (Call, Option<(LeaseStatus, bool)>);
 
 #[derive(Default)]
 pub(super) struct Workers {
@@ -67,10 +76,13 @@ impl Worker {
 
     /// The command may take all its grace to end.
     fn stop(&mut self, fate: &Fate, reason: Reason) {
+        if let Stage::Preparing { .. } = self.stage {
+            self.stage = Stage::Delivering(report(reason));
+        }
         let dies_at = fate.now() + fate.between(0..=self.seconds().1);
         if let Stage::Running {
             ends_at,
-            ending: ending @ (Reason::Completed | Reason::ExitCode),
+            ending: ending @ (Reason::Completed | Reason::ExitCode | Reason::CudaOutOfMemory),
             ..
         } = &mut self.stage
         {
@@ -78,25 +90,56 @@ impl Worker {
         }
     }
 
+    fn begin(&mut self, fate: &Fate, checker: &mut Checker, lease_ends: u64) {
+        checker.command_started(fate, self.attempt);
+        let ending = match fate.between(0..=11) {
+            0 => Reason::CudaOutOfMemory,
+            1..=3 => Reason::ExitCode,
+            _ => Reason::Completed,
+        };
+        let ends_at = fate.now() + fate.pick(&[1, 5, 20, 60, LONGEST_RUN]);
+        self.stage = Stage::Running { ends_at, ending, lease_ends };
+    }
+
     fn exit(&mut self, checker: &mut Checker, report: Report) {
+        if let Stage::Preparing { .. } | Stage::Running { .. } = self.stage {
+            checker.rank_failed(self.attempt);
+        }
         if let Stage::Running { .. } = std::mem::replace(&mut self.stage, Stage::Exited(report)) {
             checker.command_ended(self.attempt, false);
         }
     }
 
-    fn hear(&mut self, fate: &Fate, checker: &mut Checker, call: Call, lease: Option<LeaseStatus>) {
+    fn hear(&mut self, fate: &Fate, checker: &mut Checker, (call, lease): Answered) {
         let lease_ends = call.asked + self.seconds().0;
         match (call.input, lease, &mut self.stage) {
             (Input::Claim { .. }, Some(_), Stage::Claiming) if lease_ends <= fate.now() => {
                 self.stage = Stage::Delivering(report(Reason::LeaseExpired));
             }
-            (Input::Claim { .. }, Some(_), Stage::Claiming) => {
-                checker.command_started(fate, self.attempt);
-                let ending = fate.pick(&[Reason::Completed, Reason::Completed, Reason::ExitCode]);
-                let ends_at = fate.now() + fate.pick(&[1, 5, 20, 60, LONGEST_RUN]);
-                self.stage = Stage::Running { ends_at, ending, lease_ends };
+            (Input::Claim { .. }, Some((_, true)), Stage::Claiming) => {
+                let ready_at = fate.now() + fate.pick(&[0, 0, 10]);
+                self.stage = Stage::Preparing { ready_at, lease_ends };
             }
-            (Input::Renew { .. }, Some(lease), Stage::Running { lease_ends: old, .. }) => {
+            (Input::Claim { .. }, Some(_), Stage::Claiming) => {
+                self.begin(fate, checker, lease_ends)
+            }
+            (
+                Input::Renew { .. },
+                Some((lease, _)),
+                Stage::Preparing { ready_at, lease_ends: old },
+            ) => {
+                *old = lease_ends.max(*old);
+                let is_rash = fate.has(Bug::RankStartsAlone) && *ready_at <= fate.now();
+                match (lease.stop, *old) {
+                    (Some(_), _) => self.stop(fate, Reason::Evicted),
+                    (None, end) if end > fate.now() && (lease.gang.is_ready || is_rash) => {
+                        self.begin(fate, checker, end)
+                    }
+                    _ => {}
+                }
+            }
+            (_, None, Stage::Preparing { .. }) => self.stop(fate, Reason::Evicted),
+            (Input::Renew { .. }, Some((lease, _)), Stage::Running { lease_ends: old, .. }) => {
                 *old = lease_ends.max(*old);
                 lease.stop.iter().for_each(|_| self.stop(fate, Reason::Evicted));
             }
@@ -116,13 +159,19 @@ impl Worker {
         if !matches!(self.stage, Stage::Exited(_)) && fate.strikes(Fault::WorkerKilled) {
             self.exit(checker, report(Reason::WorkerFailed));
         }
-        if matches!(self.stage, Stage::Running { lease_ends, .. } if lease_ends <= now)
+        if matches!(self.stage, Stage::Running { lease_ends, .. } | Stage::Preparing { lease_ends, .. } if lease_ends <= now)
             && !fate.has(Bug::WorkerIgnoresItsLease)
         {
             self.stop(fate, Reason::LeaseExpired);
         }
         match &self.stage {
+            // It is stuck in a collective until someone stops it.
+            Stage::Running { ending: Reason::Completed, .. }
+                if checker.has_lost_a_rank(attempt) => {}
             &Stage::Running { ends_at, ending, .. } if ends_at <= now => {
+                if ending != Reason::Completed {
+                    checker.rank_failed(attempt);
+                }
                 checker.command_ended(attempt, ending == Reason::Completed);
                 (self.stage, self.calls_at) = (Stage::Delivering(report(ending)), now);
             }
@@ -141,10 +190,21 @@ impl Worker {
         }
         self.calls_at = now + self.seconds().0 / 5;
         match &self.stage {
-            Stage::Claiming => Some(Input::Claim { attempt, worker }),
+            Stage::Claiming => {
+                Some(Input::Claim { attempt, worker, address: Some(([10, 0, 0, 1], 1).into()) })
+            }
+            Stage::Preparing { ready_at, .. } => {
+                let mut renewal = Renewal::default();
+                if *ready_at <= now {
+                    checker.rank_is_ready(attempt, &self.node);
+                    renewal.rank.milestone = Milestone::Ready;
+                }
+                Some(Input::Renew { attempt, worker, renewal })
+            }
             Stage::Running { ends_at, .. } => {
                 let (mut renewal, value) = (Renewal::default(), Metric(f64::from(id % 5) - 1.0));
                 renewal.progress.metrics.insert("r".into(), value);
+                renewal.rank.milestone = Milestone::Ready;
                 renewal.progress.total = Some(LONGEST_RUN);
                 [0, LONGEST_RUN + now - ends_at]
                     .into_iter()
@@ -193,7 +253,7 @@ impl Workers {
             if let Some(worker) =
                 self.all.get_mut(&call.worker).filter(|it| cloud.is_connected(fate, &it.node))
             {
-                worker.hear(fate, checker, call, lease);
+                worker.hear(fate, checker, (call, lease));
             }
         }
         for (&id, worker) in &mut self.all {
@@ -210,7 +270,11 @@ impl Workers {
                 let entry = view.planner.entry(call.attempt.job);
                 let lease =
                     entry.and_then(|it| it.lease_status(call.attempt, &call.worker.to_string()));
-                lock(&answers).push((call, lease));
+                let lease = lease.zip(entry.map(|it| !it.addresses().is_empty()));
+                // To a claim that is early, the answer is only to ask again.
+                if !entry.is_some_and(|it| it.is_launching(call.attempt)) {
+                    lock(&answers).push((call, lease));
+                }
             };
             dispatchers.deliver(fate, Message::Ask(Some(input), Box::new(reply)));
         }

@@ -19,6 +19,6 @@ impl Files {
                 last = last.max(number.and_then(|it| it.as_ref().parse().ok()));
             }
         }
-        Ok(last.map(|number| AttemptId { job, number }))
+        Ok(last.map(|number| AttemptId::new(job, number)))
     }
 }

@@ -59,7 +59,7 @@ pub(crate) fn workdir_path(project: &Project, digest: &Digest) -> Path {
 }
 
 pub(super) fn attempt_path(table: &str, attempt: AttemptId) -> Path {
-    format!("{table}/{}/{}", attempt.job, attempt.number).into()
+    format!("{table}/{}/{}{}", attempt.job, attempt.number, attempt.suffix()).into()
 }
 
 pub(crate) fn outputs_path(attempt: AttemptId) -> Path {
@@ -163,6 +163,10 @@ impl Files {
     pub(crate) async fn history(&self, attempt: AttemptId) -> Result<Option<Bytes>, Refusal> {
         let path = attempt_path(METRICS, attempt);
         found(async { self.objects.get(&path).await?.bytes().await }.await)
+    }
+
+    pub(crate) async fn remove(&self, path: &Path) -> Result<(), Refusal> {
+        found(self.objects.delete(path).await).map(drop)
     }
 
     pub(super) async fn remove_all(

@@ -335,7 +335,7 @@ mod tests {
     use super::*;
 
     fn attempt() -> AttemptId {
-        AttemptId { job: JobId::from_bits(1), number: 1 }
+        AttemptId::new(JobId::from_bits(1), 1)
     }
 
     fn open(dir: &tempfile::TempDir) -> Arc<Logs> {

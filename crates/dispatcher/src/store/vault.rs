@@ -146,7 +146,7 @@ mod tests {
 
     #[test]
     fn a_token_is_good_for_one_attempt() {
-        let [first, second] = [1, 2].map(|number| AttemptId { job: JobId::from_bits(1), number });
+        let [first, second] = [1, 2].map(|number| AttemptId::new(JobId::from_bits(1), number));
         let token = vault("a").token(first);
         assert!(vault("a").is_token_of(first, token.expose_secret()));
         assert!(

@@ -127,8 +127,8 @@ fn planner<'a>(curves: &[&'a Curve]) -> Fallible<Vec<&'a [f64]>> {
 
     let mut ran = Vec::new();
     for (curve, number) in curves.iter().zip(0..) {
-        let (attempt, worker) = (AttemptId { job: JobId::from_bits(number), number: 1 }, "worker");
-        planner.step([Input::Claim { attempt, worker: worker.into() }], now);
+        let (attempt, worker) = (AttemptId::new(JobId::from_bits(number), 1), "worker");
+        planner.step([Input::Claim { attempt, worker: worker.into(), address: None }], now);
         let (mut renewal, mut done, mut stop) = (Renewal::default(), 0, None);
         renewal.progress.total = Some(curve.len() as u64 * STEPS_IN_A_PART);
         while done < curve.len() && stop.is_none() {

@@ -56,8 +56,9 @@ fn write_off(cluster: &mut Cluster, step: &mut Step, name: &str) {
     step.notify(&record.pool, Notice::Released(name.to_owned()));
     let pool = cluster.pools.edit(&record.pool);
     record.leaving_since.inspect(|&since| pool.note_release(step.now.since(since)));
-    // That has made room in the quota, and perhaps in the stock.
-    if let Some(backoff) = pool.backoff.as_mut().filter(|_| record.ready_at.is_some()) {
+    // That has made room in the quota, and perhaps in the stock, unless it was too little before.
+    let was_of_use = record.ready_at.is_some() && !record.awaits_gang();
+    if let Some(backoff) = pool.backoff.as_mut().filter(|_| was_of_use) {
         backoff.until = backoff.until.min(step.now);
     }
     // An autoscaler's node stays in the cluster for a while, and so does a hold on it.
@@ -80,8 +81,8 @@ fn adopt(cluster: &mut Cluster, pool: &PoolName, machine: &Machine) -> String {
     nodes.edit(&name, |record| {
         record.hold = pools.record(pool).is_draining.then_some(Hold::Draining);
         record.phase = NodePhase::Booting;
-        record.purchase =
-            Some(Purchase { machine: Some(machine.id.clone()), billed_from, is_timed });
+        let (machine, is_for_gang) = (Some(machine.id.clone()), record.awaits_gang());
+        record.purchase = Some(Purchase { machine, billed_from, is_timed, is_for_gang });
     });
     name
 }

@@ -48,9 +48,17 @@ fn leavers(
     }
     let has_learned = autoscaler.learners.has_learned(cluster, name);
     let awaited = cluster.jobs.awaited_nodes();
+    // While an order stands, a machine that is released would only fill it.
+    let listing = cluster.pools.provider(name).listing.as_ref();
+    let is_short = cluster.pools.blockage(name, cluster.now).is_some()
+        && listing.is_some_and(|it| it.unfilled() == 0);
     for (node, record) in nodes.records(name, Set::Idle).filter(|it| !awaited.contains(it.0)) {
         if record.is_condemned() && !record.is_kept {
             leavers.push((cluster.now, node.clone()));
+        } else if is_short && record.awaits_gang() && record.hold.is_none() {
+            // The rest are not coming, so there is nothing to finish its boot or to wait for.
+            let time = release_time(record, pool, cluster.pools.record(name), cluster.now);
+            idle.extend(record.machine().map(|_| (time, node.clone())));
         } else if record.hold.is_none() && record.ready_at.is_some() && record.task.is_none() {
             let is_unfit = nodes.get(node).is_unfit(&cluster.config);
             let timeout =

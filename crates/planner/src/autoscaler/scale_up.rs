@@ -15,17 +15,16 @@ use crate::jobs::SchedulingClass;
 use crate::model::entry::Phase;
 use crate::model::{JobEntry, NodePhase, NodeRecord, Purchase, Step};
 use crate::nodes::{Blockage, NodeTable, Obstacle, Set};
-use crate::scheduler::fit::{NodeInfo, When};
+use crate::scheduler::fit::{self, NodeInfo, When};
 use crate::scheduler::{FairShareOrder, Reservations, hold_back, placement, preemption};
 use crate::{packages, routing};
 
 /// What a job can look forward to.
 enum Offer {
-    Node(String),
+    /// Nodes that there are or will be, and those to buy, as each will be with the job on it.
+    Nodes(Vec<String>, Vec<NodeInfo>),
     /// The room that a job on this node will have left by that time.
     Ending(String, Timestamp),
-    /// A node that is to be bought, as it will be with the job on it.
-    Purchase(NodeInfo),
     /// A slot in a pool whose executor finds machines itself.
     Slot,
 }
@@ -51,6 +50,8 @@ struct Forecast<'a> {
     slots: BTreeMap<PoolName, u32>,
     /// How many of `nodes` are known to have no room for jobs of each size.
     full: BTreeMap<(PoolName, Needs, Option<Project>), usize>,
+    /// The pools in which what is left below `max` is kept for a job of several nodes.
+    held: BTreeSet<PoolName>,
     /// Whether a job has moved, a node has been called back, or jobs have given way.
     may_place: bool,
 }
@@ -64,7 +65,7 @@ pub(crate) fn nominate(
     step: &mut Step,
 ) -> bool {
     let before = nominations_that_matter(cluster);
-    cluster.jobs.nominated.clear();
+    let earlier = std::mem::take(&mut cluster.jobs.nominated);
     let least_gpus = cluster.jobs.queue.heads().map(|(_, class)| class.needs.gpus).min();
     let mut forecast = Forecast::new(autoscaler, least_gpus.unwrap_or_default());
     let mut usage = cluster.jobs.usage.clone();
@@ -84,7 +85,10 @@ pub(crate) fn nominate(
             } else if let Some(cause) = hold_back(cluster, &mut usage, entry, &class) {
                 cluster.jobs.queue.set_wait(&class, cause);
                 continue;
-            } else if !is_last_pass && would_displace(cluster, &entry.job) {
+            } else if !is_last_pass
+                && (would_displace(cluster, &entry.job)
+                    || (would_hog(cluster, &entry.job) && !earlier.contains_key(&rank.id)))
+            {
                 deferred.push((rank, class));
                 continue;
             } else if forecast.find_room(cluster, reservations, step, rank.id, &class) {
@@ -126,6 +130,12 @@ fn would_displace(cluster: &Cluster, job: &Job) -> bool {
         && cluster.jobs.queue.heads().any(|(_, class)| is_there(class))
 }
 
+/// Whether a job would use up each try of a pool that is short of nodes, and that may have one for a
+/// smaller job.
+fn would_hog(cluster: &Cluster, job: &Job) -> bool {
+    job.needs.ranks() > 1 && cluster.pools.backoff(&job.pool, cluster.now).is_some()
+}
+
 fn nominations_that_matter(cluster: &Cluster) -> Vec<JobId> {
     let matters = |it: &JobEntry| {
         it.is_in_queue()
@@ -137,8 +147,8 @@ fn nominations_that_matter(cluster: &Cluster) -> Vec<JobId> {
 
 impl<'a> Forecast<'a> {
     fn new(autoscaler: &'a Autoscaler, least_gpus: Gpus) -> Self {
-        let (nodes, endings, slots, full) = Default::default();
-        Self { autoscaler, least_gpus, nodes, endings, slots, full, may_place: false }
+        let (nodes, endings, slots, full, held) = Default::default();
+        Self { autoscaler, least_gpus, nodes, endings, slots, full, held, may_place: false }
     }
 
     /// Gives a job something to wait for. Returns whether it could.
@@ -176,6 +186,9 @@ impl<'a> Forecast<'a> {
                 (Some(blockage.cause()), true)
             }
         };
+        if class.needs.ranks() > 1 && reservations.of(id).is_some() {
+            self.held.insert(class.pool.clone());
+        }
         // No node is to be had. If that will last, jobs of lower priority may have to give way.
         // The class's reason may be that of a job further back, which a limit keeps waiting.
         let is_full = reservations.of(id).is_some()
@@ -183,16 +196,16 @@ impl<'a> Forecast<'a> {
         if is_full
             && is_lasting
             && class.builder.is_none()
-            && preemption::preempt(cluster, reservations, step, id)
+            && let Some(may_place) = preemption::preempt(cluster, reservations, step, id)
         {
-            self.may_place = true;
+            self.may_place |= may_place;
             return true;
         }
         cause.into_iter().for_each(|cause| cluster.jobs.queue.set_wait(class, cause));
         false
     }
 
-    /// Sets room in a pool aside for a job.
+    /// Sets room in a pool aside for a job, on all the nodes that it needs or on none.
     fn offer(
         &mut self,
         cluster: &Cluster,
@@ -219,11 +232,29 @@ impl<'a> Forecast<'a> {
         let nodes = self.nodes.entry(name.clone()).or_insert_with(coming);
         let sharer = job.needs.gpus.is_fraction().then(|| job.project.clone());
         let full = self.full.entry((name.clone(), job.needs, sharer)).or_default();
-        while let Some((node, info)) = nodes.get_mut(*full) {
-            if info.try_assume(job, pool) {
-                return Ok(Offer::Node(node.clone()));
-            }
-            *full += 1;
+        let (span, own) = (fit::span(job, pool), reservations.of(job.id));
+        let with_the_job = |(node, info): &(String, NodeInfo)| {
+            let mut info = info.clone();
+            own.filter(|_| span > 1).inspect(|it| info.reserved -= &it.takes.on(node));
+            info.try_assume(job, pool).then_some(info)
+        };
+        let open = nodes.iter().enumerate().skip(*full);
+        let found: Vec<_> =
+            open.filter_map(|(index, it)| Some((index, with_the_job(it)?))).take(span).collect();
+        // A later job of this size may have its own room kept on a node that this one has passed over.
+        if span == 1 {
+            *full = found.first().map_or(nodes.len(), |&(index, _)| index);
+        }
+        let missing = span - found.len();
+        let take = |new| {
+            let assume = |(index, info): (usize, NodeInfo)| {
+                nodes[index].1 = info;
+                nodes[index].0.clone()
+            };
+            Offer::Nodes(found.into_iter().map(assume).collect(), new)
+        };
+        if missing == 0 {
+            return Ok(take(Vec::new()));
         }
         if !pool.provider.r#type.scales() {
             return Err(Blocked::Waiting(None));
@@ -238,6 +269,7 @@ impl<'a> Forecast<'a> {
         // A job waits for another's end only if that is no later than a new node would have been
         // ready, so a wrong guess costs it one boot at most.
         if let Phase::Queued { since } = entry.phase
+            && span == 1
             && pool.max.is_none_or(|max| cluster.nodes.count(name, Set::Owned) < max)
         {
             let endings = || endings(cluster, self.autoscaler, name);
@@ -247,7 +279,12 @@ impl<'a> Forecast<'a> {
                 }
             }
         }
-        may_buy(cluster, name, pool).map(|()| Offer::Purchase(new))
+        may_buy(cluster, name, pool, missing as u32)?;
+        if self.held.contains(name) {
+            let message = format!("what {name} can still add is held for a job ahead in the queue");
+            return Err(Blocked::Waiting(Some(Reason::NodeHeld.because(message))));
+        }
+        Ok(take(vec![new; missing]))
     }
 
     fn accept(
@@ -258,21 +295,24 @@ impl<'a> Forecast<'a> {
         pool: &PoolName,
         offer: Offer,
     ) {
-        let node = match offer {
+        let nodes = match offer {
             Offer::Slot => return,
-            Offer::Node(node) => node,
             Offer::Ending(node, end) => {
                 step.wake_at(end);
-                node
+                vec![node]
             }
-            Offer::Purchase(info) => {
-                let node = buy(cluster, pool);
-                self.nodes.entry(pool.clone()).or_default().push((node.clone(), info));
-                node
+            Offer::Nodes(mut nodes, new) => {
+                let is_for_gang = nodes.len() + new.len() > 1;
+                for info in new {
+                    let node = buy(cluster, pool, is_for_gang);
+                    self.nodes.entry(pool.clone()).or_default().push((node.clone(), info));
+                    nodes.push(node);
+                }
+                nodes
             }
         };
-        self.may_place |= recall(&mut cluster.nodes, &node);
-        cluster.jobs.nominated.insert(id, node);
+        nodes.iter().for_each(|node| self.may_place |= recall(&mut cluster.nodes, node));
+        cluster.jobs.nominated.insert(id, nodes);
     }
 }
 
@@ -334,7 +374,7 @@ fn endings(
     endings
 }
 
-fn may_buy(cluster: &Cluster, name: &PoolName, pool: &Pool) -> Result<(), Blocked> {
+fn may_buy(cluster: &Cluster, name: &PoolName, pool: &Pool, wanted: u32) -> Result<(), Blocked> {
     let (pools, count) = (&cluster.pools, |set| cluster.nodes.count(name, set));
     if let Some(blockage) = pools.pause(name).or(pools.refusal(name)) {
         return Err(Blocked::Stuck(blockage));
@@ -345,21 +385,26 @@ fn may_buy(cluster: &Cluster, name: &PoolName, pool: &Pool) -> Result<(), Blocke
     }
     let (max, size) = (pool.max.unwrap_or(u32::MAX), count(Set::Owned) + count(Set::Borrowed));
     // A machine that could not be made fills a place for a while, but is not why the job waits.
-    match pools.backoff(name, cluster.now).filter(|_| size - count(Set::Leaving) < max) {
+    match pools.backoff(name, cluster.now).filter(|_| size - count(Set::Leaving) + wanted <= max) {
         Some(it @ Blockage::Backoff { until: Some(_), .. }) => return Err(Blocked::Stuck(it)),
         Some(it) if count(Set::Requested) > 0 => return Err(Blocked::Waiting(Some(it.cause()))),
-        _ if size < max => return Ok(()),
+        _ if size + wanted <= max => return Ok(()),
         _ => {}
     }
     let out = cluster.nodes.records(name, Set::OutOfService).next();
     let out = out.and_then(|(node, it)| Some(format!("; {node} {}", Obstacle::recorded(it)?)));
-    let message = format!("{name} is full, at its `max` of {max}{}", out.unwrap_or_default());
+    let how = match size < max {
+        true => format!("cannot add the {wanted} nodes that the job lacks, with {size} and a"),
+        false => "is full, at its".to_owned(),
+    };
+    let message = format!("{name} {how} `max` of {max}{}", out.unwrap_or_default());
     Err(Blocked::Waiting(Some(Reason::PoolFull.because(message))))
 }
 
 /// Files one more node. The order for it follows in this same step.
-fn buy(cluster: &mut Cluster, pool: &PoolName) -> String {
-    let purchase = Some(Purchase { machine: None, billed_from: cluster.now, is_timed: true });
+fn buy(cluster: &mut Cluster, pool: &PoolName, is_for_gang: bool) -> String {
+    let purchase =
+        Some(Purchase { machine: None, billed_from: cluster.now, is_timed: true, is_for_gang });
     let record = NodeRecord::new(pool.clone(), NodePhase::Requested, cluster.now);
     cluster.nodes.enrol(NodeRecord { purchase, ..record })
 }
@@ -391,7 +436,7 @@ pub(crate) fn keep_floors(cluster: &mut Cluster, autoscaler: &Autoscaler, step: 
                 Some(node) => _ = recall(&mut cluster.nodes, &node),
                 None if is_paused => break,
                 None if spare.pop().is_some() => {}
-                None if may_buy(cluster, name, pool).is_ok() => _ = buy(cluster, name),
+                None if may_buy(cluster, name, pool, 1).is_ok() => _ = buy(cluster, name, false),
                 None => break,
             }
         }
@@ -423,7 +468,7 @@ mod tests {
                 (Visibility::Seen, Some(Default::default()));
             let ids = [5, 5, 3, 5].map(|it| submit(cluster, step, "x", &format!("gpus: {it}")));
             nominate(cluster, &Autoscaler::new(cluster), &mut Reservations::default(), step);
-            let nominated = ids.map(|id| cluster.jobs.nominated.get(&id).map(String::as_str));
+            let nominated = ids.map(|id| cluster.jobs.nominated.get(&id).map(|it| it[0].as_str()));
             assert_eq!(nominated, [Some("new_1"), Some("new_2"), Some("new_1"), None]);
         });
     }

@@ -98,7 +98,7 @@ impl Windows {
         let Cluster { jobs, nodes, .. } = cluster;
         let promised =
             jobs.nominated.iter().filter(|it| jobs.get(*it.0).is_some_and(is_unannounced));
-        let promised: BTreeSet<_> = promised.map(|(_, node)| node).collect();
+        let promised: BTreeSet<_> = promised.flat_map(|(_, nodes)| nodes).collect();
         let awake = nodes.names(name, if pool.executor.wakes() { Set::Busy } else { Set::Serving });
         let taken = awake
             .iter()

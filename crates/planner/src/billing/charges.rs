@@ -67,7 +67,7 @@ pub(super) fn enter_attempt(
 ) {
     let config = &*cluster.config;
     let Some(pool) = config.pools.get(&attempt.pool) else { return };
-    let fraction = requests::fraction(pool, attempt.resources);
+    let fraction = requests::nodes_held(pool, attempt);
     let charge = Charge { config, pool: &attempt.pool, project: Some(&job.project), fraction };
     let ended = attempt.finished_at.unwrap_or(now);
     let began = attempt.started_at.map_or(ended, |started| ended.min(started + attempt.setup));

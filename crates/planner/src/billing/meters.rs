@@ -8,6 +8,7 @@ use stoker_common::{Day, Duration, PoolName, Timestamp};
 use crate::billing::Accounting;
 use crate::billing::charges::{Charge, Part};
 use crate::cluster::Cluster;
+use crate::model::entry::Phase;
 use crate::model::{Book, Meter, NodeRecord, Step};
 
 /// The time that a node is billed for after `used`.
@@ -83,8 +84,14 @@ fn read(
     let mut charge = Charge::to(step.config, name);
     if meter.is_booting && record.ready_at.is_some() {
         // The first job pays for as much of the boot as it waited for, within reason.
-        let first = cluster.jobs_on(node).next();
-        let waited = first.and_then(|it| it.live_attempt()).map_or(Duration::ZERO, |it| it.boot);
+        // A job of several nodes is still in the queue when all but the last come up.
+        let is_its = |nodes: &Vec<String>| nodes.len() > 1 && nodes.iter().any(|it| it == node);
+        let gang = || cluster.jobs.nominated.iter().find(|it| is_its(it.1)).map(|(&id, _)| id);
+        let first = cluster.jobs_on(node).next().or_else(|| cluster.jobs.get(gang()?));
+        let waited = first.map_or(Duration::ZERO, |entry| match entry.phase {
+            Phase::Queued { since } => now.since(since),
+            _ => entry.live_attempt().map_or(Duration::ZERO, |it| it.boot),
+        });
         let from = meter.booked_until.max(now - waited.min(pool.boot_timeout));
         charge.enter(book, Part::Boot, meter.booked_until, from);
         charge.project = first.map(|entry| &entry.job.project);

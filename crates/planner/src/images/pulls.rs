@@ -8,17 +8,19 @@ use stoker_common::{AttemptId, JobId};
 use crate::cluster::Cluster;
 use crate::images::{ImageCache, key};
 use crate::jobs::Rank;
-use crate::model::{Notice, Step, Task, TaskRun};
+use crate::model::{JobEntry, Notice, Step, Task, TaskRun};
 
 /// Starts, replaces or stops the pull on each node that is dirty or has other jobs counting on it.
 pub(crate) fn pull_ahead(images: &mut ImageCache, cluster: &mut Cluster, step: &mut Step) {
     let nominated = cluster.jobs.nominated.iter();
     let mut waiting: Vec<_> =
-        nominated.filter_map(|(&id, node)| Some((cluster.jobs.get(id)?, node))).collect();
+        nominated.filter_map(|(&id, nodes)| Some((cluster.jobs.get(id)?, nodes))).collect();
     waiting.sort_by_key(|(entry, _)| Rank::of(entry));
     let mut awaited = BTreeMap::<String, Vec<String>>::new();
-    for (entry, node) in waiting {
-        awaited.entry(node.clone()).or_default().extend(entry.job.exact_image());
+    for (entry, nodes) in waiting {
+        for node in nodes {
+            awaited.entry(node.clone()).or_default().extend(entry.job.exact_image());
+        }
     }
     let nodes = awaited.keys().chain(images.awaited.keys());
     nodes
@@ -140,10 +142,10 @@ pub(crate) fn container_started(
     step: &mut Step,
     attempt: AttemptId,
 ) {
-    let entry = cluster.jobs.get(attempt.job).filter(|it| it.job.last_attempt() == Some(attempt));
+    let entry = cluster.jobs.get(attempt.job).filter(|it| it.job.is_at(attempt));
     let cold = entry.and_then(|entry| {
-        let attempt = entry.live_attempt().filter(|it| it.pulled_at.is_none())?;
-        attempt.node.clone().zip(entry.job.exact_image())
+        let live = entry.live_attempt().filter(|it| it.pulled_at.is_none())?;
+        live.node_of(attempt.rank).cloned().zip(entry.job.exact_image())
     });
     if let Some((node, image)) = cold {
         arrived(images, cluster, step, &node, &image);
@@ -160,7 +162,12 @@ fn arrived(
 ) {
     let Some(cache) = images.edit(node) else { return };
     cache.gain(image, step.now);
-    let waiting = pulling_on(cluster, node).filter(|(_, wanted)| key(wanted) == key(image));
+    let is_everywhere = |id| {
+        let attempt = cluster.jobs.get(id).and_then(JobEntry::live_attempt);
+        attempt.is_some_and(|it| it.nodes().all(|it| it == node || images.on(it).has(image)))
+    };
+    let waiting = pulling_on(cluster, node);
+    let waiting = waiting.filter(|(id, wanted)| key(wanted) == key(image) && is_everywhere(*id));
     for (id, _) in waiting.collect::<Vec<_>>() {
         cluster.update_job(step, id, |job| job.pulled());
     }

@@ -1,13 +1,14 @@
 //! What follows from an attempt's end: gates, a retry, or the job's own end.
 
-use stoker_common::protocol::{Report, Stage, Timing};
+use stoker_common::protocol::Report;
 use stoker_common::{
     Budget, Cause, Cost, Duration, Gpus, Job, Needs, PoolName, Reason, Route, RouteReason, State,
     Timestamp,
 };
 
 use crate::jobs::{Change, hints, judge_gates};
-use crate::model::entry::{Fence, Phase};
+use crate::model::entry::{Fence, Phase, Suspect};
+use crate::model::running::{ByRank, Worker};
 use crate::model::{Action, requests};
 use crate::routing;
 
@@ -15,17 +16,19 @@ use crate::routing;
 const MOST_RECLAIMS: usize = 50;
 
 impl Change<'_> {
-    /// Ends the live attempt, and retries no sooner than `safe_at` if a budget allows.
-    pub(crate) fn end_attempt(&mut self, mut report: Report, safe_at: Timestamp) {
+    /// Ends the live attempt, and retries if a budget allows. `rank` is the one that has failed.
+    pub(crate) fn end_attempt(&mut self, mut report: Report, rank: Option<u32>) {
         self.waive_wait();
-        if let Phase::Running(running) = &self.entry.phase {
-            if let Some(cause) = running.overriding_cause(&report) {
-                (report.cause, report.last_lines) = (cause.clone(), Vec::new());
-            }
-            // Without the worker's word, it is taken never to have got any further.
-            if report.timing == Timing::default() && running.stage == Stage::Setup {
-                report.timing.setup = self.entry.job.limits.timeout;
-            }
+        // Each worker keeps these two for the whole job.
+        let is_a_rank_s = !matches!(report.cause.reason, Reason::Timeout | Reason::Stalled);
+        if let Some((attempt, rank)) = self.entry.job.attempts.last_mut().zip(rank)
+            && attempt.width() > 1
+            && is_a_rank_s
+        {
+            let node = attempt.ranks[rank as usize].node.as_ref();
+            let place = node.map(|node| format!(" on {node}")).unwrap_or_default();
+            report.cause.message = format!("rank {rank}{place}: {}", report.cause.message);
+            attempt.failed_rank = Some(rank);
         }
         if report.progress != Default::default() {
             self.absorb(report.progress);
@@ -72,7 +75,7 @@ impl Change<'_> {
             reason => reason.budget().and_then(|budget| self.backoff(budget)),
         };
         match backoff {
-            Some(backoff) => self.pause(&cause, self.now + backoff, safe_at),
+            Some(backoff) => self.pause(&cause, self.now + backoff),
             None if cause.reason == Reason::Completed && self.entry.job.shares_gates() => {
                 self.await_seeds()
             }
@@ -148,14 +151,23 @@ impl Change<'_> {
             .then(|| Duration::seconds(1 << failures.saturating_sub(1).min(6)))
     }
 
-    fn pause(&mut self, cause: &Cause, backoff_ends: Timestamp, safe_at: Timestamp) {
-        let until = backoff_ends.max(safe_at);
-        let fence = match &self.entry.phase {
-            Phase::Running(running) if safe_at > self.now => {
-                Some(Fence { worker: running.worker.clone(), length: safe_at.since(self.now) })
-            }
-            _ => None,
+    /// Until when ranks that were given up may still be running, and the fence that keeps them out.
+    fn fence(&self) -> Option<(Timestamp, Fence)> {
+        let running = self.entry.running()?;
+        let may_run = |it: &&Worker| {
+            it.end.as_ref().is_some_and(|end| end.may_still_run) && running.fenced_at(it) > self.now
         };
+        let safe_at =
+            running.workers.iter().filter(may_run).map(|it| running.fenced_at(it)).max()?;
+        let suspect = |it| Suspect { worker: Some(it).filter(may_run).map(|it| it.id.clone()) };
+        let suspects = ByRank(running.workers.iter().map(suspect).collect());
+        Some((safe_at, Fence { suspects, length: safe_at.since(self.now) }))
+    }
+
+    fn pause(&mut self, cause: &Cause, backoff_ends: Timestamp) {
+        let (safe_at, fence) = self.fence().unzip();
+        let safe_at = safe_at.unwrap_or(self.now);
+        let until = backoff_ends.max(safe_at);
         if until <= self.now {
             return self.enter(Phase::Queued { since: self.now }, State::Queued, None);
         }

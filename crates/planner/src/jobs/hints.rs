@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use stoker_common::config::{Config, ExecutorKind, Pool};
 use stoker_common::protocol::KILLED;
-use stoker_common::{Attempt, Bytes, Cause, Gpus, Job, PoolName, Progress, Reason, listed};
+use stoker_common::{Bytes, Cause, Gpus, Job, PoolName, Progress, Reason, listed};
 
 use crate::routing;
 
@@ -16,7 +16,7 @@ pub(crate) fn for_ending(config: &Config, job: &Job, cause: &Cause) -> Option<St
     let (name, pool) = config.pools.get_key_value(&attempt.pool)?;
     let (is_contained, memory) = (pool.uses_images(), attempt.resources.memory);
     let image = job.image.as_deref().filter(|_| is_contained).unwrap_or("this machine");
-    let node = attempt.node.as_deref().unwrap_or("its node");
+    let node = attempt.failed_node().map_or("its node", String::as_str);
     let more_memory = match is_contained || pool.executor.places() {
         true => format!("it had {}; ask for more with `memory`", memory.approximate()),
         false => "free some of this machine's memory".to_owned(),
@@ -27,7 +27,7 @@ pub(crate) fn for_ending(config: &Config, job: &Job, cause: &Cause) -> Option<St
         None => ("`gpus: 0`", "`NCCL_DEBUG: INFO` in `env`"),
     };
     Some(match cause.reason {
-        Reason::Completed => return smaller_part(job, attempt, (name, pool)),
+        Reason::Completed => return smaller_part(job, (name, pool)),
         Reason::OutOfMemory => format!("{more_memory}, or use fewer loader workers"),
         Reason::ExitCode if attempt.exit_code == Some(KILLED) => {
             format!("nothing says who killed it. If it was for memory: {more_memory}")
@@ -156,8 +156,8 @@ pub(crate) fn for_ending(config: &Config, job: &Job, cause: &Cause) -> Option<St
 }
 
 /// The part of a GPU that would have done for a job that had a whole one.
-fn smaller_part(job: &Job, attempt: &Attempt, (name, pool): (&PoolName, &Pool)) -> Option<String> {
-    let is_alone = attempt.resources.gpus == 1 && !pool.executor.gives_whole_nodes();
+fn smaller_part(job: &Job, (name, pool): (&PoolName, &Pool)) -> Option<String> {
+    let is_alone = job.needs.all_gpus() == 1 && !pool.executor.gives_whole_nodes();
     let gpu = job.progress.gpu.as_ref().filter(|_| is_alone)?;
     let (peak, busy) = gpu.peak_memory_bytes.zip(gpu.mean_utilization)?;
     let used = (peak as f64 / gpu.memory_total_bytes? as f64).max(f64::from(busy) / 100.0);

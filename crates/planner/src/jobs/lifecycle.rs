@@ -12,16 +12,16 @@ use std::fmt::Display;
 
 use stoker_common::api::ProgressUpdate;
 use stoker_common::config::Config;
-use stoker_common::protocol::{self, Renewal, Report, Terms, Timing};
+use stoker_common::protocol::{Terms, Timing};
 use stoker_common::{
-    Attempt, AttemptId, Cause, Duration, PoolName, Progress, Reason, Resources, Route, RouteReason,
+    Attempt, Cause, Duration, Member, PoolName, Progress, Reason, Resources, Route, RouteReason,
     State, Timestamp,
 };
 
 use crate::jobs::{judging, times};
-use crate::model::entry::{Launching, Phase, Running, Stop};
-use crate::model::pace::Pace;
-use crate::model::{Action, JobEntry, Plan, Stage, Status};
+use crate::model::entry::{Launching, Phase};
+use crate::model::running::{Running, Stop};
+use crate::model::{Action, JobEntry, Plan, Stage};
 
 /// One job, and all that a transition may read and write.
 pub(crate) struct Change<'a> {
@@ -36,17 +36,17 @@ pub(crate) struct Change<'a> {
 /// Where a job is to run.
 #[derive(Debug, Default, PartialEq)]
 pub(crate) struct Binding {
-    /// `None` if the pool's executor is to choose.
-    pub(crate) node: Option<String>,
+    /// One for each rank, or none if the pool's executor is to choose.
+    pub(crate) nodes: Vec<String>,
     pub(crate) resources: Resources,
     pub(crate) card: Option<u32>,
-    /// When the node was asked for, and when it was ready.
+    /// When its newest node was asked for, and when it was ready.
     pub(crate) boot: (Timestamp, Timestamp),
     pub(crate) has_image: bool,
 }
 
 impl Change<'_> {
-    pub(crate) fn start(&mut self, Binding { node, resources, card, boot, has_image }: Binding) {
+    pub(crate) fn start(&mut self, Binding { nodes, resources, card, boot, has_image }: Binding) {
         let Phase::Queued { since: queued_since } = self.entry.phase else { return };
         self.booting_since = None;
         let (job, attempts) = (&mut self.entry.job, self.config.attempts);
@@ -57,26 +57,30 @@ impl Change<'_> {
             grace: grace.unwrap_or(attempts.grace),
             saving: if has_files { attempts.output_timeout } else { Duration::ZERO },
         };
-        let (stage, message) = match &node {
-            Some(node) => (Stage::Launching, format!("placed on {node}")),
-            None => (Stage::Unplaced(Reason::Launching), format!("handed to {}", job.pool)),
-        };
         let reported = std::mem::take(&mut job.progress);
         if !reported.statistics.is_empty() {
             self.entry.earlier = Some(reported.into());
         }
         let number = job.attempts.last().map_or(1, |last| last.number + 1);
         let ready_at = job.packages.as_ref().and_then(|it| it.ready_at).unwrap_or_default();
-        job.attempts.push(Attempt {
-            node,
+        let member = |rank| Member { node: nodes.get(rank).cloned(), ..Member::default() };
+        let attempt = Attempt {
+            node: nodes.first().cloned(),
+            ranks: (0..job.needs.nodes.unwrap_or(0) as usize).map(member).collect(),
             resources,
             card,
             boot: boot.1.since(boot.0.max(queued_since).max(ready_at)),
             pulled_at: has_image.then_some(self.now),
             ..Attempt::new(number, job.pool.clone(), self.now)
-        });
-        let since = self.now;
-        let launching = Launching { terms, queued_since, since, stage, stage_since: since };
+        };
+        let (stage, message) = match attempt.place() {
+            Some(nodes) => (Stage::Launching, format!("placed on {nodes}")),
+            None => (Stage::Unplaced(Reason::Launching), format!("handed to {}", job.pool)),
+        };
+        job.attempts.push(attempt);
+        let (since, (arrived, news)) = (self.now, Default::default());
+        let launching =
+            Launching { terms, queued_since, since, stage, stage_since: since, arrived, news };
         let cause = Reason::Launching.because(message);
         self.enter(Phase::Launching(launching), State::Starting, Some(cause));
         self.act(Action::Start(Box::new(self.entry.job.clone()), terms));
@@ -105,171 +109,11 @@ impl Change<'_> {
         }
     }
 
-    pub(crate) fn claim(&mut self, attempt: AttemptId, worker: String) {
-        if self.entry.job.last_attempt() != Some(attempt) {
-            return;
-        }
-        self.waive_wait();
-        let terms = match &mut self.entry.phase {
-            Phase::Launching(launching) => launching.terms,
-            // The first reply was lost, and the worker will count its lease from this request.
-            Phase::Running(running) if running.worker == worker => return running.heard = self.now,
-            _ => return,
-        };
-        let job = &mut self.entry.job;
-        job.started_at.get_or_insert(self.now);
-        if let Some(attempt) = job.attempts.last_mut() {
-            attempt.started_at = Some(self.now);
-        }
-        let times_out = self.now + job.limits.timeout;
-        let has_setup = job.has_setup || job.workdir.is_some() || job.packages.is_some();
-        let stage = if has_setup { protocol::Stage::Setup } else { protocol::Stage::Command };
-        let (stop, disruption, farewell, pace) = (None, None, None, Pace::default());
-        let running = Running {
-            terms,
-            worker,
-            heard: self.now,
-            times_out,
-            stop,
-            disruption,
-            stage,
-            farewell,
-            pace,
-        };
-        self.enter(Phase::Running(running), State::Running, cause_of(stage));
-    }
-
-    pub(crate) fn renew(&mut self, attempt: AttemptId, worker: &str, renewal: Renewal) {
-        if self.entry.lease_status(attempt, worker).is_none() {
-            return;
-        }
-        self.note_timing(renewal.timing);
-        self.entry.trail.continue_with(&renewal.trail);
-        // A worker that only salvages another's work knows nothing of its progress.
-        if renewal.progress != Progress::default() {
-            self.absorb(renewal.progress);
-        }
-        if let Some(attempt) = self.entry.job.attempts.last_mut() {
-            attempt.log_bytes = attempt.log_bytes.max(renewal.log_bytes);
-        }
-        let Phase::Running(running) = &mut self.entry.phase else { return };
-        running.heard = self.now;
-        if renewal.timing.stage > running.stage {
-            running.stage = renewal.timing.stage;
-            if running.stop.is_none() {
-                self.entry.job.set_cause(cause_of(running.stage));
-            }
-            self.store();
-        }
-    }
-
-    pub(crate) fn finish(&mut self, attempt: AttemptId, worker: &str, report: Report) {
-        if let Phase::Paused { fence: Some(fence), .. } = &self.entry.phase
-            && (self.entry.job.last_attempt(), fence.worker.as_str()) == (Some(attempt), worker)
-        {
-            return self.requeue();
-        }
-        if self.entry.lease_status(attempt, worker).is_none() {
-            return;
-        }
-        let pool = self.config.pools.get(&self.entry.job.pool);
-        match &mut self.entry.phase {
-            Phase::Running(Running { stop: None, disruption: None, farewell, .. })
-                if matches!(report.cause.reason, Reason::Evicted | Reason::WorkerFailed)
-                    && pool.is_some_and(|pool| pool.executor.knows_evictions()) =>
-            {
-                farewell.get_or_insert((self.now, Box::new(report)));
-                self.store();
-            }
-            _ => self.end_attempt(report, self.now),
-        }
-    }
-
-    /// Ends an attempt whose worker has taken its leave, with `cause` if that says who sent it
-    /// away. Returns whether it was such an attempt.
-    fn close_inquest(&mut self, cause: Option<&Cause>) -> bool {
-        let Phase::Running(running) = &mut self.entry.phase else { return false };
-        let Some((_, mut report)) = running.farewell.take() else { return false };
-        if let Some(cause) = cause.filter(|it| {
-            matches!(it.reason, Reason::Evicted | Reason::NodeLost | Reason::Reclaimed)
-        }) {
-            report.cause = cause.clone();
-        }
-        if let Some(cause) = cause.filter(|it| it.reason == Reason::OutOfMemory)
-            && report.cause.reason == Reason::WorkerFailed
-        {
-            (report.cause, report.exit_code) = (cause.clone(), Some(protocol::KILLED));
-        }
-        self.end_attempt(*report, self.now);
-        true
-    }
-
-    pub(crate) fn observe(&mut self, attempt: AttemptId, status: Status) {
-        if self.entry.job.last_attempt() != Some(attempt) || self.entry.live_attempt().is_none() {
-            return;
-        }
-        let cause = match &status {
-            Status::Starting(..) | Status::On(_) | Status::FalseStart(_) => None,
-            Status::Disrupted(cause) | Status::Vanished(cause) => Some(cause),
-            Status::Ended(report) => Some(&report.cause),
-        };
-        if cause.is_some() && self.close_inquest(cause) {
-            return;
-        }
-        self.waive_wait();
-        match (status, &mut self.entry.phase) {
-            (Status::On(node), _) => {
-                let attempt = self.entry.job.attempts.last_mut();
-                if let Some(attempt) = attempt.filter(|it| it.node.as_ref() != Some(&node)) {
-                    attempt.node = Some(node);
-                    self.store();
-                }
-            }
-            (Status::Starting(stage, message), Phase::Launching(launching)) => {
-                if matches!(launching.stage, Stage::Quota | Stage::Unplaced(_)) {
-                    launching.since = self.now;
-                }
-                let was = launching.stage;
-                if was != stage {
-                    (launching.stage, launching.stage_since) = (stage, self.now);
-                }
-                let reason = match stage {
-                    Stage::Quota => Reason::Quota,
-                    Stage::Unplaced(reason) => reason,
-                    _ => Reason::Launching,
-                };
-                if let (Stage::PullFailing, Some(it)) = (stage, self.entry.job.attempts.last_mut())
-                {
-                    it.pull_failure = Some(message.clone());
-                }
-                self.entry.job.set_cause(Some(reason.because(message)));
-                if was != stage && [was, stage].iter().any(|it| matches!(it, Stage::Unplaced(_))) {
-                    self.store();
-                }
-            }
-            (Status::Starting(..), _) | (Status::FalseStart(_), Phase::Running(_)) => {}
-            (Status::Disrupted(cause), Phase::Running(running)) => {
-                running.disruption = Some(cause);
-                self.store();
-            }
-            (Status::Vanished(cause), Phase::Running(running)) => {
-                // Even a node that seems healthy may have been cut off a moment ago.
-                let fenced_at = running.fenced_at();
-                self.end_attempt(cause.into(), fenced_at);
-            }
-            // With no claim there is no command, and a claim from now on is refused.
-            (Status::Disrupted(cause) | Status::Vanished(cause) | Status::FalseStart(cause), _) => {
-                self.end_attempt(cause.into(), self.now)
-            }
-            (Status::Ended(report), _) => self.end_attempt(*report, self.now),
-        }
-    }
-
     /// Ends the job, or with [`Reason::Preempted`] its attempt.
     pub(crate) fn halt(&mut self, cause: Cause) {
         match self.entry.phase {
-            Phase::Running(_) => self.stop(cause),
-            Phase::Launching(_) => self.end_attempt(cause.into(), self.now),
+            Phase::Running(_) => self.stop(cause, None),
+            Phase::Launching(_) => self.end_attempt(cause.into(), None),
             _ => self.end_job(cause, None),
         }
     }
@@ -282,7 +126,11 @@ impl Change<'_> {
             return self.halt(Reason::Abandoned.because(message));
         }
         let Some((_, reason)) = self.entry.next_expiry(self.config) else { return };
-        if self.close_inquest(None) {
+        let rank = match &self.entry.phase {
+            Phase::Launching(launching) => launching.laggard(),
+            _ => self.entry.running().and_then(Running::next_expiry).map_or(0, |(.., rank)| rank),
+        };
+        if self.close_inquest(rank, None) {
             return;
         }
         let limits = self.entry.job.limits;
@@ -295,13 +143,13 @@ impl Change<'_> {
             Reason::Backoff => return self.requeue(),
             Reason::Timeout => {
                 let message = format!("ran for longer than its timeout of {}", limits.timeout);
-                return self.stop(reason.because(message));
+                return self.stop(reason.because(message), None);
             }
             Reason::QueueTimeout => {
                 let most = limits.queue_timeout.unwrap_or_default();
                 format!("waited for longer than its queue_timeout of {most}{last_news}")
             }
-            Reason::LeaseExpired | Reason::Stopping => {
+            Reason::LeaseExpired => {
                 "the worker has been silent for longer than its lease".to_owned()
             }
             Reason::Unschedulable => format!("its node had no room for it after all{last_news}"),
@@ -309,7 +157,10 @@ impl Change<'_> {
         });
         match &self.entry.phase {
             // A worker that has not answered a stop may not have heard it.
-            Phase::Running(running) => self.end_attempt(cause.into(), running.fenced_at()),
+            Phase::Running(_) => self.end_rank(rank, cause.into(), true),
+            Phase::Launching(_) if reason != Reason::QueueTimeout => {
+                self.end_attempt(cause.into(), Some(rank))
+            }
             _ => self.halt(cause),
         }
     }
@@ -320,15 +171,18 @@ impl Change<'_> {
         self.store();
     }
 
-    fn stop(&mut self, cause: Cause) {
+    /// Stops every rank but the `culprit`.
+    pub(super) fn stop(&mut self, cause: Cause, culprit: Option<u32>) {
         let Phase::Running(running) = &mut self.entry.phase else { return };
         let stopping = Reason::Stopping.because(format!("stopping: {}", cause.message));
         match &mut running.stop {
             // It has been told already, and now it is not to come back.
-            Some(stop) if stop.cause.reason == Reason::Preempted => stop.cause = cause,
+            Some(stop) if stop.cause.reason == Reason::Preempted || stop.culprit.is_some() => {
+                (stop.cause, stop.culprit) = (cause, None)
+            }
             Some(_) => return,
             None => {
-                running.stop = Some(Stop { cause, since: self.now });
+                running.stop = Some(Stop { cause, since: self.now, culprit });
                 self.act(Action::Stop);
             }
         }
@@ -374,14 +228,6 @@ impl Change<'_> {
     }
 
     pub(crate) fn act(&mut self, action: Action) {
-        self.plan.effects.extend(self.entry.effect(action));
-    }
-}
-
-fn cause_of(stage: protocol::Stage) -> Option<Cause> {
-    match stage {
-        protocol::Stage::Setup => Some(Reason::SettingUp.because("setting up")),
-        protocol::Stage::Command => None,
-        protocol::Stage::Saving => Some(Reason::SavingOutputs.because("storing its outputs")),
+        self.plan.effects.extend(self.entry.effects(action));
     }
 }

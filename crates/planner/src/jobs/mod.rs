@@ -10,6 +10,7 @@ mod restored;
 mod table;
 pub(crate) mod times;
 mod usage;
+mod workers;
 
 pub(crate) use judging::judge_gates;
 pub(crate) use lifecycle::{Binding, Change};

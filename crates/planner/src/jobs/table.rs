@@ -20,8 +20,8 @@ pub(crate) struct JobTable {
     groups: BTreeMap<(Project, String), BTreeSet<JobId>>,
     pub(crate) queue: Queue,
     pub(crate) usage: Usage,
-    /// The node that each of the next few queued jobs can count on. Scale-up works it out anew.
-    pub(crate) nominated: BTreeMap<JobId, String>,
+    /// The nodes that each of the next few queued jobs can count on. Scale-up works it out anew.
+    pub(crate) nominated: BTreeMap<JobId, Vec<String>>,
 }
 
 impl JobTable {
@@ -99,7 +99,7 @@ impl JobTable {
 
     /// The nodes that queued jobs are counting on.
     pub(crate) fn awaited_nodes(&self) -> BTreeSet<&String> {
-        self.nominated.values().collect()
+        self.nominated.values().flatten().collect()
     }
 
     /// The jobs to cancel when a new one joins their group, other than those of its own sweep. An

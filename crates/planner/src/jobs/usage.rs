@@ -43,7 +43,9 @@ impl Usage {
     pub(crate) fn release(&mut self, class: &SchedulingClass) {
         let share = self.share_mut(class);
         share.held = share.held - class.needs.weight();
-        self.gpus.entry(class.project.clone()).and_modify(|held| *held = *held - class.needs.gpus);
+        self.gpus
+            .entry(class.project.clone())
+            .and_modify(|held| *held = *held - class.needs.all_gpus());
         if class.needs.gpus.is_fraction() {
             count_down(&mut self.sharers, &(class.pool.clone(), class.project.clone()));
         }
@@ -74,7 +76,7 @@ impl Usage {
     /// Keeps part of a project's quota for a job that is waiting for it.
     pub(crate) fn reserve_quota(&mut self, class: &SchedulingClass) {
         let held = self.gpus.entry(class.project.clone()).or_default();
-        *held = *held + class.needs.gpus;
+        *held = *held + class.needs.all_gpus();
     }
 
     /// Keeps other projects from sharing a Slurm pool's cards.
@@ -91,7 +93,8 @@ impl Usage {
             return Some(Reason::OverBudget.because(message));
         }
         let quota = config.project(project).and_then(|settings| settings.max_gpus);
-        let (held, needs) = (self.gpus.get(project).copied().unwrap_or_default(), class.needs.gpus);
+        let (held, needs) =
+            (self.gpus.get(project).copied().unwrap_or_default(), class.needs.all_gpus());
         if let Some(quota) = quota.filter(|&quota| needs > 0 && held + needs > quota) {
             return Some(Reason::GpuQuota.because(format!(
                 "the job's {needs} GPU would take project {project} past its `max_gpus` of {quota}"

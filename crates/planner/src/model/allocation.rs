@@ -123,7 +123,7 @@ pub(crate) struct Allocation {
 impl Allocation {
     pub(crate) fn of(project: &Project, attempt: &Attempt) -> Self {
         let mut parts = BTreeMap::<_, Holding>::new();
-        for node in attempt.node.iter() {
+        for node in attempt.nodes() {
             *parts.entry(node.clone()).or_default() +=
                 &Holding::new(project, attempt.resources, attempt.card);
         }

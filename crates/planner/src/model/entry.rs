@@ -1,21 +1,18 @@
 //! A job as the planner holds and stores it: its record, and what it is waiting for.
 
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+
 use serde::{Deserialize, Serialize};
 use stoker_common::config::Config;
-use stoker_common::protocol::{self, Report, Terms};
-use stoker_common::{Attempt, AttemptId, Cause, Duration, Job, Progress, Reason, Timestamp, Trail};
+use stoker_common::protocol::{self, GangStatus, Terms};
+use stoker_common::{Attempt, AttemptId, Duration, Job, Progress, Reason, Timestamp, Trail};
 
-use crate::model::pace::Pace;
+use crate::model::running::{ByRank, Running, STOP_MARGIN, Worker};
 use crate::model::{Action, Allocation, Effect, Stage};
 
-/// Time for a killed job to be gone, and for two clocks to have run at different rates.
-const FENCE_MARGIN: Duration = Duration::seconds(2);
-/// Time beyond the grace period for a stopped job to be reported and its pod removed.
-const STOP_MARGIN: Duration = Duration::seconds(30);
 /// A worker that is running calls at once, so a GPU is not kept for a whole `start_timeout`.
 const CONNECT_LIMIT: Duration = Duration::minutes(2);
-/// A kubelet says why it has evicted a pod only once the worker has gone.
-const INQUEST_LIMIT: Duration = Duration::seconds(15);
 
 /// A job and its place in the planner. This is a stored format.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -65,65 +62,40 @@ pub(crate) enum Phase {
 /// Keeps a job from its next attempt while its last, which has been given up, may still be running.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Fence {
-    /// Its word that it has ended lifts the fence.
-    pub(crate) worker: String,
+    #[serde(flatten)]
+    pub(crate) suspects: ByRank<Suspect>,
     /// How long after the attempt was given up its worker is sure to have killed it.
     pub(crate) length: Duration,
 }
 
-/// An attempt that has a node, and that no worker has claimed.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Suspect {
+    /// Its word that it has ended clears it. `None` once the rank is known not to run.
+    pub(crate) worker: Option<String>,
+}
+
+/// An attempt that has its nodes, and that has been given to no worker.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Launching {
     pub(crate) terms: Terms,
     pub(crate) queued_since: Timestamp,
     /// What `start_timeout` counts from.
     pub(crate) since: Timestamp,
+    /// That of the [laggard](Self::laggard).
     pub(crate) stage: Stage,
     pub(crate) stage_since: Timestamp,
-}
-
-/// An attempt that a worker has claimed.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Running {
-    pub(crate) terms: Terms,
-    pub(crate) worker: String,
-    pub(crate) heard: Timestamp,
-    pub(crate) times_out: Timestamp,
-    pub(crate) stop: Option<Stop>,
-    pub(crate) disruption: Option<Cause>,
-    #[serde(default)]
-    pub(crate) stage: protocol::Stage,
-    /// Its worker has said that something stopped it, and when. Only the executor can say what.
-    pub(crate) farewell: Option<(Timestamp, Box<Report>)>,
+    /// By rank, the workers that wait for the others. They keep asking, so this is not stored.
     #[serde(skip)]
-    pub(crate) pace: Pace,
+    pub(crate) arrived: BTreeMap<u32, Worker>,
+    /// What the executor last said of each rank that is not among those.
+    #[serde(skip)]
+    pub(crate) news: BTreeMap<u32, (Stage, String)>,
 }
 
-/// Stoker's own decision to end an attempt. Only after a preemption does another follow.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Stop {
-    pub(crate) cause: Cause,
-    pub(crate) since: Timestamp,
-}
-
-impl Running {
-    /// What really ended the attempt, where that is not what `report` says.
-    pub(crate) fn overriding_cause(&self, report: &Report) -> Option<&Cause> {
-        let ended_by_itself = report.exit_code.is_some() && report.cause.reason != Reason::Evicted;
-        match &self.stop {
-            // A job that finished its work before it could be stopped has still finished it.
-            _ if report.cause.reason == Reason::Completed => None,
-            // The worker keeps the timeout too, so this ending came first and is only heard of
-            // late.
-            Some(stop) if stop.cause.reason == Reason::Timeout && ended_by_itself => None,
-            Some(stop) => Some(&stop.cause),
-            None => self.disruption.as_ref(),
-        }
-    }
-
-    /// When the worker, if it hears nothing more, is sure to have killed the job.
-    pub(crate) fn fenced_at(&self) -> Timestamp {
-        self.heard + self.terms.lease + self.terms.grace + FENCE_MARGIN
+impl Launching {
+    /// The first rank whose worker has not asked for the attempt.
+    pub(crate) fn laggard(&self) -> u32 {
+        (0..).find(|rank| !self.arrived.contains_key(rank)).unwrap_or_default()
     }
 }
 
@@ -134,6 +106,8 @@ pub struct LeaseStatus {
     pub terms: Terms,
     /// Why it is to stop the job, if it is.
     pub stop: Option<Reason>,
+    /// How the attempt's ranks stand.
+    pub gang: GangStatus,
 }
 
 impl JobEntry {
@@ -159,15 +133,37 @@ impl JobEntry {
 
     /// The lease of `worker`, if `attempt` is running and is that worker's.
     pub fn lease_status(&self, attempt: AttemptId, worker: &str) -> Option<LeaseStatus> {
-        match &self.phase {
-            Phase::Running(running)
-                if self.job.last_attempt() == Some(attempt) && running.worker == worker =>
-            {
-                let stop = running.stop.as_ref().map(|stop| stop.cause.reason);
-                Some(LeaseStatus { terms: running.terms, stop })
-            }
-            _ => None,
-        }
+        let running = self.running().filter(|_| self.job.is_at(attempt))?;
+        running.live().find(|&(rank, it)| rank == attempt.rank && it.id == worker)?;
+        Some(LeaseStatus {
+            terms: running.terms,
+            stop: running.stop_of(attempt.rank).map(|stop| stop.cause.reason),
+            gang: running.gang_status(attempt.rank, &self.job.progress),
+        })
+    }
+
+    /// Whether `attempt` is yet to be given to its workers.
+    pub fn is_launching(&self, attempt: AttemptId) -> bool {
+        self.job.is_at(attempt) && matches!(self.phase, Phase::Launching(_))
+    }
+
+    /// Where each rank is, if it is a running job with `nodes`.
+    pub fn addresses(&self) -> Vec<SocketAddr> {
+        self.running().iter().flat_map(|it| it.workers.iter()).filter_map(|it| it.address).collect()
+    }
+
+    pub(crate) fn running(&self) -> Option<&Running> {
+        let Phase::Running(running) = &self.phase else { return None };
+        Some(running)
+    }
+
+    /// Those ranks of its live attempt that are on `node`.
+    pub(crate) fn ranks_on(&self, node: &str) -> Vec<AttemptId> {
+        let Some((attempt, id)) = self.live_attempt().zip(self.job.last_attempt()) else {
+            return Vec::new();
+        };
+        let is_there = |&rank: &u32| attempt.node_of(rank).is_some_and(|it| it == node);
+        (0..attempt.width()).filter(is_there).map(|rank| id.at(rank)).collect()
     }
 
     pub(crate) fn is_in_queue(&self) -> bool {
@@ -176,7 +172,7 @@ impl JobEntry {
 
     /// Whether it is a builder that has found versions to install.
     pub(crate) fn has_resolved(&self) -> bool {
-        let is_past_setup = |it: &Running| it.stage > protocol::Stage::Setup;
+        let is_past_setup = |it: &Running| it.workers[0].stage > protocol::Stage::Setup;
         self.job.is_builder() && matches!(&self.phase, Phase::Running(it) if is_past_setup(it))
     }
 
@@ -188,10 +184,10 @@ impl JobEntry {
         matches!(self.phase, Phase::Paused { fence: Some(_), .. })
     }
 
-    /// When its worker last called, if it has one.
-    pub(crate) fn heard(&self) -> Option<Timestamp> {
-        let Phase::Running(running) = &self.phase else { return None };
-        Some(running.heard)
+    /// When each of its live workers last called, with that one's node.
+    pub(crate) fn heard(&self) -> impl Iterator<Item = (Timestamp, Option<&String>)> {
+        let workers = self.running().into_iter().flat_map(Running::live);
+        workers.map(|(rank, it)| (it.heard, self.live_attempt().and_then(|it| it.node_of(rank))))
     }
 
     pub(crate) fn is_unplaced(&self) -> bool {
@@ -215,7 +211,9 @@ impl JobEntry {
     /// Whether stopping its attempt would free the room any sooner.
     pub(crate) fn can_be_stopped(&self) -> bool {
         match &self.phase {
-            Phase::Running(it) => it.stop.is_none() && it.stage != protocol::Stage::Saving,
+            Phase::Running(it) => {
+                it.stop.is_none() && it.live().any(|(_, it)| it.stage != protocol::Stage::Saving)
+            }
             phase => matches!(phase, Phase::Launching(_)),
         }
     }
@@ -232,26 +230,28 @@ impl JobEntry {
         self.live_attempt().map(|attempt| Allocation::of(&self.job.project, attempt))
     }
 
-    pub(crate) fn effect(&self, action: Action) -> Option<Effect> {
-        let attempt = self.live_attempt()?;
-        Some(Effect { pool: attempt.pool.clone(), attempt: self.job.last_attempt()?, action })
+    /// `action` for each rank of the live attempt. A stop is only for those that it applies to.
+    pub(crate) fn effects(&self, action: Action) -> Vec<Effect> {
+        let Some((attempt, id)) = self.live_attempt().zip(self.job.last_attempt()) else {
+            return Vec::new();
+        };
+        let effect = |rank| {
+            let action = match &action {
+                Action::Adopt { .. } => Action::Adopt { node: attempt.node_of(rank).cloned() },
+                Action::Stop => self.running()?.stop_of(rank).map(|_| Action::Stop)?,
+                other => other.clone(),
+            };
+            Some(Effect { pool: attempt.pool.clone(), attempt: id.at(rank), action })
+        };
+        (0..attempt.width()).filter_map(effect).collect()
     }
 
     /// The effects that put an executor which knows nothing back in step with this job.
-    pub(crate) fn effects_to_resume(&self) -> impl Iterator<Item = Effect> {
-        let actions = match &self.phase {
-            Phase::Launching(launching) => {
-                vec![Action::Start(Box::new(self.job.clone()), launching.terms)]
-            }
-            Phase::Running(running) => {
-                let adopt = Action::Adopt {
-                    node: self.live_attempt().and_then(|attempt| attempt.node.clone()),
-                };
-                [adopt].into_iter().chain(running.stop.as_ref().map(|_| Action::Stop)).collect()
-            }
-            _ => Vec::new(),
-        };
-        actions.into_iter().filter_map(|action| self.effect(action))
+    pub(crate) fn effects_to_resume(&self) -> Vec<Effect> {
+        match &self.phase {
+            Phase::Launching(it) => self.effects(Action::Start(self.job.clone().into(), it.terms)),
+            _ => [Action::Adopt { node: None }, Action::Stop].map(|it| self.effects(it)).concat(),
+        }
     }
 
     /// Gives a worker and a follower their full time again. Renewals are not stored, and neither is
@@ -263,7 +263,7 @@ impl JobEntry {
             // The clock that it was set by may not be this one.
             Phase::Paused { until, fence: Some(fence) } => *until = now + fence.length,
             Phase::Running(running) => {
-                running.heard = now;
+                running.workers.iter_mut().for_each(|worker| worker.heard = now);
                 if let Some(stop) = &mut running.stop {
                     stop.since = now;
                 }
@@ -281,8 +281,6 @@ impl JobEntry {
     pub(crate) fn next_expiry(&self, config: &Config) -> Option<(Timestamp, Reason)> {
         let queue_limit =
             |since: Timestamp| Some((since + self.job.limits.queue_timeout?, Reason::QueueTimeout));
-        let earlier =
-            |a: (Timestamp, Reason), b: (Timestamp, Reason)| Some(if b.0 < a.0 { b } else { a });
         match &self.phase {
             Phase::Queued { since } => queue_limit(*since),
             Phase::Paused { until, .. } => Some((*until, Reason::Backoff)),
@@ -297,6 +295,10 @@ impl JobEntry {
                         start_limit.min(launching.stage_since + CONNECT_LIMIT),
                         Reason::StartTimeout,
                     )),
+                    // Two jobs that each had half of a quota would wait for ever.
+                    Stage::Quota if !launching.arrived.is_empty() => {
+                        Some((start_limit, Reason::StartTimeout))
+                    }
                     Stage::Quota | Stage::Unplaced(_) => queue_limit(launching.queued_since),
                     // The pod that had the GPU before may take this long to go.
                     Stage::Unschedulable => Some((
@@ -306,19 +308,7 @@ impl JobEntry {
                     )),
                 }
             }
-            Phase::Running(Running { farewell: Some((since, _)), .. }) => {
-                Some((*since + INQUEST_LIMIT, Reason::Evicted))
-            }
-            Phase::Running(running) => {
-                let next = match &running.stop {
-                    Some(stop) => {
-                        let Terms { grace, saving, .. } = running.terms;
-                        (stop.since + grace + saving + STOP_MARGIN, Reason::Stopping)
-                    }
-                    None => (running.times_out, Reason::Timeout),
-                };
-                earlier(next, (running.fenced_at(), Reason::LeaseExpired))
-            }
+            Phase::Running(running) => running.next_expiry().map(|(at, reason, _)| (at, reason)),
             Phase::AwaitingSeeds | Phase::Done => None,
         }
     }

@@ -1,6 +1,7 @@
 //! What goes into a step and what comes out.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
 use stoker_common::api::{Control, NodeFailure, NodeState, ProgressUpdate};
@@ -35,6 +36,8 @@ pub enum Input {
         attempt: AttemptId,
         /// The id that the worker made up for itself.
         worker: String,
+        /// Where other ranks reach it. A job with `nodes` is given to no worker without one.
+        address: Option<SocketAddr>,
     },
     /// A worker is alive.
     Renew {
@@ -231,7 +234,7 @@ pub enum Notice {
 pub struct Effect {
     /// The pool whose executor does it.
     pub pool: PoolName,
-    /// The attempt it is done to.
+    /// The attempt it is done to. An attempt on several nodes has an effect for each rank.
     pub attempt: AttemptId,
     /// What to do.
     pub action: Action,

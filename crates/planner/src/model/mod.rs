@@ -13,6 +13,7 @@ pub(crate) mod pace;
 mod pool_record;
 mod provision;
 pub(crate) mod requests;
+pub(crate) mod running;
 mod step;
 mod timers;
 

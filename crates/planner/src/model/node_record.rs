@@ -48,6 +48,9 @@ pub(crate) struct Purchase {
     pub(crate) billed_from: Timestamp,
     /// Whether the time from `since` until it is warm will say how long a boot takes.
     pub(crate) is_timed: bool,
+    /// It was bought for a job that can use it only together with others.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) is_for_gang: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -108,6 +111,12 @@ impl NodeRecord {
 
     pub(crate) fn is_owned(&self) -> bool {
         self.purchase.is_some()
+    }
+
+    /// Whether it was bought for a job of several nodes, and no job has left it since.
+    pub(crate) fn awaits_gang(&self) -> bool {
+        self.purchase.as_ref().is_some_and(|it| it.is_for_gang)
+            && self.ready_at.is_none_or(|at| self.freed_at <= at)
     }
 
     /// Its boot has been held up by something else, and so says nothing about the next.

@@ -67,8 +67,13 @@ pub(crate) fn fraction(pool: &Pool, held: Resources) -> f64 {
     }
 }
 
+/// How many nodes' prices an attempt stands for.
+pub(crate) fn nodes_held(pool: &Pool, attempt: &Attempt) -> f64 {
+    fraction(pool, attempt.resources) * f64::from(attempt.width())
+}
+
 /// An ended attempt's part of its node's price, from placement to its end.
 pub(crate) fn cost(pool: &Pool, attempt: &Attempt) -> Option<f64> {
     let hours = attempt.finished_at?.since(attempt.placed_at).as_hours();
-    Some(pool.price?.hourly * hours * fraction(pool, attempt.resources))
+    Some(pool.price?.hourly * hours * nodes_held(pool, attempt))
 }

@@ -181,7 +181,8 @@ fn make_ready(pools: &mut PoolTable, record: &mut NodeRecord, now: Timestamp) {
         let pool = pools.edit(&record.pool);
         pool.strikes = 0;
         pool.paused.take_if(|by| *by == PausedBy::BootFailures);
-        pool.backoff.take_if(|backoff| backoff.at < record.since);
+        // It may be all that could be had of several.
+        pool.backoff.take_if(|backoff| backoff.at < record.since && !record.awaits_gang());
     }
 }
 

@@ -40,7 +40,7 @@ pub(crate) fn check_again(record: &mut NodeRecord) {
 /// Acts on what the end of a job's last attempt says of its node.
 pub(crate) fn suspect(cluster: &mut Cluster, step: &mut Step, job: &Job) {
     let Some((ended, earlier)) = job.attempts.split_last() else { return };
-    let (Some(node), Some(pool)) = (&ended.node, step.config.pools.get(&ended.pool)) else {
+    let (Some(node), Some(pool)) = (ended.failed_node(), step.config.pools.get(&ended.pool)) else {
         return;
     };
     let found_none =

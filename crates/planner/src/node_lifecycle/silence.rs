@@ -7,10 +7,10 @@
 use std::collections::BTreeSet;
 
 use stoker_common::config::Attempts;
-use stoker_common::{Attempt, Reason, Timestamp};
+use stoker_common::{Reason, Timestamp};
 
 use crate::cluster::Cluster;
-use crate::model::{Exit, Hold, NodeRecord, Status, Step};
+use crate::model::{Exit, Hold, JobEntry, NodeRecord, Status, Step};
 use crate::node_lifecycle::quarantine::quarantine;
 use crate::nodes::Set;
 
@@ -69,7 +69,7 @@ impl FailureDetector {
         let reason = if is_spot { Reason::Reclaimed } else { Reason::NodeLost };
         let why = format!("has been silent for {timeout}");
         let status = Status::Vanished(reason.because(format!("node {name} {why}")));
-        let attempts = cluster.jobs_on(name).filter_map(|entry| entry.job.last_attempt());
+        let attempts = cluster.jobs_on(name).flat_map(|entry| entry.ranks_on(name));
         for attempt in attempts.collect::<Vec<_>>() {
             cluster.update_job(step, attempt.job, |job| job.observe(attempt, status.clone()));
         }
@@ -107,21 +107,28 @@ impl FailureDetector {
     }
 }
 
-/// Requeues each job whose last attempt's machine neither the provider nor the cluster has.
+/// A rank whose machine neither the provider nor the cluster has keeps no job from its next attempt.
 pub(crate) fn lift_fences(cluster: &mut Cluster, step: &mut Step) {
-    let is_gone = |Attempt { pool, node, .. }: &Attempt| {
-        let entry = node.as_ref().map(|node| cluster.nodes.get(node));
-        cluster.pools.is_known(pool)
-            && entry.is_some_and(|it| it.observed.is_none() && it.record.is_none())
-    };
-    let free = cluster.jobs.fenced().filter(|it| it.job.attempts.last().is_some_and(is_gone));
-    for id in free.map(|entry| entry.job.id).collect::<Vec<_>>() {
-        cluster.update_job(step, id, |job| job.requeue());
+    let mut gone = Vec::new();
+    for JobEntry { job, .. } in cluster.jobs.fenced() {
+        let Some(attempt) = job.attempts.last().filter(|it| cluster.pools.is_known(&it.pool))
+        else {
+            continue;
+        };
+        let is_gone = |&rank: &u32| {
+            let entry = attempt.node_of(rank).map(|node| cluster.nodes.get(node));
+            entry.is_some_and(|it| it.observed.is_none() && it.record.is_none())
+        };
+        gone.extend((0..attempt.width()).filter(is_gone).map(|rank| (job.id, rank)));
+    }
+    for (id, rank) in gone {
+        cluster.update_job(step, id, |job| job.clear(rank, None));
     }
 }
 
 fn last_heard(cluster: &Cluster, node: &str) -> Option<Timestamp> {
-    cluster.jobs_on(node).filter_map(|entry| entry.heard()).max()
+    let calls = cluster.jobs_on(node).flat_map(JobEntry::heard);
+    calls.filter(|(_, from)| from.is_some_and(|it| it == node)).map(|(time, _)| time).max()
 }
 
 /// Whether a node may have a part in a fault that began at `first`. One that had been down for a

@@ -124,8 +124,7 @@ impl PlannerState {
         let (attempt, pool) = (entry.live_attempt()?, self.cluster.config.pools.get(&job.pool)?);
         let (end, is_guess) = expected_end(entry, history, self.cluster.now);
         let (finishes_at, starts_at) = ((!is_guess).then_some(end), attempt.started_at);
-        let hourly =
-            pool.price.map(|price| price.hourly * requests::fraction(pool, attempt.resources));
+        let hourly = pool.price.map(|price| price.hourly * requests::nodes_held(pool, attempt));
         if entry.is_unplaced() {
             return Some(Estimate {
                 hourly: hourly.map(|it| self.money(it)),
@@ -159,7 +158,8 @@ impl PlannerState {
         estimate.assumptions.extend(like);
         let Some(pool) = self.cluster.config.pools.get(&job.pool) else { return estimate };
         let takes = starts.first().map_or(requests::declared(job.needs, pool), |it| it.takes);
-        let (price, fraction) = (pool.price.map(|it| it.hourly), requests::fraction(pool, takes));
+        let fraction = requests::fraction(pool, takes) * f64::from(job.needs.ranks());
+        let price = pool.price.map(|it| it.hourly);
         let hours = |start: &PredictedStart| {
             start.boot.map_or(0.0, |(_, whole)| whole.as_hours())
                 + (start.pull + start.start).as_hours() * fraction

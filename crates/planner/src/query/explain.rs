@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use stoker_common::api::{Explanation, NodeVerdict};
-use stoker_common::{Cause, Digest, Duration, Job, JobId, Reason, State};
+use stoker_common::{Cause, Digest, Duration, Job, JobId, Reason, State, listed};
 
 use crate::jobs::{SchedulingClass, times};
 use crate::model::{JobEntry, JobHistory, NodePhase};
@@ -39,7 +39,9 @@ impl PlannerState {
         }
         self.say_why_it_waits(&mut job);
         job.times = times::of(&job, self.cluster.booting_since(id), now);
-        if let Some(time) = entry.heard().map(|it| now.since(it)).filter(|&it| it >= SILENCE) {
+        if let Some(time) =
+            entry.heard().map(|(it, _)| now.since(it)).max().filter(|&it| it >= SILENCE)
+        {
             let also = job.message.map(|it| format!("; {it}")).unwrap_or_default();
             job.message =
                 Some(format!("the worker has been silent for {}{also}", time.approximate()));
@@ -85,12 +87,13 @@ impl PlannerState {
             return Some(Reason::BuildingPackages.because(message));
         }
         if let Some(room) = self.reservations.imminent(*id) {
-            let message = format!("waiting for jobs that are stopping to leave {}", room.node);
+            let nodes = listed(room.takes.parts.keys());
+            let message = format!("waiting for jobs that are stopping to leave {nodes}");
             return Some(Reason::MakingRoom.because(message));
         }
         let Some((node, record)) = cluster.awaited_node(*id) else {
-            return match cluster.jobs.nominated.get(id) {
-                Some(node) if cluster.nodes.get(node).is_busy() => {
+            return match cluster.jobs.nominated.get(id).map(Vec::as_slice) {
+                Some([node]) if cluster.nodes.get(node).is_busy() => {
                     Some(Reason::PoolFull.because(format!(
                         "a job on {node} should end sooner than a new node of {pool} could start"
                     )))

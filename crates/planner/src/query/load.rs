@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use stoker_common::api::Allowance;
-use stoker_common::{Duration, Gpus, PoolName, Project, Reason, State, Timestamp};
+use stoker_common::{Duration, Gpus, Needs, PoolName, Project, Reason, State, Timestamp};
 
 use crate::billing;
 use crate::model::Book;
@@ -60,7 +60,7 @@ impl PlannerState {
                 load.oldest_wait =
                     load.oldest_wait.max(now.since(since.unwrap_or(job.submitted_at)));
             } else if let Some(attempt) = entry.live_attempt() {
-                let gpus = attempt.resources.gpus;
+                let gpus = Needs { gpus: attempt.resources.gpus, ..job.needs }.all_gpus();
                 (load.running, load.gpus) = (load.running + 1, load.gpus + gpus);
                 match job.progress.gpu.as_ref().and_then(|gpu| gpu.utilization) {
                     Some(percent) => {

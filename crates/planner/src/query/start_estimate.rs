@@ -11,7 +11,7 @@ use crate::jobs::{Queue, SchedulingClass, Usage};
 use crate::model::entry::Phase;
 use crate::model::{Holding, JobEntry, JobHistory, NodePhase, requests};
 use crate::nodes::Set;
-use crate::scheduler::fit::{NodeInfo, Request, When};
+use crate::scheduler::fit::{self, NodeInfo, Request, When};
 use crate::scheduler::{FairShareOrder, placement, preemption};
 use crate::state::PlannerState;
 
@@ -23,7 +23,7 @@ pub(super) const ASSUMED_PULL: Duration = Duration::minutes(2);
 /// How one job would start.
 pub(super) struct PredictedStart {
     pub(super) placed_at: Timestamp,
-    /// How much of its wait is for its node to come up, and how long that takes in all.
+    /// How much of its wait is for its nodes to come up, and how long their boots add up to.
     pub(super) boot: Option<(Duration, Duration)>,
     pub(super) pull: Duration,
     pub(super) start: Duration,
@@ -215,50 +215,49 @@ impl<'a> Simulation<'a> {
             if is_full || self.count >= limit || usage.limit(&cluster.config, &class).is_some() {
                 continue;
             }
-            let Some((index, takes)) = self.choose(job).or_else(|| self.buy(job, limit)) else {
-                continue;
-            };
+            let Some(choices) = self.choose(job, limit) else { continue };
             usage.serve(&class);
-            match &mut self.targets[index] {
-                Target { info: Some(info), ready_at, .. } if *ready_at > self.time => {
-                    info.reserved += &takes.holding;
-                }
-                _ => {
-                    self.queue.remove(&class, rank);
-                    self.start(job, &class, index, takes);
+            if choices.iter().all(|&(index, _)| self.targets[index].ready_at <= self.time) {
+                self.queue.remove(&class, rank);
+                self.start(job, &class, choices);
+            } else {
+                for (index, request) in choices {
+                    self.targets[index]
+                        .info
+                        .iter_mut()
+                        .for_each(|it| it.reserved += &request.holding);
                 }
             }
             order.push(self.queue.after(&class, rank), class);
         }
     }
 
-    /// The target that is ready soonest, and of equals the one that placement would choose.
-    fn choose(&self, job: &Job) -> Option<(usize, Request)> {
+    /// The targets that are ready soonest, and of equals those that placement would choose. It buys
+    /// those that are missing, if it can buy them all.
+    fn choose(&mut self, job: &Job, limit: usize) -> Option<Vec<(usize, Request)>> {
         if self.pool.executor.places() {
-            return Some((
-                0,
-                Request {
-                    resources: requests::declared(job.needs, self.pool),
-                    ..Request::default()
-                },
-            ));
+            let resources = requests::declared(job.needs, self.pool);
+            return Some(vec![(0, Request { resources, ..Request::default() })]);
         }
         let fits = self.targets.iter().enumerate().filter_map(|(index, target)| {
-            let takes = target.info.as_ref()?.filter(job, self.pool).ok()?;
-            let score =
-                target.info.as_ref()?.score(target.name, job, &takes, self.is_warm(target, job));
-            Some(((target.ready_at.max(self.time), score), (index, takes)))
+            let (info, has_image) = (target.info.as_ref()?, || self.is_warm(target, job));
+            let request = info.filter(job, self.pool).ok()?;
+            let score = info.score(target.name, job, &request, has_image());
+            Some(((target.ready_at.max(self.time), score, index), (index, request)))
         });
-        fits.min_by(|a, b| a.0.cmp(&b.0)).map(|(_, choice)| choice)
-    }
-
-    fn buy(&mut self, job: &Job, limit: usize) -> Option<(usize, Request)> {
-        let node =
-            (self.spare > 0 && self.targets.len() < limit).then(|| self.new_node(self.time))?;
-        let takes = node.info.as_ref()?.filter(job, self.pool).ok()?;
-        self.spare -= 1;
-        self.targets.push(node);
-        Some((self.targets.len() - 1, takes))
+        let span = fit::span(job, self.pool);
+        let mut choices = fit::best(fits.collect(), span);
+        let missing = span - choices.len();
+        if missing > (self.spare as usize).min(limit.saturating_sub(self.targets.len())) {
+            return None;
+        }
+        for _ in 0..missing {
+            let node = self.new_node(self.time);
+            choices.push((self.targets.len(), node.info.as_ref()?.filter(job, self.pool).ok()?));
+            self.spare -= 1;
+            self.targets.push(node);
+        }
+        Some(choices)
     }
 
     fn is_warm(&self, target: &Target, job: &Job) -> bool {
@@ -267,24 +266,31 @@ impl<'a> Simulation<'a> {
             || job.exact_image().is_some_and(|image| self.state.images.on(target.name).has(&image))
     }
 
-    fn start(&mut self, job: &'a Job, class: &SchedulingClass, index: usize, takes: Request) {
-        let missing = job.image.as_deref().filter(|_| !self.is_warm(&self.targets[index], job));
-        let pull = missing.map(|image| self.history.pull(image).unwrap_or(ASSUMED_PULL));
-        let (target, now) = (&mut self.targets[index], self.state.cluster.now);
-        let boot = target.asked_at.take().map(|asked_at| {
-            (target.ready_at.since(asked_at.max(now)), target.ready_at.since(asked_at))
-        });
-        target.info.iter_mut().for_each(|info| info.assume(&takes));
-        target.pulled.extend(missing);
-        let start = PredictedStart {
+    fn start(&mut self, job: &'a Job, class: &SchedulingClass, choices: Vec<(usize, Request)>) {
+        let mut start = PredictedStart {
             placed_at: self.time,
-            boot,
-            pull: pull.unwrap_or_default(),
+            boot: None,
+            pull: Duration::ZERO,
             start: self.history.start(&job.pool),
-            takes: takes.resources,
+            takes: Resources::default(),
             is_latest: self.has_guessed,
         };
-        let (run, frees) = (self.history.run(job), vec![(index, takes.holding)]);
+        let (mut frees, now) = (Vec::new(), self.state.cluster.now);
+        for (index, request) in choices {
+            let missing = job.image.as_deref().filter(|_| !self.is_warm(&self.targets[index], job));
+            let pull = missing.map(|image| self.history.pull(image).unwrap_or(ASSUMED_PULL));
+            let target = &mut self.targets[index];
+            if let Some(asked_at) = target.asked_at.take() {
+                let (waited, whole) = start.boot.unwrap_or_default();
+                let waited = waited.max(target.ready_at.since(asked_at.max(now)));
+                start.boot = Some((waited, whole + target.ready_at.since(asked_at)));
+            }
+            target.info.iter_mut().for_each(|info| info.assume(&request));
+            target.pulled.extend(missing);
+            (start.pull, start.takes) = (pull.unwrap_or(start.pull), request.resources);
+            frees.push((index, request.holding));
+        }
+        let run = self.history.run(job);
         let ending = Ending { frees, class: class.clone(), is_guess: run.is_none() };
         self.expect(start.starts_at() + run.unwrap_or(job.limits.timeout), ending);
         self.usage.serve(class);

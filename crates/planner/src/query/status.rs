@@ -88,7 +88,7 @@ impl PlannerState {
             && !autoscaler.release_times.contains_key(&node.name);
         match node.guests {
             _ if !is_kept => None,
-            0 if cluster.jobs.nominated.values().any(|name| *name == node.name) => None,
+            0 if cluster.jobs.nominated.values().any(|names| names.contains(&node.name)) => None,
             0 if let Some(why) = autoscaler.learners.why_spare(cluster, &record.pool) => {
                 Some(format!("is kept, because {why}"))
             }

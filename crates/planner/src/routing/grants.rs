@@ -26,7 +26,7 @@ pub fn admit(config: &Config, project: &Project, spec: &JobSpec) -> Result<Resol
         let fix = format!("the operator sets `mounts.{name}.volume`");
         return Err(Invalid::new("mounts", format!("`{name}` is only for local jobs; {fix}")));
     }
-    let (gpus, priority) = (resolved.needs.gpus, resolved.priority);
+    let (gpus, priority) = (resolved.needs.all_gpus(), resolved.priority);
     if let Some(most) = settings.max_gpus.filter(|&most| gpus > most) {
         let message = format!(
             "the job could never start: it needs {gpus} GPU and project {project} has a \

@@ -26,6 +26,7 @@ pub fn route(config: &Config, spec: &JobSpec) -> Result<Resolved, Invalid> {
         gpu_memory: spec.gpu_memory,
         cpus: spec.cpus,
         memory: spec.memory,
+        nodes: spec.nodes,
     };
 
     let (pool_name, pool, passed_over) = first_fit(config, needs, &candidates)?;
@@ -102,6 +103,7 @@ pub fn route_announcement(
         gpu_memory,
         cpus: None,
         memory: None,
+        nodes: None,
     };
     let (name, pool, _) = first_fit(config, needs, &candidates)?;
     let (nodes, max) = (nodes.unwrap_or(1), pool.max.unwrap_or(u32::MAX));
@@ -278,6 +280,8 @@ pub(crate) fn misfit(needs: Needs, name: &PoolName, pool: &Pool) -> Option<Inval
     let (node, usable) = (pool.node, pool.usable());
     let (field, message) = if needs.gpus > node.gpus {
         ("gpus", format!("needs {} GPU and a node of {name} has {}", needs.gpus, node.gpus))
+    } else if let Some(why) = too_few(needs, name, pool) {
+        ("nodes", format!("needs {} nodes and {why}", needs.ranks()))
     } else if let Some(why) = indivisible(needs.gpus, name, pool) {
         ("gpus", format!("needs {} GPU and {why}", needs.gpus))
     } else if let Some((wanted, card)) =
@@ -307,6 +311,22 @@ pub(crate) fn misfit(needs: Needs, name: &PoolName, pool: &Pool) -> Option<Inval
     Some(Invalid::new(field, message))
 }
 
+/// Why a pool could never give a job all its nodes.
+fn too_few(needs: Needs, name: &PoolName, pool: &Pool) -> Option<String> {
+    match pool.executor {
+        _ if needs.ranks() == 1 => None,
+        ExecutorKind::Slurm => None,
+        ExecutorKind::Kubernetes => pool
+            .max
+            .filter(|&max| max < needs.ranks())
+            .map(|max| format!("{name} has a `max` of {max}")),
+        ExecutorKind::Local => pool.machine_gpus.filter(|&all| needs.all_gpus() > all).map(|all| {
+            format!("they would all be this machine, which has {all} GPU (`gpus: 0` needs none)")
+        }),
+        other => Some(format!("{name} runs each job on one, as it is on {other}")),
+    }
+}
+
 /// Why a pool's cards do not come in that amount.
 fn indivisible(gpus: Gpus, name: &PoolName, pool: &Pool) -> Option<String> {
     let how = match pool.executor {
@@ -333,6 +353,7 @@ fn too_large(config: &Config, needs: Needs, misfits: &[Invalid]) -> Invalid {
     let fix = match config.pools.iter().find(|(name, pool)| misfit(needs, name, pool).is_none()) {
         Some((name, _)) if is_part => format!("Ask for `gpus: 1`, or set `pool: {name}`"),
         None if is_part => "Ask for `gpus: 1`".to_owned(),
+        None if field.as_deref() == Some("nodes") => "Ask for fewer".to_owned(),
         Some((name, _)) => format!("Ask for less, or set `pool: {name}`, which is large enough"),
         None => "Ask for less, or add a pool with larger nodes".to_owned(),
     };

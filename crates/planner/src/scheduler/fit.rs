@@ -18,6 +18,21 @@ pub(crate) enum When {
     Soon,
 }
 
+/// How many different nodes a job needs.
+pub(crate) fn span(job: &Job, pool: &Pool) -> usize {
+    if pool.executor.shows_nodes() { job.needs.ranks() as usize } else { 1 }
+}
+
+/// The first `count` of `choices`, in the order of their keys.
+pub(crate) fn best<K: Ord, T>(mut choices: Vec<(K, T)>, count: usize) -> Vec<T> {
+    if count < choices.len() {
+        choices.select_nth_unstable_by(count, |a, b| a.0.cmp(&b.0));
+        choices.truncate(count);
+    }
+    choices.sort_by(|a, b| a.0.cmp(&b.0));
+    choices.into_iter().map(|(_, choice)| choice).collect()
+}
+
 /// A node as one pool's jobs find it.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct NodeInfo {
@@ -37,6 +52,7 @@ pub(crate) struct NodeInfo {
 /// What a job takes of one node.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Request {
+    /// For each rank. A local job has all its ranks on the one node.
     pub(crate) resources: Resources,
     /// The shared card that it goes on, if it has only part of one.
     pub(crate) card: Option<u32>,
@@ -158,7 +174,11 @@ impl NodeInfo {
         let resources = requests::on_node(job.needs, pool, self.allocatable, self.other);
         let part = Some(resources.gpus).filter(|it| it.is_fraction());
         let card = part.and_then(|part| self.used.card_for(&job.project, part));
-        Request { resources, card, holding: Holding::new(&job.project, resources, card) }
+        let mut holding = Holding::default();
+        for _ in 0..job.needs.ranks() as usize / span(job, pool) {
+            holding += &Holding::new(&job.project, resources, card);
+        }
+        Request { resources, card, holding }
     }
 
     /// The same, if it is free.
@@ -219,7 +239,7 @@ impl NodeInfo {
         has_image: bool,
     ) -> impl Ord + use<> {
         let has_failed_it = job.attempts.last().is_some_and(|last| {
-            last.node.as_deref() == Some(name)
+            last.failed_node().is_some_and(|it| it == name)
                 && last.reason.and_then(Reason::budget) == Some(Budget::Infrastructure)
         });
         // Packing tightly keeps whole nodes free for large jobs. Of those that are idle, using the

@@ -1,19 +1,19 @@
 //! Gives queued jobs to nodes in their turn, letting a job that fits pass one that does not,
 //! until that one has waited long enough to have room reserved for it.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use stoker_common::api::PausedBy;
 use stoker_common::config::{Config, Pool};
-use stoker_common::{Cause, PoolName, Reason};
+use stoker_common::{Cause, Job, PoolName, Reason, Resources};
 
 use crate::cluster::Cluster;
 use crate::images::ImageCache;
 use crate::jobs::{Binding, SchedulingClass};
 use crate::model::{JobEntry, Step, requests};
-use crate::nodes::Visibility;
+use crate::nodes::{Set, Visibility};
 use crate::routing;
-use crate::scheduler::fit::{Misfit, NodeInfo, Request, When};
+use crate::scheduler::fit::{self, Misfit, NodeInfo, Request, When};
 use crate::scheduler::{FairShareOrder, Reservation, Reservations, hold_back, preemption};
 
 /// Of the busy nodes that lack the GPUs for a job, this many of the roomiest are looked at, to find
@@ -74,9 +74,10 @@ fn go_round(cluster: &mut Cluster, images: &ImageCache, step: &mut Step) -> (boo
 }
 
 /// Whether it matters to other jobs that one of this class has a node coming: it then takes up
-/// quota, and has no need to preempt.
+/// quota, has no need to preempt, and keeps the nodes that are ready while it waits for the rest.
 pub(crate) fn minds_nominations(config: &Config, class: &SchedulingClass) -> bool {
-    config.pools.get(&class.pool).is_some_and(|pool| pool.preempt)
+    class.needs.ranks() > 1
+        || config.pools.get(&class.pool).is_some_and(|pool| pool.preempt)
         || config.project(&class.project).is_some_and(|it| it.max_gpus.is_some())
 }
 
@@ -112,19 +113,27 @@ pub(crate) fn choose(
         return Err(Reason::NoNodes.because(message).into());
     }
 
+    let span = fit::span(job, pool);
     let (mut fits, mut busy, mut nearest) = (Vec::new(), Vec::new(), None::<(&String, Misfit)>);
+    // In a pool that has more nodes than its `max`, only so many more may be put to use.
+    let in_use = cluster.nodes.count(name, Set::Busy);
+    let mut unused =
+        0..pool.max.filter(|_| span > 1).map_or(u32::MAX, |it| it.saturating_sub(in_use));
     for (node, headroom) in cluster.nodes.roomiest(name) {
-        if headroom.gpus < job.needs.gpus && busy.len() >= RUNNERS_UP {
+        if headroom.gpus < job.needs.gpus && busy.len() >= RUNNERS_UP.max(span) {
             break;
         }
         match fit(cluster, reservations, entry, pool, node) {
+            Ok(_) if !cluster.nodes.get(node).is_busy_for(name) && unused.next().is_none() => {}
             Ok((info, request)) => {
                 let has_image = image.as_ref().is_none_or(|image| images.on(node).has(image));
-                fits.push(((info.score(node, job, &request, has_image), node), request, has_image));
+                let score = info.score(node, job, &request, has_image);
+                fits.push(((score, node), (node, request, has_image)));
             }
             Err(misfit) => {
                 if let Misfit::Busy(shortage) = misfit {
-                    busy.push((node, shortage));
+                    let lack = shortage.takes - shortage.room;
+                    busy.push(((lack.gpus, lack.memory, lack.cpus, node), node));
                 }
                 if nearest.as_ref().is_none_or(|(_, it)| it.nearness() < misfit.nearness()) {
                     nearest = Some((node, misfit));
@@ -132,26 +141,45 @@ pub(crate) fn choose(
             }
         }
     }
-    if let Some(((_, node), Request { resources, card, .. }, has_image)) =
-        fits.into_iter().min_by(|a, b| a.0.cmp(&b.0))
-    {
-        let boot = cluster.nodes.record(node).map(|it| (it.since, it.ready_at.unwrap_or_default()));
-        let (node, boot) = (Some(node.clone()), boot.unwrap_or_default());
-        return Ok(Binding { node, resources, card, boot, has_image });
+    let fits = fit::best(fits, span);
+    if fits.len() == span {
+        return Ok(binding(cluster, job, &fits));
     }
+    // The nodes that lack least are reserved. They only gain room from then on, so the choice is
+    // steady. Nothing is kept for a job that could not have the rest.
+    let missing = span - fits.len();
+    let has_aged = cluster.has_aged(entry)
+        && (busy.len() >= missing
+            || (span > 1 && busy.len() + cluster.growth(name, pool) >= missing));
+    let draining = fit::best(busy, if has_aged { missing } else { 0 });
+    let keeps_fits = has_aged || cluster.jobs.nominated.contains_key(&job.id);
+    let held = fits.iter().map(|it| it.0).filter(|_| keeps_fits).chain(draining.iter().copied());
+    let part = |node: &String| {
+        (node.clone(), NodeInfo::of(cluster, name, node, When::Now).request(job, pool).holding)
+    };
+    let parts = Some(held.map(part).collect::<BTreeMap<_, _>>()).filter(|it| !it.is_empty());
+    let cause = match fits.len() {
+        0 => wait_cause(name, pool, nearest, draining.first().copied()),
+        count => Reason::PoolFull.because(format!(
+            "{name} has room on {count} of the {span} nodes that the job needs{}",
+            nearest.map(|(node, misfit)| format!("; {node} {misfit}")).unwrap_or_default()
+        )),
+    };
+    Err(Wait { cause, reservation: parts.map(|it| Reservation::new(job, it, false).into()) })
+}
 
-    // The node that lacks least is reserved. It only gains room from then on, so the choice is
-    // steady.
-    let draining =
-        busy.into_iter().filter(|_| cluster.has_aged(entry)).min_by_key(|&(node, it)| {
-            let lack = it.takes - it.room;
-            (lack.gpus, lack.memory, lack.cpus, node)
-        });
-    let reservation = draining.map(|(node, _)| {
-        let request = NodeInfo::of(cluster, name, node, When::Now).request(job, pool);
-        Reservation::new(job, node, request.holding, false).into()
-    });
-    Err(Wait { cause: wait_cause(name, pool, nearest, draining.map(|it| it.0)), reservation })
+/// Every rank gets the same. The flag beside each node is whether it has the image.
+fn binding(cluster: &Cluster, job: &Job, fits: &[(&String, Request, bool)]) -> Binding {
+    let nodes = fits.iter().map(|it| it.0);
+    let records = nodes.clone().filter_map(|node| cluster.nodes.record(node));
+    let last = records.max_by_key(|it| it.ready_at);
+    Binding {
+        nodes: nodes.cycle().take(job.needs.ranks() as usize).cloned().collect(),
+        resources: fits.iter().map(|it| it.1.resources).reduce(Resources::min).unwrap_or_default(),
+        card: fits.first().and_then(|it| it.1.card),
+        boot: last.map(|it| (it.since, it.ready_at.unwrap_or_default())).unwrap_or_default(),
+        has_image: fits.iter().all(|it| it.2),
+    }
 }
 
 /// What one node of its pool means for a queued job at this moment.
@@ -249,7 +277,10 @@ mod tests {
         with("hold_after: 0s", &["a", "b", "c"], |cluster, step| {
             let ids = [8, 6, 7, 4].map(|it| submit(cluster, step, "x", &format!("gpus: {it}")));
             let reservations = place(cluster, &ImageCache::default(), step);
-            assert_eq!(reservations.of(ids[3]).unwrap().node, "b");
+            assert_eq!(
+                reservations.of(ids[3]).unwrap().takes.parts.keys().collect::<Vec<_>>(),
+                ["b"]
+            );
             let (_, class) = cluster.jobs.queue.heads().next().unwrap();
             assert!(cluster.jobs.queue.wait(class).unwrap().message.contains("room on b"));
         });

@@ -1,13 +1,14 @@
 //! Room that a job can have because attempts are stopping, or by having them stopped.
 
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
 
-use stoker_common::{Job, JobId, Reason};
+use stoker_common::{Job, JobId, Reason, Timestamp};
 
 use crate::cluster::Cluster;
-use crate::model::{JobEntry, Step};
+use crate::model::{Holding, JobEntry, Step};
 use crate::nodes::Set;
-use crate::scheduler::fit::{NodeInfo, When};
+use crate::scheduler::fit::{self, NodeInfo, When};
 use crate::scheduler::{Reservation, Reservations};
 
 /// A job that has given way this often is left to finish.
@@ -28,24 +29,66 @@ pub(crate) fn room_for(
     reservations: &Reservations,
     job: &Job,
 ) -> Option<Reservation> {
+    let pool = cluster.config.pools.get(&job.pool)?;
+    let span = fit::span(job, pool);
     let stopping = cluster.jobs.stopping().filter_map(JobEntry::allocation);
-    let mut nodes = stopping.flat_map(|held| held.parts).map(|(node, _)| node);
-    nodes.find_map(|node| room_without(cluster, reservations, job, &node, &[])).or_else(|| {
-        let has_no_node_coming = !cluster.jobs.nominated.contains_key(&job.id);
-        let (room, victims) = has_no_node_coming.then(|| victims(cluster, reservations, job))??;
-        Some(Reservation { is_imminent: victims.is_empty(), ..room })
-    })
+    let mut nodes: Vec<_> = stopping.flat_map(|held| held.parts.into_keys()).collect();
+    // The rest of its nodes may be free already.
+    if span > 1 && !nodes.is_empty() {
+        nodes = cluster.nodes.names(&job.pool, Set::Labelled).iter().cloned().collect();
+    }
+    let room =
+        |node: String| room_without(cluster, reservations, job, &node, &[]).map(|it| (node, it));
+    let parts: BTreeMap<_, _> = nodes.into_iter().filter_map(room).take(span).collect();
+    if parts.len() == span {
+        return Some(Reservation::new(job, parts, true));
+    }
+    let has_no_node_coming = !cluster.jobs.nominated.contains_key(&job.id);
+    let (room, victims) = has_no_node_coming.then(|| victims(cluster, reservations, job))??;
+    Some(Reservation { is_imminent: room.is_imminent && victims.is_empty(), ..room })
 }
 
 /// The attempts whose end would make room at the least loss: the lowest priorities, then the
-/// fewest, then those that have run for the shortest time.
+/// fewest, then those that have run for the shortest time. A job of several nodes gets room on all
+/// that it cannot buy, or on none.
 pub(crate) fn victims(
     cluster: &Cluster,
     reservations: &Reservations,
     job: &Job,
 ) -> Option<(Reservation, Vec<JobId>)> {
-    cluster.config.pools.get(&job.pool).filter(|pool| pool.preempt)?;
-    let placed_at = |entry: &JobEntry| entry.live_attempt().map(|attempt| attempt.placed_at);
+    let pool = cluster.config.pools.get(&job.pool).filter(|pool| pool.preempt)?;
+    let span = fit::span(job, pool);
+    let wanted = if span > 1 { span.saturating_sub(cluster.growth(&job.pool, pool)) } else { 1 };
+    let (mut parts, mut going) = (BTreeMap::new(), Vec::new());
+    while parts.len() < wanted.max(1) {
+        let nodes = cluster.nodes.names(&job.pool, Set::Labelled).iter();
+        let choices = nodes
+            .filter(|it| !parts.contains_key(*it))
+            .filter_map(|node| Some((node, victims_on(cluster, reservations, job, node, &going)?)));
+        let (node, (room, victims)) = choices.min_by_key(|(_, (_, victims))| {
+            let dearest = victims.first();
+            let ranks: u32 = victims.iter().map(|it| it.job.needs.ranks()).sum();
+            (
+                dearest.map(|it| it.job.priority),
+                ranks,
+                Reverse(dearest.and_then(|it| placed_at(it))),
+            )
+        })?;
+        parts.insert(node.clone(), room);
+        going.extend(victims);
+    }
+    let is_whole = parts.len() == span;
+    Some((Reservation::new(job, parts, is_whole), going.iter().map(|it| it.job.id).collect()))
+}
+
+/// The job's room on `node`, and who must go for it besides those that are `going`, dearest first.
+fn victims_on<'a>(
+    cluster: &'a Cluster,
+    reservations: &Reservations,
+    job: &Job,
+    node: &str,
+    going: &[&JobEntry],
+) -> Option<(Holding, Vec<&'a JobEntry>)> {
     let may_go = |entry: &&JobEntry| {
         let attempts = entry.job.attempts.iter();
         entry.job.priority < job.priority
@@ -53,43 +96,44 @@ pub(crate) fn victims(
             && entry.can_be_stopped()
             && attempts.filter(|it| it.reason == Some(Reason::Preempted)).count() < MAX_PREEMPTIONS
     };
-    let on_node = |node: &String| {
-        let room = |victims: &[&JobEntry]| room_without(cluster, reservations, job, node, victims);
-        let mut victims: Vec<_> = cluster.jobs_on(node).filter(may_go).collect();
-        let reservation = room(&victims)?;
-        // From the dearest down, each that need not go is spared.
-        victims.sort_by_key(|it| (Reverse(it.job.priority), placed_at(it), it.number));
-        for candidate in victims.clone() {
-            let mut others = victims.clone();
-            others.retain(|other| other.number != candidate.number);
-            if room(&others).is_some() {
-                victims = others;
-            }
-        }
-        let dearest = victims.first();
-        let age = Reverse(dearest.and_then(|it| placed_at(it)));
-        let loss = (dearest.map(|it| it.job.priority), victims.len(), age);
-        Some((loss, reservation, victims.iter().map(|entry| entry.job.id).collect()))
+    let room = |victims: &[&JobEntry]| {
+        room_without(cluster, reservations, job, node, &[victims, going].concat())
     };
-    let choices = cluster.nodes.names(&job.pool, Set::Labelled).iter().filter_map(on_node);
-    choices.min_by_key(|&(loss, ..)| loss).map(|(_, room, victims)| (room, victims))
+    let mut victims: Vec<_> = cluster.jobs_on(node).filter(may_go).collect();
+    let mut part = room(&victims)?;
+    // From the dearest down, each that need not go is spared.
+    victims.sort_by_key(|it| (Reverse(it.job.priority), placed_at(it), it.number));
+    for candidate in victims.clone() {
+        let mut others = victims.clone();
+        others.retain(|other| other.number != candidate.number);
+        if let Some(room) = room(&others) {
+            (part, victims) = (room, others);
+        }
+    }
+    Some((part, victims))
 }
 
-/// Stops jobs of lower priority for one that has no other hope. Returns whether it has room now.
+fn placed_at(entry: &JobEntry) -> Option<Timestamp> {
+    entry.live_attempt().map(|attempt| attempt.placed_at)
+}
+
+/// Stops jobs of lower priority for one that has no other hope. If that gives it room, returns
+/// whether placement could now do more.
 pub(crate) fn preempt(
     cluster: &mut Cluster,
     reservations: &mut Reservations,
     step: &mut Step,
     id: JobId,
-) -> bool {
-    let Some(JobEntry { job, .. }) = cluster.jobs.get(id) else { return false };
-    let Some((room, victims)) = victims(cluster, reservations, job) else { return false };
+) -> Option<bool> {
+    let JobEntry { job, .. } = cluster.jobs.get(id)?;
+    let (room, victims) = victims(cluster, reservations, job)?;
     let message = format!("gave way to job {id}, which has priority {}", job.priority);
-    for victim in victims {
+    for &victim in &victims {
         cluster.update_job(step, victim, |job| job.halt(Reason::Preempted.because(&message)));
     }
+    let may_place = room.is_imminent || !victims.is_empty();
     reservations.add(room);
-    true
+    Some(may_place)
 }
 
 /// The job's room on `node` once `victims` have gone, and all that is stopping.
@@ -99,7 +143,7 @@ fn room_without(
     job: &Job,
     node: &str,
     victims: &[&JobEntry],
-) -> Option<Reservation> {
+) -> Option<Holding> {
     let pool = cluster.config.pools.get(&job.pool)?;
     let mut info = NodeInfo::ready(cluster, &job.pool, node, When::Soon).ok()?;
     let mut slots = cluster.nodes.attempts(&job.pool);
@@ -113,11 +157,11 @@ fn room_without(
     let is_ahead =
         |it: &&Reservation| it.job != job.id && (!pool.preempt || it.priority >= job.priority);
     for ahead in reservations.on(node).filter(is_ahead) {
-        info.reserved += &ahead.takes;
-        slots += u32::from(ahead.pool == job.pool);
+        info.reserved += &ahead.takes.on(node);
+        slots += u32::from(ahead.takes.pool == job.pool);
     }
     let takes = info.filter(job, pool).ok()?.holding;
-    pool.slots.is_none_or(|most| slots < most).then(|| Reservation::new(job, node, takes, true))
+    pool.slots.is_none_or(|most| slots < most).then_some(takes)
 }
 
 #[cfg(test)]

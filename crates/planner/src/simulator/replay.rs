@@ -137,7 +137,7 @@ impl World<'_> {
             self.totals.ran(self.now.since(run.at), run.duration, resolved.resources);
         }
         self.end(attempt, self.now + run.duration, Reason::Completed);
-        Some(Input::Claim { attempt, worker: String::new() })
+        Some(Input::Claim { attempt, worker: String::new(), address: None })
     }
 
     fn end(&mut self, attempt: AttemptId, at: Timestamp, reason: Reason) {

@@ -54,7 +54,7 @@ impl Curve<'_> {
 
     /// A seed that is still training, if stopping the setting would save most of it.
     fn runner(&self) -> Option<&JobEntry> {
-        let is_training = |entry: &&JobEntry| matches!(&entry.phase, Phase::Running(it) if it.stop.is_none() && it.stage == Stage::Command);
+        let is_training = |entry: &&JobEntry| matches!(&entry.phase, Phase::Running(it) if it.stop.is_none() && it.workers[0].stage == Stage::Command);
         let completed = self.0.iter().filter(|it| it.job.has_completed()).count();
         let may_stop = completed * 2 <= self.0.len() && !self.is_pruned() && !self.is_broken();
         self.0.iter().copied().find(is_training).filter(|it| may_stop && it.job.stop_early)

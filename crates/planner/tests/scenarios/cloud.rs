@@ -53,6 +53,8 @@ pub(crate) enum Stock {
     Unfilled,
     /// Orders are accepted, and nothing more is heard.
     Silent,
+    /// Orders are accepted, and only this many machines are ever there.
+    Scarce(u32),
     /// Machines are listed as having failed to be made.
     Broken,
     /// The provider cannot be reached.
@@ -343,7 +345,8 @@ impl Cloud {
             let Group { size, stock, .. } = self.groups[&pool];
             let staying = self.vms.values().filter(|vm| vm.pool == pool && vm.gone_at.is_none());
             let makes = !matches!(stock, Stock::Unfilled | Stock::Silent);
-            for _ in (staying.count() as u32..size).filter(|_| makes) {
+            let most = if let Stock::Scarce(most) = stock { most } else { size };
+            for _ in (staying.count() as u32..size.min(most)).filter(|_| makes) {
                 self.made += 1;
                 let (name, pools) = (format!("n{}", self.made), [(pool.clone(), None)].into());
                 let allocatable = self.offer;
@@ -378,7 +381,8 @@ impl Cloud {
             };
             let machines = self.vms.iter().filter(|(_, vm)| vm.pool == pool).map(machine).collect();
             let mut listing = Listing { size, machines, shortage: None };
-            let is_stuck = stock == Stock::Unfilled && listing.unfilled() > 0;
+            let is_stuck =
+                matches!(stock, Stock::Unfilled | Stock::Scarce(_)) && listing.unfilled() > 0;
             listing.shortage = is_stuck.then(|| "none left".into());
             let listing = Some(listing).filter(|_| stock != Stock::Down);
             let listing = listing.ok_or(FaultKind::Transient.because("no route"));
@@ -484,7 +488,8 @@ impl Cloud {
         for effect in &self.world.effects[self.effects_seen..] {
             match &effect.action {
                 Action::Start(job, _) => {
-                    let node = job.attempts.last().unwrap().node.clone().unwrap();
+                    let node =
+                        job.attempts.last().unwrap().node_of(effect.attempt.rank).cloned().unwrap();
                     self.attempts.insert(effect.attempt, node);
                 }
                 Action::Release => drop(self.attempts.remove(&effect.attempt)),
@@ -496,24 +501,26 @@ impl Cloud {
             let (job, now) = (self.job(attempt.job), self.now);
             let started = job.attempts.last().unwrap().started_at;
             if !self.vms.contains_key(&node) {
-                self.observe(job.id, Status::ended(Reason::NodeLost.because("gone")));
+                let status = Status::ended(Reason::NodeLost.because("gone"));
+                self.world.send(Input::Observed { attempt, status });
             } else if self.mute.contains(&node) {
                 continue;
             } else if job.state == State::Starting
                 && self.pull(&node, &job.exact_image().unwrap()) <= now
             {
-                self.claim(job.id);
+                self.claim_rank(attempt);
             } else if job.state == State::Running && job.image.as_deref() == Some(self.failing) {
                 let report = Reason::GpuUnavailable.because("found no GPU").into();
                 self.world.send(Input::Finish { attempt, worker: "w".into(), report });
             } else if job.reason == Some(Reason::Stopping)
                 || started.is_some_and(|at| at + RUN <= now)
             {
-                self.report(job.id, Reason::Completed, 0);
+                self.report_rank(attempt, Reason::Completed, 0);
             } else if self.renews && started.is_some() && now.millis().is_multiple_of(10_000) {
                 // What a pool has learned is saved whenever the planner next reconciles.
                 self.world.send(Input::NodeGone(String::new()));
-                self.renew(job.id);
+                let renewal = Default::default();
+                self.world.send(Input::Renew { attempt, worker: "w".into(), renewal });
             }
         }
         if self.effects_seen < self.effects.len() {

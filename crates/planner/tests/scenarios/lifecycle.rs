@@ -29,7 +29,7 @@ fn only_the_first_worker_to_claim_an_attempt_has_any_say() {
     let mut world = one_node();
     let id = world.run("kind: small");
     let attempt = world.attempt(id);
-    world.send(Input::Claim { attempt, worker: "twin".into() });
+    world.send(Input::Claim { attempt, worker: "twin".into(), address: None });
     world.send(Input::Finish {
         attempt,
         worker: "twin".into(),

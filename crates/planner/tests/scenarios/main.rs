@@ -10,6 +10,7 @@ mod endings;
 mod estimates;
 mod fit;
 mod fractions;
+mod gangs;
 mod gpus;
 mod learning;
 mod lifecycle;

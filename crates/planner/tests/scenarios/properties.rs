@@ -25,12 +25,12 @@ fn check(events: &[Job]) {
         assert!(job.attempts.iter().rev().skip(1).all(|attempt| attempt.finished_at.is_some()));
         let is_live = |job: &&&Job| matches!(job.state, State::Starting | State::Running);
         let own = latest.values().filter(is_live).filter(|it| it.project.as_str() == "a");
-        assert!(own.clone().map(|it| it.needs.gpus.0).sum::<u64>() <= 9000);
+        assert!(own.clone().map(|it| it.needs.all_gpus().0).sum::<u64>() <= 9000);
         assert!(own.filter(|it| it.sweep == job.sweep).count() <= 2);
         for (name, _) in NODES {
             let attempts = latest.values().flat_map(|job| &job.attempts);
             let live = attempts.filter(|attempt| {
-                attempt.finished_at.is_none() && attempt.node.as_deref() == Some(name)
+                attempt.finished_at.is_none() && attempt.nodes().any(|it| it == name)
             });
             assert!(
                 live.map(|attempt| attempt.resources)
@@ -46,7 +46,7 @@ proptest! {
 
     #[test]
     fn no_node_is_overfilled_and_every_job_ends_once(
-        moves in prop::collection::vec((0..14u8, 0..64usize), 0..80),
+        moves in prop::collection::vec((0..15u8, 0..64usize), 0..80),
         preempt: bool,
     ) {
         let config = CONFIG.replace("price:", &format!("preempt: {preempt}\n    price:"))
@@ -70,6 +70,7 @@ proptest! {
                 11 if placed => world.observe(id, Status::Disrupted(Reason::Evicted.because(""))),
                 12 => jobs.extend(world.submit_as("a", &sweep(3, &(shape + ", parallel: 2")))),
                 13 => jobs.extend(world.submit_as("b", &format!("{shape}, group: g{}", n % 3))),
+                14 => jobs.push(world.submit(&format!("{shape}, nodes: 2"))),
                 _ => {}
             }
         }
@@ -108,7 +109,7 @@ proptest! {
             let lost = Reason::Lost.because("");
             let ending = [Reason::ExitCode, Reason::Evicted, Reason::Completed][age as usize].because("");
             match choice {
-                0 | 1 => world.send(Input::Claim { attempt, worker }),
+                0 | 1 => world.send(Input::Claim { attempt, worker, address: None }),
                 2 => world.send(Input::Renew { attempt, worker, renewal: Default::default() }),
                 3 | 4 => world.send(Input::Finish { attempt, worker, report: ending.into() }),
                 5 => world.send(Input::Observed { attempt, status: Status::Vanished(lost) }),
@@ -139,7 +140,9 @@ proptest! {
 
 /// The cloud itself objects if a pool passes its `max` or loses a node that is in use.
 fn scale_through(moves: Vec<(u8, usize)>, is_limited: bool) {
-    let settings = format!("check: {{image: check}}, boot_timeout: 6m, preempt: {is_limited}");
+    let settings = format!(
+        "check: {{image: check}}, gpu_sharing: {{slices: 4}}, boot_timeout: 6m, preempt: {is_limited}"
+    );
     let config = cloud::config(&settings).replace("image: slim", "image: slim, fallback: true")
         + if is_limited { "\nprojects: {default: , a: {max_gpus: 2}}" } else { "" };
     let mut cloud = Cloud::new(&config);
@@ -149,8 +152,10 @@ fn scale_through(moves: Vec<(u8, usize)>, is_limited: bool) {
         let control = Control::ALL[n / 2 % 4];
         let node = cloud.pool(pool).nodes.get(n / 8 % 2).map(|node| node.name.clone());
         match (choice, node) {
-            (0..=2, _) => jobs
-                .push(cloud.submit(["kind: rl", "kind: supervised", "kind: rl, gpus: 0"][n % 3])),
+            (0..=2, _) => {
+                let shapes = ["rl", "supervised", "rl, gpus: 0", "rl, gpus: 0.25", "rl, nodes: 2"];
+                jobs.push(cloud.submit(&format!("kind: {}", shapes[n % 5])));
+            }
             (3, _) => cloud.send(Input::Cancel(jobs[n % jobs.len()])),
             (4, _) => cloud.restart(&config, "20s"),
             (5, _) => cloud.stock(

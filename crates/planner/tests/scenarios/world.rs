@@ -273,8 +273,15 @@ impl World {
             .expect("the job has been placed")
     }
 
+    /// Has every rank's worker ask for the job's attempt.
     pub(crate) fn claim(&mut self, id: JobId) {
-        self.send(Input::Claim { attempt: self.attempt(id), worker: "w".into() });
+        (0..self.job(id).needs.ranks()).for_each(|rank| self.claim_rank(self.attempt(id).at(rank)));
+    }
+
+    pub(crate) fn claim_rank(&mut self, attempt: AttemptId) {
+        let address =
+            self.job(attempt.job).needs.nodes.map(|_| ([10, 0, 0, attempt.rank as u8], 1).into());
+        self.send(Input::Claim { attempt, worker: "w".into(), address });
     }
 
     pub(crate) fn renew(&mut self, id: JobId) {
@@ -289,10 +296,16 @@ impl World {
         self.send(Input::Renew { attempt: self.attempt(id), worker: "w".into(), renewal });
     }
 
+    /// For every rank.
     pub(crate) fn report(&mut self, id: JobId, reason: Reason, exit_code: i32) {
+        let (attempt, ranks) = (self.attempt(id), self.job(id).needs.ranks());
+        (0..ranks).for_each(|rank| self.report_rank(attempt.at(rank), reason, exit_code));
+    }
+
+    pub(crate) fn report_rank(&mut self, attempt: AttemptId, reason: Reason, exit_code: i32) {
         let report =
             Report { exit_code: Some(exit_code), ..reason.because("the worker says so").into() };
-        self.send(Input::Finish { attempt: self.attempt(id), worker: "w".into(), report });
+        self.send(Input::Finish { attempt, worker: "w".into(), report });
     }
 
     /// Claims the job's attempt if that has not been done, and ends it with `code`.

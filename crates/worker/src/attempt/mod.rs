@@ -1,6 +1,7 @@
 //! A claimed attempt, stage by stage: GPUs, workdir, packages, `setup`, the command, and outputs.
 
 mod command;
+mod ranks;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -21,14 +22,15 @@ use crate::latest::Latest;
 use crate::mask::Mask;
 use crate::settings::Settings;
 use crate::supervisor::{Event, Supervisor};
-use crate::{build, download, environment, lease, lock, outputs, packages, stall};
+use crate::{build, download, environment, gang, lease, lock, outputs, packages, stall};
 
 /// How long output is waited for if something outside the job has got hold of its pipe.
 const OUTPUT_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(crate) struct Ending {
     pub(crate) report: Report,
-    pub(crate) history: Arc<HistorySender>,
+    /// Only rank 0 has one.
+    pub(crate) history: Option<Arc<HistorySender>>,
     /// Every file in the job's checkpoint folder has been stored as an output.
     pub(crate) has_returned_checkpoints: bool,
 }
@@ -67,7 +69,8 @@ impl<'a> Attempt<'a> {
         let has_setup = assignment.has_workdir
             || assignment.setup.is_some()
             || assignment.build.is_some()
-            || assignment.packages.is_some();
+            || assignment.packages.is_some()
+            || !assignment.addresses.is_empty();
         let stage = if has_setup { Stage::Setup } else { Stage::Command };
         let hidden = match &assignment.packages {
             Some(PackageStep::Build { hidden, .. }) => hidden.as_slice(),
@@ -84,8 +87,9 @@ impl<'a> Attempt<'a> {
             folder: assignment.has_workdir.then(|| settings.dir.join("work")),
             work_folder: None,
             environment_lock: None,
-            variables: environment::expanded(&assignment.env)
+            variables: gang::variables(assignment, settings.attempt.rank)
                 .into_iter()
+                .chain(environment::expanded(&assignment.env))
                 .chain(assignment.secrets.clone())
                 .collect(),
             mask: Mask::new(assignment.secrets.values().chain(hidden)),
@@ -149,9 +153,12 @@ impl<'a> Attempt<'a> {
         let lease = self.assignment.terms.lease.to_std();
         let spool = self.supervisor.spool.clone();
         self.supervisor.spawn(move |events| lease::keep(&client, lease, &latest, &spool, events));
-        let history = Arc::new(HistorySender::new(self.latest.clone()));
-        let (client, regular) = (self.supervisor.client.clone(), history.clone());
-        self.supervisor.spawn(move |_| regular.send_regularly(&client));
+        let history = (self.settings.attempt.rank == 0)
+            .then(|| Arc::new(HistorySender::new(self.latest.clone())));
+        if let Some(regular) = history.clone() {
+            let client = self.supervisor.client.clone();
+            self.supervisor.spawn(move |_| regular.send_regularly(&client));
+        }
 
         let (mut report, has_returned_checkpoints) = work(&mut self);
         let last = self.latest.renewal();
@@ -199,6 +206,7 @@ impl<'a> Attempt<'a> {
         }
         let watchdog = stall::Watchdog {
             limits: assignment.stall,
+            is_a_rank: !assignment.addresses.is_empty(),
             latest: self.latest.clone(),
             gpus: self.gpus.clone(),
             spool: supervisor.spool.clone(),
@@ -211,6 +219,7 @@ impl<'a> Attempt<'a> {
         self.get_ready();
         let setup = self.assignment.setup.as_ref().map(|setup| self.execute(setup, Stage::Setup));
         let mut report = match setup.filter(|report| report.cause.reason != Reason::Completed) {
+            None if let Err(cause) = self.await_ranks() => cause.into(),
             None => {
                 self.latest.enter(Stage::Command);
                 self.execute(&self.assignment.command, Stage::Command)
@@ -223,6 +232,7 @@ impl<'a> Attempt<'a> {
                 report
             }
         };
+        self.tell_ranks(&report);
         let has_returned_checkpoints = self.save_outputs(&mut report);
         (report, has_returned_checkpoints)
     }
@@ -251,6 +261,9 @@ impl<'a> Attempt<'a> {
             Reason::Evicted.because("the worker was told to stop")
         } else if let Some(silence) = observed.stalled.filter(|_| !self.is_tidying_up) {
             Reason::Stalled.because(format!("was silent and idle for {silence}"))
+        } else if observed.gang.is_stalled {
+            let limit = self.assignment.stall.later;
+            Reason::Stalled.because(format!("every rank was silent for {limit}, with no new step"))
         } else if let Some(fallback) = observed.fallback.as_ref().filter(|_| !self.is_tidying_up) {
             fallback.cause.clone()
         } else if now >= times_out {
@@ -295,15 +308,20 @@ impl<'a> Attempt<'a> {
         if report.cause.reason == Reason::LeaseExpired {
             return false;
         }
+        self.outlast_ranks(report);
         self.latest.enter(Stage::Saving);
         self.ask_why(assignment.terms.saving.to_std());
         // The job that it gives way to is waiting, and it will have another chance.
         if !has_completed && self.supervisor.observed.resumes {
             return false;
         }
-        let saved = outputs::save(self.supervisor, assignment, &folder, has_completed);
+        let part = match (self.settings.attempt.rank, self.fetch_ranks_outputs(report)) {
+            (0, others) => outputs::Part::All { others, has_completed },
+            _ => outputs::Part::Own,
+        };
+        let saved = outputs::save(self.supervisor, assignment, &folder, part);
         report.outputs = saved.outputs;
-        if let Some(missing) = saved.missing {
+        if let Some(missing) = saved.missing.filter(|_| report.cause.reason == Reason::Completed) {
             report.cause = Reason::OutputMissing.because(mask.hide(missing));
         }
         if let Some(why) = saved.failure {

@@ -40,30 +40,48 @@ pub(crate) struct Saved {
     pub(crate) has_checkpoints: bool,
 }
 
+/// Which of a job's outputs a worker stores.
+pub(crate) enum Part {
+    /// `others` is a folder with the files of the job's other ranks, if it has any.
+    All { others: Option<PathBuf>, has_completed: bool },
+    /// What its own rank has made, for rank 0 to fetch.
+    Own,
+}
+
 /// The files that are to come back, as they are being chosen.
 struct Selection<'a> {
     assignment: &'a Assignment,
     folder: &'a Folder,
     spool: &'a Spool,
     checkpoints: Option<PathBuf>,
+    part: Part,
     files: Files,
+    /// Where those of `files` are that other ranks have made.
+    borrowed: BTreeMap<PathBuf, PathBuf>,
 }
 
 pub(crate) fn save(
     supervisor: &mut Supervisor,
     assignment: &Assignment,
     folder: &Folder,
-    has_completed: bool,
+    part: Part,
 ) -> Saved {
     let checkpoints = assignment.env.get(CHECKPOINT_VARIABLE).and_then(|it| canonicalize(it).ok());
     let spool = &supervisor.spool;
-    let mut selection = Selection { assignment, folder, spool, checkpoints, files: Files::new() };
+    let (is_all, has_completed) = match part {
+        Part::All { has_completed, .. } => (true, has_completed),
+        Part::Own => (false, false),
+    };
+    let (files, borrowed) = Default::default();
+    let mut selection = Selection { assignment, folder, spool, checkpoints, part, files, borrowed };
     let (unmatched, failure) = selection.match_globs();
     let missing = has_completed.then(|| selection.missing(unmatched, failure.is_some())).flatten();
     let mut saved = Saved { failure, missing, ..Saved::default() };
-    let sources = selection.files.keys().map(|it| (folder.path.join(it), it.clone()));
+    let source = |it| selection.borrowed.get(it).cloned().unwrap_or_else(|| folder.path.join(it));
+    let sources = selection.files.keys().map(|it| (source(it), it.clone()));
     let mut sources: Vec<_> = sources.collect();
-    let has_checkpoints = selection.rescue_checkpoints(&mut sources);
+    let has_checkpoints = selection.rescue_checkpoints(&mut sources) && is_all;
+    selection.add_others_checkpoints(&mut sources);
     if !sources.is_empty() {
         let outputs = total(&selection.files);
         spool.note(format_args!("storing outputs: {outputs}"));
@@ -82,10 +100,12 @@ impl<'a> Selection<'a> {
     /// the others.
     fn match_globs(&mut self) -> (Vec<&'a String>, Option<String>) {
         let Assignment { outputs: globs, max_outputs: most, .. } = self.assignment;
-        let (mut unmatched, mut first_failure, root) = (Vec::new(), None, &self.folder.path);
+        let (mut unmatched, mut first_failure, root) = (Vec::new(), None, &{ self.folder }.path);
         for glob in globs {
             let mut found = find(root, glob, self.checkpoints.as_deref());
-            if found.files.is_empty() && found.unreadable.is_none() {
+            self.merge_ranks(glob, &mut found.files);
+            let is_all = matches!(self.part, Part::All { .. });
+            if is_all && found.files.is_empty() && found.unreadable.is_none() {
                 self.spool.note(format_args!("no file matches the output `{glob}`"));
                 unmatched.push(glob);
             }
@@ -111,12 +131,47 @@ impl<'a> Selection<'a> {
         (unmatched, first_failure)
     }
 
+    /// Of the files that match `glob`, a rank gives only those that it has made, and rank 0's come first.
+    fn merge_ranks(&mut self, glob: &str, found: &mut Files) {
+        match &self.part {
+            Part::Own => found.retain(|path, _| self.folder.has_made(path)),
+            Part::All { others: None, .. } => {}
+            Part::All { others: Some(others), .. } => {
+                for (path, size) in find(others, glob, None).files {
+                    if !found.contains_key(&path) || !self.folder.has_made(&path) {
+                        self.borrowed.insert(path.clone(), others.join(&path));
+                        found.insert(path, size);
+                    }
+                }
+            }
+        }
+    }
+
+    /// Adds what other ranks have rescued.
+    fn add_others_checkpoints(&mut self, sources: &mut Vec<(PathBuf, PathBuf)>) {
+        let Part::All { others: Some(others), .. } = &self.part else { return };
+        let mut room = self.assignment.max_outputs.0.saturating_sub(total(&self.files).bytes);
+        for (path, size) in find(others, RESCUED, None).files {
+            if self.files.contains_key(&path) {
+                continue;
+            } else if size > room {
+                self.spool.note(format_args!("{} does not fit among the outputs", shown(&path)));
+                continue;
+            }
+            room -= size;
+            sources.push((others.join(&path), path.clone()));
+            self.files.insert(path, size);
+        }
+    }
+
     /// What a command that succeeded has not made. What it has made instead is then added.
     fn missing(&mut self, mut unmatched: Vec<&'a String>, is_partial: bool) -> Option<String> {
         let Self { assignment, folder, .. } = *self;
         // What was there before is not the run's result, unless an earlier attempt may have made it.
         let is_resumed = assignment.env.get(ATTEMPT_VARIABLE).is_some_and(|it| it != "1");
-        let may_be_its_own = |path: &PathBuf| is_resumed || !folder.is_untouched(path);
+        let may_be_its_own = |path: &PathBuf| {
+            is_resumed || self.borrowed.contains_key(path) || !folder.is_untouched(path)
+        };
         if unmatched.is_empty() && (is_partial || self.files.keys().any(may_be_its_own)) {
             return None;
         }

@@ -39,7 +39,7 @@
   "encryption_key" (dict "file" "/etc/stoker/keys/encryption-key")
   "metrics_token" (dict "file" "/etc/stoker/keys/metrics-token")
   "images" $images
-  "kubernetes" (dict "namespace" (include "stoker.jobs" .) "worker_image" (include "stoker.image" (list . "stoker-worker")))
+  "kubernetes" (dict "namespace" (include "stoker.jobs" .) "worker_image" (include "stoker.image" (list . "stoker-worker")) "network_policies" .Values.networkPolicy.enabled)
 -}}
 {{- if $config.encryption_key }}{{ fail "config.encryption_key is the chart's to set: use existingKeys" }}{{ end -}}
 {{- if $config.metrics_token }}{{ fail "config.metrics_token is the chart's to set: use existingKeys" }}{{ end -}}

@@ -36,7 +36,7 @@ spec:
 {{- end }}
 ---
 # A job takes no connection, and reaches neither another job, nor the cluster's private network, nor
-# the cloud's metadata service.
+# the cloud's metadata service. The dispatcher adds a policy for each pod of a job with `nodes`.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:

@@ -55,6 +55,10 @@ rules:
   - {apiGroups: [""], resources: [pods], verbs: [create, get, delete]}
   # Each is owned by its pod, and is removed with it.
   - {apiGroups: [""], resources: [secrets], verbs: [create]}
+  {{- if .Values.networkPolicy.enabled }}
+  # So is each of these, which lets the pods of a job with `nodes` reach one another.
+  - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [create]}
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

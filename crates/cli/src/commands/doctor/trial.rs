@@ -165,7 +165,7 @@ impl Trial<'_> {
         let keep = |bytes: &[u8]| std::io::Write::write_all(&mut log, bytes);
         let log = match job.attempts.is_empty() {
             true => Ok(String::new()),
-            false => (self.client.log(job.id, Some(1), false, keep).await)
+            false => (self.client.log(job.id, (Some(1), 0), false, keep).await)
                 .map(|()| String::from_utf8_lossy(&log).into_owned()),
         };
         let output = async {

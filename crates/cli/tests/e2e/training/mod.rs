@@ -9,6 +9,7 @@ mod downloads;
 mod failures;
 mod files;
 mod fractions;
+mod gangs;
 mod gpus;
 mod grants;
 mod metrics;

@@ -71,7 +71,7 @@ impl Tasks {
     }
 
     fn task(&self, launch: &Launch, affinity: Option<String>) -> Result<Value, Fault> {
-        let mut variables = self.pool.variables(launch);
+        let mut variables = self.pool.variables(launch, 0);
         variables.push((setting::DIR, "/.stoker/attempt".to_owned()));
         variables.extend((launch.resources().gpus > 0).then(|| (setting::GPUS, "all".to_owned())));
         let variables = variables.iter().map(|(name, value)| json!({"name": name, "value": value}));

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use futures::StreamExt;
 use futures::stream::BoxStream;
 use k8s_openapi::api::core::v1::{LocalObjectReference, Node, Pod, Secret};
+use k8s_openapi::api::networking::v1::NetworkPolicy;
 use kube::api::{
     DeleteParams, ListParams, ObjectMeta, Patch, PatchParams, PostParams, Preconditions,
 };
@@ -44,11 +45,13 @@ pub(super) enum Removal {
     Forced,
 }
 
-/// What goes in an attempt's Secret.
-pub(super) struct Credentials {
+/// What is made with an attempt's pod, and goes with it. The first two are its Secret.
+pub(super) struct Companions {
     pub(super) token: SecretString,
     /// For the kubelet to pull the job's image with.
     pub(super) login: Option<Login>,
+    /// The `spec` of a NetworkPolicy.
+    pub(super) policy: Option<Value>,
 }
 
 pub(crate) struct Cluster {
@@ -106,7 +109,7 @@ impl Cluster {
     pub(super) async fn launch(
         &self,
         pod: Result<Value, String>,
-        credentials: &Credentials,
+        companions: &Companions,
         news: impl Fn(Status),
     ) {
         let misconfigured =
@@ -116,13 +119,13 @@ impl Cluster {
             Ok(pod) => pod,
             Err(message) => return misconfigured(message),
         };
-        if let Some(spec) = pod.spec.as_mut().filter(|_| credentials.login.is_some()) {
+        if let Some(spec) = pod.spec.as_mut().filter(|_| companions.login.is_some()) {
             let name = pod.metadata.name.clone().unwrap_or_default();
             let secrets = spec.image_pull_secrets.get_or_insert_default();
             secrets.insert(0, LocalObjectReference { name });
         }
         let mut created = None;
-        while let Err(failure) = within_deadline(self.create(&pod, credentials, &mut created)).await
+        while let Err(failure) = within_deadline(self.create(&pod, companions, &mut created)).await
         {
             let message = &failure.message;
             match (failure.is_quota(), self.means_it(&failure)) {
@@ -148,7 +151,7 @@ impl Cluster {
     async fn create(
         &self,
         pod: &Pod,
-        credentials: &Credentials,
+        companions: &Companions,
         created: &mut Option<Pod>,
     ) -> kube::Result<()> {
         let owner = match created {
@@ -169,22 +172,36 @@ impl Cluster {
                 })
             }
         };
-        let Credentials { token, login } = credentials;
+        let Companions { token, login, policy } = companions;
+        let metadata = ObjectMeta {
+            name: pod.metadata.name.clone(),
+            labels: pod.metadata.labels.clone(),
+            owner_references: Some(owner.owner_ref(&()).into_iter().collect()),
+            ..Default::default()
+        };
+        // It comes first, because the pod starts once it has its Secret.
+        if let Some(spec) = policy {
+            let spec = serde_json::from_value(spec.clone()).map_err(kube::Error::SerdeError)?;
+            self.ensure(&NetworkPolicy { metadata: metadata.clone(), spec }).await?;
+        }
         let token = (TOKEN_KEY.to_owned(), token.expose_secret().to_owned());
         let login = login.as_ref().map(|it| (".dockerconfigjson".to_owned(), it.docker_config()));
         let secret = Secret {
             type_: login.as_ref().map(|_| "kubernetes.io/dockerconfigjson".to_owned()),
-            metadata: ObjectMeta {
-                name: pod.metadata.name.clone(),
-                labels: pod.metadata.labels.clone(),
-                owner_references: Some(owner.owner_ref(&()).into_iter().collect()),
-                ..Default::default()
-            },
+            metadata,
             string_data: Some([token].into_iter().chain(login).collect()),
             immutable: Some(true),
             ..Default::default()
         };
-        match self.api::<Secret>().create(&PostParams::default(), &secret).await {
+        self.ensure(&secret).await
+    }
+
+    async fn ensure<K>(&self, object: &K) -> kube::Result<()>
+    where
+        K: Resource<Scope = k8s_openapi::NamespaceResourceScope, DynamicType = ()>,
+        K: Clone + Debug + DeserializeOwned + serde::Serialize,
+    {
+        match self.api().create(&PostParams::default(), object).await {
             Err(kube::Error::Api(status)) if status.is_already_exists() => Ok(()),
             outcome => outcome.map(drop),
         }

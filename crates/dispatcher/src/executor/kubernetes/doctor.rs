@@ -18,6 +18,8 @@ use super::quantity::{self, GPU};
 use super::template;
 use crate::util::doctor::{self, Check, Finding};
 
+const POLICIES: &str = "networkpolicies";
+
 pub(crate) async fn examine(config: &Config) -> Vec<Finding> {
     let (check, pools) =
         (Check("cluster"), Vec::from_iter(config.pools_on(ExecutorKind::Kubernetes)));
@@ -45,7 +47,7 @@ pub(crate) async fn examine(config: &Config) -> Vec<Finding> {
         && within_deadline(client.list_api_groups())
             .await
             .is_ok_and(|apis| apis.groups.iter().any(|it| it.name == "karpenter.sh"));
-    findings.push(rights(&client, &scope.namespace, scales, deletes_nodes).await);
+    findings.push(rights(&client, config, &scope.namespace, scales, deletes_nodes).await);
     let Ok(nodes) =
         within_deadline(Api::<Node>::all(client.clone()).list(&ListParams::default())).await
     else {
@@ -70,9 +72,16 @@ pub(crate) async fn examine(config: &Config) -> Vec<Finding> {
     findings
 }
 
-async fn rights(client: &Client, namespace: &str, scales: bool, deletes_nodes: bool) -> Finding {
+async fn rights(
+    client: &Client,
+    config: &Config,
+    namespace: &str,
+    scales: bool,
+    deletes_nodes: bool,
+) -> Finding {
     let mut needs = ["create", "get", "delete"].map(|verb| ("pods", verb, namespace)).to_vec();
     needs.push(("secrets", "create", namespace));
+    needs.extend(config.kubernetes.network_policies.then_some((POLICIES, "create", namespace)));
     needs
         .extend(["nodes", "pods"].into_iter().flat_map(|it| [(it, "list", ""), (it, "watch", "")]));
     needs.extend([("nodes", "get", ""), ("nodes", "patch", "")].into_iter().filter(|_| scales));
@@ -80,7 +89,9 @@ async fn rights(client: &Client, namespace: &str, scales: bool, deletes_nodes: b
     let (check, reviews) = (Check("rbac"), Api::<SelfSubjectAccessReview>::all(client.clone()));
     let mut lacking = Vec::new();
     for (resource, verb, namespace) in needs {
-        let asked = json!({"resource": resource, "verb": verb, "namespace": namespace});
+        let group = if resource == POLICIES { "networking.k8s.io" } else { "" };
+        let asked =
+            json!({"group": group, "resource": resource, "verb": verb, "namespace": namespace});
         let review = serde_json::from_value(json!({"spec": {"resourceAttributes": asked}}))
             .unwrap_or_default();
         match within_deadline(reviews.create(&PostParams::default(), &review)).await {

@@ -42,7 +42,7 @@ pub(super) use template::check as check_template;
 pub(super) use volumes::check as check_volumes;
 
 use super::{Batch, Batches, ExecutorContext};
-use cluster::{Credentials, Removal};
+use cluster::{Companions, Removal};
 use inventory::{Inventory, PodView};
 use node_ops::NodeOps;
 
@@ -134,19 +134,28 @@ impl Executor {
         match action {
             Action::Start(job, terms) => {
                 let (cluster, news) = (self.cluster.clone(), self.launched.clone());
-                let pod = pod::render(&self.context.config, &cluster.scope, &pool, &job, terms);
+                let pod = pod::render(
+                    &self.context.config,
+                    &cluster.scope,
+                    &pool,
+                    (&job, attempt),
+                    terms,
+                );
                 let image =
                     job.image.as_ref().filter(|_| pod::has_own_image(&self.context.config, &job));
-                let credentials = Credentials {
+                let is_isolated = self.context.config.kubernetes.network_policies;
+                let companions = Companions {
+                    policy: (is_isolated && job.needs.nodes.is_some())
+                        .then(|| pod::network_policy(attempt)),
                     token: self.context.vault.token(attempt),
                     login: image.and_then(|image| (self.context.pull_credentials)(&job, image)),
                 };
                 let launch = self.calls.spawn(self.context.fence.clone().guard(async move {
                     let tell = |status| drop(news.send((attempt, status)));
-                    cluster.launch(pod, &credentials, tell).await;
+                    cluster.launch(pod, &companions, tell).await;
                     attempt
                 }));
-                let node = job.attempts.last().and_then(|last| last.node.clone());
+                let node = job.attempts.last().and_then(|last| last.node_of(attempt.rank).cloned());
                 self.track(attempt, node, Some(launch));
             }
             Action::Adopt { node } => self.track(attempt, node, None),

@@ -14,6 +14,7 @@ use crate::executor::folders::{self, ENVIRONMENTS_DIR};
 
 pub(super) const INSTANCE_LABEL: &str = "stoker/instance";
 pub(super) const ATTEMPT_LABEL: &str = "stoker/attempt";
+const GANG_LABEL: &str = "stoker/gang";
 pub(super) const TOKEN_KEY: &str = "token";
 pub(super) const SAFE_TO_EVICT: &str = "cluster-autoscaler.kubernetes.io/safe-to-evict";
 pub(super) const UNPACKER: &str = "stoker-packages";
@@ -27,16 +28,16 @@ pub(super) fn name(attempt: AttemptId) -> String {
     format!("stoker-{attempt}")
 }
 
-/// The pod for the job's last attempt, or what the config lacks to make one.
+/// The pod for one rank of the job's last attempt, or what the config lacks to make one.
 pub(super) fn render(
     config: &Config,
     scope: &Scope,
     pool: &PoolName,
-    job: &Job,
+    (job, id): (&Job, AttemptId),
     terms: Terms,
 ) -> Result<Value, String> {
-    let (Some(pool), Some(image), Some(id), Some(attempt)) =
-        (config.pools.get(pool), &job.image, job.last_attempt(), job.attempts.last())
+    let (Some(pool), Some(image), Some(attempt)) =
+        (config.pools.get(pool), &job.image, job.attempts.last())
     else {
         return Err("the job has no image; it was submitted when its pool was local".to_owned());
     };
@@ -107,7 +108,7 @@ pub(super) fn render(
             "enableServiceLinks": wants_service_links,
             "terminationGracePeriodSeconds": parting.as_secs() + DELIVERY_SECONDS,
             "nodeSelector": pool.selector,
-            "affinity": pinned_to(attempt.node.as_deref()),
+            "affinity": pinned_to(attempt.node_of(id.rank).map(String::as_str)),
             "volumes": [
                 {"name": "stoker", "emptyDir": {}},
                 {"name": "stoker-token", "secret": {"secretName": name(id)}},
@@ -115,7 +116,21 @@ pub(super) fn render(
         },
     });
     add(&mut pod, rest);
+    if job.needs.nodes.is_some() {
+        pod["metadata"]["labels"][GANG_LABEL] = id.at(0).to_string().into();
+    }
     Ok(pod)
+}
+
+/// What lets one rank's pod and the others of its attempt reach one another, on any port.
+pub(super) fn network_policy(id: AttemptId) -> Value {
+    let gang = json!([{"podSelector": {"matchLabels": {GANG_LABEL: id.at(0)}}}]);
+    json!({
+        "podSelector": {"matchLabels": {ATTEMPT_LABEL: id}},
+        "policyTypes": ["Ingress", "Egress"],
+        "ingress": [{"from": gang}],
+        "egress": [{"to": gang}],
+    })
 }
 
 /// Whether its image is its author's choice, rather than the operator's.
@@ -331,7 +346,7 @@ pools:
                 ..Default::default()
             },
         };
-        render(&config, &scope, &effect.pool, &job, terms).unwrap()
+        render(&config, &scope, &effect.pool, (&job, effect.attempt), terms).unwrap()
     }
 
     #[test]

@@ -55,6 +55,7 @@ pub(crate) async fn fit_to_machine(config: &mut Config) -> Vec<String> {
         // A job that wants more GPUs than there are is then refused, rather than queued for ever.
         if !gpus.is_empty() {
             pool.node.gpus = pool.node.gpus.min(gpus.len() as u32);
+            pool.machine_gpus = Some(gpus.len() as u32);
         }
     }
     gpus

@@ -168,9 +168,9 @@ for log in {0}/*/lo[g]; do dir=${{log%/*}}; echo "started|${{dir##*/}}"; done"#,
         _: Option<&str>,
         mut seen: Status,
     ) -> Result<Status, Fault> {
-        let dir = self.scripts.dir_of(attempt);
+        let (dir, result) = (self.scripts.dir_of(attempt), self.scripts.result_of(attempt));
         let script = format!(
-            "printf 'result|'; head -c 4096 {dir}/result | tr -d '\\n'; echo
+            "printf 'result|'; head -c 4096 {result} | tr -d '\\n'; echo
 tail -c 2048 {dir}/log || true"
         );
         let said = self.run(&script).await?;

@@ -37,7 +37,11 @@ impl Scripts {
     }
 
     pub(super) fn dir_of(&self, attempt: AttemptId) -> String {
-        format!("{}/{attempt}", self.attempts_dir())
+        format!("{}/{}", self.attempts_dir(), attempt.at(0))
+    }
+
+    pub(super) fn result_of(&self, attempt: AttemptId) -> String {
+        format!("{}/result{}", self.dir_of(attempt), attempt.suffix())
     }
 
     fn sbatch(&self, name: &str, gpus: Gpus, options: &[String]) -> String {
@@ -63,15 +67,17 @@ impl Scripts {
     ) -> Result<String, Fault> {
         let Launch { attempt, job, terms, .. } = launch;
         let (dir, takes) = (self.dir_of(*attempt), launch.resources());
+        let cpus = (takes.cpus.0 / 1000).max(1);
         let limit = self.pool.settings.start_timeout
             + job.limits.timeout
             + terms.grace
             + terms.saving
             + MARGIN;
+        let ranks = job.needs.ranks();
         let options = [
-            "--nodes=1".to_owned(),
-            "--ntasks=1".to_owned(),
-            format!("--cpus-per-task={}", (takes.cpus.0 / 1000).max(1)),
+            format!("--nodes={ranks}"),
+            format!("--ntasks={ranks}"),
+            format!("--cpus-per-task={cpus}"),
             format!("--mem={}M", (takes.memory.0 >> 20).max(1)),
             format!("--time={}", limit.millis().div_ceil(60_000)),
             format!("--chdir={dir}"),
@@ -86,15 +92,26 @@ impl Scripts {
                 write("sandbox", json.map_err(|it| FaultKind::Refused.because(it.to_string()))?);
             flags = format!(" {} {dir}/sandbox", sandbox::FLAG);
         }
-        writes += &write("job", self.job(launch, &flags)?);
+        let mut script = self.job(launch, 0, &flags)?;
+        if ranks > 1 {
+            for rank in 0..ranks {
+                writes += &write(&format!("rank-{rank}"), self.job(launch, rank, &flags)?);
+            }
+            // A task fails only if its worker could not say so, and the others would wait for it.
+            script = format!(
+                "#!/bin/sh\ntrap : TERM\nsrun --cpus-per-task={cpus} --kill-on-bad-exit \
+                 sh -c 'exec sh {dir}/rank-$SLURM_PROCID'\n"
+            );
+        }
+        writes += &write("job", script);
         Ok(format!("mkdir -p {dir}\n{writes}{sbatch} {dir}/job"))
     }
 
     /// A second worker never runs the command. It kills what the first has left, and delivers.
-    fn job(&self, launch: &Launch, flags: &str) -> Result<String, Fault> {
+    fn job(&self, launch: &Launch, rank: u32, flags: &str) -> Result<String, Fault> {
         let (dir, gpus) = (self.dir_of(launch.attempt), launch.resources().gpus);
-        let mut variables = self.pool.variables(launch);
-        variables.push((setting::RESULT_FILE, format!("{dir}/result")));
+        let mut variables = self.pool.variables(launch, rank);
+        variables.push((setting::RESULT_FILE, self.result_of(launch.attempt.at(rank))));
         variables.extend((gpus == 0).then(|| ("CUDA_VISIBLE_DEVICES", String::new())));
         let mut made = folders::of(&self.pool.settings, &launch.job).to_vec();
         let (mut binds, mut unpack) = (vec![format!("{dir}:{dir}")], String::new());
@@ -111,7 +128,14 @@ impl Scripts {
                 binds.extend(self.pool.binds(&launch.job)?);
                 let image = launch.image(&self.pool.settings)?;
                 let refuse = |error| FaultKind::Refused.because(format!("its image: {error}"));
-                self.launcher(&image.parse().map_err(refuse)?, &binds, gpus > 0)
+                let launcher = self.launcher(&image.parse().map_err(refuse)?, &binds, gpus > 0);
+                // Pyxis is a step of its own, within the one that has started this rank.
+                let here = " srun --overlap --nodes=1 --ntasks=1 --nodelist=\"$SLURMD_NODENAME\" ";
+                if launch.job.needs.ranks() > 1 {
+                    launcher.replacen(" srun ", here, 1)
+                } else {
+                    launcher
+                }
             }
         };
         // Since Slurm 22.05, `srun` no longer takes this from its job.

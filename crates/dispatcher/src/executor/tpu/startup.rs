@@ -13,7 +13,7 @@ use crate::executor::pool::{Launch, PoolContext, exports, quoted};
 /// gone, so a failure's last words are sent to the dispatcher.
 pub(super) fn script(pool: &PoolContext, tpu: &Tpu, launch: &Launch) -> Result<String, Fault> {
     let (image, attempt) = (launch.image(&pool.settings)?, launch.attempt);
-    let mut variables = pool.variables(launch);
+    let mut variables = pool.variables(launch, 0);
     variables.push((setting::DIR, "/.stoker/attempt".to_owned()));
     let volume = format!("--volume=stoker-{attempt}:/.stoker");
 
