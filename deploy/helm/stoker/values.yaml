@@ -86,6 +86,11 @@ ingress:
   # The host's certificate. By default <release>-tls, for cert-manager to fill.
   tlsSecret: ""
 
+gpuOperator:
+  # With the namespace of NVIDIA's operator, the chart writes its time-slicing config for the pools
+  # that have `gpu_sharing` (docs/gpus.md).
+  namespace: ""
+
 networkPolicy:
   enabled: true
   # NetworkPolicy peers that may reach the dispatcher, besides jobs: your ingress controller and

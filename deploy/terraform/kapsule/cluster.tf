@@ -44,6 +44,7 @@ resource "scaleway_k8s_pool" "from_zero" {
   min_size           = 0
   max_size           = each.value.max_size
   public_ip_disabled = var.private_nodes
+  tags               = each.value.tags
   # Stoker sizes its own pools, and replaces their broken nodes.
   autoscaling = !contains(keys(local.stoker_pools), each.key)
   autohealing = !contains(keys(local.stoker_pools), each.key)

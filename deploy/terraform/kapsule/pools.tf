@@ -17,12 +17,14 @@ locals {
   stoker_pools = {
     for name, pool in local.stoker_switches : name => merge(pool, local.node_types[pool.node_type], {
       taint = local.node_types[pool.node_type].gpus > 0 ? "nvidia.com/gpu" : "stoker/jobs"
+      # Kapsule makes it a label, by which NVIDIA's device plugin picks its part of the chart's config.
+      tags = [for count in [try(pool.gpu_slices, 1)] : "noprefix=nvidia.com/device-plugin.config=slices-${count}" if count > 1]
     }) if pool.enabled
   }
 
   pools_from_zero = merge(
     local.stoker_pools,
-    { for name, pool in { dev = var.dev } : name => merge(pool, { taint = "dev" }) if pool.enabled },
+    { for name, pool in { dev = var.dev } : name => merge(pool, { taint = "dev", tags = [] }) if pool.enabled },
   )
 
   always_on_pools = merge(

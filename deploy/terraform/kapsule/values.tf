@@ -9,6 +9,7 @@ locals {
       node        = { gpus = pool.gpus, gpu_memory = pool.gpu_memory, cpus = pool.cpus, memory = pool.memory }
       price       = { hourly = pool.hourly, increment = pool.billed_by, minimum = pool.billed_by }
       max         = pool.max_size
+      gpu_sharing = length(pool.tags) > 0 ? { slices = pool.gpu_slices } : null
       pulls       = "parallel"
       tolerations = [for key in [pool.taint] : { key = key, operator = "Exists" } if pool.gpus == 0]
       provider = merge({
@@ -26,6 +27,7 @@ locals {
       login    = { user = "nologin", password = local.made.pull_key }
     }
     nodeSelector = { "k8s.scaleway.com/pool-name" = "services" }
+    gpuOperator  = { namespace = anytrue([for pool in local.stoker_pools : length(pool.tags) > 0]) ? "kube-system" : "" }
     secrets      = { scw-access-key = local.made.access_key, scw-secret-key = local.made.secret_key }
     config = {
       # A null takes the chart's own pool of that name away.

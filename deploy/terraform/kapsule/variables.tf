@@ -69,6 +69,8 @@ variable "ci_rl" {
     enabled   = optional(bool, true)
     node_type = optional(string, "L4-1-24G")
     max_size  = optional(number, 1)
+    # With more than 1, each card is time-sliced so that this many jobs can share it.
+    gpu_slices = optional(number, 1)
   })
   default = {}
   validation {
@@ -79,6 +81,10 @@ variable "ci_rl" {
     condition     = var.ci_rl.max_size >= 1
     error_message = "ci_rl.max_size must be 1 or more. To do without the pool, set enabled = false."
   }
+  validation {
+    condition     = contains(range(1, 31), var.ci_rl.gpu_slices)
+    error_message = "ci_rl.gpu_slices must be a whole number from 1 to 30."
+  }
 }
 
 variable "ci_training" {
@@ -87,6 +93,8 @@ variable "ci_training" {
     enabled   = optional(bool, true)
     node_type = optional(string, "L40S-1-48G")
     max_size  = optional(number, 1)
+    # With more than 1, each card is time-sliced so that this many jobs can share it.
+    gpu_slices = optional(number, 1)
   })
   default = {}
   validation {
@@ -96,6 +104,10 @@ variable "ci_training" {
   validation {
     condition     = var.ci_training.max_size >= 1
     error_message = "ci_training.max_size must be 1 or more. To do without the pool, set enabled = false."
+  }
+  validation {
+    condition     = contains(range(1, 31), var.ci_training.gpu_slices)
+    error_message = "ci_training.gpu_slices must be a whole number from 1 to 30."
   }
 }
 
