@@ -29,6 +29,8 @@ metadata: {name: run-jobs, namespace: stoker}
 rules:
   - {apiGroups: [""], resources: [pods], verbs: [create, get, delete]}
   - {apiGroups: [""], resources: [secrets], verbs: [create]}
+  # Only with `kubernetes.network_policies`.
+  - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [create]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

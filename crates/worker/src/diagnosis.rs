@@ -144,6 +144,8 @@ pub(crate) struct Evidence<'a> {
     pub(crate) mask: Mask,
     pub(crate) gpu_fault: Option<String>,
     pub(crate) has_gpus: bool,
+    /// For a process that a launcher has started. In a job with `nodes`, a rank is a node.
+    pub(crate) launcher_s_word: &'static str,
     /// The kernel has killed something in the job's control group for want of memory.
     pub(crate) has_memory_kill: bool,
 }
@@ -182,7 +184,7 @@ pub(crate) fn refine(report: &mut Report, evidence: Evidence) {
     let was_killed = report.exit_code == Some(128 + SIGKILL)
         || lines[recent(&lines)..].iter().any(|it| it.contains("Killed") || it.contains("SIGKILL"));
     if let Some(rank) = has_exited.then(|| launcher::narrow(&mut lines)).flatten() {
-        report.cause.message += &format!(" after {rank}");
+        report.cause.message += &format!(" after {} {rank}", evidence.launcher_s_word);
     }
     let (lines, plain) = (&lines[recent(&lines)..], &report.cause.message);
     let found = find_cause(lines).filter(|_| has_exited);
@@ -255,6 +257,7 @@ mod tests {
         refine(
             &mut report,
             Evidence {
+                launcher_s_word: "rank",
                 tail: output.as_ref(),
                 mask,
                 gpu_fault: None,

@@ -14,7 +14,7 @@ const PEER_FAILURES: [&str; 5] = [
     "DistNetworkError",
 ];
 
-/// Keeps only the failing rank's lines, and says what is known of its end. Output that does not end
+/// Keeps only the failing rank's lines, and gives its number with what is known of its end. Output that does not end
 /// with a launcher's report is left as it is.
 pub(crate) fn narrow(lines: &mut Vec<String>) -> Option<String> {
     let has = |lines: &[String], words: &[&str]| {
@@ -40,11 +40,11 @@ pub(crate) fn narrow(lines: &mut Vec<String>) -> Option<String> {
     let mut raised = raised.map(|rank| -> (u32, Vec<_>) { (rank, of_rank(rank)) });
     if let Some((rank, own)) = raised.find(|(_, own)| !has(own, &PEER_FAILURES)) {
         *lines = own;
-        return Some(format!("rank {rank} failed"));
+        return Some(format!("{rank} failed"));
     }
     let (rank, signal) = killed(&summary)?;
     lines.retain(|line| rank_of(line).is_none_or(|it| it == rank));
-    Some(format!("rank {rank} was killed by {signal}"))
+    Some(format!("{rank} was killed by {signal}"))
 }
 
 /// Whether the lines of a failure say only that another rank has failed.

@@ -122,9 +122,9 @@ impl Checker {
                 }
             }
             let cards = u64::from(self.cards[&placed.pool]);
-            self.require(held <= cards * 1000, 5, format_args!("{node} is over-committed by {id}"));
+            self.require(held <= cards * 1000, 6, format_args!("{node} is over-committed by {id}"));
             let is_private = parts == 0 || (cards == 1 && projects.len() == 1);
-            self.require(is_private, 5, format_args!("{node} is shared among {projects:?}"));
+            self.require(is_private, 6, format_args!("{node} is shared among {projects:?}"));
             if parts > 1 {
                 fate.count("neighbours");
             }
@@ -154,7 +154,7 @@ impl Checker {
             let nodes: BTreeSet<_> =
                 (0..ranks).filter_map(|it| self.ready.get(&attempt.at(it))).collect();
             let otherwise = format!("{attempt} starts with only {nodes:?} ready");
-            self.require(nodes.len() == ranks as usize, 4, otherwise);
+            self.require(nodes.len() == ranks as usize, 5, otherwise);
         }
         let is_older =
             |other: &&AttemptId| other.job == attempt.job && other.number != attempt.number;

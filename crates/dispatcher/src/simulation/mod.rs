@@ -163,7 +163,7 @@ fn the_checker_catches_each_planted_bug() {
         (Bug::AcknowledgesBeforeSyncing, "promise 1"),
         (Bug::StreamIsNotFenced, "promise 1"),
         (Bug::WorkerIgnoresItsLease, "promise 2"),
-        (Bug::RankStartsAlone, "promise 4"),
+        (Bug::RankStartsAlone, "promise 5"),
         (Bug::OldLeaderStillActs, "promise 3"),
         (Bug::ProviderHidesAMachine, "promise 3"),
     ] {

@@ -137,6 +137,7 @@ impl Attempt<'_> {
                 tail: &tail,
                 mask: self.mask.clone(),
                 gpu_fault: self.gpus.as_ref().and_then(|gpus| lock(gpus).confirm_fault()),
+                launcher_s_word: if self.is_a_rank() { "process" } else { "rank" },
                 has_gpus: self.gpus.is_some(),
                 has_memory_kill: kills_before.is_some() && processes::memory_kills() > kills_before,
             };

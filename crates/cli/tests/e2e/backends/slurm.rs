@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::{examined, pool_says, serve, serve_with, submit, until_none};
-use crate::support::lab::{Corner, next_port, static_worker};
+use crate::support::lab::{Corner, ddp_job, next_port, static_worker};
 use crate::support::slurm::Slurm;
 use crate::support::{
     Desk, assert_has, eventually, gate, in_repository, possible, reasons, text, until,
@@ -233,4 +233,70 @@ fn a_node_that_cannot_isolate_a_job_runs_nothing_of_it() {
     let job = server.finished(&submit(&server, "touch ran"));
     assert_eq!((reasons(&job), server.path("ran").exists()), (vec!["worker_failed"], false));
     assert_has(text(&job["message"]), "`trust_projects` is not set: that takes Linux 6.12");
+}
+
+#[test]
+#[ignore = "needs the lab; run scripts/test backends"]
+fn torchrun_trains_on_two_nodes_loses_one_and_resumes() {
+    let (mut slurm, desk) = (Slurm::pair(""), Desk::new());
+    slurm.equip(&desk);
+    let server = serve(desk, slurm.pool("none"));
+    let shell = "echo $SLURMD_NODENAME ${SLURM_NTASKS-alone}
+                 [ $STOKER_ATTEMPT = 1 ] && epochs=1000000 || epochs=$(cat $STOKER_MOUNT_MARKS/epochs)";
+    let mut spec = ddp_job(shell);
+    spec["mounts"] = "marks".into();
+    let id = server.submit(spec);
+    server.job_when(&id, "it trains", |job| job["progress"]["step"].is_number());
+    slurm.cut_power();
+    server.job_when(&id, "it has ended", |job| !job["attempts"][0]["reason"].is_null());
+    let saved = server.stoker(&["logs", &id, "--rank", "0"]).stdout.matches("::progress").count();
+    // The worker may not have sent the last few.
+    server.write("epochs", (saved + 100).to_string());
+    slurm.boot();
+    let job = server.finished(&id);
+    assert_eq!(reasons(&job), ["node_lost", "completed"], "{job:#}");
+    assert_eq!(
+        (&job["attempts"][1]["node"], &job["gates"][0]["passed"]),
+        (&json!("n[1-2]"), &json!(true))
+    );
+    let log = server.stoker(&["logs", &id, "--attempt", "2"]).stdout;
+    assert_has(&log, "[rank 1] n2 alone\n");
+    assert_has(&log, "[rank 1] Resuming at epoch ");
+    until_none(|| slurm.leftovers());
+}
+
+#[test]
+#[ignore = "needs the lab; run scripts/test backends"]
+fn parts_of_a_gpu_are_shards_and_doctor_finds_a_cluster_that_cannot_keep_them_apart() {
+    for (gres, complaint) in
+        [(None, "asked for shards"), (Some(""), "a Type or Cores"), (Some("Cores=0-7"), "")]
+    {
+        let slurm = gres.map_or_else(Slurm::start, Slurm::pair);
+        let (desk, mut pool) = (Desk::new(), slurm.pool("none"));
+        slurm.equip(&desk);
+        pool["gpu_sharing"] = json!({"slices": 4});
+        let server = serve(desk, pool);
+        let finding = examined(&server, "executor");
+        assert_eq!(finding["verdict"] == "ok", complaint.is_empty(), "{finding}");
+        if !complaint.is_empty() {
+            assert_has(&finding.to_string(), complaint);
+            let refused = server.finished(&server.submit(json!({"command": "true", "gpus": 0.5})));
+            assert_eq!(reasons(&refused), ["configuration"]);
+            continue;
+        }
+        let command = format!(
+            "cd $STOKER_MOUNT_MARKS; echo $SLURMD_NODENAME $CUDA_VISIBLE_DEVICES >$STOKER_JOB_ID; {}",
+            gate("go")
+        );
+        let cards = [0.25, 0.75, 1.0].map(|gpus| {
+            let id = server.submit(json!({"command": command, "gpus": gpus, "mounts": "marks"}));
+            eventually("it has a GPU", || {
+                Some(server.read_so_far(&id)).filter(|it| it.ends_with('\n'))
+            })
+        });
+        assert!(cards[0] == cards[1] && cards[0] != cards[2], "{cards:?}");
+        assert_has(&slurm.ask("squeue --noheader --format=%b"), "shard:3");
+        server.write("go", "");
+        until_none(|| slurm.leftovers());
+    }
 }

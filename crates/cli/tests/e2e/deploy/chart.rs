@@ -59,6 +59,8 @@ fn the_defaults_are_the_three_pools() {
         json!({"k8s.scaleway.com/pool-name": "ci-rl"})
     );
     assert_eq!(config["kubernetes"]["namespace"], "ml-jobs");
+    assert_eq!(config["kubernetes"]["network_policies"], true);
+    assert_eq!(release.get("Role", "stoker")["rules"][2]["resources"], json!(["networkpolicies"]));
     // Nothing scales, so nothing is cordoned.
     assert_eq!(
         release.get("ClusterRole", "ml:stoker")["rules"],

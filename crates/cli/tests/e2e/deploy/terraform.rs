@@ -6,7 +6,7 @@ use std::process::Command;
 use serde_json::{Value, json};
 
 use super::{Release, helm};
-use crate::support::{Desk, Ran, in_repository, run_with_input};
+use crate::support::{Desk, Ran, in_repository, run_with_input, text};
 
 const MADE: &str = r#"
 locals {
@@ -99,6 +99,29 @@ fn pools_are_switched_and_resized() {
     assert_eq!(release.route("ppo")[0], "ci-training");
     let pool = &release.config()["pools"]["ci-training"];
     assert_eq!((&pool["max"], &pool["node"]["gpu_memory"]), (&json!(3), &json!("80GB")));
+}
+
+#[test]
+#[ignore = "needs OpenTofu and Helm; run scripts/test deploy"]
+fn a_pool_s_slices_reach_its_nodes_label_the_device_plugin_and_stoker() {
+    let variables = json!({"ci_rl": {"gpu_slices": 4}});
+    let (desk, (_, release)) = (apply(variables.clone()).0, deploy(variables));
+    let pools: Value =
+        serde_json::from_str(&tofu(&desk, &["output", "-json", "pools"]).stdout).unwrap();
+    let (label, entry) = text(&pools["ci-rl"]["tags"][0]).rsplit_once('=').unwrap();
+    assert_eq!(
+        (label, &pools["ci-training"]["tags"]),
+        ("noprefix=nvidia.com/device-plugin.config", &json!([]))
+    );
+    let map = release.get("ConfigMap", "stoker-time-slicing");
+    let plugin: Value = serde_saphyr::from_str(text(&map["data"][entry])).unwrap();
+    assert_eq!(
+        plugin["sharing"]["timeSlicing"]["resources"],
+        json!([{"name": "nvidia.com/gpu", "replicas": 4}])
+    );
+    assert_eq!(map["metadata"]["namespace"], "kube-system");
+    assert_eq!(release.config()["pools"]["ci-rl"]["gpu_sharing"], json!({"slices": 4}));
+    assert_eq!(release.route("ppo")[0], "ci-rl");
 }
 
 #[test]

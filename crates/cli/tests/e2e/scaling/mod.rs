@@ -2,6 +2,7 @@
 
 mod autoscaler;
 mod checks;
+mod gangs;
 mod providers;
 mod scaleway;
 mod warming;

@@ -47,6 +47,23 @@ pub(crate) fn static_worker() -> String {
     format!("/var/tmp/{}.state/stoker-worker", std::env::var("LAB_NAME").unwrap())
 }
 
+/// Where `scripts/lab` has put a program or a folder of them.
+pub(crate) fn tool(name: &str) -> String {
+    format!("{}/{name}", std::env::var("LAB_TOOLS").unwrap_or("/var/tmp/stoker-lab-tools".into()))
+}
+
+/// `examples/torch-ddp` on the CPU, with the lab's PyTorch. `shell` runs first, and sets `epochs`.
+pub(crate) fn ddp_job(shell: &str) -> Value {
+    let folder = in_repository("examples/torch-ddp");
+    let mut job: Value =
+        serde_saphyr::from_str(&std::fs::read_to_string(folder.join("job.yaml")).unwrap()).unwrap();
+    job["command"] = format!("{shell}\n{} --epochs $epochs", super::text(&job["command"])).into();
+    let path = format!("{}:$PATH", tool("torch/bin"));
+    let own = json!({"model": "ppo", "workdir": folder, "gpus": 0, "memory": "2Gi", "packages": null, "env": {"PATH": path}});
+    job.as_object_mut().unwrap().extend(own.as_object().unwrap().clone());
+    job
+}
+
 /// A command whose mounts are its own, and whose end is the end of all that it has started.
 pub(crate) fn contained(script: &str) -> Command {
     assert!(std::env::var_os("LAB_NAME").is_some(), "this test must run in the lab");

@@ -1,22 +1,33 @@
-//! A real Slurm cluster of one node, whose two GPUs are device files with nothing behind them.
+//! A real Slurm cluster of one or two nodes, each of whose two GPUs is a device file with nothing
+//! behind it.
 
 use std::process::Command;
 
 use serde_json::{Value, json};
 
-use super::lab::{contained, next_port, static_worker};
+use super::lab::{contained, next_port, static_worker, tool};
 use super::{Desk, Process, run_with_input, until};
 
 pub(crate) struct Slurm {
-    node: Option<Process>,
+    nodes: [Option<Process>; 2],
     daemons: Vec<Process>,
     pub(crate) desk: Desk,
 }
 
 impl Slurm {
     pub(crate) fn start() -> Self {
-        let mut slurm = Self::with("", "");
+        let mut slurm = Self::with("", "", 1);
         slurm.boot();
+        slurm
+    }
+
+    /// Each of the two nodes' GPUs is four shards too, and has those `fields` in `gres.conf`.
+    pub(crate) fn pair(fields: &str) -> Self {
+        let mut slurm = Self::with("", "", 2);
+        let gres = slurm.desk.read("gres.conf").replace('\n', &format!(" {fields}\n"));
+        slurm.desk.write("gres.conf", gres);
+        slurm.nodes = [1, 2].map(|number| Some(slurm.slurmd(number)));
+        until("both nodes are up", || slurm.ask("sinfo --noheader --format=%D,%t") == "2,idle\n");
         slurm
     }
 
@@ -24,36 +35,41 @@ impl Slurm {
     pub(crate) fn asleep() -> Self {
         let saving = "ResumeProgram=HOME/wake SuspendProgram=/bin/true SuspendTime=600 \
                       ResumeTimeout=170 PrivateData=cloud SlurmctldParameters=power_save_interval=1,cloud_dns";
-        Self::with(saving, "State=CLOUD")
+        Self::with(saving, "State=CLOUD", 1)
     }
 
-    fn with(more: &str, state: &str) -> Self {
-        let (desk, ports) = (Desk::new(), (next_port(), next_port()));
+    fn with(more: &str, state: &str, nodes: u32) -> Self {
+        let desk = Desk::new();
         let home = desk.path("").display().to_string();
         let settings = format!(
             "ClusterName=test SlurmctldHost=localhost SlurmUser=root AuthType=auth/none
-             CredType=cred/none SlurmctldPort={} SlurmdPort={} StateSaveLocation=HOME/state
-             SlurmdSpoolDir=HOME/spool SlurmctldPidFile=HOME/ctld.pid SlurmdPidFile=HOME/d.pid
-             MpiDefault=none ProctrackType=proctrack/linuxproc TaskPlugin=task/none GresTypes=gpu
+             CredType=cred/none SlurmctldPort={} StateSaveLocation=HOME/state
+             SlurmdSpoolDir=HOME/spool-%n SlurmctldPidFile=HOME/ctld.pid SlurmdPidFile=HOME/%n.pid
+             MpiDefault=none ProctrackType=proctrack/linuxproc TaskPlugin=task/none GresTypes=gpu,shard
              SelectType=select/cons_tres SelectTypeParameters=CR_CPU ReturnToService=2 KillWait=3
              SlurmdParameters=config_overrides PropagateResourceLimits=NONE
              SchedulerParameters=batch_sched_delay=0,sched_min_interval=0 {more}",
-            ports.0, ports.1
+            next_port()
         );
+        let shards = if nodes > 1 { ",shard:8" } else { "" };
+        let node = |number| {
+            let size = format!("CPUs=8 RealMemory=4096 Gres=gpu:2{shards} {state}");
+            format!("NodeName=n{number} NodeAddr=127.0.0.1 Port={} {size}\n", next_port())
+        };
         let lines = [
             &settings.split_whitespace().collect::<Vec<_>>().join("\n").replace("HOME", &home),
-            &format!("NodeName=n1 NodeAddr=127.0.0.1 CPUs=8 RealMemory=4096 Gres=gpu:2 {state}"),
-            "PartitionName=gpu Nodes=n1 MaxTime=2-0\n",
+            &(1..=nodes).map(node).collect::<String>(),
+            "PartitionName=gpu Nodes=ALL MaxTime=2-0\n",
         ];
         desk.write("slurm.conf", lines.join("\n"));
         desk.write("gres.conf", "Name=gpu File=/dev/random\nName=gpu File=/dev/urandom\n");
         desk.write("shared/.keep", "");
         desk.program("wake", &format!("echo $1 >{home}/woken"));
         run_with_input(Command::new("cp").arg(static_worker()).arg(&home), "").succeeded();
-        let mut slurm = Self { node: None, daemons: Vec::new(), desk };
+        let mut slurm = Self { nodes: [None, None], daemons: Vec::new(), desk };
         slurm.equip(&slurm.desk);
         slurm.daemons.push(slurm.daemon("slurmctld", "slurmctld -D"));
-        until("Slurm answers", || slurm.ask("sinfo --noheader").contains("n1"));
+        until("Slurm answers", || slurm.ask("sinfo --noheader").contains("gpu"));
         slurm
     }
 
@@ -66,28 +82,31 @@ impl Slurm {
     /// Makes a desk this cluster's head node.
     pub(crate) fn equip(&self, desk: &Desk) {
         let (conf, home) = (self.desk.path("slurm.conf"), self.desk.path(""));
-        for program in ["sbatch", "scancel", "scontrol", "sinfo", "squeue"] {
+        for program in ["sbatch", "scancel", "scontrol", "sinfo", "squeue", "srun"] {
             let script = format!("SLURM_CONF={} exec /usr/bin/{program} \"$@\"", conf.display());
             desk.program(program, &script);
         }
         desk.program("nvidia-smi", include_str!("../../../../../scripts/lab-nvidia-smi"));
         // As root it would ask for every capability, which the lab cannot grant.
-        let tools = std::env::var("LAB_TOOLS").unwrap_or("/var/tmp/stoker-lab-tools".into());
         let settings = format!("APPTAINER_NO_PRIVS=1 APPTAINER_CACHEDIR={}", home.display());
-        let path = format!("PATH={tools}/apptainer/bin:$PATH");
+        let path = format!("PATH={}:$PATH", tool("apptainer/bin"));
         desk.program("apptainer", &format!("export {path} {settings}; exec apptainer \"$@\""));
     }
 
     pub(crate) fn boot(&mut self) {
+        self.nodes[0] = Some(self.slurmd(1));
+    }
+
+    fn slurmd(&self, number: u32) -> Process {
         // A job that is isolated cannot run the one on a desk.
         let script = "mount -t tmpfs none /usr/local
-                      install -D nvidia-smi /usr/local/nvidia/bin/nvidia-smi; slurmd -D -b -N n1";
-        self.node = Some(self.daemon("slurmd", script));
+                      install -D nvidia-smi /usr/local/nvidia/bin/nvidia-smi; slurmd -D -b -N n";
+        self.daemon("slurmd", &format!("{script}{number}"))
     }
 
     /// Slurm is told at once, rather than after its `SlurmdTimeout`.
     pub(crate) fn cut_power(&mut self) {
-        self.node = None;
+        self.nodes[0] = None;
         self.ask("scontrol update NodeName=n1 State=DOWN Reason=test");
     }
 

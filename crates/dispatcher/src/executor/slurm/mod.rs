@@ -75,10 +75,11 @@ impl Partition {
         let trial = self.scripts.wake((1, part.unwrap_or(self.one_gpu())), &[]);
         let trial = trial.replacen("sbatch", "sbatch --test-only", 1);
         let advice = part.map_or("", |_| "; it was asked for shards, as gpu_sharing is set");
+        let shards = part.map(|_| self.scripts.check_shards()).unwrap_or_default();
         let script = format!(
             "fail() {{ echo \"$1\" >&2; exit 1; }}
 said=$({trial} 2>&1) || fail \"$said{advice}\"
-test -w {shared} || fail 'cannot write to {shared}; make it, or correct shared_dir'
+{shards}test -w {shared} || fail 'cannot write to {shared}; make it, or correct shared_dir'
 {plugin}
 sbatch --version"
         );

@@ -104,7 +104,18 @@ impl Scripts {
             );
         }
         writes += &write("job", script);
-        Ok(format!("mkdir -p {dir}\n{writes}{sbatch} {dir}/job"))
+        let check = if takes.gpus.is_fraction() { self.check_shards() } else { String::new() };
+        Ok(format!("{check}mkdir -p {dir}\n{writes}{sbatch} {dir}/job"))
+    }
+
+    /// Slurm 22.05 gives a whole-GPU job a card whose shards are in use, unless it tells its cards apart.
+    pub(super) fn check_shards(&self) -> String {
+        format!(
+            "if sinfo --noheader --partition={} --format=%G | grep shard | grep -qE '(^|,)gpu:[0-9]+(,|$)'; then
+echo 'Invalid gres for sharing: give the GPUs a Type or Cores in gres.conf' >&2; exit 1
+fi\n",
+            self.slurm.partition
+        )
     }
 
     /// A second worker never runs the command. It kills what the first has left, and delivers.
