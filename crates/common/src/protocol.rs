@@ -340,6 +340,9 @@ pub struct Report {
     /// The output that shows why it failed.
     #[serde(default)]
     pub last_lines: Vec<String>,
+    /// That output says only that another rank has gone.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub blames_a_peer: bool,
     /// How long the log is.
     #[serde(default)]
     pub log_bytes: u64,
@@ -397,6 +400,7 @@ impl From<Cause> for Report {
             progress,
             timing,
             last_lines,
+            blames_a_peer: false,
             log_bytes,
             outputs,
             gpus_found,

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use stoker_common::protocol::{is_set_by_stoker, setting};
+use stoker_common::protocol::{RANK_VARIABLES, is_set_by_stoker, setting};
 use stoker_common::substitute;
 
 /// Replaces `$NAME` and `${NAME}` in a variable's value where the name is its own or one of
@@ -27,5 +27,5 @@ pub(crate) fn expanded_path(env: &BTreeMap<String, String>, path: &str) -> Strin
 }
 
 fn builtin(env: &BTreeMap<String, String>, name: &str) -> Option<String> {
-    env.get(name).filter(|_| is_set_by_stoker(name)).cloned()
+    env.get(name).filter(|_| is_set_by_stoker(name) || RANK_VARIABLES.contains(&name)).cloned()
 }

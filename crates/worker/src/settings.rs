@@ -2,6 +2,7 @@
 
 use std::io;
 use std::path::PathBuf;
+use std::time::SystemTime;
 use std::{env, fs};
 
 use ring::rand::{SecureRandom, SystemRandom};
@@ -90,6 +91,16 @@ impl Settings {
     /// Lets a later worker find the job if this one dies.
     pub(crate) fn save_first_process(&self, identity: &str) {
         let _ = fs::write(self.dir.join("first-process"), identity);
+    }
+
+    /// The time that the attempt's first worker has saved. If this is the first, it saves `own`.
+    pub(crate) fn command_start(&self, own: SystemTime) -> SystemTime {
+        let file = self.dir.join("command-start");
+        let saved = fs::read(&file).ok().and_then(|it| serde_json::from_slice(&it).ok());
+        saved.unwrap_or_else(|| {
+            let _ = fs::write(file, json(&own));
+            own
+        })
     }
 
     pub(crate) fn saved_first_process(&self) -> Option<String> {

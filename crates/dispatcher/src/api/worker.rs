@@ -223,16 +223,11 @@ async fn outputs(
     Parameters(contents): Parameters<Contents>,
     body: axum::body::Body,
 ) -> Answer<Json<()>> {
-    let (attempt, (lease, job)) = (caller.attempt, caller.job(&app, None).await?);
+    let (attempt, lease) = (caller.attempt, caller.lease_status(&app, None).await?);
     if lease.terms.saving == stoker_common::Duration::ZERO {
         return Err(RefusalCode::Invalid.because("the job names no outputs").into());
     }
-    let stored = receive(app.clone(), storage::outputs_path(attempt), contents, body).await?;
-    // Rank 0's archive has the others' files in it. One that stays goes with the job's outputs.
-    for rank in (1..job.needs.ranks()).filter(|_| attempt.rank == 0) {
-        let _ = app.files.remove(&storage::outputs_path(attempt.at(rank))).await;
-    }
-    Ok(stored)
+    receive(app, storage::outputs_path(attempt), contents, body).await
 }
 
 #[derive(serde::Deserialize)]
@@ -266,12 +261,22 @@ async fn log(
 
 async fn finish(State(app): App, caller: Caller, Body(body): Body) -> Answer<Json<Finished>> {
     let (attempt, worker) = (caller.attempt, caller.worker.clone());
+    let report = parse::<Report>(&body)?.tamed();
+    let has_merged =
+        attempt.rank == 0 && report.cause.reason == Reason::Completed && report.outputs.is_some();
     // Of an attempt that has been given up, this still says that the next can begin.
-    let input = Input::Finish { attempt, worker, report: parse::<Report>(&body)?.tamed() };
+    let input = Input::Finish { attempt, worker, report };
     let before = move |view: &View| lease_status(view, attempt, &caller.worker);
-    let after = move |view: &View| view.job(attempt.job).ok().flatten().map(|job| job.state);
-    let (lease, state) = app.engine.ask_around(before, input, after).await?;
+    let after = move |view: &View| {
+        view.job(attempt.job).ok().flatten().map(|job| (job.state, job.needs.ranks()))
+    };
+    let (lease, job) = app.engine.ask_around(before, input, after).await?;
     lease.ok_or_else(gone)?;
+    let (state, ranks) = job.unzip();
+    // Rank 0's archive has all of the others' files. One that stays goes with the job's outputs.
+    for rank in (1..ranks.unwrap_or(0)).filter(|_| has_merged) {
+        let _ = app.files.remove(&storage::outputs_path(attempt.at(rank))).await;
+    }
     Ok(Json(Finished { succeeded: state == Some(stoker_common::State::Succeeded) }))
 }
 

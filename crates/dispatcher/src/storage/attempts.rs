@@ -16,7 +16,7 @@ impl Files {
             let mut objects = self.objects.list(Some(&format!("{table}/{job}").into()));
             while let Some(object) = objects.try_next().await.map_err(|it| describe(&it))? {
                 let number = object.location.parts().nth(3);
-                last = last.max(number.and_then(|it| it.as_ref().parse().ok()));
+                last = last.max(number.and_then(|it| it.as_ref().split('-').next()?.parse().ok()));
             }
         }
         Ok(last.map(|number| AttemptId::new(job, number)))

@@ -89,6 +89,7 @@ impl Change<'_> {
     pub(crate) fn reroute(&mut self, pool: PoolName, why: impl Display) {
         let message = format!("fell back to {pool}, because {why}");
         self.entry.job.route = Route { reason: RouteReason::Fallback, message };
+        self.entry.job.needs.gpus = self.config.pools[&pool].granted(self.entry.job.needs.gpus);
         self.entry.job.pool = pool;
         self.store();
     }
@@ -177,8 +178,10 @@ impl Change<'_> {
         let stopping = Reason::Stopping.because(format!("stopping: {}", cause.message));
         match &mut running.stop {
             // It has been told already, and now it is not to come back.
-            Some(stop) if stop.cause.reason == Reason::Preempted || stop.culprit.is_some() => {
-                (stop.cause, stop.culprit) = (cause, None)
+            Some(stop) if stop.cause.reason == Reason::Preempted => stop.cause = cause,
+            // The culprit's time to stop begins only now.
+            Some(stop) if stop.culprit.is_some() => {
+                *stop = Stop { cause, since: self.now, culprit }
             }
             Some(_) => return,
             None => {

@@ -10,7 +10,6 @@ use stoker_common::{AttemptId, Cause, Progress, Reason, State};
 
 use crate::jobs::Change;
 use crate::model::entry::Phase;
-use crate::model::pace::Pace;
 use crate::model::running::{ByRank, End, Running, Worker};
 use crate::model::{Stage, Status};
 
@@ -57,7 +56,8 @@ impl Change<'_> {
             attempt.started_at = Some(self.now);
         }
         let (times_out, workers) = (self.now + job.limits.timeout, ByRank(workers));
-        let running = Running { terms, times_out, stop: None, workers, pace: Pace::default() };
+        let (stop, completed_at, pace) = Default::default();
+        let running = Running { terms, times_out, stop, completed_at, workers, pace };
         self.enter(Phase::Running(running), State::Running, cause_of(stage));
     }
 
@@ -77,7 +77,8 @@ impl Change<'_> {
         self.note_log(rank, renewal.log_bytes);
         let is_stopping = self.entry.is_stopping();
         let Some(worker) = self.worker(rank) else { return };
-        (worker.heard, worker.status) = (now, renewal.rank);
+        let was = std::mem::replace(&mut worker.status, renewal.rank).milestone;
+        worker.heard = now;
         if stage > worker.stage {
             worker.stage = stage;
             if rank == 0 && !is_stopping {
@@ -85,8 +86,16 @@ impl Change<'_> {
             }
             self.store();
         }
-        if renewal.rank.milestone == Milestone::Failed {
-            self.stop_others(rank);
+        match renewal.rank.milestone {
+            Milestone::Failed => self.stop_others(rank),
+            Milestone::Completed if was < Milestone::Completed => self.note_completion(),
+            _ => {}
+        }
+    }
+
+    fn note_completion(&mut self) {
+        if let Phase::Running(running) = &mut self.entry.phase {
+            running.completed_at = Some(self.now);
         }
     }
 
@@ -268,8 +277,9 @@ impl Change<'_> {
             (report.progress, report.trail) = Default::default();
         }
         worker.end = Some(End { report: report.into(), may_still_run });
-        if reason != Reason::Completed {
-            self.stop_others(rank);
+        match reason {
+            Reason::Completed => self.note_completion(),
+            _ => self.stop_others(rank),
         }
         match self.entry.running().and_then(Running::verdict) {
             Some((report, failed_rank)) => self.end_attempt(report, failed_rank),

@@ -138,7 +138,7 @@ impl JobEntry {
         Some(LeaseStatus {
             terms: running.terms,
             stop: running.stop_of(attempt.rank).map(|stop| stop.cause.reason),
-            gang: running.gang_status(attempt.rank, &self.job.progress),
+            gang: running.gang_status(attempt.rank, &self.job),
         })
     }
 

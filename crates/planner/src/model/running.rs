@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use derive_more::{Deref, DerefMut};
 use serde::{Deserialize, Serialize};
 use stoker_common::protocol::{GangStatus, Milestone, RankStatus, Report, Stage, Terms};
-use stoker_common::{Cause, Duration, Progress, Reason, Timestamp};
+use stoker_common::{Cause, Duration, Job, Reason, Timestamp};
 
 use crate::model::pace::Pace;
 
@@ -21,6 +21,9 @@ pub(crate) struct Running {
     pub(crate) terms: Terms,
     pub(crate) times_out: Timestamp,
     pub(crate) stop: Option<Stop>,
+    /// When a rank's command last succeeded while others ran on.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) completed_at: Option<Timestamp>,
     #[serde(flatten)]
     pub(crate) workers: ByRank<Worker>,
     #[serde(skip)]
@@ -108,23 +111,26 @@ impl Running {
     /// The next deadline, what it will mean to miss it, and whose it is.
     pub(crate) fn next_expiry(&self) -> Option<(Timestamp, Reason, u32)> {
         let Terms { grace, saving, .. } = self.terms;
-        let whole = match &self.stop {
-            Some(stop) => (stop.since + grace + saving + STOP_MARGIN, Reason::LeaseExpired),
-            None => (self.times_out, Reason::Timeout),
-        };
-        let of_rank = |(rank, worker): (u32, &Worker)| match &worker.farewell {
-            Some((since, _)) => (*since + INQUEST_LIMIT, Reason::Evicted, rank),
-            None if self.fenced_at(worker) < whole.0 => {
-                (self.fenced_at(worker), Reason::LeaseExpired, rank)
+        let of_rank = |(rank, worker): (u32, &Worker)| {
+            let (time, reason) = match self.stop_of(rank) {
+                Some(stop) => (stop.since + grace + saving + STOP_MARGIN, Reason::LeaseExpired),
+                None => (self.times_out, Reason::Timeout),
+            };
+            match (&worker.farewell, self.fenced_at(worker)) {
+                (Some((since, _)), _) => (*since + INQUEST_LIMIT, Reason::Evicted, rank),
+                (None, fenced) if fenced < time => (fenced, Reason::LeaseExpired, rank),
+                _ => (time, reason, rank),
             }
-            None => (whole.0, whole.1, rank),
         };
         self.live().map(of_rank).min_by_key(|&(time, ..)| time)
     }
 
-    /// `progress` is rank 0's.
-    pub(crate) fn gang_status(&self, rank: u32, progress: &Progress) -> GangStatus {
+    pub(crate) fn gang_status(&self, rank: u32, job: &Job) -> GangStatus {
+        let (progress, stall) = (&job.progress, job.limits.stall_timeout);
         let has_progress = progress.step.is_some() || !progress.metrics.is_empty();
+        // The rank that has completed may be the only one that ever printed.
+        let is_recent = |at| self.workers[rank as usize].heard < at + stall;
+        let may_stall = self.stop.is_none() && !self.completed_at.is_some_and(is_recent);
         let mut working = self.live().filter(|(_, it)| it.status.milestone < Milestone::Completed);
         let is_first = working.clone().next().is_some_and(|(first, _)| first == rank);
         // A collective that is stuck keeps GPUs and cores busy, so then only silence tells.
@@ -132,7 +138,7 @@ impl Running {
         let are_ready = self.live().all(|(_, it)| it.status.milestone >= Milestone::Ready);
         GangStatus {
             is_ready: are_ready && self.stop.is_none(),
-            is_stalled: is_first && self.stop.is_none() && working.all(|(_, it)| has_stalled(it)),
+            is_stalled: is_first && may_stall && working.all(|(_, it)| has_stalled(it)),
             is_last: self.live().all(|(other, _)| other == rank),
         }
     }
@@ -143,15 +149,25 @@ impl Running {
         let reports = reports.collect::<Option<Vec<_>>>()?;
         let culprit = self.stop.as_ref().and_then(|it| it.culprit);
         // The others often fail of a node's loss before Stoker knows of it.
-        let is_lost = |it: &Report| {
-            matches!(it.cause.reason, Reason::NodeLost | Reason::Reclaimed | Reason::LeaseExpired)
+        let is_lost = |rank: u32, it: &Report| match it.cause.reason {
+            // One that was heard well after it was told to stop was only slow to store its files.
+            Reason::LeaseExpired => self.stop_of(rank).is_none_or(|stop| {
+                self.workers[rank as usize].heard <= stop.since + self.terms.grace + STOP_MARGIN
+            }),
+            reason => matches!(reason, Reason::NodeLost | Reason::Reclaimed),
         };
+        let was_stopped =
+            |it: &Report| matches!(it.cause.reason, Reason::Evicted | Reason::LeaseExpired);
         // A job that finished its work before it could be stopped has still finished it.
         let failed = (0..).zip(&reports).filter(|(_, it)| it.cause.reason != Reason::Completed);
-        let first = failed.min_by_key(|&(rank, it)| (!is_lost(it), Some(rank) != culprit));
+        let first = failed.min_by_key(|&(rank, it)| {
+            let is_later = Some(rank) != culprit;
+            (!is_lost(rank, it), is_later && was_stopped(it), it.blames_a_peer, is_later)
+        });
         let Some((rank, &own)) = first else { return Some((reports[0].clone(), None)) };
 
-        let ended_by_itself = own.exit_code.is_some() && own.cause.reason != Reason::Evicted;
+        let ended_by_itself =
+            own.exit_code.is_some() && own.cause.reason != Reason::Evicted && !own.blames_a_peer;
         let stop = self.stop.as_ref().filter(|it| it.culprit.is_none());
         // The worker keeps the timeout too, so this ending came first and is only heard of late.
         let is_late = stop.is_some_and(|it| it.cause.reason == Reason::Timeout) && ended_by_itself;

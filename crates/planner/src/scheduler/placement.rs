@@ -51,6 +51,11 @@ fn go_round(cluster: &mut Cluster, images: &ImageCache, step: &mut Step) -> (boo
         match (!is_known).then(|| choose(cluster, images, &reservations, entry)) {
             None => {}
             Some(Ok(binding)) => {
+                // Until now, its nodes may have been all that could be had of several.
+                let failed_at = cluster.pools.record(&class.pool).backoff.as_ref().map(|it| it.at);
+                if binding.nodes.len() > 1 && failed_at.is_some_and(|at| at < binding.boot.0) {
+                    cluster.pools.edit(&class.pool).backoff = None;
+                }
                 cluster.update_job(step, rank.id, |job| job.start(binding));
                 cluster.jobs.usage.note_turn(&class);
                 has_started = true;

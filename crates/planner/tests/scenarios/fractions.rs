@@ -1,5 +1,6 @@
 //! Jobs that ask for part of a GPU.
 
+use stoker_common::api::Control;
 use stoker_common::config::Config;
 use stoker_common::document::read;
 use stoker_common::{Gpus, JobId, Reason, Resources, State};
@@ -202,4 +203,13 @@ fn a_pool_that_cannot_share_says_how_it_could() {
     );
     let several = read::<Config>(CONFIG.replace(", mig: true", "").as_bytes()).unwrap_err();
     assert!(several.to_string().contains("pools.mig.gpu_sharing: takes nodes with one GPU"));
+}
+
+#[test]
+fn a_job_that_falls_back_takes_whole_slices_of_its_new_pool() {
+    let config = CONFIG.replace("[mig, small], image: i", "[mig, small], image: i, fallback: true");
+    let mut world = World::new(&config, &[("n", "small")]);
+    world.send(Input::ControlPool("mig".parse().unwrap(), Control::Pause));
+    let id = world.submit("kind: split, gpus: 1/7");
+    assert_eq!(world.job(id).needs.gpus, Gpus(250));
 }

@@ -2,7 +2,7 @@
 
 use stoker_common::config::Config;
 use stoker_common::document::read;
-use stoker_common::protocol::{GangStatus, Milestone, RankStatus, Renewal};
+use stoker_common::protocol::{GangStatus, Milestone, RankStatus, Renewal, Report};
 use stoker_common::{AttemptId, JobId, Reason, State};
 use stoker_planner::{Action, Input, Stage, Status, admit};
 
@@ -86,6 +86,39 @@ fn the_first_rank_to_fail_is_the_cause_even_if_it_is_the_last_to_end() {
 }
 
 #[test]
+fn a_rank_that_only_missed_its_peer_is_not_blamed_for_a_failure_or_a_timeout() {
+    let miss_a_peer = |world: &mut World, attempt| {
+        let cause = Reason::ExitCode.because("closed by peer");
+        let report = Report { exit_code: Some(1), blames_a_peer: true, ..cause.into() };
+        world.send(Input::Finish { attempt, worker: "w".into(), report });
+    };
+    let (mut world, id, [first, second]) = running("");
+    miss_a_peer(&mut world, first);
+    world.report_rank(second, Reason::ExitCode, 7);
+    assert_eq!(world.job(id).exit_code, Some(7));
+
+    let (mut world, id, [first, second]) = running("timeout: 1m, retries: 1");
+    world.pass("1m");
+    miss_a_peer(&mut world, first);
+    world.report_rank(second, Reason::Evicted, 143);
+    assert_eq!(world.status(id), (State::Failed, Some(Reason::Timeout)));
+}
+
+#[test]
+fn slow_uploads_after_a_failure_do_not_pass_for_a_lost_node() {
+    let (mut world, id, [first, second]) = running("outputs: model");
+    for minute in 0..20 {
+        say(&mut world, second, at(Milestone::Failed));
+        if minute < 16 {
+            say(&mut world, first, at(Milestone::Failed));
+        }
+        world.pass("1m");
+    }
+    world.report_rank(second, Reason::ExitCode, 7);
+    assert_eq!((world.job(id).state, world.job(id).exit_code), (State::Failed, Some(7)));
+}
+
+#[test]
 fn a_job_succeeds_only_if_every_rank_does() {
     let (mut world, id, [first, second]) = running("");
     world.report_rank(first, Reason::Completed, 0);
@@ -161,7 +194,16 @@ fn a_job_has_stalled_when_all_its_ranks_have_and_then_busy_gpus_are_no_excuse() 
     assert!(!say(&mut world, first, at(Milestone::Ready)).is_stalled);
     assert!(say(&mut world, first, silent).is_stalled);
     say(&mut world, first, at(Milestone::Completed));
-    assert!(say(&mut world, second, silent).is_stalled);
+    assert!(
+        !say(&mut world, second, silent).is_stalled,
+        "the only rank that prints has just ended"
+    );
+    world.report_rank(first, Reason::Completed, 0);
+    let verdicts = [(); 3].map(|()| {
+        world.pass("10m");
+        say(&mut world, second, silent).is_stalled
+    });
+    assert_eq!(verdicts, [false, false, true]);
 }
 
 #[test]
@@ -257,6 +299,20 @@ fn when_only_some_nodes_can_be_had_they_are_not_kept_and_small_jobs_still_get_on
         cloud.pass("40m");
         assert_eq!([small, id].map(|it| cloud.job(it).state), [State::Succeeded, State::Queued]);
     }
+}
+
+#[test]
+fn a_job_that_gets_all_its_nodes_shows_that_the_pool_has_stock_again() {
+    let mut cloud = Cloud::new(&cloud::config(""));
+    cloud.stock("l4", Stock::Scarce(1));
+    let id = cloud.submit("kind: rl, nodes: 2");
+    cloud.pass("20m");
+    cloud.stock("l4", Stock::Plenty);
+    while nodes(&cloud, id).is_none() {
+        cloud.pass("10s");
+    }
+    let small = cloud.preview("default", "kind: rl").estimate;
+    assert_eq!(small.boot_s, 300.0, "{small:?}");
 }
 
 #[test]

@@ -76,6 +76,8 @@ impl<'a> Attempt<'a> {
             Some(PackageStep::Build { hidden, .. }) => hidden.as_slice(),
             _ => &[],
         };
+        let mut env = gang::variables(assignment, settings.attempt.rank);
+        env.extend(assignment.env.clone());
         Self {
             supervisor,
             settings,
@@ -87,9 +89,8 @@ impl<'a> Attempt<'a> {
             folder: assignment.has_workdir.then(|| settings.dir.join("work")),
             work_folder: None,
             environment_lock: None,
-            variables: gang::variables(assignment, settings.attempt.rank)
+            variables: environment::expanded(&env)
                 .into_iter()
-                .chain(environment::expanded(&assignment.env))
                 .chain(assignment.secrets.clone())
                 .collect(),
             mask: Mask::new(assignment.secrets.values().chain(hidden)),
@@ -171,7 +172,11 @@ impl<'a> Attempt<'a> {
 
     /// What is in the folder when this is first called is not the command's work.
     fn work_folder(&mut self) -> Folder {
-        let new = || Folder::new(self.folder.as_deref(), &self.settings.dir);
+        let new = || {
+            let mut folder = Folder::new(self.folder.as_deref(), &self.settings.dir);
+            folder.since = self.settings.command_start(folder.since);
+            folder
+        };
         self.work_folder.get_or_insert_with(new).clone()
     }
 
@@ -232,7 +237,7 @@ impl<'a> Attempt<'a> {
                 report
             }
         };
-        self.tell_ranks(&report);
+        self.tell_ranks(&mut report);
         let has_returned_checkpoints = self.save_outputs(&mut report);
         (report, has_returned_checkpoints)
     }

@@ -4,7 +4,7 @@ use std::io::BufReader;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use stoker_common::protocol::{Milestone, Report};
+use stoker_common::protocol::{Milestone, Report, Stage};
 use stoker_common::{Cause, Reason};
 
 use super::{Attempt, note_loss};
@@ -30,12 +30,16 @@ impl Attempt<'_> {
     }
 
     /// Says how the command has ended, which for a failure has the others stopped.
-    pub(super) fn tell_ranks(&mut self, report: &Report) {
+    pub(super) fn tell_ranks(&mut self, report: &mut Report) {
         if !self.is_a_rank() {
             return;
         }
         let reason = report.cause.reason;
-        if reason == Reason::NcclFailed || launcher::blames_a_peer(&report.last_lines) {
+        // Ranks have no peers until their commands start.
+        report.blames_a_peer = self.assignment.addresses.len() > 1
+            && self.latest.renewal().timing.stage == Stage::Command
+            && (reason == Reason::NcclFailed || launcher::blames_a_peer(&report.last_lines));
+        if report.blames_a_peer {
             let deadline = Instant::now() + DEFERENCE;
             while self.interruption().is_none() && self.supervisor.next(deadline).is_some() {
                 self.latest.reach(Milestone::Ready);

@@ -100,7 +100,8 @@ impl<'a> Selection<'a> {
     /// the others.
     fn match_globs(&mut self) -> (Vec<&'a String>, Option<String>) {
         let Assignment { outputs: globs, max_outputs: most, .. } = self.assignment;
-        let (mut unmatched, mut first_failure, root) = (Vec::new(), None, &{ self.folder }.path);
+        let Folder { path: root, .. } = self.folder;
+        let (mut unmatched, mut first_failure) = (Vec::new(), None);
         for glob in globs {
             let mut found = find(root, glob, self.checkpoints.as_deref());
             self.merge_ranks(glob, &mut found.files);

@@ -58,17 +58,26 @@ fn the_rank_that_fails_first_is_named_even_if_its_victim_is_quicker_to_exit() {
 }
 
 #[test]
+fn a_setup_that_fails_on_the_network_lets_no_command_start() {
+    let server = Server::local("", &[]);
+    let setup = on(1, "echo 'pip: Connection reset by peer'; exit 1");
+    let id = pair(&server, json!({"command": "touch ran", "setup": setup}));
+    assert_eq!(reasons(&server.finished(&id)), ["setup_failed"]);
+    assert!(!server.path("ran").exists());
+}
+
+#[test]
 fn metrics_and_outputs_are_rank_0_s_and_what_only_others_made_comes_back_too() {
     let desk = Desk::new();
     desk.write("code/out/stale", "from the workdir");
     desk.write("code/out/kept", "from the workdir");
     let command = format!(
-        r#"echo $NODE_RANK >out/model; echo $NODE_RANK >out/shard-$NODE_RANK
+        r#"echo $NODE_RANK >out/model; echo $NODE_RANK >$SHARD
         echo "::progress {{\"metrics\": {{\"rank\": $NODE_RANK}}}}"; {}; {}"#,
         on(1, "echo 1 >out/stale; echo 1 >named"),
         on(2, "echo 2 >out/stale")
     );
-    let spec = |outputs| json!({"command": command, "nodes": 3, "workdir": "code", "outputs": outputs, "gates": "rank <= 0"});
+    let spec = |outputs| json!({"command": command, "env": {"SHARD": "out/shard-${STOKER_NODE_RANK}"}, "nodes": 3, "workdir": "code", "outputs": outputs, "gates": "rank <= 0"});
     let job = run_locally(&desk, spec(["out", "named"])).succeeded().objects().remove(0);
     let folder = format!("stoker-outputs/{}", text(&job, "id"));
     let files = files_in(&desk, &folder).into_iter();
@@ -80,6 +89,19 @@ fn metrics_and_outputs_are_rank_0_s_and_what_only_others_made_comes_back_too() {
     );
     assert_eq!(job["attempts"][0]["outputs"]["files"], 7);
     run_locally(&desk, spec(["out", "unmade"])).exited(1).saying("made no `unmade`");
+}
+
+#[test]
+fn the_files_of_a_rank_whose_worker_is_killed_come_back() {
+    let server = Server::local("attempts: {infrastructure_retries: 0}", &[]);
+    server.write("code/README", "");
+    let command = format!("{}; exec sleep 600", on(1, "echo 1 >shard; echo saved"));
+    let id = pair(&server, json!({"command": command, "workdir": "code", "outputs": "shard"}));
+    until("it has saved", || server.log(&id).contains("saved"));
+    let worker = server.read(&format!("data/attempts/{id}-1-r1/pid")).parse().unwrap();
+    crate::support::send(worker, rustix::process::Signal::KILL);
+    assert_eq!(reasons(&server.finished(&id)), ["worker_failed"]);
+    assert_has(&server.stoker(&["outputs", &id]).succeeded().stdout, "shard");
 }
 
 #[test]

@@ -99,7 +99,7 @@ impl Scripts {
             }
             // A task fails only if its worker could not say so, and the others would wait for it.
             script = format!(
-                "#!/bin/sh\ntrap : TERM\nsrun --cpus-per-task={cpus} --kill-on-bad-exit \
+                "#!/bin/sh\ntrap : TERM\nsrun --cpus-per-task={cpus} --kill-on-bad-exit --wait=0 \
                  sh -c 'exec sh {dir}/rank-$SLURM_PROCID'\n"
             );
         }
