@@ -1,4 +1,4 @@
-# stoker run --local examples/sb3-ppo/shared.yaml
+# stoker run --local --slots 4 examples/sb3-ppo/shared.yaml
 # Four seeds on one GPU. In a cluster, the pool needs `gpu_sharing`.
 name: sb3-shared
 model: ppo

@@ -63,6 +63,8 @@ pub(crate) fn variables(assignment: &Assignment, rank: u32) -> BTreeMap<String, 
         ("JAX_COORDINATOR_ADDRESS", first.to_string()),
     ];
     variables.extend(RANK_VARIABLES.into_iter().zip([count, rank, all]));
+    // Otherwise accelerate has each process train by itself.
+    variables.extend((*gpus == 0).then(|| ("ACCELERATE_USE_CPU", "true".to_owned())));
     // Otherwise they go by the host's name, which often stands for a loopback address. One that the
     // image or the pool has set knows the network better.
     if let Some(name) = interface_of(own.ip()) {

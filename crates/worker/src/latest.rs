@@ -35,6 +35,8 @@ struct State {
     writes: u64,
     is_storing: bool,
     rank: RankStatus,
+    /// `writes`, when `rank` was last found to be quiet or not.
+    judged_at: u64,
 }
 
 impl State {
@@ -66,6 +68,7 @@ impl Latest {
             writes: 0,
             is_storing: false,
             rank: RankStatus::default(),
+            judged_at: 0,
         };
         Self { state: Mutex::new(state), changed: Condvar::new() }
     }
@@ -82,6 +85,8 @@ impl Latest {
             self.change(|state| {
                 (state.timing, state.stage_since) =
                     (Timing { stage, ..state.timing() }, Instant::now());
+                // The wait for other ranks is no part of the command's silence.
+                state.writes += 1;
             });
         }
     }
@@ -91,10 +96,13 @@ impl Latest {
         self.change(|state| state.rank.milestone = milestone);
     }
 
-    pub(crate) fn note_quiet(&self, is_silent: bool, is_idle: bool) {
-        let old = lock(&self.state).rank;
-        if (old.is_silent, old.is_idle) != (is_silent, is_idle) {
-            self.change(|state| (state.rank.is_silent, state.rank.is_idle) = (is_silent, is_idle));
+    /// This holds only until the job writes after `mark`.
+    pub(crate) fn note_quiet(&self, mark: u64, is_silent: bool, is_idle: bool) {
+        let mut state = lock(&self.state);
+        (state.judged_at, state.rank.is_silent, state.rank.is_idle) = (mark, is_silent, is_idle);
+        drop(state);
+        if is_silent || is_idle {
+            self.change(|_| ());
         }
     }
 
@@ -106,7 +114,8 @@ impl Latest {
     /// A job that adds to a file of metrics is not silent.
     pub(crate) fn absorb_from_file(&self, reading: Reading) {
         self.absorb(reading);
-        lock(&self.state).writes += 1;
+        let mut state = lock(&self.state);
+        (state.writes, state.merge.has_moved) = (state.writes + 1, false);
     }
 
     pub(crate) fn note_gpus(&self, reading: GpuUse) {
@@ -161,7 +170,10 @@ impl Latest {
             progress,
             timing: state.timing(),
             log_bytes: 0,
-            rank: state.rank,
+            rank: match state.judged_at == state.writes && !state.merge.has_moved {
+                true => state.rank,
+                false => RankStatus { milestone: state.rank.milestone, ..RankStatus::default() },
+            },
         }
     }
 

@@ -104,7 +104,11 @@ impl Watchdog {
             let limit = idle_timer.note(&activity, elapsed, self.limits);
             silence = if activity.has_written { Duration::ZERO } else { silence + elapsed };
             if self.is_a_rank {
-                self.latest.note_quiet(silence >= self.limits.later.to_std(), limit.is_some());
+                self.latest.note_quiet(
+                    writes,
+                    silence >= self.limits.later.to_std(),
+                    limit.is_some(),
+                );
             } else if let Some(limit) = limit {
                 let _ = events.send(Event::Stalled(limit));
             }

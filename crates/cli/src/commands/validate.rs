@@ -115,6 +115,7 @@ fn describe(checked: &Checked, spec: &JobSpec, workdir: Option<String>) -> Strin
         ("pool", text(&job.pool)),
         ("image", job.image.clone()),
         ("route", text(&job.route.message)),
+        ("nodes", job.needs.nodes.and_then(text)),
         ("resources", text(job.resources)),
         ("gpu_memory", job.needs.gpu_memory.and_then(text)),
         ("limits", text(show::limits(job.priority, job.limits))),

@@ -97,8 +97,12 @@ fn check_word(field: &str, text: &str, marks: &str, example: &str) -> Result<(),
 }
 
 fn check_sharing(pool: &Pool, sharing: &GpuSharing) -> Result<(), Invalid> {
-    // Slurm counts its shards itself.
-    let most = if pool.slurm.is_some() { 1000 } else { GpuSharing::MOST_COUNTED };
+    // Slurm counts its shards itself, and no card has more MIG instances than seven.
+    let most = match (&pool.slurm, sharing.mig) {
+        (Some(_), _) => 1000,
+        (None, true) => 7,
+        (None, false) => GpuSharing::MOST_COUNTED,
+    };
     let fix = format!("must be from 2 to {most}");
     ensure((2..=most).contains(&sharing.slices), "gpu_sharing.slices", fix)?;
     ensure(pool.node.gpus > 0, "gpu_sharing", "means nothing in a pool without GPUs; remove it")?;

@@ -19,8 +19,11 @@ impl Change<'_> {
     /// Ends the live attempt, and retries if a budget allows. `rank` is the one that has failed.
     pub(crate) fn end_attempt(&mut self, mut report: Report, rank: Option<u32>) {
         self.waive_wait();
-        // Each worker keeps these two for the whole job.
-        let is_a_rank_s = !matches!(report.cause.reason, Reason::Timeout | Reason::Stalled);
+        // A worker judges these for the whole job.
+        let is_a_rank_s = !matches!(
+            report.cause.reason,
+            Reason::Timeout | Reason::Stalled | Reason::OutputMissing
+        );
         if let Some((attempt, rank)) = self.entry.job.attempts.last_mut().zip(rank)
             && attempt.width() > 1
             && is_a_rank_s
@@ -38,7 +41,7 @@ impl Change<'_> {
         self.note_timing(report.timing);
         self.act(Action::Release);
         let job = &mut self.entry.job;
-        let cause = match report.cause.reason {
+        let mut cause = match report.cause.reason {
             Reason::Completed if !job.shares_gates() => {
                 judge_gates(&mut job.gates, &[&job.progress]).unwrap_or(report.cause)
             }
@@ -69,9 +72,12 @@ impl Change<'_> {
                 let count = attempts.filter(|it| it.reason == Some(Reason::Reclaimed)).count();
                 (count <= MOST_RECLAIMS).then_some(Duration::ZERO)
             }
-            Reason::CudaOutOfMemory if self.enlarge() || self.move_to_larger_cards() => {
-                Some(Duration::ZERO)
+            Reason::CudaOutOfMemory if self.enlarge() => {
+                let gpus = self.entry.job.needs.gpus;
+                cause.message += &format!(", so it gets {gpus} GPU");
+                Some(Duration::seconds(1))
             }
+            Reason::CudaOutOfMemory if self.move_to_larger_cards() => Some(Duration::ZERO),
             reason => reason.budget().and_then(|budget| self.backoff(budget)),
         };
         match backoff {

@@ -132,6 +132,9 @@ pub(crate) fn for_ending(config: &Config, job: &Job, cause: &Cause) -> Option<St
         }
         Reason::GateMissed if job.gates.iter().any(|gate| gate.value.is_none()) => {
             match job.progress.metrics.is_empty() {
+                true if job.needs.ranks() > 1 => {
+                    "rank 0 reported no metrics, and only rank 0's are read".into()
+                }
                 true => r#"it reported no metrics; print `::progress {"metrics": {...}}`"#.into(),
                 false => format!("it reported {}", listed(job.progress.metrics.keys())),
             }

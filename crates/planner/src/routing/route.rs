@@ -347,11 +347,16 @@ fn indivisible(gpus: Gpus, name: &PoolName, pool: &Pool) -> Option<String> {
 }
 
 fn too_large(config: &Config, needs: Needs, misfits: &[Invalid]) -> Invalid {
-    let reasons = joined(misfits.iter().map(|misfit| &misfit.message), "; it ");
+    let mut reasons: Vec<_> = misfits.iter().map(|misfit| &misfit.message).collect();
+    reasons.dedup();
+    let reasons = joined(reasons, "; it ");
     let field = misfits.last().and_then(|misfit| misfit.field.clone());
     let is_part = needs.gpus.is_fraction() && field.as_deref() == Some("gpus");
     let fix = match config.pools.iter().find(|(name, pool)| misfit(needs, name, pool).is_none()) {
         Some((name, _)) if is_part => format!("Ask for `gpus: 1`, or set `pool: {name}`"),
+        None if is_part && reasons.contains("MIG instance") => {
+            "Ask for no more than that".to_owned()
+        }
         None if is_part => "Ask for `gpus: 1`".to_owned(),
         None if field.as_deref() == Some("nodes") => "Ask for fewer".to_owned(),
         Some((name, _)) => format!("Ask for less, or set `pool: {name}`, which is large enough"),

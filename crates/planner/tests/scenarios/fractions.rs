@@ -162,6 +162,8 @@ fn a_part_that_runs_out_of_memory_doubles_at_no_cost_to_its_retries() {
     for _ in 0..4 {
         world.claim(id);
         world.report(id, Reason::CudaOutOfMemory, 1);
+        let is_told = world.message(id).contains(", so it gets ");
+        assert_eq!(is_told, world.job(id).attempts.len() < 3);
         world.pass("1m");
     }
     let job = world.job(id);

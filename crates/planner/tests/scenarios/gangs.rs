@@ -311,8 +311,11 @@ fn a_job_that_gets_all_its_nodes_shows_that_the_pool_has_stock_again() {
     while nodes(&cloud, id).is_none() {
         cloud.pass("10s");
     }
-    let small = cloud.preview("default", "kind: rl").estimate;
-    assert_eq!(small.boot_s, 300.0, "{small:?}");
+    // Nothing would be held for a job that counts on a pool which cannot grow.
+    cloud.submit("kind: rl, nodes: 3");
+    cloud.pass("6m");
+    let small = cloud.submit("kind: rl");
+    assert_eq!(cloud.job(small).reason, Some(Reason::NodeHeld));
 }
 
 #[test]

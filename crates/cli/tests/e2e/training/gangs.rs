@@ -119,6 +119,14 @@ fn busy_gpus_do_not_hide_a_stuck_collective_and_a_quiet_rank_is_no_stall() {
 }
 
 #[test]
+fn the_first_step_after_a_long_quiet_start_is_no_stall() {
+    let server = Server::local("attempts: {startup_timeout: 10m}", &[]);
+    let command = on(0, r#"sleep 3; echo '::progress {"step": 1}'; sleep 0.5"#);
+    let id = server.submit(json!({"command": command, "nodes": 1, "stall_timeout": "2s"}));
+    assert_eq!(reasons(&server.finished(&id)), ["completed"]);
+}
+
+#[test]
 fn ranks_run_on_through_a_restart_of_the_dispatcher_and_one_worker_s_death_restarts_them_all() {
     let mut server = Server::local("", &[]);
     let command = format!(
