@@ -210,8 +210,18 @@ impl Client {
         std::future::pending().await
     }
 
-    pub(crate) async fn retry(&self, id: JobId) -> Result<Vec<Job>, Error> {
-        let request = || self.request(Method::POST, &format!("jobs/{id}/retry"));
+    pub(crate) async fn retry(
+        &self,
+        id: JobId,
+        changes: Option<&JobSpec>,
+        resume: bool,
+    ) -> Result<Vec<Job>, Error> {
+        let request = || {
+            let request = self.request(Method::POST, &format!("jobs/{id}/retry"));
+            changes.iter().fold(request.query(&[("resume", resume.then_some(true))]), |it, body| {
+                it.json(body)
+            })
+        };
         Ok(self.create::<Submitted>(request).await?.0.jobs)
     }
 

@@ -106,24 +106,23 @@ pub(crate) fn jobs(given: &Jobs) -> Result<Vec<(JobSpec, Origin)>, Invalid> {
         if given.fields.workdir.is_some() {
             origin.folder.clear();
         }
-        let mut spec: JobSpec = origin.parse().map_err(with_hint)?;
-        match given.command.as_slice() {
-            [] => {}
-            // No program has spaces in its name as often as a quoted command line does.
-            [line] if line.contains(char::is_whitespace) => {
-                spec.command = Command::Shell(line.clone())
-            }
-            words => spec.command = Command::Direct(words.to_vec()),
-        }
-        Ok((
-            overridden(spec, &given.fields)?.finish().map_err(|invalid| origin.place(invalid))?,
-            origin,
-        ))
+        let spec = overridden(origin.parse().map_err(with_hint)?, &given.command, &given.fields)?;
+        Ok((spec.finish().map_err(|invalid| origin.place(invalid))?, origin))
     };
     origins.into_iter().map(job).collect()
 }
 
-fn overridden(mut spec: JobSpec, flags: &Fields) -> Result<JobSpec, Invalid> {
+pub(crate) fn overridden(
+    mut spec: JobSpec,
+    command: &[String],
+    flags: &Fields,
+) -> Result<JobSpec, Invalid> {
+    match command {
+        [] => {}
+        // No program has spaces in its name as often as a quoted command line does.
+        [line] if line.contains(char::is_whitespace) => spec.command = Command::Shell(line.clone()),
+        words => spec.command = Command::Direct(words.to_vec()),
+    }
     spec.env.extend(variables(&flags.env)?);
     spec.labels.extend(flags.label.iter().cloned());
     for (name, values) in &flags.matrix {

@@ -39,8 +39,8 @@ pub use names::{AttemptId, JobId, KindName, MountName, PoolName, Project, TokenN
 pub use progress::{Doubt, GpuUse, Metric, Progress};
 pub use reason::{Budget, Cause, Reason, exit};
 pub use record::{
-    Attempt, Cost, Job, Limits, Member, Needs, Outputs, Route, RouteReason, State, Times,
-    exact_image, scope,
+    Attempt, Checkpoint, Cost, Job, Limits, Member, Needs, Outputs, Route, RouteReason, State,
+    Times, exact_image, scope,
 };
 pub use resources::Resources;
 pub use shared::Shared;

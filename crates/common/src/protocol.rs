@@ -101,6 +101,9 @@ pub struct Claim {
     /// has made one with an `address`.
     #[serde(default)]
     pub ranks: bool,
+    /// Whether the worker knows of `resume`.
+    #[serde(default)]
+    pub resumes: bool,
     /// Where other nodes reach the worker's, with a port that it keeps free.
     pub address: Option<SocketAddr>,
 }
@@ -133,6 +136,9 @@ pub struct Assignment {
     /// Whether its checkpoint folder ends with the attempt, for want of a volume.
     #[serde(default)]
     pub loses_checkpoints: bool,
+    /// Another job's checkpoint, of which it starts with a copy.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub resume: Option<Resume>,
     /// What to run first.
     pub setup: Option<Command>,
     /// Globs of the files to send back.
@@ -226,6 +232,15 @@ pub struct Timing {
     pub saving: Duration,
 }
 
+/// The checkpoint that a job resumes from.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Resume {
+    /// The job that saved it.
+    pub job: crate::JobId,
+    /// Where the worker finds it. Otherwise it is among the outputs that the `checkpoint` call gives.
+    pub folder: Option<std::path::PathBuf>,
+}
+
 /// How far one rank's command has got.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -276,6 +291,9 @@ pub struct Renewal {
     /// It counts only in a job with `nodes`.
     #[serde(default)]
     pub rank: RankStatus,
+    /// Its checkpoint folder has something in it, and will be kept.
+    #[serde(default)]
+    pub has_checkpoint: bool,
     /// That of the assignment's `pruned_by`.
     #[serde(default, skip_serializing_if = "Trail::is_empty")]
     pub trail: Trail,
@@ -348,6 +366,9 @@ pub struct Report {
     pub log_bytes: u64,
     /// What has been stored.
     pub outputs: Option<Outputs>,
+    /// Where it has left a checkpoint.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub checkpoint: Option<crate::Checkpoint>,
     /// The GPUs that the worker found, in words.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub gpus_found: Option<String>,
@@ -379,6 +400,7 @@ impl Report {
                 | Reason::GpuLost
                 | Reason::GpuUnavailable
                 | Reason::WorkdirFailed
+                | Reason::ResumeFailed
                 | Reason::OutputsFailed
                 | Reason::Evicted
                 | Reason::LeaseExpired
@@ -401,6 +423,7 @@ impl From<Cause> for Report {
             timing,
             last_lines,
             blames_a_peer: false,
+            checkpoint: None,
             log_bytes,
             outputs,
             gpus_found,

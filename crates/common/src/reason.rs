@@ -100,6 +100,8 @@ pub enum Reason {
     PackagesFailed,
     /// The workdir, or a GitLab job's checkout or dependencies, cannot be had or unpacked.
     WorkdirFailed,
+    /// The checkpoint that the job was to start from is gone, or cannot be copied.
+    ResumeFailed,
     /// The command succeeded, and its outputs could not be stored.
     OutputsFailed,
     /// The command succeeded, and did not make an output that the job names.

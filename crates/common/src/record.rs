@@ -60,6 +60,9 @@ pub struct Job {
     pub key: Option<String>,
     /// The job that `stoker retry` made this one from.
     pub retry_of: Option<JobId>,
+    /// The job whose checkpoint it starts from.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub resumed_from: Option<JobId>,
     /// The GitLab job that it comes from.
     pub gitlab: Option<Box<GitlabJob>>,
     /// It is cancelled if whoever follows it does not renew this in time.
@@ -218,6 +221,11 @@ impl Job {
     /// The latest attempt that brought outputs back.
     pub fn attempt_with_outputs(&self) -> Option<&Attempt> {
         self.attempts.iter().rev().find(|attempt| attempt.outputs.is_some())
+    }
+
+    /// The latest attempt that has left a checkpoint.
+    pub fn attempt_with_checkpoint(&self) -> Option<&Attempt> {
+        self.attempts.iter().rfind(|attempt| attempt.checkpoint.is_some())
     }
 
     /// Sets `reason` and `message` together.
@@ -489,6 +497,19 @@ pub struct Attempt {
     pub log_bytes: u64,
     /// What it brought back.
     pub outputs: Option<Outputs>,
+    /// Where it has left a checkpoint, if it has.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub checkpoint: Option<Checkpoint>,
+}
+
+/// Where an attempt has left what it saved in `STOKER_CHECKPOINT_DIR`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Checkpoint {
+    /// In that folder, which its pool keeps.
+    Folder,
+    /// Among its outputs, as `stoker-checkpoint/`.
+    Outputs,
 }
 
 impl Attempt {
@@ -518,6 +539,7 @@ impl Attempt {
             last_lines: Vec::new(),
             log_bytes: 0,
             outputs: None,
+            checkpoint: None,
         }
     }
 

@@ -102,7 +102,11 @@ impl Client {
     /// A job with `nodes` asks for this node's address, which is then kept in `rendezvous`.
     pub(crate) fn claim(&self, rendezvous: &OnceCell<Rendezvous>) -> Result<Assignment, Failure> {
         let address = rendezvous.get().map(|it| format!("&address={}", it.address));
-        let call = format!("claim?arch={}&ranks=true{}", Arch::OWN, address.unwrap_or_default());
+        let call = format!(
+            "claim?arch={}&ranks=true&resumes=true{}",
+            Arch::OWN,
+            address.unwrap_or_default()
+        );
         match self.post(&call, NO_BODY, CALL_TIMEOUT) {
             Err(Failure::Early) if rendezvous.get().is_none() => {
                 let base = &self.bases[self.moves.load(Relaxed) % self.bases.len()];

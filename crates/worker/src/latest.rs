@@ -37,6 +37,7 @@ struct State {
     rank: RankStatus,
     /// `writes`, when `rank` was last found to be quiet or not.
     judged_at: u64,
+    has_checkpoint: bool,
 }
 
 impl State {
@@ -69,6 +70,7 @@ impl Latest {
             is_storing: false,
             rank: RankStatus::default(),
             judged_at: 0,
+            has_checkpoint: false,
         };
         Self { state: Mutex::new(state), changed: Condvar::new() }
     }
@@ -94,6 +96,10 @@ impl Latest {
     /// The dispatcher is asked for news at once, even if this is none.
     pub(crate) fn reach(&self, milestone: Milestone) {
         self.change(|state| state.rank.milestone = milestone);
+    }
+
+    pub(crate) fn note_checkpoint(&self) {
+        self.change(|state| state.has_checkpoint = true);
     }
 
     /// This holds only until the job writes after `mark`.
@@ -170,6 +176,7 @@ impl Latest {
             progress,
             timing: state.timing(),
             log_bytes: 0,
+            has_checkpoint: state.has_checkpoint,
             rank: match state.judged_at == state.writes && !state.merge.has_moved {
                 true => state.rank,
                 false => RankStatus { milestone: state.rank.milestone, ..RankStatus::default() },

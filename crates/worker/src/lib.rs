@@ -9,6 +9,7 @@
 mod archive;
 mod attempt;
 mod build;
+mod checkpoint;
 mod client;
 mod diagnosis;
 mod download;

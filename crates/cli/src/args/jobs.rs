@@ -127,4 +127,4 @@ pub(crate) struct Fields {
     pub(crate) rank: Option<Ranking>,
 }
 
-const FIELDS: &str = "Job fields, which override a file's";
+const FIELDS: &str = "Job fields, which override a file's or an earlier job's";

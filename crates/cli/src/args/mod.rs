@@ -31,7 +31,7 @@ pub(crate) struct Cli {
     pub(crate) global: Global,
 }
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 #[command(next_help_heading = "Options for every command")]
 pub(crate) struct Global {
     /// How to print results; json is one object per line, csv is for `cost` and `metrics`, and markdown for `compare`
@@ -124,8 +124,8 @@ pub(crate) enum Command {
     Wait(Ids),
     /// Cancel jobs
     Cancel(Ids),
-    /// Submit finished jobs again, and print the new ids
-    Retry(Ids),
+    /// Submit finished jobs again, with any changes, and print the new ids
+    Retry(Box<Retry>),
     /// Say why a job went to its pool, why it waits or failed, and when it will start
     Explain { id: JobId },
     /// Show pools and their nodes, or pause, resume, drain or check one
@@ -335,6 +335,20 @@ pub(crate) struct Warm {
 pub(crate) enum SchemaOf {
     Job,
     Config,
+}
+
+#[derive(Args)]
+pub(crate) struct Retry {
+    #[command(flatten)]
+    pub(crate) of: Ids,
+    /// Start from a copy of the job's checkpoint
+    #[arg(long)]
+    pub(crate) resume: bool,
+    /// Another command to run
+    #[arg(last = true)]
+    pub(crate) command: Vec<String>,
+    #[command(flatten)]
+    pub(crate) fields: Fields,
 }
 
 #[derive(Args)]

@@ -8,6 +8,7 @@ mod metrics;
 mod packages;
 mod pools;
 mod ps;
+mod retry;
 mod run;
 mod serve;
 mod show;
@@ -52,7 +53,7 @@ pub(crate) async fn run(Cli { command, global }: Cli) -> anyhow::Result<u8> {
         Command::Run(options) => return run::remotely(&global, &options).await,
         Command::Wait(Ids { ids }) => return wait(&client()?, &ids, format).await,
         Command::Cancel(Ids { ids }) => return for_each(&global, &ids, cancel).await,
-        Command::Retry(Ids { ids }) => return for_each(&global, &ids, retry).await,
+        Command::Retry(options) => return retry::run(&global, &options).await,
         Command::Submit { jobs, dry_run: false } => run::detached(&global, &jobs).await?,
         Command::Ps(filter) => ps::run(&global, &filter).await?,
         Command::Compare { first, second } => {
@@ -201,8 +202,4 @@ async fn cancel(client: &Client, id: JobId, format: Format) -> anyhow::Result<()
         }
     };
     Ok(render::result(format, &client.cancel(id).await?, describe)?)
-}
-
-async fn retry(client: &Client, id: JobId, format: Format) -> anyhow::Result<()> {
-    Ok(results::ids(format, &client.retry(id).await?)?)
 }

@@ -49,7 +49,7 @@ pub(super) async fn run(
             let client = Client::find(global)?;
             let fix = format!("job {id} is no environment's builder; `stoker packages` lists them");
             ensure(client.job(id).await?.is_builder(), "ID", fix)?;
-            results::ids(global.output, &client.retry(id).await?)?;
+            results::ids(global.output, &client.retry(id, None, false).await?)?;
         }
     }
     Ok(())

@@ -42,6 +42,7 @@ pub(super) fn job(job: &Job) -> String {
         ("gitlab", job.gitlab.as_ref().map(|origin| origin.url.clone())),
         ("key", job.key.clone()),
         ("retry of", job.retry_of.and_then(text)),
+        ("resumes", job.resumed_from.and_then(text)),
         ("labels", text(render::pairs(&*job.labels, " "))),
         ("submitted", text(job.submitted_at)),
         ("time", text(job.times)),

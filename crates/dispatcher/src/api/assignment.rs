@@ -119,6 +119,7 @@ pub(crate) fn make(
         metrics: spec.metrics,
         stall: Stall { at_first, later },
         addresses: Vec::new(),
+        resume: None,
         build: None,
         packages: None,
     })

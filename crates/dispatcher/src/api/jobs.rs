@@ -1,4 +1,4 @@
-//! Submitting, reading, cancelling and retrying jobs.
+//! Submitting, reading and cancelling jobs.
 
 use std::time::Instant;
 
@@ -8,17 +8,15 @@ use axum::http::{HeaderMap, StatusCode};
 use axum::response::Response;
 use schemars::JsonSchema;
 use serde::Deserialize;
-use stoker_common::api::{
-    Found, IDEMPOTENCY_HEADER, Refusal, RefusalCode, Setting, Submitted, Sweep,
-};
+use stoker_common::api::{Found, IDEMPOTENCY_HEADER, Refusal, RefusalCode, Submitted, Sweep};
 use stoker_common::document::{self, Invalid, ensure};
-use stoker_common::{Duration, Job, JobId, JobSpec, Project, Reason};
+use stoker_common::{Duration, Job, JobId, JobSpec, Project};
 use stoker_planner::Input;
 
 use super::access::{Caller, Who};
 use super::extract::{Body, Id, Parameters};
 use super::{Answer, App, Shared, many};
-use crate::engine::{Dependency, NewJob, Provenance, Submission, Target};
+use crate::engine::{Provenance, Submission, Target};
 use crate::store;
 
 #[derive(Deserialize, JsonSchema)]
@@ -64,69 +62,7 @@ pub(super) async fn renew(State(app): App, Id(id): Id<JobId>) -> Answer<StatusCo
     Ok(StatusCode::NO_CONTENT)
 }
 
-/// A job reaches one final state and stays there, so trying again makes a new job. Of a sweep, it
-/// tries the settings that neither succeeded nor were pruned, or all if there are none. A setting
-/// is judged on all its seeds, so they all run again.
-pub(super) async fn retry(
-    State(app): App,
-    Extension(caller): Who,
-    Id(id): Id<JobId>,
-    headers: HeaderMap,
-) -> Answer<(StatusCode, Response)> {
-    let mut jobs = find(&app, id).await?.into_jobs();
-    if let [Job { sweep: Some(sweep), seeds: Some(2..), .. }] = jobs[..] {
-        let all = find(&app, sweep).await?.into_jobs();
-        let own = Setting::all(&all).filter(|it| it.jobs().iter().any(|job| job.id == id));
-        jobs = own.flat_map(Setting::jobs).cloned().collect();
-    }
-    if let Some(Job { id, state, .. }) = jobs.iter().find(|job| !job.state.is_final()) {
-        let fix = format!("job {id} is still {state}; wait for it or cancel it first");
-        return Err(RefusalCode::Conflict.because(fix).into());
-    }
-    let has_failed = |it: &Setting| match it.decider() {
-        Job { reason: Some(Reason::Completed | Reason::Pruned), .. } => false,
-        // Most trials of a search are expected to miss their gates.
-        job => job.trials.is_none() || !it.is_whole(),
-    };
-    if Setting::all(&jobs).any(|it| has_failed(&it)) {
-        jobs = Setting::all(&jobs).filter(has_failed).flat_map(Setting::jobs).cloned().collect();
-    }
-    let job = jobs.first().cloned().ok_or_else(|| Target::Id(id, None).not_found())?;
-    if let Some(origin) = job.gitlab.as_ref().filter(|_| job.build().is_some()) {
-        let fix = format!("only GitLab can run job {id} again; retry it at {}", origin.url);
-        return Err(RefusalCode::Conflict.because(fix).into());
-    }
-    let spec = JobSpec { key: None, ..spec_of(&app, &job).await? };
-    // It runs the very image that the first job did, unless its kind has been given another.
-    let image = stoker_planner::route(&app.config, &spec).ok().and_then(|resolved| resolved.image);
-    let pin = match job.base_image().filter(|_| job.image_digest.is_some() && job.image == image) {
-        Some(exact) => app.admission.registries.pin(&exact, Instant::now()).await,
-        None => app.admission.registries.pin_job(&spec, Instant::now()).await,
-    };
-    let pin = app.admission.check_workdir(&job.project, &spec).await.and(pin);
-    let again = |job: Job| NewJob { matrix: job.matrix, retry_of: Some(job.id), gates: None };
-    let jobs = jobs.into_iter().map(again).collect();
-    let delivery = delivery(&headers)?;
-    let key = job.packages.as_ref().filter(|_| job.is_builder()).map(|it| it.key.clone());
-    let (is_a_builder, unbuilt_at) = (key.is_some(), std::time::SystemTime::now().into());
-    let packages = Ok(key.map(|key| Dependency::Builds { key, unbuilt_at }));
-    if is_a_builder && job.image != image {
-        let fix = "its kind now has another image; submit a job that has these `packages`";
-        return Err(RefusalCode::Conflict
-            .because(format!("job {id} cannot be run again: {fix}"))
-            .into());
-    }
-    let provenance =
-        Provenance { gitlab: job.gitlab, allowed_pools: job.allowed_pools, lease: None };
-    let mut submission =
-        Submission { project: job.project, spec, delivery, jobs, pin, packages, provenance };
-    if !is_a_builder {
-        submission = app.admission.add_packages(submission, None).await;
-    }
-    admit(&app, &caller, app.admission.add_baselines(submission).await, &[]).await
-}
-
-async fn admit(
+pub(super) async fn admit(
     app: &Shared,
     caller: &Caller,
     submission: Submission,

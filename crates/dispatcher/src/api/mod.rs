@@ -24,6 +24,7 @@ mod openapi;
 mod packages;
 mod page;
 mod pools;
+mod retry;
 mod scrape;
 mod throttle;
 mod tokens;
@@ -113,7 +114,7 @@ pub(crate) fn router(shared: Shared) -> Router {
         .route_layer(middleware::from_fn(access::require_admin));
     let own_job = middleware::from_fn_with_state(shared.clone(), access::require_own_job);
     let not_for_pipelines = Router::new()
-        .route("/jobs/{id}/retry", post(jobs::retry).route_layer(own_job.clone()))
+        .route("/jobs/{id}/retry", post(retry::retry).route_layer(own_job.clone()))
         .route("/cost", get(cost::get))
         .route("/packages", get(packages::list))
         .route("/packages/{id}", delete(packages::remove))

@@ -41,6 +41,8 @@ fn add_jobs(api: &mut Api) {
         .json::<Submitted>("201", "Accepted and durable")
         .json::<Submitted>("200", "Seen before; the first job");
     api.add("post", "/v1/jobs/{id}/retry", "retry", "Submit a finished job again, as a new job")
+        .query::<super::retry::Retrying>()
+        .changes()
         .json::<Submitted>("201", "Accepted and durable")
         .json::<Submitted>("200", "Seen before; the first job");
     api.add("post", "/v1/validate", "validate", "Check and route a job without running it")
@@ -200,6 +202,15 @@ impl Operation<'_> {
     fn body<T: JsonSchema>(self) -> Self {
         let body = json!({"schema": self.schemas.subschema_for::<T>()});
         self.raw_body(json!({"application/json": body, "application/yaml": body}))
+    }
+
+    /// An optional body with some of a job's fields.
+    fn changes(self) -> Self {
+        let body =
+            json!({"schema": {"type": "object", "description": "The job fields to change."}});
+        let operation = self.raw_body(json!({"application/json": body, "application/yaml": body}));
+        operation.json["requestBody"]["required"] = false.into();
+        operation
     }
 
     fn raw_body(self, content: Value) -> Self {

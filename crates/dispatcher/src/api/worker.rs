@@ -11,17 +11,17 @@ use axum::{Json, Router};
 use object_store::path::Path;
 use serde::de::DeserializeOwned;
 use stoker_common::api::{Refusal, RefusalCode};
-use stoker_common::document::Invalid;
+use stoker_common::document::{Invalid, ensure};
 use stoker_common::gitlab::{Build, Parting};
 use stoker_common::protocol::{
-    self, Assignment, Claim, Finished, LogChunk, LogReceipt, Renewed, Report,
+    self, Assignment, Claim, Finished, LogChunk, LogReceipt, Renewed, Report, Resume,
 };
-use stoker_common::{AttemptId, History, Job, Reason};
+use stoker_common::{AttemptId, Cause, Checkpoint, History, Job, Reason};
 use stoker_planner::{Input, LeaseStatus, Status};
 
 use super::extract::{Body, Id, Parameters, bearer};
 use super::throttle::Place;
-use super::{Answer, App, Refused, Shared, assignment, files, jobs, layers, to_its_end};
+use super::{Answer, App, Refused, Shared, assignment, files, jobs, layers, retry, to_its_end};
 use crate::engine::View;
 use crate::storage;
 use crate::util::messages::output_tail;
@@ -33,6 +33,7 @@ pub(super) fn routes() -> Router<Arc<Shared>> {
         .route("/{attempt}/log", post(log))
         .route("/{attempt}/history", post(history))
         .route("/{attempt}/workdir", post(workdir))
+        .route("/{attempt}/checkpoint", post(checkpoint))
         .route("/{attempt}/outputs", post(outputs))
         .route("/{attempt}/rank-outputs", post(rank_outputs))
         .route("/{attempt}/finish", post(finish))
@@ -136,10 +137,21 @@ async fn claim(
     };
     let spec = jobs::spec_of(&app, &job).await?;
     let misconfigured = |invalid: Invalid| Reason::Configuration.because(invalid.to_string());
+    let (source, knows_resuming) = (retry::source(&app, &job).await?, worker.resumes);
     let assignment = layers::step(&app, (&job, &spec), worker).await?.and_then(|packages| {
         let build = build_of(&app, &job).map_err(misconfigured)?;
+        let resume = job.resumed_from.map(|from| {
+            let why =
+                "its worker is too old to resume; rebuild the image, or take it out of `images`";
+            ensure(knows_resuming, "--resume", why).map_err(misconfigured)?;
+            let gone = || Reason::ResumeFailed.because(format!("job {from} has been removed"));
+            let is_a_folder = source.ok_or_else(gone)?.1 == Checkpoint::Folder;
+            let folder = is_a_folder.then(|| app.isolation.resumed_folder(&job, from));
+            Ok::<_, Cause>(Resume { job: from, folder })
+        });
+        let resume = resume.transpose()?;
         let rest = assignment::make(&app.config, &app.isolation, attempt, (job, spec), lease.terms);
-        Ok(Assignment { build, packages, addresses, ..rest.map_err(misconfigured)? })
+        Ok(Assignment { build, packages, addresses, resume, ..rest.map_err(misconfigured)? })
     });
     match assignment {
         Ok(assignment) => Ok(Json(assignment)),
@@ -197,6 +209,14 @@ async fn workdir(State(app): App, caller: Caller) -> Answer<Response> {
     let (_, job) = caller.job(&app, None).await?;
     let missing = || RefusalCode::NotFound.because("the workdir is not in storage");
     let path = storage::workdir_path(&job.project, &job.workdir.ok_or_else(missing)?);
+    Ok(files::respond(app.files.download(&path).await?.ok_or_else(missing)?))
+}
+
+/// The outputs among which is the checkpoint that the job resumes from.
+async fn checkpoint(State(app): App, caller: Caller) -> Answer<Response> {
+    let (_, job) = caller.job(&app, None).await?;
+    let missing = || RefusalCode::NotFound.because("the checkpoint is not in storage");
+    let path = storage::outputs_path(retry::source(&app, &job).await?.ok_or_else(missing)?.0);
     Ok(files::respond(app.files.download(&path).await?.ok_or_else(missing)?))
 }
 

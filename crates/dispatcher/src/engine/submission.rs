@@ -29,6 +29,7 @@ pub(crate) struct NewJob {
     /// Its values of the sweep's variables.
     pub(crate) matrix: Shared<Combination>,
     pub(crate) retry_of: Option<JobId>,
+    pub(crate) resumed_from: Option<JobId>,
     /// Its gates with their baselines, if any has one.
     pub(crate) gates: Option<Shared<Vec<GateResult>>>,
 }

@@ -185,10 +185,10 @@ impl<'a> Transaction<'a> {
             }
         };
         let (mut ids, first) = (Vec::new(), self.core.meta.job + 1);
-        for NewJob { matrix, retry_of, gates } in jobs {
+        for NewJob { matrix, retry_of, resumed_from, gates } in jobs {
             let gates = gates.unwrap_or_else(|| model.gates.clone());
             let id = if sweep.is_some() { self.reserve_id(&project)? } else { id };
-            self.enter(Job { id, matrix, retry_of, gates, ..model.clone() });
+            self.enter(Job { id, matrix, retry_of, resumed_from, gates, ..model.clone() });
             ids.push(id);
         }
         if sweep.is_some() {

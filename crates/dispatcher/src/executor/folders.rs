@@ -5,6 +5,7 @@ use stoker_common::{Job, JobId};
 
 /// With nothing mounted there, these two are in the container's scratch space.
 pub(super) const CHECKPOINT_DIR: &str = "/.stoker/checkpoints";
+pub(super) const RESUMED_DIR: &str = "/.stoker/resumed";
 pub(super) const CACHE_DIR: &str = "/.stoker/cache";
 pub(super) const ENVIRONMENTS_DIR: &str = "/.stoker/environments";
 
@@ -19,6 +20,16 @@ pub(super) fn of(pool: &Pool, job: &Job) -> [String; 2] {
         Some(dir) => in_shared(job).map(|part| format!("{}/{part}", dir.trim_end_matches('/'))),
         None => [CHECKPOINT_DIR, CACHE_DIR].map(str::to_owned),
     }
+}
+
+/// The part of such a volume or folder that has the checkpoint which it resumes from.
+pub(super) fn resumed(job: &Job) -> Option<String> {
+    Some(format!("checkpoints/{}/{}", job.project, job.resumed_from?))
+}
+
+/// The same, in the pool's `shared_dir`.
+pub(super) fn shared_resumed(pool: &Pool, job: &Job) -> Option<String> {
+    Some(format!("{}/{}", pool.shared_dir.as_ref()?.trim_end_matches('/'), resumed(job)?))
 }
 
 /// The part of such a volume or folder where its scope's environments are unpacked, and the name of

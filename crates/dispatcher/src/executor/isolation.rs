@@ -103,6 +103,16 @@ impl Isolation {
         }
     }
 
+    /// Where a job's worker finds the checkpoint folder of the job that it resumes from.
+    pub(crate) fn resumed_folder(&self, job: &Job, from: stoker_common::JobId) -> PathBuf {
+        match self.config.pools.get(&job.pool).filter(|pool| pool.executor != ExecutorKind::Local) {
+            Some(pool) => {
+                folders::shared_resumed(pool, job).unwrap_or(folders::RESUMED_DIR.into()).into()
+            }
+            None => self.checkpoints.join(from.to_string()),
+        }
+    }
+
     /// Whether local jobs' folders go when this dispatcher does.
     pub(crate) fn is_temporary(&self) -> bool {
         self.worker.tethered

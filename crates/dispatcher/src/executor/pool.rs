@@ -74,6 +74,8 @@ impl PoolContext {
     pub(super) fn binds(&self, job: &Job) -> Result<Vec<String>, Fault> {
         let own = self.settings.shared_dir.iter().flat_map(|_| folders::of(&self.settings, job));
         let mut binds: Vec<_> = own.map(|path| format!("{path}:{path}")).collect();
+        binds
+            .extend(folders::shared_resumed(&self.settings, job).map(|it| format!("{it}:{it}:ro")));
         for name in &job.mounts {
             let mount = self.config.granted_mount(&job.project, name);
             let mount = mount.map_err(|invalid| FaultKind::Refused.because(invalid.to_string()))?;

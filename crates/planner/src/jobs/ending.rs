@@ -57,6 +57,7 @@ impl Change<'_> {
             attempt.finished_at = Some(self.now);
             (attempt.exit_code, attempt.gpus_found) = (report.exit_code, report.gpus_found);
             attempt.driver = report.driver;
+            attempt.checkpoint = report.checkpoint.or(attempt.checkpoint);
             attempt.log_bytes = attempt.log_bytes.max(report.log_bytes);
             (attempt.reason, attempt.message) = (Some(cause.reason), Some(cause.message.clone()));
             (attempt.last_lines, attempt.outputs) = (report.last_lines, report.outputs);

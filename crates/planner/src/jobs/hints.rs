@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use stoker_common::config::{Config, ExecutorKind, Pool};
 use stoker_common::protocol::KILLED;
-use stoker_common::{Bytes, Cause, Gpus, Job, PoolName, Progress, Reason, listed};
+use stoker_common::{Bytes, Cause, Gpus, Job, PoolName, Progress, Reason, State, listed};
 
 use crate::routing;
 
@@ -12,6 +12,20 @@ use crate::routing;
 const FULLEST: f64 = 0.8;
 
 pub(crate) fn for_ending(config: &Config, job: &Job, cause: &Cause) -> Option<String> {
+    // A job that has missed a gate has trained to its end, and only GitLab can retry its own.
+    let may_resume = cause.reason.final_state() == State::Failed
+        && cause.reason != Reason::GateMissed
+        && job.build().is_none()
+        && job.attempt_with_checkpoint().is_some();
+    let resume = may_resume
+        .then(|| format!("`stoker retry {} --resume` carries on from its checkpoint", job.id));
+    for_cause(config, job, cause)
+        .into_iter()
+        .chain(resume)
+        .reduce(|fix, next| fix + ". Then " + &next)
+}
+
+fn for_cause(config: &Config, job: &Job, cause: &Cause) -> Option<String> {
     let attempt = job.attempts.last()?;
     let (name, pool) = config.pools.get_key_value(&attempt.pool)?;
     let (is_contained, memory) = (pool.uses_images(), attempt.resources.memory);
@@ -153,6 +167,7 @@ pub(crate) fn for_ending(config: &Config, job: &Job, cause: &Cause) -> Option<St
         Reason::OutputMissing => {
             "correct `outputs`, or write a name that may be missing as a glob".to_owned()
         }
+        Reason::ResumeFailed => format!("`stoker retry {}` starts from the beginning", job.id),
         Reason::WorkdirFailed => "submit the job again from its folder".to_owned(),
         _ => return None,
     })

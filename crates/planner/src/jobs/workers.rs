@@ -6,7 +6,7 @@
 use std::net::SocketAddr;
 
 use stoker_common::protocol::{self, Milestone, Renewal, Report};
-use stoker_common::{AttemptId, Cause, Progress, Reason, State};
+use stoker_common::{AttemptId, Cause, Checkpoint, Progress, Reason, State};
 
 use crate::jobs::Change;
 use crate::model::entry::Phase;
@@ -75,6 +75,11 @@ impl Change<'_> {
             }
         }
         self.note_log(rank, renewal.log_bytes);
+        let attempt = self.entry.job.attempts.last_mut();
+        if let Some(it) = attempt.filter(|it| renewal.has_checkpoint && it.checkpoint.is_none()) {
+            it.checkpoint = Some(Checkpoint::Folder);
+            self.store();
+        }
         let is_stopping = self.entry.is_stopping();
         let Some(worker) = self.worker(rank) else { return };
         let was = std::mem::replace(&mut worker.status, renewal.rank).milestone;

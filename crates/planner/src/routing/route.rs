@@ -186,6 +186,7 @@ pub fn record(
         group: spec.group.clone(),
         key: spec.key.clone(),
         retry_of: None,
+        resumed_from: None,
         gitlab: None,
         lease: None,
         model,

@@ -12,7 +12,7 @@ use stoker_common::gitlab::Parting;
 use stoker_common::protocol::{
     Assignment, CACHE_VARIABLE, CHECKPOINT_VARIABLE, PackageStep, Report, Stage,
 };
-use stoker_common::{Cause, Reason};
+use stoker_common::{Cause, Checkpoint, Reason};
 
 use crate::client::{Backoff, Client, Failure};
 use crate::folder::Folder;
@@ -22,10 +22,15 @@ use crate::latest::Latest;
 use crate::mask::Mask;
 use crate::settings::Settings;
 use crate::supervisor::{Event, Supervisor};
-use crate::{build, download, environment, gang, lease, lock, outputs, packages, stall};
+use crate::{
+    build, checkpoint, download, environment, gang, lease, lock, outputs, packages, stall,
+};
 
 /// How long output is waited for if something outside the job has got hold of its pipe.
 const OUTPUT_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// How often an empty checkpoint folder is looked at.
+const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(2);
 
 pub(crate) struct Ending {
     pub(crate) report: Report,
@@ -120,6 +125,7 @@ impl<'a> Attempt<'a> {
             ));
         }
         packages::activate(self)?;
+        self.resume()?;
         Ok(self.run_commands())
     }
 
@@ -162,6 +168,9 @@ impl<'a> Attempt<'a> {
         }
 
         let (mut report, has_returned_checkpoints) = work(&mut self);
+        if self.kept_folder().is_some_and(|it| checkpoint::exists(&it)) {
+            report.checkpoint = Some(Checkpoint::Folder);
+        }
         let last = self.latest.renewal();
         (report.progress, report.timing, report.trail) = (last.progress, last.timing, last.trail);
         if let Some((words, driver)) = self.gpus_found.get() {
@@ -185,6 +194,28 @@ impl<'a> Attempt<'a> {
         self.fetch(move |client| {
             download::tar(client, ("workdir", "the workdir"), &folder, |_, _| {})
         })
+    }
+
+    fn resume(&mut self) -> Result<(), Cause> {
+        let Assignment { resume, env, loses_checkpoints, .. } = self.assignment;
+        let Some((resume, folder)) = resume.clone().zip(env.get(CHECKPOINT_VARIABLE)) else {
+            return Ok(());
+        };
+        let (folder, spool) = (PathBuf::from(folder), self.supervisor.spool.clone());
+        // Ranks share a folder that is kept, and an earlier attempt's checkpoint is the later one.
+        if (self.settings.attempt.rank > 0 && !loses_checkpoints) || checkpoint::exists(&folder) {
+            return Ok(());
+        }
+        self.fetch(move |client| {
+            spool.note(format_args!("resuming from a copy of job {}'s checkpoint", resume.job));
+            checkpoint::restore(client, &resume, &folder)
+        })
+    }
+
+    /// The checkpoint folder, if a later job could resume from it.
+    fn kept_folder(&self) -> Option<PathBuf> {
+        let is_kept = !self.assignment.loses_checkpoints && !self.settings.tethered;
+        self.assignment.env.get(CHECKPOINT_VARIABLE).filter(|_| is_kept).map(PathBuf::from)
     }
 
     /// Runs `fetch` on a thread of its own, so that the job can be stopped meanwhile.
@@ -217,6 +248,15 @@ impl<'a> Attempt<'a> {
             spool: supervisor.spool.clone(),
         };
         supervisor.spawn(|events| watchdog.keep(events));
+        // A node that is lost makes no report.
+        if let Some((folder, latest)) = self.kept_folder().map(|it| (it, self.latest.clone())) {
+            self.supervisor.spawn(move |_| {
+                while !checkpoint::exists(&folder) {
+                    std::thread::sleep(CHECKPOINT_INTERVAL);
+                }
+                latest.note_checkpoint();
+            });
+        }
     }
 
     /// Gives the report, and whether the checkpoints have all been stored as outputs.
@@ -326,6 +366,7 @@ impl<'a> Attempt<'a> {
         };
         let saved = outputs::save(self.supervisor, assignment, &folder, part);
         report.outputs = saved.outputs;
+        report.checkpoint = saved.has_rescued.then_some(Checkpoint::Outputs);
         if let Some(missing) = saved.missing.filter(|_| report.cause.reason == Reason::Completed) {
             report.cause = Reason::OutputMissing.because(mask.hide(missing));
         }

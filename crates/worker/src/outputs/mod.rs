@@ -21,7 +21,7 @@ use find::find;
 
 const MAX_FILES: usize = 100_000;
 /// Among the outputs, the folder for a checkpoint that has nowhere else to be kept.
-const RESCUED: &str = "stoker-checkpoint";
+pub(crate) const RESCUED: &str = "stoker-checkpoint";
 const MAX_LISTED: usize = 5;
 const WILDCARDS: [char; 3] = ['*', '?', '['];
 
@@ -38,6 +38,8 @@ pub(crate) struct Saved {
     pub(crate) missing: Option<String>,
     /// Every file in the checkpoint folder is among them.
     pub(crate) has_checkpoints: bool,
+    /// That folder has files, and all of them are in [`RESCUED`].
+    pub(crate) has_rescued: bool,
 }
 
 /// Which of a job's outputs a worker stores.
@@ -82,13 +84,21 @@ pub(crate) fn save(
     let mut sources: Vec<_> = sources.collect();
     let has_checkpoints = selection.rescue_checkpoints(&mut sources) && is_all;
     selection.add_others_checkpoints(&mut sources);
+    let is_rescued =
+        |it: &(PathBuf, _)| selection.files.contains_key(&Path::new(RESCUED).join(&it.0));
+    let mut own =
+        selection.checkpoints.iter().flat_map(|it| unsent(it, &folder.path, &Files::new()));
+    let has_rescued =
+        selection.files.keys().any(|it| it.starts_with(RESCUED)) && own.all(|it| is_rescued(&it));
     if !sources.is_empty() {
         let outputs = total(&selection.files);
         spool.note(format_args!("storing outputs: {outputs}"));
         let pack = move |pipe| pack(&sources, pipe);
         let call = format!("outputs?size={}", outputs.bytes);
         match upload::send(supervisor, &call, pack, assignment.terms.saving) {
-            Ok(()) => (saved.outputs, saved.has_checkpoints) = (Some(outputs), has_checkpoints),
+            Ok(()) => {
+                saved = Saved { outputs: Some(outputs), has_checkpoints, has_rescued, ..saved }
+            }
             Err(failure) => saved.failure = Some(failure),
         }
     }

@@ -27,7 +27,7 @@ fn conform(mut server: Server, mut rig: impl Rig) {
     a_lost_node_costs_none_of_its_retries(&server, &mut rig);
     it_is_adopted_after_a_restart_and_runs_once(&mut server);
     nothing_is_left_even_of_a_job_that_never_started(&server, &rig);
-    a_failed_job_s_checkpoint_is_kept_until_its_retention_has_passed(&mut server);
+    a_failed_job_s_checkpoint_can_be_resumed_until_its_retention_has_passed(&mut server);
 }
 
 fn a_job_succeeds_with_its_log_progress_outputs_and_cost(server: &Server) {
@@ -111,7 +111,7 @@ fn nothing_is_left_even_of_a_job_that_never_started(server: &Server, rig: &impl 
     until_none(|| rig.leftovers(server));
 }
 
-fn a_failed_job_s_checkpoint_is_kept_until_its_retention_has_passed(server: &mut Server) {
+fn a_failed_job_s_checkpoint_can_be_resumed_until_its_retention_has_passed(server: &mut Server) {
     let mut config: Value = serde_json::from_str(&server.read("stoker.yaml")).unwrap();
     let shared = server.path("shared");
     match config["pools"].get_mut("far") {
@@ -128,6 +128,11 @@ fn a_failed_job_s_checkpoint_is_kept_until_its_retention_has_passed(server: &mut
     let id = submit(server, r#"echo w >"$STOKER_CHECKPOINT_DIR/last.pt"; exit 3"#);
     server.stoker(&["wait", &id]).exited(3);
     let folder = format!("shared/checkpoints/default/{id}");
+    assert_eq!(server.read(&format!("{folder}/last.pt")), "w\n");
+    let load = "cat $STOKER_CHECKPOINT_DIR/last.pt; echo x >$STOKER_CHECKPOINT_DIR/last.pt";
+    let resumed = server.stoker(&["retry", &id, "--resume", "--", load]).succeeded().stdout;
+    assert_eq!(reasons(&server.finished(resumed.trim())), ["completed"]);
+    assert!(server.log(resumed.trim()).ends_with("checkpoint\nw\n"));
     assert_eq!(server.read(&format!("{folder}/last.pt")), "w\n");
     restart(server, json!("1s"));
     until("the checkpoint has gone", || !server.path(&folder).exists());

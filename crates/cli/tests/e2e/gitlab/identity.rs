@@ -186,6 +186,8 @@ fn a_pipeline_sees_only_its_own_project_s_jobs_and_controls_nothing() {
         assert_eq!(ask(&server, &topic, method, path).0, 403);
     }
     with(&server, &main, &["cancel", &own]).succeeded();
+    server.finished(&own);
+    server.stoker(&["retry", &own, "--", "env"]).exited(123).saying("can be retried only as it is");
 }
 
 #[test]

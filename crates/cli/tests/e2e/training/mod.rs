@@ -15,6 +15,7 @@ mod grants;
 mod metrics;
 mod outputs;
 mod pods;
+mod retries;
 pub(crate) mod searches;
 mod sharing;
 mod storage;

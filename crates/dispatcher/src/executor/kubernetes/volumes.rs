@@ -6,7 +6,7 @@ use stoker_common::config::{Config, Pool, Volume};
 use stoker_common::document::{Invalid, ensure};
 
 use super::template::check_shape;
-use crate::executor::folders::{self, CACHE_DIR, CHECKPOINT_DIR, ENVIRONMENTS_DIR};
+use crate::executor::folders::{self, CACHE_DIR, CHECKPOINT_DIR, ENVIRONMENTS_DIR, RESUMED_DIR};
 
 /// The pod's `volumes`, and its container's `volumeMounts`. A job is shown only its own folder of a
 /// shared volume.
@@ -19,6 +19,10 @@ pub(super) fn of(
     let checkpoints = json!({"mountPath": CHECKPOINT_DIR, "subPath": checkpoints});
     let cache = json!({"mountPath": CACHE_DIR, "subPath": cache});
     let mut wanted = vec![(pool.checkpoints.as_ref(), checkpoints), (pool.cache.as_ref(), cache)];
+    if let Some(part) = folders::resumed(job) {
+        let place = json!({"mountPath": RESUMED_DIR, "subPath": part, "readOnly": true});
+        wanted.push((pool.checkpoints.as_ref(), place));
+    }
     if let Some((part, _)) = folders::environment(pool, job) {
         let place = json!({"mountPath": ENVIRONMENTS_DIR, "subPath": part, "readOnly": true});
         wanted.push((pool.cache.as_ref(), place));

@@ -125,6 +125,7 @@ fi\n",
         variables.push((setting::RESULT_FILE, self.result_of(launch.attempt.at(rank))));
         variables.extend((gpus == 0).then(|| ("CUDA_VISIBLE_DEVICES", String::new())));
         let mut made = folders::of(&self.pool.settings, &launch.job).to_vec();
+        made.extend(folders::shared_resumed(&self.pool.settings, &launch.job));
         let (mut binds, mut unpack) = (vec![format!("{dir}:{dir}")], String::new());
         // That is done outside the job's container and sandbox, in which the folder is read-only.
         if let Some((folder, id)) = folders::shared_environment(&self.pool.settings, &launch.job) {
