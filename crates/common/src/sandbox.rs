@@ -22,6 +22,9 @@ pub struct Sandbox {
     pub write: Vec<PathBuf>,
     /// Its checkpoint folder.
     pub checkpoints: PathBuf,
+    /// The checkpoint folder of the job that it resumes from, which only its worker may read.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub resumed: Option<PathBuf>,
     /// Its project's cache.
     pub cache: PathBuf,
     /// The folder of its Python environment, and whether it is the job that builds it.

@@ -1,10 +1,11 @@
 //! Fills a job's checkpoint folder with a copy of another job's, and notices when it has something.
 //!
-//! The worker is outside the job's sandbox, so nothing here follows a link that a job has made.
+//! The worker can reach more than the job can, so nothing here follows a link that a job has made.
 
 use std::fs::{self, File};
 use std::io::{self, BufReader};
 use std::path::Path;
+use std::time::Duration;
 
 use stoker_common::protocol::Resume;
 use stoker_common::{Cause, Reason};
@@ -17,10 +18,18 @@ use crate::outputs::RESCUED;
 
 /// It is in the folder while the copy is partial, so that the next attempt begins that again.
 const UNFINISHED: &str = ".stoker-copying";
+/// How often an empty folder is looked at.
+const INTERVAL: Duration = Duration::from_secs(2);
 
 pub(crate) fn exists(folder: &Path) -> bool {
     let has_entries = folder.read_dir().is_ok_and(|mut entries| entries.next().is_some());
     has_entries && folder.join(UNFINISHED).symlink_metadata().is_err()
+}
+
+pub(crate) fn wait_for(folder: &Path) {
+    while !exists(folder) {
+        std::thread::sleep(INTERVAL);
+    }
 }
 
 pub(crate) fn restore(client: &Client, resume: &Resume, folder: &Path) -> Result<(), Cause> {
@@ -33,7 +42,9 @@ pub(crate) fn restore(client: &Client, resume: &Resume, folder: &Path) -> Result
         extract(outputs, &scratch).map_err(failed)?;
     }
     let source = resume.folder.clone().unwrap_or_else(|| scratch.join(RESCUED));
-    if !exists(&source) {
+    if let Some(error) = source.read_dir().err().filter(|it| it.kind() != io::ErrorKind::NotFound) {
+        return Err(failed(error));
+    } else if !exists(&source) {
         let why = "it has come back as an output, or is past its retention";
         return Err(Reason::ResumeFailed.because(format!("{what} is gone; {why}")));
     }

@@ -1,6 +1,7 @@
 //! `stoker retry`.
 
 use stoker_common::JobSpec;
+use stoker_common::document::ensure;
 
 use super::for_each;
 use crate::args::{Global, Retry};
@@ -9,6 +10,8 @@ use crate::inputs::{self, Origin};
 use crate::{results, workdir};
 
 pub(super) async fn run(global: &Global, options: &Retry) -> anyhow::Result<u8> {
+    let fix = "cannot change in a retry; submit the job anew";
+    ensure(options.fields.stop_early.is_none(), "--stop-early", fix)?;
     let mut changes = inputs::overridden(JobSpec::default(), &options.command, &options.fields)?;
     let origin = Origin::default();
     let archive = workdir::list(&changes, &origin, global)?.map(|it| it.pack()).transpose()?;

@@ -77,10 +77,16 @@ pub(super) async fn retry(
         // The registry of an image that the project may not run is not called.
         stoker_planner::admit(&app.config, &job.project, &spec)?;
     }
-    let mut again = Vec::new();
+    // A seed that had run to its end would have nothing left to train, and so no metrics.
+    let is_whole =
+        |job: &Job| job.attempts.last().is_some_and(|it| it.reason == Some(Reason::Completed));
+    let (mut again, are_all_whole) = (Vec::new(), jobs.iter().all(is_whole));
     for old in jobs {
-        let resumed_from =
-            if retrying.resume { resume(&app, &old, &mut spec).await? } else { None };
+        let resumed_from = if retrying.resume && (are_all_whole || !is_whole(&old)) {
+            resume(&app, &old, &mut spec).await?
+        } else {
+            None
+        };
         again.push(NewJob {
             matrix: old.matrix,
             retry_of: Some(old.id),
@@ -124,9 +130,9 @@ pub(super) async fn retry(
 /// `changes` is a job with only some fields. Its `env` and `labels` are added to those of `spec`.
 fn changed(spec: JobSpec, changes: &[u8]) -> Result<JobSpec, Invalid> {
     let changes: JobSpec = document::parse(changes)?;
-    // The commit says what was in the old workdir.
-    let revision = spec.revision.clone().filter(|_| changes.workdir.is_none());
-    let (mut merged, unset) = (json!(JobSpec { revision, ..spec }), json!(JobSpec::default()));
+    // It is no longer what that commit runs, and so is to join no baseline for it.
+    let (mut merged, unset) =
+        (json!(JobSpec { revision: None, ..spec }), json!(JobSpec::default()));
     let Value::Object(changes) = json!(changes) else { return Err(Invalid::whole("is no job")) };
     for (field, value) in changes.into_iter().filter(|(field, value)| unset[field] != *value) {
         let fix = "cannot change in a retry; submit the job anew";
@@ -146,7 +152,11 @@ pub(super) async fn source(
     app: &Shared,
     job: &Job,
 ) -> Result<Option<(AttemptId, Checkpoint)>, Refusal> {
-    let from = resumed_job(app, job).await?;
+    // Retention may be removing its files at this moment.
+    let is_kept = |it: &Job| {
+        retention::require_kept(it, "outputs", app.config.storage.retention.outputs).is_ok()
+    };
+    let from = resumed_job(app, job).await?.filter(is_kept);
     let attempt = from.as_ref().and_then(|from| Some((from.id, from.attempt_with_checkpoint()?)));
     Ok(attempt.and_then(|(id, it)| Some((AttemptId::new(id, it.number), it.checkpoint?))))
 }
@@ -181,7 +191,8 @@ async fn resume(app: &Shared, job: &Job, spec: &mut JobSpec) -> Result<Option<Jo
         let (pools, own) = (&app.config.pools, &attempt.pool);
         // A pool that does not exist is refused when the job is routed.
         let wanted = pools.iter().find(|(name, _)| name.as_str() == pool).map(|it| store(it.1));
-        let fix = format!("does not have job {}'s checkpoint; set `pool: {own}`", saver.id);
+        let fix =
+            format!("does not have job {}'s checkpoint; set `pool: {own}` for that job", saver.id);
         ensure(wanted.is_none() || wanted == pools.get(own).map(store), "pool", fix)?;
     }
     Ok(Some(saver.id))

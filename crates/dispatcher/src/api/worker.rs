@@ -144,7 +144,7 @@ async fn claim(
             let why =
                 "its worker is too old to resume; rebuild the image, or take it out of `images`";
             ensure(knows_resuming, "--resume", why).map_err(misconfigured)?;
-            let gone = || Reason::ResumeFailed.because(format!("job {from} has been removed"));
+            let gone = || Reason::ResumeFailed.because(format!("job {from} is past its retention"));
             let is_a_folder = source.ok_or_else(gone)?.1 == Checkpoint::Folder;
             let folder = is_a_folder.then(|| app.isolation.resumed_folder(&job, from));
             Ok::<_, Cause>(Resume { job: from, folder })

@@ -137,6 +137,7 @@ impl Isolation {
         let (read, in_image) = (readable.iter().map(absolute).collect(), pool.uses_images());
         let [checkpoints, cache] = self.folders(job);
         let mut sandbox = Sandbox { read, in_image, checkpoints, cache, ..self.base.clone() };
+        sandbox.resumed = job.resumed_from.map(|from| self.resumed_folder(job, from));
         let environment = match (pool.executor, &job.packages) {
             (ExecutorKind::Local, Some(it)) => Some(environment_folder(&self.packages, it.builder)),
             _ => folders::shared_environment(pool, job).map(|(folder, _)| folder.into()),

@@ -28,7 +28,9 @@ impl Lineage {
 
 /// Where a job is in the index, if it has joined a baseline.
 pub(super) fn key(job: &Job, number: u64) -> Option<String> {
-    let branch = job.revision.as_ref()?.joins().filter(|_| job.state == State::Succeeded)?;
+    // One that has resumed began with other code, and has seen only the end of its curves.
+    let is_whole = job.state == State::Succeeded && job.resumed_from.is_none();
+    let branch = job.revision.as_ref()?.joins().filter(|_| is_whole)?;
     let lineage = Lineage::new(&job.project, &job.name, &job.matrix, branch);
     Some(format!("{}/{number:016x}", lineage.key(job.finished_at?)))
 }

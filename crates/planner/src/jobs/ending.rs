@@ -57,7 +57,9 @@ impl Change<'_> {
             attempt.finished_at = Some(self.now);
             (attempt.exit_code, attempt.gpus_found) = (report.exit_code, report.gpus_found);
             attempt.driver = report.driver;
-            attempt.checkpoint = report.checkpoint.or(attempt.checkpoint);
+            // A job that has succeeded may give its folder up.
+            let earlier = attempt.checkpoint.filter(|_| cause.reason != Reason::Completed);
+            attempt.checkpoint = report.checkpoint.or(earlier);
             attempt.log_bytes = attempt.log_bytes.max(report.log_bytes);
             (attempt.reason, attempt.message) = (Some(cause.reason), Some(cause.message.clone()));
             (attempt.last_lines, attempt.outputs) = (report.last_lines, report.outputs);

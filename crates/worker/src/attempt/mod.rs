@@ -29,9 +29,6 @@ use crate::{
 /// How long output is waited for if something outside the job has got hold of its pipe.
 const OUTPUT_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// How often an empty checkpoint folder is looked at.
-const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(2);
-
 pub(crate) struct Ending {
     pub(crate) report: Report,
     /// Only rank 0 has one.
@@ -168,7 +165,8 @@ impl<'a> Attempt<'a> {
         }
 
         let (mut report, has_returned_checkpoints) = work(&mut self);
-        if self.kept_folder().is_some_and(|it| checkpoint::exists(&it)) {
+        let is_spent = has_returned_checkpoints && report.cause.reason == Reason::Completed;
+        if !is_spent && self.kept_folder().is_some_and(|it| checkpoint::exists(&it)) {
             report.checkpoint = Some(Checkpoint::Folder);
         }
         let last = self.latest.renewal();
@@ -202,9 +200,16 @@ impl<'a> Attempt<'a> {
             return Ok(());
         };
         let (folder, spool) = (PathBuf::from(folder), self.supervisor.spool.clone());
-        // Ranks share a folder that is kept, and an earlier attempt's checkpoint is the later one.
-        if (self.settings.attempt.rank > 0 && !loses_checkpoints) || checkpoint::exists(&folder) {
+        // An earlier attempt's checkpoint is the later one.
+        if checkpoint::exists(&folder) {
             return Ok(());
+        }
+        // Ranks share a folder that is kept, and must leave it alone until rank 0 has filled it.
+        if self.settings.attempt.rank > 0 && !loses_checkpoints {
+            return self.fetch(move |_| {
+                checkpoint::wait_for(&folder);
+                Ok(())
+            });
         }
         self.fetch(move |client| {
             spool.note(format_args!("resuming from a copy of job {}'s checkpoint", resume.job));
@@ -251,9 +256,7 @@ impl<'a> Attempt<'a> {
         // A node that is lost makes no report.
         if let Some((folder, latest)) = self.kept_folder().map(|it| (it, self.latest.clone())) {
             self.supervisor.spawn(move |_| {
-                while !checkpoint::exists(&folder) {
-                    std::thread::sleep(CHECKPOINT_INTERVAL);
-                }
+                checkpoint::wait_for(&folder);
                 latest.note_checkpoint();
             });
         }

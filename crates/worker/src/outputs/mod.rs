@@ -84,12 +84,18 @@ pub(crate) fn save(
     let mut sources: Vec<_> = sources.collect();
     let has_checkpoints = selection.rescue_checkpoints(&mut sources) && is_all;
     selection.add_others_checkpoints(&mut sources);
-    let is_rescued =
-        |it: &(PathBuf, _)| selection.files.contains_key(&Path::new(RESCUED).join(&it.0));
-    let mut own =
-        selection.checkpoints.iter().flat_map(|it| unsent(it, &folder.path, &Files::new()));
-    let has_rescued =
-        selection.files.keys().any(|it| it.starts_with(RESCUED)) && own.all(|it| is_rescued(&it));
+    // A link is not rescued, and nothing here says whether another rank's files all were.
+    let is_rescued = |root: &PathBuf| {
+        WalkDir::new(root).into_iter().all(|entry| {
+            entry.is_ok_and(|it| {
+                let name = Path::new(RESCUED).join(it.path().strip_prefix(root).unwrap_or(root));
+                it.file_type().is_dir() || selection.files.contains_key(&name)
+            })
+        })
+    };
+    let has_rescued = assignment.addresses.len() < 2
+        && selection.checkpoints.as_ref().is_some_and(is_rescued)
+        && selection.files.keys().any(|it| it.starts_with(RESCUED));
     if !sources.is_empty() {
         let outputs = total(&selection.files);
         spool.note(format_args!("storing outputs: {outputs}"));

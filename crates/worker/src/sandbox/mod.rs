@@ -67,6 +67,7 @@ impl Sandbox {
         }
         let mut worker = job.clone();
         worker.push((settings.dir.clone(), Right::Write));
+        worker.extend(spec.resumed.clone().filter(|it| it.exists()).map(|it| (it, Right::Read)));
         if let Some(result) = &settings.result_file {
             fs::File::options().create(true).append(true).open(result)?;
             worker.push((result.clone(), Right::Overwrite));

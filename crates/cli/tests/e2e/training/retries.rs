@@ -64,6 +64,33 @@ fn a_resumed_job_has_a_copy_of_the_checkpoint_and_cannot_harm_the_old_one() {
 }
 
 #[test]
+fn isolated_ranks_have_the_copy_before_their_setup_and_cannot_reach_the_old_folder() {
+    let server = Server::local("", &[]);
+    server.stoker(&["token", "create", "ci", "--project", "default"]).succeeded();
+    let save = "echo $STOKER_CHECKPOINT_DIR >$STOKER_CHECKPOINT_DIR/old; exit 3";
+    let first = server.submit(json!({"command": save, "nodes": 2}));
+    server.finished(&first);
+    let setup = "test -s $STOKER_CHECKPOINT_DIR/old";
+    let command = "! ls $(cat $STOKER_CHECKPOINT_DIR/old)";
+    let second = retry(&server, &first, &["--resume", "--setup", setup, "--", command]);
+    assert_eq!(reasons(&server.finished(&second)), ["completed"], "{}", server.log(&second));
+}
+
+#[test]
+fn of_a_setting_s_seeds_only_those_that_broke_off_are_resumed() {
+    let server = Server::local("", &[]);
+    let command = "echo >$STOKER_CHECKPOINT_DIR/last; echo reward=1; [ $SEED = 1 ]";
+    let submit = ["submit", "--model", "ppo", "--seeds", "2", "--", command];
+    let sweep = server.stoker(&submit).succeeded().stdout.trim().to_owned();
+    server.stoker(&["wait", &sweep]).exited(1);
+    let again = server.stoker(&["retry", &sweep, "--resume", "-o", "json"]).succeeded().objects();
+    assert_eq!(
+        Vec::from_iter(again.iter().map(|it| it["resumed_from"].is_string())),
+        [false, true]
+    );
+}
+
+#[test]
 fn a_copy_that_was_cut_short_is_made_again_and_follows_no_link() {
     let server = Server::local("", &[]);
     let first = server.submit(json!({"command": "echo 1 >$STOKER_CHECKPOINT_DIR/last; exit 3"}));
