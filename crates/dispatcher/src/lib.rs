@@ -19,6 +19,7 @@ mod failover;
 mod gitlab;
 mod metrics;
 mod nats;
+mod notify;
 mod provider;
 #[cfg(test)]
 mod simulation;

@@ -26,7 +26,7 @@ pub use executor::{AzureBatch, Entra, ExecutorKind, Launcher, Slurm, Ssh, Tpu};
 pub use gitlab::{Expected, Gitlab, Rule, Runner, Webhook};
 pub use nats::{Failover, Nats, NatsTls};
 pub use pool::{Arch, GpuSharing, NodeShape, Pool, Price, Reserved};
-pub use project::{Mount, ProjectSettings, Volume};
+pub use project::{Mount, Notify, NotifyFormat, ProjectSettings, Volume};
 pub use provider::{Provider, ProviderKind};
 pub use storage::{Bucket, Retention, Storage, WebIdentity};
 pub use warming::{Hook, Pulls, Refresh, Registry, Window};

@@ -39,6 +39,32 @@ pub struct ProjectSettings {
     /// The only images that its jobs may name, besides their kinds' own. One with no tag stands for
     /// all its tags, and one may end in `*`. By default, any.
     pub images: Option<Vec<String>>,
+    /// A webhook that is told when its jobs end, and when its budget is nearly spent.
+    pub notify: Option<Notify>,
+}
+
+/// A project's webhook.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Notify {
+    /// Its address, which is given as a secret because it often is one.
+    pub url: SecretSource,
+    /// What it is sent.
+    #[serde(default)]
+    pub format: NotifyFormat,
+    /// The key that deliveries are signed with: `whsec_`, and then base64. Slack needs none.
+    pub secret: Option<SecretSource>,
+}
+
+/// The body of a delivery to a webhook.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum NotifyFormat {
+    /// Stoker's own JSON.
+    #[default]
+    Plain,
+    /// A message for one of Slack's incoming webhooks.
+    Slack,
 }
 
 impl ProjectSettings {
@@ -57,6 +83,9 @@ impl ProjectSettings {
     fn check(&self, config: &Config) -> Result<(), Invalid> {
         let is_an_amount = self.monthly_budget.is_none_or(|it| it.is_finite() && it >= 0.0);
         ensure(is_an_amount, "monthly_budget", "must be a number, zero or more")?;
+        let is_signed = |it: &Notify| it.secret.is_some() || it.format == NotifyFormat::Slack;
+        let fix = "is needed to sign deliveries; for Slack, set `format: slack` instead";
+        ensure(self.notify.as_ref().is_none_or(is_signed), "notify.secret", fix)?;
         for pool in self.pools.iter().flatten() {
             let missing = format!("there is no pool `{pool}`; add it under `pools`");
             ensure(config.pools.contains_key(pool), "pools", missing)?;

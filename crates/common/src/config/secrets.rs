@@ -31,6 +31,8 @@ impl Config {
     fn secret_sources(&self) -> impl Iterator<Item = &SecretSource> {
         let mut sources = vec![self.encryption_key.as_ref(), self.metrics_token.as_ref()];
         let projects = self.projects.iter().flat_map(|it| it.values().flatten());
+        let webhooks = projects.clone().filter_map(|it| it.notify.as_ref());
+        sources.extend(webhooks.flat_map(|it| [Some(&it.url), it.secret.as_ref()]));
         sources.extend(projects.flat_map(|it| it.secrets.values().map(Some)));
         sources.extend(self.registries.values().map(|it| it.password.as_ref()));
         if let Some(bucket) = &self.storage.s3 {

@@ -52,6 +52,7 @@ fn settings(config: &Config) -> Vec<Finding> {
     let misfit = misfit.map(|it| check.warning(it, "add that name, unless a proxy answers there"));
     let mistakes = [
         assignment::check_secrets(config).err(),
+        crate::notify::check_secrets(config).err(),
         metrics::token(config).err(),
         executor::kubernetes::check_worker_source(config).err(),
         key.and_then(Result::err),

@@ -23,6 +23,7 @@ use crate::executor::{self, ExecutorContext, Isolation, Remote};
 use crate::failover::{Fence, Leadership};
 use crate::gitlab::{self, Gitlab};
 use crate::metrics::{self, Metrics};
+use crate::notify::{self, Notifier};
 use crate::storage::Files;
 use crate::storage::logs::Logs;
 use crate::storage::packages::Catalogs;
@@ -51,6 +52,7 @@ pub(crate) struct Service {
 /// found before a working service is stopped, and before a standby is needed.
 pub(crate) async fn preflight(host: &Host, config: &Config) -> Result<(), Error> {
     assignment::check_secrets(config)?;
+    notify::check_secrets(config)?;
     metrics::token(config)?;
     config.nats.iter().try_for_each(|it| Settings::resolve(it).map(drop))?;
     config.gitlab.iter().try_for_each(gitlab::check_secrets)?;
@@ -137,6 +139,13 @@ impl Service {
         let folder = config.storage.s3.is_none().then_some(folder);
         let janitor = Janitor { files: files.clone(), store: store.clone(), checkpoints, folder };
         tasks.push(retention::run(admission.clone(), janitor).boxed());
+        let notifier = Notifier {
+            config: config.clone(),
+            engine: handle.clone(),
+            store: store.clone(),
+            links: links.clone(),
+        };
+        tasks.push(notifier.run().boxed());
         tasks.extend(gitlab.clone().map(|gitlab| gitlab.run(fence.clone()).boxed()));
 
         let engine_thread = engine.start().await;

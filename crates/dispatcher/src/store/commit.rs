@@ -16,7 +16,7 @@ use super::{
 
 #[derive(Default)]
 pub(crate) struct Commit {
-    changes: Vec<Change>,
+    pub(super) changes: Vec<Change>,
     /// Those that its records rest on, by their keys.
     commons: BTreeMap<String, Common>,
 }
@@ -177,7 +177,7 @@ impl Commit {
         self.put(key, &(common_key, record));
     }
 
-    fn put(&mut self, key: String, value: &impl Serialize) {
+    pub(super) fn put(&mut self, key: String, value: &impl Serialize) {
         let mut bytes = vec![FORMAT];
         serde_json::to_writer(&mut bytes, value).expect("stored records have only text keys");
         bytes.shrink_to_fit();

@@ -23,6 +23,7 @@
 //! | `gitlab/<id>` | The sealed payload of a job taken from GitLab, until GitLab has its result |
 //! | `journal/<id>` | What GitLab has been told of that job |
 //! | `commented` | Merge requests have had the reports that follow from the events up to this one |
+//! | `notified`, `notice/<project>/<time>/<subject>`, `warned/<project>` | The [outbox](outbox) of webhooks |
 //! | `runner/<fingerprint>` | The sealed runner token that is used in place of the one in the config |
 //!
 //! Each value is one byte of format version, then JSON (or, for a payload, ciphertext). Reads
@@ -34,6 +35,7 @@ mod baselines;
 mod commit;
 mod data_dir;
 mod disk;
+mod outbox;
 mod vault;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -53,6 +55,7 @@ pub(crate) use baselines::Lineage;
 pub(crate) use commit::Commit;
 pub(crate) use data_dir::DataDir;
 pub use data_dir::{CA_FILE, TOKEN_FILE, URL_FILE};
+pub(crate) use outbox::Notice;
 pub(crate) use vault::Vault;
 
 use crate::util::{self, lock};

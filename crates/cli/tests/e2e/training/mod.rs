@@ -13,6 +13,7 @@ mod gangs;
 mod gpus;
 mod grants;
 mod metrics;
+mod notify;
 mod outputs;
 mod pods;
 mod retries;

@@ -20,7 +20,7 @@ command: |
 "#;
 
 /// One slot at a price of one a second.
-fn priced(settings: &str, rest: &str) -> Server {
+pub(super) fn priced(settings: &str, rest: &str) -> Server {
     let node = "node: {gpus: 1, gpu_memory: 24GB, cpus: 8, memory: 48Gi}";
     let config = format!(
         "pools: {{ci-rl: {{executor: local, slots: 1, {node}, price: {{hourly: 3600}}, \
