@@ -17,6 +17,7 @@ use tokio::sync::watch;
 use super::Notifier;
 use crate::clients::rest::Rest;
 use crate::store::{Commit, Notice};
+use crate::util::messages::root_cause;
 use crate::util::secrets::reveal;
 
 /// A notice that is older than this is no longer sent.
@@ -115,7 +116,10 @@ impl Notifier {
             request =
                 request.header("webhook-signature", format!("v1,{}", BASE64.encode(signature)));
         }
-        match rest.send(request.body(body)).await.map_err(|it| (it.message, false))?.status {
+        // The answer's body is not read, and the error's own words would have the address in them.
+        let unreachable =
+            |error| (format!("cannot reach its webhook: {}", root_cause(&error)), false);
+        match request.body(body).send().await.map_err(unreachable)?.status() {
             status if status.is_success() => Ok(()),
             status => Err((format!("its webhook answers {status}"), FINAL.contains(&status))),
         }

@@ -42,15 +42,27 @@ pub(crate) fn check_secrets(config: &Config) -> Result<(), Invalid> {
 
 impl Notifier {
     pub(crate) async fn run(self) {
+        // The engine has stopped, or the store has failed and said so.
+        while self.serve().await.is_err() {
+            tokio::time::sleep(BUDGET_INTERVAL).await;
+        }
+        std::future::pending().await
+    }
+
+    async fn serve(&self) -> Result<(), Refusal> {
         let news = watch::Sender::new(());
         let deliveries = webhooks(&self.config)
             .map(|(project, settings)| self.deliver(project, settings, news.subscribe()));
         let deliveries: Vec<_> = deliveries.collect();
         if !deliveries.is_empty() {
-            // The engine has stopped, or the store has failed and said so. The next dispatcher carries on.
-            let _ = future::try_join(self.follow(&news), future::try_join_all(deliveries)).await;
+            future::try_join(self.follow(&news), future::try_join_all(deliveries)).await?;
+        } else if self.store.read(Store::notified).await?.is_some() {
+            // A webhook that is added later is not to hear old news.
+            let mut commit = Commit::default();
+            commit.remove_notified();
+            self.engine.write(commit).await?;
         }
-        std::future::pending().await
+        Ok(())
     }
 
     async fn follow(&self, news: &watch::Sender<()>) -> Result<(), Refusal> {
@@ -66,15 +78,13 @@ impl Notifier {
             is_saved &= ended.clone().next().is_none();
             let is_told = |project| config.project(project).is_some_and(|it| it.notify.is_some());
             let ended = ended.filter(|job| is_told(&job.project) && !job.is_builder());
-            let (ids, submissions): (BTreeSet<_>, BTreeSet<_>) =
-                ended.map(|job| (job.id, job.sweep.unwrap_or(job.id))).unzip();
+            let submissions: BTreeSet<_> = ended.map(|job| job.sweep.unwrap_or(job.id)).collect();
 
             let mut commit = Commit::default();
             for id in submissions {
-                let jobs = store.read(move |store| store.ended_submission(id)).await?;
-                // A sweep is told of once, with its last job.
-                let last = jobs.iter().max_by_key(|job| (job.finished_at, job.id));
-                if last.is_some_and(|job| ids.contains(&job.id)) {
+                // A sweep's events may be in several batches, and it may have ended before the first.
+                if !store.read(move |store| store.is_told(id)).await? {
+                    let jobs = store.read(move |store| store.ended_submission(id)).await?;
                     notices::of_ending(id, &jobs).iter().for_each(|it| commit.put_notice(it));
                 }
             }

@@ -23,10 +23,12 @@ pub(super) fn of_ending(id: JobId, jobs: &[Job]) -> Option<Notice> {
         hint.as_ref().map(|it| format!("Hint: {it}")),
         cost.as_ref().map(|it| format!("Cost: {it}")),
     ];
+    // After a restore, a job can end a second time.
+    let at = jobs.iter().filter_map(|it| it.finished_at).max()?;
     Some(Notice {
-        id: format!("ended-{id}"),
+        id: format!("ended-{id}-{}", at.millis()),
         project: project.clone(),
-        at: jobs.iter().filter_map(|it| it.finished_at).max()?,
+        at,
         r#type: format!("{noun}.ended"),
         subject: Some(id),
         text: lines.into_iter().flatten().collect::<Vec<_>>().join("\n"),

@@ -149,7 +149,7 @@ impl Commit {
         let whole = job.sweep.unwrap_or(job.id);
         let own = [numbered("job", *number), format!("id/{}", job.id), format!("links/{}", job.id)];
         let shared =
-            ["payload", "sweep", "links", "common"].map(|table| format!("{table}/{whole}"));
+            ["payload", "sweep", "links", "common", "told"].map(|table| format!("{table}/{whole}"));
         self.changes.extend(
             own.into_iter()
                 .chain(shared)

@@ -23,7 +23,7 @@
 //! | `gitlab/<id>` | The sealed payload of a job taken from GitLab, until GitLab has its result |
 //! | `journal/<id>` | What GitLab has been told of that job |
 //! | `commented` | Merge requests have had the reports that follow from the events up to this one |
-//! | `notified`, `notice/<project>/<time>/<subject>`, `warned/<project>` | The [outbox](outbox) of webhooks |
+//! | `notified`, `notice/<project>/<time>/<subject>`, `told/<sweep id>`, `warned/<project>` | The [outbox](outbox) of webhooks |
 //! | `runner/<fingerprint>` | The sealed runner token that is used in place of the one in the config |
 //!
 //! Each value is one byte of format version, then JSON (or, for a payload, ciphertext). Reads

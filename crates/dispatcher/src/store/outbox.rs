@@ -28,6 +28,9 @@ impl Notice {
 impl Commit {
     pub(crate) fn put_notice(&mut self, notice: &Notice) {
         self.put(notice.key(), notice);
+        if let Some(sweep) = notice.subject.filter(|_| notice.r#type == "sweep.ended") {
+            self.put(format!("told/{sweep}"), &());
+        }
     }
 
     pub(crate) fn remove_notice(&mut self, notice: &Notice) {
@@ -37,6 +40,10 @@ impl Commit {
     /// The events up to this one have had their notices made.
     pub(crate) fn put_notified(&mut self, event: u64) {
         self.put("notified".to_owned(), &event);
+    }
+
+    pub(crate) fn remove_notified(&mut self) {
+        self.changes.extend([("notified".to_owned(), None)]);
     }
 
     /// `id` is that of the project's latest notice about its budget.
@@ -50,6 +57,11 @@ impl Store {
         let keys = format!("notice/{project}/")..format!("notice/{project}0");
         let first = self.disk().range(keys).next().transpose()?;
         first.map(|(key, value)| decode(&key, &value)).transpose()
+    }
+
+    /// Whether a sweep of that id has had its notice.
+    pub(crate) fn is_told(&self, id: JobId) -> Result<bool, Error> {
+        Ok(self.disk().get(&format!("told/{id}"))?.is_some())
     }
 
     pub(crate) fn notified(&self) -> Result<Option<u64>, Error> {

@@ -112,7 +112,11 @@ impl Running {
     pub(crate) fn next_expiry(&self) -> Option<(Timestamp, Reason, u32)> {
         let Terms { grace, saving, .. } = self.terms;
         let of_rank = |(rank, worker): (u32, &Worker)| {
-            let (time, reason) = match self.stop_of(rank) {
+            // The rank that has failed may take its time over its files, as a job of one node would. Until
+            // then it has a deadline too, because one that was only said to be disrupted may never end.
+            let stop =
+                if worker.stage == Stage::Saving { self.stop_of(rank) } else { self.stop.as_ref() };
+            let (time, reason) = match stop {
                 Some(stop) => (stop.since + grace + saving + STOP_MARGIN, Reason::LeaseExpired),
                 None => (self.times_out, Reason::Timeout),
             };

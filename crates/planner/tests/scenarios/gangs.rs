@@ -107,6 +107,9 @@ fn a_rank_that_only_missed_its_peer_is_not_blamed_for_a_failure_or_a_timeout() {
 #[test]
 fn slow_uploads_after_a_failure_do_not_pass_for_a_lost_node() {
     let (mut world, id, [first, second]) = running("outputs: model");
+    let mut renewal = Renewal::default();
+    renewal.timing.stage = stoker_common::protocol::Stage::Saving;
+    world.send(Input::Renew { attempt: second, worker: "w".into(), renewal });
     for minute in 0..20 {
         say(&mut world, second, at(Milestone::Failed));
         if minute < 16 {
@@ -116,6 +119,16 @@ fn slow_uploads_after_a_failure_do_not_pass_for_a_lost_node() {
     }
     world.report_rank(second, Reason::ExitCode, 7);
     assert_eq!((world.job(id).state, world.job(id).exit_code), (State::Failed, Some(7)));
+}
+
+#[test]
+fn a_rank_that_outlives_the_news_of_its_eviction_does_not_wait_for_ever_for_those_stopped_for_it() {
+    let (mut world, id, [first, second]) = running("");
+    world.observe(id, Status::Disrupted(Reason::Evicted.because("")));
+    world.report_rank(second, Reason::Evicted, 143);
+    say(&mut world, first, at(Milestone::Ready));
+    world.pass("2m");
+    assert_eq!(world.job(id).attempts[0].reason, Some(Reason::Evicted));
 }
 
 #[test]
