@@ -22,6 +22,7 @@
  * @property {string} pool
  * @property {string | null} image
  * @property {number} gpus
+ * @property {number} [nodes]
  * @property {string} state
  * @property {string | null} reason
  * @property {string | null} message

@@ -42,7 +42,7 @@ function summary(job) {
       ["Job", h("span.mono", job.id)],
       ["Project", job.project],
       ["Pool", job.pool],
-      ["GPUs", job.nodes > 1 ? `${job.gpus} on each of ${job.nodes} nodes` : `${job.gpus}`],
+      ["GPUs", (job.nodes ?? 1) > 1 ? `${job.gpus} on each of ${job.nodes} nodes` : `${job.gpus}`],
       ["Image", job.image],
       [
         "Submitted",
