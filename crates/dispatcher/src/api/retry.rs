@@ -153,9 +153,7 @@ pub(super) async fn source(
     job: &Job,
 ) -> Result<Option<(AttemptId, Checkpoint)>, Refusal> {
     // Retention may be removing its files at this moment.
-    let is_kept = |it: &Job| {
-        retention::require_kept(it, "outputs", app.config.storage.retention.outputs).is_ok()
-    };
+    let is_kept = |it: &Job| !retention::has_expired(it, app.config.storage.retention.outputs);
     let from = resumed_job(app, job).await?.filter(is_kept);
     let attempt = from.as_ref().and_then(|from| Some((from.id, from.attempt_with_checkpoint()?)));
     Ok(attempt.and_then(|(id, it)| Some((AttemptId::new(id, it.number), it.checkpoint?))))

@@ -11,25 +11,25 @@ pub(super) const ENVIRONMENTS_DIR: &str = "/.stoker/environments";
 
 /// Its two parts of a volume or folder that it shares with other jobs.
 pub(super) fn in_shared(job: &Job) -> [String; 2] {
-    [format!("checkpoints/{}/{}", job.project, job.id), format!("cache/{}", job.cache_name())]
+    [checkpoints(job, job.id), format!("cache/{}", job.cache_name())]
 }
 
 /// As the job sees them. Those in a `shared_dir` have the same paths in a container as outside it.
 pub(super) fn of(pool: &Pool, job: &Job) -> [String; 2] {
     match &pool.shared_dir {
-        Some(dir) => in_shared(job).map(|part| format!("{}/{part}", dir.trim_end_matches('/'))),
+        Some(dir) => in_shared(job).map(|part| within(dir, &part)),
         None => [CHECKPOINT_DIR, CACHE_DIR].map(str::to_owned),
     }
 }
 
 /// The part of such a volume or folder that has the checkpoint which it resumes from.
 pub(super) fn resumed(job: &Job) -> Option<String> {
-    Some(format!("checkpoints/{}/{}", job.project, job.resumed_from?))
+    Some(checkpoints(job, job.resumed_from?))
 }
 
 /// The same, in the pool's `shared_dir`.
 pub(super) fn shared_resumed(pool: &Pool, job: &Job) -> Option<String> {
-    Some(format!("{}/{}", pool.shared_dir.as_ref()?.trim_end_matches('/'), resumed(job)?))
+    Some(within(pool.shared_dir.as_ref()?, &resumed(job)?))
 }
 
 /// The part of such a volume or folder where its scope's environments are unpacked, and the name of
@@ -43,5 +43,14 @@ pub(super) fn environment(pool: &Pool, job: &Job) -> Option<(String, JobId)> {
 /// The same, in the pool's `shared_dir`.
 pub(super) fn shared_environment(pool: &Pool, job: &Job) -> Option<(String, JobId)> {
     let (dir, (part, id)) = pool.shared_dir.as_ref().zip(environment(pool, job))?;
-    Some((format!("{}/{part}", dir.trim_end_matches('/')), id))
+    Some((within(dir, &part), id))
+}
+
+/// Of job `id`, in the project of `job`.
+fn checkpoints(job: &Job, id: JobId) -> String {
+    format!("checkpoints/{}/{id}", job.project)
+}
+
+fn within(shared_dir: &str, part: &str) -> String {
+    format!("{}/{part}", shared_dir.trim_end_matches('/'))
 }

@@ -12,7 +12,7 @@ use stoker_common::api::Refusal;
 use stoker_common::config::{Notify, NotifyFormat, SecretSource};
 use stoker_common::document::Invalid;
 use stoker_common::{Duration, Project, Timestamp};
-use tokio::sync::watch;
+use tokio::sync::{OnceCell, watch};
 
 use super::Notifier;
 use crate::clients::rest::Rest;
@@ -71,7 +71,7 @@ impl Notifier {
         settings: &Notify,
         mut news: watch::Receiver<()>,
     ) -> Result<(), Refusal> {
-        let mut failures = 0;
+        let (rest, mut failures) = (OnceCell::new(), 0);
         loop {
             let own = project.clone();
             let Some(notice) = self.store.read(move |store| store.oldest_notice(&own)).await?
@@ -80,7 +80,7 @@ impl Notifier {
                 continue;
             };
             let outcome = match now().since(notice.at) < PATIENCE {
-                true => self.send(settings, &notice).await,
+                true => self.send(&rest, settings, &notice).await,
                 false => Err((format!("it could not be delivered in {PATIENCE}"), true)),
             };
             match outcome {
@@ -104,10 +104,16 @@ impl Notifier {
     }
 
     /// An error says why, and whether it is of no use to try again.
-    async fn send(&self, settings: &Notify, notice: &Notice) -> Result<(), (String, bool)> {
+    async fn send(
+        &self,
+        rest: &OnceCell<Rest>,
+        settings: &Notify,
+        notice: &Notice,
+    ) -> Result<(), (String, bool)> {
         let Receiver { url, key } =
             Receiver::read(&notice.project, settings).map_err(|it| (it.to_string(), false))?;
-        let rest = Rest::new("its webhook").map_err(|why| (why, false))?;
+        let rest = rest.get_or_try_init(async || Rest::new("its webhook")).await;
+        let rest = rest.map_err(|why| (why, false))?;
         let (body, seconds) = (self.body(settings.format, notice), now().millis() / 1000);
         let mut request = rest.client.post(url).header(header::CONTENT_TYPE, "application/json");
         request = request.header("webhook-id", &notice.id).header("webhook-timestamp", seconds);

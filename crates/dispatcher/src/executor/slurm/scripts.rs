@@ -92,17 +92,18 @@ impl Scripts {
                 write("sandbox", json.map_err(|it| FaultKind::Refused.because(it.to_string()))?);
             flags = format!(" {} {dir}/sandbox", sandbox::FLAG);
         }
-        let mut script = self.job(launch, 0, &flags)?;
-        if ranks > 1 {
+        let script = if ranks > 1 {
             for rank in 0..ranks {
                 writes += &write(&format!("rank-{rank}"), self.job(launch, rank, &flags)?);
             }
             // A task fails only if its worker could not say so, and the others would wait for it.
-            script = format!(
+            format!(
                 "#!/bin/sh\ntrap : TERM\nsrun --cpus-per-task={cpus} --kill-on-bad-exit --wait=0 \
                  sh -c 'exec sh {dir}/rank-$SLURM_PROCID'\n"
-            );
-        }
+            )
+        } else {
+            self.job(launch, 0, &flags)?
+        };
         writes += &write("job", script);
         let check = if takes.gpus.is_fraction() { self.check_shards() } else { String::new() };
         Ok(format!("{check}mkdir -p {dir}\n{writes}{sbatch} {dir}/job"))
