@@ -53,7 +53,6 @@ impl Batch {
     pub(crate) fn start() -> Self {
         let docker = Docker::start();
         docker.desk.write("key", KEY);
-        docker.desk.write("shared/.keep", "");
         docker.desk.program("nvidia-smi", "echo 'GPU 0: Tesla T4'");
         std::os::unix::fs::symlink(static_worker(), docker.desk.path("stoker-worker")).unwrap();
         let containers = json!({"type": "dockerCompatible", "containerImageNames": ["train:1"]});
@@ -132,7 +131,8 @@ impl Account {
                 "waitingforstarttask" => {
                     let script = in_repository("deploy/terraform/azure-batch/bootstrap.sh");
                     let script = format!(
-                        "AZ_BATCH_NODE_SHARED_DIR=shared sh {} 1 >{id}.stdout.txt 2>{id}.stderr.txt",
+                        "mkdir {id} && AZ_BATCH_NODE_SHARED_DIR={id} sh {} 1 \
+                         >{id}.stdout.txt 2>{id}.stderr.txt",
                         script.display()
                     );
                     let is_up =
@@ -204,7 +204,7 @@ impl Account {
         variables.push(("AZ_BATCH_NODE_SHARED_DIR", SHARED));
         let passed: String = variables.iter().map(|(name, _)| format!("--env {name} ")).collect();
         let script = format!(
-            "exec docker run --network=host --volume $PWD/shared:{SHARED}:ro {passed}{} {} {} \
+            "exec docker run --network=host --volume $PWD/$MACHINE:{SHARED}:ro {passed}{} {} {} \
              2>{id}.stderr.txt",
             text(&container["containerRunOptions"]),
             text(&container["imageName"]),
