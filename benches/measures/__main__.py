@@ -2,11 +2,11 @@
 
 import sys
 
-from . import cold, first_step, intake, jobs, log, memory, warm
+from . import cold, first_step, intake, jobs, log, memory, steps, warm
 
 GROUPS = {
     "dispatch": {"jobs": jobs.run, "nats": intake.run, "memory": memory.run, "log": log.run},
-    "kubernetes": {"warm": warm.run, "cold": cold.run},
+    "kubernetes": {"warm": warm.run, "cold": cold.run, "steps": steps.run},
     "first-step": {"local": first_step.local, "lab": first_step.lab},
 }
 

@@ -62,11 +62,12 @@ def serving(
         node = {"gpus": 1, "gpu_memory": "24GB", "cpus": 1, "memory": "1Gi"}
         worker, driver = f"{REGISTRY}/stoker-worker:1", {"app": "lab-driver"}
         template = {"spec": with_marks(marks, {})}
+        pools = {"gpus": pool, **(others or {})}.items()
         config = {
             "kubernetes": {"worker_image": worker, "driver_pods": driver},
             "registries": {REGISTRY: {"plain_http": True}},
             "kinds": {"rl": {"pools": ["gpus"], "image": image}},
-            "pools": {"gpus": {"node": node, "template": template, **pool}, **(others or {})},
+            "pools": {name: {"node": node, "template": template, **it} for name, it in pools},
             **more,
         }
         (where / "c.json").write_text(json.dumps(config))

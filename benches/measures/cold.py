@@ -51,27 +51,35 @@ def as_a_plain_job(marks: Path) -> tuple[float, float, float]:
     return booted - began, equipped - booted, mark.stat().st_mtime - equipped
 
 
+def nodes_of(stoker: Stoker) -> list[Any]:
+    pools = json.loads(stoker.text("GET", "/v1/pools"))["pools"]
+    return list(next(pool["nodes"] for pool in pools if pool["name"] == "gpus"))
+
+
 def through(stoker: Stoker, marks: Path) -> float:
     mark, began = marks / str(next(NUMBERS)), time.time()
     until(own(stoker)(f": >/marks/{mark.name}", IMAGE), 0.5)
-    until(lambda: '"nodes":[]' in stoker.text("GET", "/v1/pools"), 0.2)
+    until(lambda: not nodes_of(stoker), 0.2)
     return mark.stat().st_mtime - began
+
+
+def pool_of(label: str) -> dict[str, Any]:
+    provider = {
+        "type": "command",
+        "grow": [PROVIDER, "grow", f"pool={label}", *NODE],
+        "release": [PROVIDER, "release"],
+        "list": [PROVIDER, "list", f"pool={label}"],
+    }
+    return {"selector": {"pool": label}, "max": 1, "idle_timeout": "0s", "provider": provider}
 
 
 def run() -> None:
     for name in ["large:1", "large-driver:1"]:
         subprocess.run(["scripts/lab", "image", name, "400"], capture_output=True, check=True)
-    provider = {
-        "type": "command",
-        "grow": [PROVIDER, "grow", "pool=cold", *NODE],
-        "release": [PROVIDER, "release"],
-        "list": [PROVIDER, "list", "pool=cold"],
-    }
-    pool = {"selector": {"pool": "cold"}, "max": 1, "idle_timeout": "0s", "provider": provider}
     rows = [["Cold node, seconds", "Stoker", "A plain Job", "Ratio", "Boot", "Driver", "Pull"]]
     for name, (driver, settings) in CASES.items():
         os.environ["LAB_DRIVER"] = driver
-        with serving(IMAGE, pool | settings) as (stoker, marks):
+        with serving(IMAGE, pool_of("cold") | settings) as (stoker, marks):
             rounds = [(as_a_plain_job(marks), through(stoker, marks)) for _ in range(ROUNDS)]
         took, peer = median(it for _, it in rounds), median(sum(it) for it, _ in rounds)
         parts = (f"{median(it):.1f}" for it in zip(*(it for it, _ in rounds), strict=True))

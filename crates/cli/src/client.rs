@@ -16,7 +16,7 @@ use stoker_common::api::{
     Comparison, Firing, Found, IDEMPOTENCY_HEADER, JobPage, LOG_LOST_HEADER, LOG_OFFSET_HEADER,
     Link, Problem, Refusal, RefusalCode, Resolved, Submitted, WarmRequest, log_gap_note,
 };
-use stoker_common::{Job, JobId, JobSpec, Project};
+use stoker_common::{Job, JobId, JobSpec, Project, joined};
 use stoker_dispatcher::{CA_FILE, TOKEN_FILE, URL_FILE};
 
 use crate::addresses::Addresses;
@@ -175,14 +175,16 @@ impl Client {
         self.json(self.in_project(Method::POST, "validate").json(spec)).await
     }
 
-    /// Gives the jobs, and whether they are new.
+    /// Gives the jobs, and whether any is new. A refusal's `line` is `2n + 1` for spec `n`, if there
+    /// are several.
     pub(crate) async fn submit(
         &self,
-        spec: &JobSpec,
+        specs: impl Iterator<Item = &JobSpec>,
         lease: Option<stoker_common::Duration>,
     ) -> Result<(Submitted, bool), Error> {
+        let body = joined(specs.flat_map(serde_json::to_string), "\n---\n");
         let request =
-            || self.in_project(Method::POST, "jobs").query(&[("lease", lease)]).json(spec);
+            || self.in_project(Method::POST, "jobs").query(&[("lease", lease)]).body(body.clone());
         self.create(request).await
     }
 
@@ -195,7 +197,7 @@ impl Client {
     /// mentioned, because whatever follows the jobs will have noticed.
     pub(crate) async fn keep_leases(&self, jobs: &[Job]) -> Infallible {
         let leases: BTreeMap<_, _> =
-            jobs.iter().filter_map(|job| Some((job.sweep.unwrap_or(job.id), job.lease?))).collect();
+            jobs.iter().filter_map(|job| Some((job.whole(), job.lease?))).collect();
         let keep = async |(id, lease): (JobId, stoker_common::Duration)| {
             let interval = lease.to_std() / RENEWALS_PER_LEASE;
             loop {

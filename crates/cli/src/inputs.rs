@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 
 use stoker_common::api::{Refusal, RefusalCode};
 use stoker_common::config::Config;
-use stoker_common::document::{self, Document, Invalid, MAX_SIZE};
-use stoker_common::{Command, EnvName, JobSpec, Matrix, Packages};
+use stoker_common::document::{self, Document, Invalid, MAX_SIZE, Part};
+use stoker_common::{Command, EnvName, JobSpec, Matrix, Packages, steps};
 
 use crate::args::{Fields, Jobs};
 use crate::client;
@@ -15,7 +15,9 @@ use crate::client;
 /// Where a job or config came from: a file, or nowhere if it was made from flags or defaults.
 #[derive(Default)]
 pub(crate) struct Origin {
-    file: Option<(String, Vec<u8>)>,
+    file: Option<(String, Part)>,
+    /// It is not the first job of its file.
+    pub(crate) follows: bool,
     /// What the job's `workdir` is relative to.
     pub(crate) folder: PathBuf,
 }
@@ -26,20 +28,36 @@ impl Origin {
             if path == "-" { "(standard input)".to_owned() } else { path.display().to_string() };
         let source = read(path, MAX_SIZE as u64 + 1).map_err(|invalid| invalid.in_file(&name))?;
         let folder = path.parent().filter(|_| path.is_file()).map(Path::to_owned);
-        Ok(Self { file: Some((name, source)), folder: folder.unwrap_or_default() })
+        Ok(Self {
+            file: Some((name, Part::whole(source))),
+            follows: false,
+            folder: folder.unwrap_or_default(),
+        })
+    }
+
+    /// One for each job of a file.
+    fn split(self) -> Result<Vec<Self>, Invalid> {
+        let Some((name, whole)) = &self.file else { return Ok(vec![self]) };
+        let parts = document::split::<JobSpec>(&whole.source).map_err(|it| it.in_file(name))?;
+        let own = |(index, part)| Self {
+            file: Some((name.clone(), part)),
+            follows: index > 0,
+            folder: self.folder.clone(),
+        };
+        Ok(parts.into_iter().enumerate().map(own).collect())
     }
 
     fn parse<T: Document + Default>(&self) -> Result<T, Invalid> {
         self.file.as_ref().map_or_else(
             || Ok(T::default()),
-            |(name, source)| document::parse(source).map_err(|invalid| invalid.in_file(name)),
+            |(name, part)| document::parse(&part.source).map_err(|it| part.claim(it).in_file(name)),
         )
     }
 
     /// Adds the file and line to a mistake that names only its field.
     pub(crate) fn place(&self, invalid: Invalid) -> Invalid {
         match &self.file {
-            Some((name, source)) => invalid.located_in(source).in_file(name),
+            Some((name, part)) => part.locate(invalid).in_file(name),
             None => invalid,
         }
     }
@@ -97,8 +115,10 @@ pub(crate) fn jobs(given: &Jobs) -> Result<Vec<(JobSpec, Origin)>, Invalid> {
         }
         _ => invalid,
     };
-    let origins: Result<Vec<_>, _> = given.files.iter().map(|path| Origin::open(path)).collect();
-    let mut origins = origins.map_err(with_hint)?;
+    let mut origins = Vec::new();
+    for path in &given.files {
+        origins.extend(Origin::open(path).and_then(Origin::split).map_err(with_hint)?);
+    }
     if origins.is_empty() {
         origins.push(Origin::default());
     }
@@ -109,7 +129,12 @@ pub(crate) fn jobs(given: &Jobs) -> Result<Vec<(JobSpec, Origin)>, Invalid> {
         let spec = overridden(origin.parse().map_err(with_hint)?, &given.command, &given.fields)?;
         Ok((spec.finish().map_err(|invalid| origin.place(invalid))?, origin))
     };
-    origins.into_iter().map(job).collect()
+    let jobs = origins.into_iter().map(job).collect::<Result<Vec<_>, Invalid>>()?;
+    for file in jobs.chunk_by(|_, (_, origin)| origin.follows) {
+        let needs = steps::link(&Vec::from_iter(file.iter().map(|(spec, _)| spec)));
+        needs.map_err(|(step, invalid)| file[step].1.place(invalid))?;
+    }
+    Ok(jobs)
 }
 
 pub(crate) fn overridden(
@@ -125,6 +150,7 @@ pub(crate) fn overridden(
     }
     spec.env.extend(variables(&flags.env)?);
     spec.labels.extend(flags.label.iter().cloned());
+    spec.needs.extend(flags.needs.iter().cloned());
     for (name, values) in &flags.matrix {
         let refuse = |problem: String| Invalid::new("--matrix", problem);
         let Matrix::Axes(axes) = &mut spec.matrix else {

@@ -10,7 +10,7 @@ use stoker_common::document::Invalid;
 use stoker_common::layout::Markup;
 use stoker_common::{Duration, Job, Reason, State, Statistic, joined, printable};
 
-use crate::{render, results};
+use crate::render;
 
 /// GitLab refuses a larger dotenv report, unless its limits have been raised.
 const MAX_VARIABLES: usize = 20;
@@ -31,11 +31,11 @@ pub(crate) fn write(
     jobs: &[Job],
     comparisons: &[Comparison],
 ) -> Result<(), Invalid> {
-    let first = results::by_submission(jobs).next().unwrap_or_default();
+    let first = Sweep::each(jobs).next().unwrap_or_default();
     let Some(best) = Sweep::ranked(first, None).into_iter().next().map(averaged) else {
         return Ok(());
     };
-    let suites = results::by_submission(jobs).flat_map(|jobs| {
+    let suites = Sweep::each(jobs).flat_map(|jobs| {
         let has_passed = Sweep::decider(jobs).is_some_and(|it| it.state == State::Succeeded);
         jobs.iter()
             .map(move |job| test_suite(job, has_passed || job.reason == Some(Reason::Pruned)))

@@ -14,21 +14,16 @@ use crate::render::{self, or_dash, say};
 
 const MAX_METRICS: usize = 4;
 
-/// What one submission has made: each job's record, or the one id that stands for them all.
+/// What one submission has made: each job's record, or the id of each job or sweep.
 pub(crate) fn ids(format: Format, jobs: &[Job]) -> io::Result<()> {
     match format {
         Format::Json => jobs.iter().try_for_each(render::json),
-        _ => jobs.iter().take(1).try_for_each(|job| render::print(job.sweep.unwrap_or(job.id))),
+        _ => Sweep::each(jobs).try_for_each(|jobs| render::print(jobs[0].whole())),
     }
 }
 
-/// The jobs of each submission, in order.
-pub(crate) fn by_submission(jobs: &[Job]) -> impl Iterator<Item = &[Job]> {
-    jobs.chunk_by(|a, b| a.sweep.is_some() && a.sweep == b.sweep)
-}
-
 pub(crate) fn print_sweeps(jobs: &[Job]) -> io::Result<()> {
-    let mut sweeps = by_submission(jobs).filter_map(|jobs| Sweep::of(jobs.to_vec()));
+    let mut sweeps = Sweep::each(jobs).filter_map(|jobs| Sweep::of(jobs.to_vec()));
     sweeps.try_for_each(|it| render::print(format_args!("\n{}", sweep(&it, None))))
 }
 
@@ -110,9 +105,9 @@ pub(crate) fn sweep(sweep: &Sweep, ranking: Option<&Ranking>) -> String {
 /// Sets each submission that has a gate on its baseline beside that, or else every one if `all`.
 pub(crate) async fn compare(client: &Client, jobs: &[Job], all: bool) -> Vec<Comparison> {
     let mut comparisons = Vec::new();
-    for job in by_submission(jobs).filter_map(<[Job]>::first) {
+    for job in Sweep::each(jobs).filter_map(<[Job]>::first) {
         if all || job.gates.iter().any(|it| it.gate.uses_baseline()) {
-            let id = job.sweep.unwrap_or(job.id);
+            let id = job.whole();
             match client.with_retries(|| client.compare(id, None)).await {
                 Ok(comparison) => comparisons.push(comparison),
                 Err(error) => {

@@ -39,14 +39,14 @@ pub use names::{AttemptId, JobId, KindName, MountName, PoolName, Project, TokenN
 pub use progress::{Doubt, GpuUse, Metric, Progress};
 pub use reason::{Budget, Cause, Reason, exit};
 pub use record::{
-    Attempt, Checkpoint, Cost, Job, Limits, Member, Needs, Outputs, Route, RouteReason, State,
-    Times, exact_image, scope,
+    Attempt, Checkpoint, Cost, Job, Limits, Member, Needs, Outputs, Parent, Route, RouteReason,
+    State, Times, exact_image, scope,
 };
 pub use resources::Resources;
 pub use shared::Shared;
 pub use spec::{
     Axis, Combination, Command, Digest, EnvName, JobSpec, Manifest, Matrix, Packages, Priority,
-    Revision, SEED,
+    Revision, SEED, steps,
 };
 pub use text::{escaped, is_made_of, joined, listed, or_empty, printable, substitute};
 pub use time::{Day, Duration, Timestamp};

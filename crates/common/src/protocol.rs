@@ -104,6 +104,9 @@ pub struct Claim {
     /// Whether the worker knows of `resume`.
     #[serde(default)]
     pub resumes: bool,
+    /// Whether the worker knows of `inputs`.
+    #[serde(default)]
+    pub inputs: bool,
     /// Where other nodes reach the worker's, with a port that it keeps free.
     pub address: Option<SocketAddr>,
 }
@@ -139,6 +142,9 @@ pub struct Assignment {
     /// Another job's checkpoint, of which it starts with a copy.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub resume: Option<Resume>,
+    /// The jobs whose outputs it starts with, which the `input` call gives.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub inputs: Vec<crate::JobId>,
     /// What to run first.
     pub setup: Option<Command>,
     /// Globs of the files to send back.
@@ -401,6 +407,7 @@ impl Report {
                 | Reason::GpuUnavailable
                 | Reason::WorkdirFailed
                 | Reason::ResumeFailed
+                | Reason::ParentFailed
                 | Reason::OutputsFailed
                 | Reason::Evicted
                 | Reason::LeaseExpired

@@ -48,6 +48,8 @@ pub enum Reason {
     OverBudget,
     /// Its sweep runs as many jobs as its `parallel` allows.
     ParallelLimit,
+    /// A job that it `needs` has not ended.
+    AwaitingParents,
     /// Another job is building its `packages`.
     BuildingPackages,
     /// It gets the room of a job that has been told to stop.
@@ -100,6 +102,8 @@ pub enum Reason {
     PackagesFailed,
     /// The workdir, or a GitLab job's checkout or dependencies, cannot be had or unpacked.
     WorkdirFailed,
+    /// A job that it `needs` has failed, or the outputs of those cannot be put in its folder.
+    ParentFailed,
     /// The checkpoint that the job was to start from is gone, or cannot be copied.
     ResumeFailed,
     /// The command succeeded, and its outputs could not be stored.
@@ -114,6 +118,8 @@ pub enum Reason {
     Preempted,
     /// A newer job was submitted in the same group.
     Superseded,
+    /// A job that it `needs` was cancelled.
+    ParentCancelled,
     /// Whoever was following the job let its lease lapse.
     Abandoned,
     /// The command could not be started.
@@ -223,7 +229,14 @@ impl Reason {
 
     /// Whether a job that ends this way is `cancelled`.
     pub fn is_a_cancel(self) -> bool {
-        matches!(self, Self::Cancelled | Self::Superseded | Self::Abandoned | Self::Pruned)
+        matches!(
+            self,
+            Self::Cancelled
+                | Self::Superseded
+                | Self::ParentCancelled
+                | Self::Abandoned
+                | Self::Pruned
+        )
     }
 
     /// Attaches the sentence that a person reads.

@@ -63,6 +63,12 @@ pub struct Job {
     /// The job whose checkpoint it starts from.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub resumed_from: Option<JobId>,
+    /// The jobs and sweeps that must succeed before it starts.
+    #[serde(rename = "needs", default, skip_serializing_if = "Vec::is_empty")]
+    pub parents: Shared<Vec<Parent>>,
+    /// The jobs and sweeps of its file, its own among them, if that has several.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub steps: Shared<Vec<JobId>>,
     /// The GitLab job that it comes from.
     pub gitlab: Option<Box<GitlabJob>>,
     /// It is cancelled if whoever follows it does not renew this in time.
@@ -168,6 +174,21 @@ impl Job {
         unbuilt.map(|it| it.builder).filter(|&builder| builder != self.id)
     }
 
+    /// The id that its submission has, which in a sweep is the sweep's.
+    pub fn whole(&self) -> JobId {
+        self.sweep.unwrap_or(self.id)
+    }
+
+    /// The parents that have yet to succeed.
+    pub fn awaited_parents(&self) -> impl Iterator<Item = JobId> {
+        self.parents.iter().filter(|it| it.succeeded_at.is_none()).map(|it| it.id)
+    }
+
+    /// When it no longer had a parent to wait for. `None` while it has.
+    pub fn unblocked_at(&self) -> Option<Timestamp> {
+        self.parents.iter().try_fold(self.submitted_at, |at, it| Some(at.max(it.succeeded_at?)))
+    }
+
     /// Whether a CI job is waiting for this job alone, against a timeout of its own.
     pub fn is_awaited(&self) -> bool {
         self.gitlab.is_some() && self.sweep.is_none()
@@ -240,6 +261,7 @@ impl Job {
             Some(reason) if reason.is_a_cancel() => exit::CANCELLED,
             Some(Reason::Timeout | Reason::QueueTimeout | Reason::Stalled) => exit::TIMEOUT,
             Some(Reason::GateMissed) => exit::GATE,
+            Some(Reason::ParentFailed) => 1,
             Some(reason) if reason.is_a_bad_exit() => self
                 .exit_code
                 .and_then(|code| code.try_into().ok())
@@ -247,6 +269,23 @@ impl Job {
                 .unwrap_or(1),
             _ => exit::INFRASTRUCTURE,
         }
+    }
+}
+
+/// A job or a sweep that another job needs.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Parent {
+    /// Its id.
+    pub id: JobId,
+    /// When it was found to have succeeded.
+    pub succeeded_at: Option<Timestamp>,
+    /// The attempt whose outputs the job starts with. Of a sweep, that is its best job's.
+    pub outputs: Option<AttemptId>,
+}
+
+impl From<JobId> for Parent {
+    fn from(id: JobId) -> Self {
+        Self { id, succeeded_at: None, outputs: None }
     }
 }
 
@@ -269,6 +308,9 @@ pub fn exact_image(image: &str, digest: Option<&str>) -> String {
 /// Where a job's time has gone, over all its attempts, in seconds. The parts add up to its age.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Times {
+    /// Waiting for the jobs that it needs.
+    #[serde(default)]
+    pub needs_s: f64,
     /// Waiting for its packages to be built.
     #[serde(default)]
     pub build_s: f64,
@@ -293,6 +335,7 @@ pub struct Times {
 impl fmt::Display for Times {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let parts = [
+            ("needs", self.needs_s),
             ("build", self.build_s),
             ("queue", self.queue_s),
             ("boot", self.boot_s),
@@ -302,8 +345,9 @@ impl fmt::Display for Times {
             ("run", self.run_s),
             ("save", self.save_s),
         ];
-        let is_shown =
-            |&(name, time): &(_, f64)| time > 0.0 || !["build", "setup", "save"].contains(&name);
+        let is_shown = |&(name, time): &(_, f64)| {
+            time > 0.0 || ["queue", "boot", "pull", "start", "run"].contains(&name)
+        };
         let word = |(name, time)| format!("{name} {}", Duration::from_seconds(time).approximate());
         f.write_str(&joined(parts.into_iter().filter(is_shown).map(word), ", "))
     }

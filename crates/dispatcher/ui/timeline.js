@@ -4,7 +4,7 @@ import { age, duration, h } from "./dom.js";
 
 /** @import {Attempt, Job} from "./api.js" */
 
-const PHASES = ["build", "queue", "boot", "pull", "start", "setup", "run", "save"];
+const PHASES = ["needs", "build", "queue", "boot", "pull", "start", "setup", "run", "save"];
 /** @type {Record<string, number>} */
 const UNITS = { ms: 0.001, s: 1, m: 60, h: 3600, d: 86400 };
 
@@ -12,6 +12,14 @@ const UNITS = { ms: 0.001, s: 1, m: 60, h: 3600, d: 86400 };
 function seconds(text) {
   const parts = [...text.matchAll(/([\d.]+)([a-z]+)/g)];
   return parts.reduce((sum, [, count, unit = ""]) => sum + Number(count) * (UNITS[unit] ?? 0), 0);
+}
+
+/**
+ * When the job's waits for its parents and for its packages end.
+ * @param {Job} job
+ */
+function waits({ times: { needs_s = 0, build_s = 0 } }) {
+  return [needs_s, needs_s + build_s];
 }
 
 /**
@@ -27,7 +35,7 @@ function ends(job, attempt) {
   const isSettingUp = job.reason === "setting_up" && !attempt.finished_at;
   const setUp = isSettingUp ? ended : started + seconds(attempt.setup);
   return [
-    job.times.build_s ?? 0,
+    ...waits(job),
     placed - seconds(attempt.boot),
     placed,
     at(attempt.pulled_at) ?? started,
@@ -64,7 +72,7 @@ export function timeline(job) {
   });
   if (job.state === "queued" || !lanes.length) {
     const booted = job.attempts.reduce((sum, attempt) => sum + seconds(attempt.boot), 0);
-    lanes.push(lane([job.times.build_s ?? 0, whole - ((job.times.boot_s ?? 0) - booted), whole]));
+    lanes.push(lane([...waits(job), whole - ((job.times.boot_s ?? 0) - booted), whole]));
   }
   const legend = PHASES.map((phase) => {
     const time = job.times[`${phase}_s`] ?? 0;

@@ -43,8 +43,11 @@ impl Cluster {
     ) {
         let Some(mut shared) = self.jobs.remove(id) else { return };
         let entry = Arc::make_mut(&mut shared);
+        let is_awaited = self.jobs.awaited_as(&entry.job).next().is_some();
         let outline = |entry: &JobEntry| {
-            (discriminant(&entry.phase), entry.is_stopping(), entry.has_resolved())
+            let end = is_awaited.then(|| (entry.job.progress.estimated_finish, entry.is_saving()));
+            let waits = (entry.is_blocked(), entry.is_stopping(), entry.has_resolved());
+            (discriminant(&entry.phase), waits, end)
         };
         let (was, held) = (outline(entry), entry.allocation());
         let booting_since = self.booting_since(id).filter(|_| entry.is_in_queue());
@@ -62,8 +65,8 @@ impl Cluster {
         step.trials.extend(shared.job.judged_in().map(|_| shared.clone()));
         if !shared.job.state.is_final() {
             self.jobs.insert(shared);
-        } else if shared.job.is_builder() {
-            step.ended_builders.push(shared);
+        } else {
+            step.finished.push(shared);
         }
     }
 

@@ -25,6 +25,7 @@ mod routing;
 mod scheduler;
 pub mod simulator;
 mod state;
+mod steps;
 mod sweeps;
 
 pub use model::{

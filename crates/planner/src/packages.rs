@@ -1,10 +1,12 @@
 //! What follows from a job's Python environment: the wait for its builder, which is the job that
 //! makes it, and then whether the pool's driver can run it.
 
+use std::sync::Arc;
+
 use stoker_common::{Cause, Duration, Job, JobId, PoolName, Reason};
 
 use crate::cluster::Cluster;
-use crate::model::{Announcement, Step};
+use crate::model::{Announcement, JobEntry, Step};
 use crate::nodes::Set;
 
 /// Each major version of CUDA, with the oldest driver that runs programs built for it.
@@ -15,9 +17,9 @@ const ENVIRONMENTS_KEPT: usize = 2;
 
 /// Lets each job whose builder has just ended go on, or fails it, and gives announcements their
 /// images. Returns whether there was any of either.
-pub(crate) fn settle(cluster: &mut Cluster, step: &mut Step) -> bool {
+pub(crate) fn settle(cluster: &mut Cluster, step: &mut Step, finished: &[Arc<JobEntry>]) -> bool {
     let mut has_any = false;
-    for builder in std::mem::take(&mut step.ended_builders) {
+    for builder in finished.iter().filter(|it| it.job.is_builder()) {
         let jobs = cluster.jobs.all().map(|entry| &entry.job);
         let waiting = jobs.filter(|job| job.awaited_builder() == Some(builder.job.id));
         for id in waiting.map(|job| job.id).collect::<Vec<_>>() {

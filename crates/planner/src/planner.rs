@@ -5,7 +5,7 @@ use std::sync::Arc;
 use stoker_common::config::Config;
 use stoker_common::{Cause, JobId, Reason, Timestamp};
 
-use crate::autoscaler::{machines, provider_sync, scale_down, scale_up, warm};
+use crate::autoscaler::{machines, provider_sync, scale_down, scale_up, steps, warm};
 use crate::images::pulls;
 use crate::jobs::{Rank, SchedulingClass};
 use crate::model::{Input, JobEntry, Plan, Stage, Status, Step, Timer, Timers};
@@ -61,10 +61,16 @@ impl Planner {
             close_attempts(state, &mut step);
         }
         loop {
-            step.must_reconcile |= packages::settle(&mut state.cluster, &mut step);
+            let finished = std::mem::take(&mut step.finished);
+            step.must_reconcile |= packages::settle(&mut state.cluster, &mut step, &finished);
+            for pool in state.parents.settle(&mut state.cluster, &mut step, &finished) {
+                state.autoscaler.learners.note_arrival(&state.cluster, &mut step, &pool);
+            }
             self.sweeps.settle(&mut state.cluster, &mut step);
             close_attempts(state, &mut step);
-            if !step.must_reconcile {
+            if !step.finished.is_empty() {
+                continue;
+            } else if !step.must_reconcile {
                 break;
             }
             reconcile(state, &mut step);
@@ -105,9 +111,10 @@ fn reconcile(state: &mut PlannerState, step: &mut Step) {
     silence::lift_fences(cluster, step);
     machines::time_boots(cluster, images);
 
-    // 2. Follow the clock: windows, announcements and budgets.
+    // 2. Follow the clock: windows, announcements, parents that are about to end, and budgets.
     autoscaler.windows.follow(cluster, step);
     warm::follow_announcements(cluster, step);
+    steps::warm_ahead(cluster, autoscaler, step);
     images.restock(cluster);
     accounting.check_budgets(cluster, step);
 
@@ -145,6 +152,7 @@ fn apply(state: &mut PlannerState, step: &mut Step, input: Input) {
     step.must_reconcile |= !matches!(
         input,
         Input::Submit { .. }
+            | Input::Parent { .. }
             | Input::Claim { .. }
             | Input::Renew { .. }
             | Input::Observed { .. }
@@ -152,6 +160,7 @@ fn apply(state: &mut PlannerState, step: &mut Step, input: Input) {
     );
     match input {
         Input::Submit { number, job } => submit(state, step, JobEntry::new(number, *job, now)),
+        Input::Parent { id, ended } => state.parents.note(id, ended.into_iter().map(Arc::new)),
         Input::Cancel(id) => {
             let cause = Reason::Cancelled.because("cancelled on request");
             cluster.update_job(step, id, |job| job.halt(cause));
@@ -247,7 +256,10 @@ fn submit(state: &mut PlannerState, step: &mut Step, entry: JobEntry) {
         cluster.update_job(step, id, |job| job.halt(cause));
     }
     step.must_reconcile |= warm::fulfil(&mut cluster.pools, job);
-    autoscaler.learners.note_arrival(cluster, step, &job.pool);
+    match entry.is_blocked() {
+        true => step.must_reconcile = true,
+        false => autoscaler.learners.note_arrival(cluster, step, &job.pool),
+    }
     let (class, rank) = (SchedulingClass::of(job), Rank::of(&entry));
     step.plan.events.push(job.clone());
     step.plan.changed.insert(job.id, entry.clone());

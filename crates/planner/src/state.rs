@@ -17,6 +17,7 @@ use crate::node_lifecycle::boot;
 use crate::node_lifecycle::silence::FailureDetector;
 use crate::node_ops::IssuedOps;
 use crate::scheduler::Reservations;
+use crate::steps::Parents;
 
 /// What the last commit left.
 #[derive(Debug, Default)]
@@ -51,6 +52,7 @@ pub struct PlannerState {
     pub(crate) reservations: Reservations,
     pub(crate) autoscaler: Autoscaler,
     pub(crate) issued_ops: IssuedOps,
+    pub(crate) parents: Parents,
 }
 
 impl PlannerState {
@@ -76,10 +78,18 @@ impl PlannerState {
         boot::restart_clocks(&mut cluster);
         step.config.pools.keys().for_each(|pool| look_up_tags(&cluster, step, pool));
 
-        let (detector, accounting, images, reservations, issued_ops) = Default::default();
+        let (detector, accounting, images, reservations, issued_ops, parents) = Default::default();
         let autoscaler = Autoscaler::new(&cluster);
-        let mut state =
-            Self { cluster, detector, accounting, images, reservations, autoscaler, issued_ops };
+        let mut state = Self {
+            cluster,
+            detector,
+            accounting,
+            images,
+            reservations,
+            autoscaler,
+            issued_ops,
+            parents,
+        };
         state.accounting.count(&spent);
         state
     }

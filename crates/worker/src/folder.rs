@@ -10,7 +10,7 @@ use stoker_common::protocol::DOWNLOADS;
 use walkdir::{DirEntry, WalkDir};
 
 /// The clock that stamps files is up to this far behind the real one.
-const TICK: Duration = Duration::from_millis(10);
+pub(crate) const TICK: Duration = Duration::from_millis(10);
 /// A search ends after this many files and folders.
 const MAX_SEARCHED: usize = 1_000_000;
 /// Folders of installed code, and of other jobs' results.

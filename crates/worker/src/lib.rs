@@ -18,6 +18,7 @@ mod folder;
 mod gang;
 mod gpus;
 mod history;
+mod inputs;
 mod latest;
 mod launcher;
 mod lease;

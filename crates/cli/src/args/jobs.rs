@@ -73,6 +73,9 @@ pub(crate) struct Fields {
     /// Submitting the same key again returns the first job
     #[arg(long, help_heading = FIELDS)]
     pub(crate) key: Option<String>,
+    /// An earlier job or sweep that must succeed first, and whose outputs this starts with
+    #[arg(long, help_heading = FIELDS, value_name = "ID", value_delimiter = ',')]
+    pub(crate) needs: Vec<String>,
     /// A folder to send and to run in
     #[arg(short, long, help_heading = FIELDS, value_name = "DIR")]
     pub(crate) workdir: Option<String>,

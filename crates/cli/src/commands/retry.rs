@@ -1,12 +1,14 @@
 //! `stoker retry`.
 
-use stoker_common::JobSpec;
+use stoker_common::api::Sweep;
 use stoker_common::document::ensure;
+use stoker_common::{JobId, JobSpec, State, joined};
 
 use super::for_each;
 use crate::args::{Global, Retry};
 use crate::client::Client;
 use crate::inputs::{self, Origin};
+use crate::render::say;
 use crate::{results, workdir};
 
 pub(super) async fn run(global: &Global, options: &Retry) -> anyhow::Result<u8> {
@@ -20,14 +22,38 @@ pub(super) async fn run(global: &Global, options: &Retry) -> anyhow::Result<u8> 
         changes.workdir = Some(archive.digest.to_string());
     }
     let changes = Some(changes).filter(|it| *it != JobSpec::default());
-    for_each(global, &options.of.ids, async |client: &Client, id, format| {
+    let ids = one_of_each_file(&Client::find(global)?, &options.of.ids).await;
+    for_each(global, &ids, async |client: &Client, id, format| {
         if let Some(archive) = &archive {
             // A workdir belongs to a project, which for an admin need not be the job's.
             let project = client.look_up(id).await?.into_jobs().pop().map(|job| job.project);
             let client = Client::find(&Global { project, ..global.clone() })?;
             archive.upload(&client, &origin).await?;
         }
-        Ok(results::ids(format, &client.retry(id, changes.as_ref(), options.resume).await?)?)
+        let jobs = client.retry(id, changes.as_ref(), options.resume).await?;
+        if !jobs.iter().all(|it| it.steps.is_empty()) {
+            let names = Sweep::each(&jobs).map(|it| &it[0].name);
+            say(format_args!("These steps run again: {}.", joined(names, ", ")));
+        }
+        Ok(results::ids(format, &jobs)?)
     })
     .await
+}
+
+/// A retry of one step is for its whole file. Of several, the first that has not succeeded is named.
+async fn one_of_each_file(client: &Client, ids: &[JobId]) -> Vec<JobId> {
+    let (mut steps, mut chosen) = (Vec::new(), ids.to_vec());
+    // An id that cannot be looked up is left for the retry to refuse.
+    for &id in ids.iter().filter(|_| ids.len() > 1) {
+        if let Ok(found) = client.look_up(id).await {
+            steps.push((found.state() == State::Succeeded, id, found.into_jobs().swap_remove(0)));
+        }
+    }
+    steps.sort_by_key(|it| it.0);
+    for (_, id, job) in steps {
+        if chosen.contains(&id) && job.steps.contains(&id) {
+            chosen.retain(|it| *it == id || !job.steps.contains(it));
+        }
+    }
+    chosen
 }

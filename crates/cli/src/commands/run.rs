@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use reqwest::Method;
-use stoker_common::api::Submitted;
+use stoker_common::api::{Submitted, Sweep};
 use stoker_common::config::{Config, Storage};
 use stoker_common::document::Invalid;
 use stoker_common::{Duration, Gate, Job, JobId, JobSpec, exit, joined};
@@ -190,7 +190,7 @@ async fn attached(
     reports.map(reports::prepare).transpose()?;
     let (mut jobs, mut ids, mut made) = (Vec::new(), Vec::new(), Vec::new());
     let submitting = submit(client, submissions, lease(options), |accepted, is_new| {
-        let id = accepted.first().map(|job| job.sweep.unwrap_or(job.id));
+        let id = accepted.first().map(|job| job.whole());
         ids.extend(id);
         made.extend(id.filter(|_| is_new));
         delivery.jobs.extend(accepted.iter().map(|job| job.id));
@@ -267,11 +267,12 @@ async fn submit(
     lease: Option<Duration>,
     mut accepted: impl FnMut(Vec<Job>, bool),
 ) -> anyhow::Result<()> {
+    let files = || submissions.chunk_by(|_, next| next.origin.follows);
     for Submission { spec, origin, .. } in submissions {
         match client.validate(spec).await {
             // Its key may belong to a job from before a change of config, which only submitting
             // tells.
-            Err(client::Error::Refused(_)) if submissions.len() == 1 && spec.key.is_some() => {}
+            Err(client::Error::Refused(_)) if files().count() == 1 && spec.key.is_some() => {}
             checked => drop(checked.map_err(|error| origin.blame(error))?),
         }
     }
@@ -280,23 +281,33 @@ async fn submit(
             archive.upload(client, origin).await?;
         }
     }
-    for Submission { spec, origin, .. } in submissions {
-        let (Submitted { jobs, link }, is_new) =
-            client.submit(spec, lease).await.map_err(|error| origin.blame(error))?;
-        let Some(job) = jobs.first() else { continue };
-        let what = match job.sweep {
-            Some(sweep) => format!("sweep {sweep} of {} jobs", jobs.len()),
-            None => format!("job {}", job.id),
+    for file in files() {
+        let blame = |error: client::Error| {
+            let line = if let client::Error::Refused(it) = &error { it.line } else { None };
+            file.get(line.unwrap_or(0) as usize / 2).unwrap_or(&file[0]).origin.blame(error)
         };
-        let image = job.image.as_ref().map(|it| format!(" with image {it}")).unwrap_or_default();
-        let repeat = if is_new { "" } else { ", submitted before" };
-        let Job { name, pool, route, .. } = job;
-        say(format_args!("[{name}] {what}{repeat}: pool {pool}{image} ({})", route.message));
-        job.image_warning.iter().for_each(|it| say(format_args!("[{name}] warning: {it}")));
-        link.iter().for_each(|it| say(format_args!("[{name}] watch it at {}", client.whole(it))));
-        accepted(jobs, is_new);
+        let (Submitted { jobs, link, other_links }, is_new) =
+            client.submit(file.iter().map(|it| &it.spec), lease).await.map_err(blame)?;
+        let mut links = link.into_iter().chain(other_links);
+        for jobs in Sweep::each(&jobs) {
+            announce(jobs, is_new, links.next().map(|it| client.whole(&it)));
+            accepted(jobs.to_vec(), is_new);
+        }
     }
     Ok(())
+}
+
+fn announce(jobs: &[Job], is_new: bool, link: Option<String>) {
+    let job @ Job { name, pool, route, .. } = &jobs[0];
+    let what = match job.sweep {
+        Some(sweep) => format!("sweep {sweep} of {} jobs", jobs.len()),
+        None => format!("job {}", job.id),
+    };
+    let image = job.image.as_ref().map(|it| format!(" with image {it}")).unwrap_or_default();
+    let repeat = if is_new { "" } else { ", submitted before" };
+    say(format_args!("[{name}] {what}{repeat}: pool {pool}{image} ({})", route.message));
+    job.image_warning.iter().for_each(|it| say(format_args!("[{name}] warning: {it}")));
+    link.iter().for_each(|it| say(format_args!("[{name}] watch it at {it}")));
 }
 
 /// Last first, so that no cancelled job's node is given to the next.

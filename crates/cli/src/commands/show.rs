@@ -1,7 +1,7 @@
 //! `show`, `explain` and `submit --dry-run`.
 
 use stoker_common::api::{Estimate, Explanation, Preview};
-use stoker_common::{Attempt, Environment, Job, Limits, joined};
+use stoker_common::{Attempt, Environment, Job, Limits, Parent, Reason, State, joined};
 
 use crate::render::{self, or_dash, span, text};
 
@@ -24,6 +24,8 @@ pub(super) fn job(job: &Job) -> String {
         ("gpu", job.progress.gpu.as_ref().map(render::gpu)),
         ("outputs", job.attempt_with_outputs().and_then(|it| text(it.outputs?))),
         ("sweep", job.sweep.map(|id| format!("{id} ({})", render::pairs(&*job.matrix, " ")))),
+        ("needs", text(joined(job.parents.iter().map(parent), "\n"))),
+        ("steps", text(joined(job.steps.iter(), ", "))),
         ("group", job.group.clone()),
         ("kind", text(&job.kind)),
         ("pool", text(&job.pool)),
@@ -52,6 +54,14 @@ pub(super) fn job(job: &Job) -> String {
     fields + &attempts(&job.attempts) + &last_lines(job)
 }
 
+fn parent(Parent { id, succeeded_at, outputs }: &Parent) -> String {
+    match outputs.map(|it| it.job).filter(|job| job != id) {
+        Some(best) => format!("{id}, whose best job is {best}"),
+        None if succeeded_at.is_some() => format!("{id}, which has succeeded"),
+        None => id.to_string(),
+    }
+}
+
 fn packages(Environment { builder, versions, .. }: &Environment) -> String {
     let versions = versions.iter().flat_map(|it| it.iter());
     let versions = versions.map(|(name, version)| format!("\n{name} {version}"));
@@ -70,22 +80,23 @@ pub(super) fn explanation(Explanation { job, position, estimate, nodes }: &Expla
         ("hint", job.hint.clone()),
         ("queue", position.map(place)),
     ];
-    let ahead = estimate.iter().flat_map(|estimate| outlook(estimate, position.is_some()));
+    let ahead = estimate.iter().flat_map(|estimate| outlook(estimate, job.state == State::Queued));
     let nodes = ("nodes", text(joined(verdicts.chain(more), "\n")));
     let fields = render::fields(now.into_iter().chain(ahead).chain([nodes]));
     fields + &attempts(&job.attempts) + &last_lines(job)
 }
 
 pub(super) fn preview(
-    Preview { resolved, jobs, message, position, estimate, .. }: &Preview,
+    Preview { resolved, jobs, reason, message, position, estimate }: &Preview,
 ) -> String {
+    let has_a_turn = reason.is_some_and(|it| it != Reason::AwaitingParents);
     let now = [
         ("name", text(&resolved.name)),
         ("jobs", (*jobs > 1).then(|| jobs.to_string())),
         ("route", text(&resolved.route.message)),
         ("image", resolved.image.clone()),
         ("waits", message.clone()),
-        ("queue", message.as_ref().map(|_| format!("number {position} for {}", resolved.pool))),
+        ("queue", has_a_turn.then(|| format!("number {position} for {}", resolved.pool))),
     ];
     render::fields(now.into_iter().chain(outlook(estimate, true)))
 }

@@ -119,6 +119,7 @@ fn describe(checked: &Checked, spec: &JobSpec, workdir: Option<String>) -> Strin
         ("resources", text(job.resources)),
         ("gpu_memory", job.needs.gpu_memory.and_then(text)),
         ("limits", text(show::limits(job.priority, job.limits))),
+        ("needs", text(joined(&spec.needs, ", "))),
         ("workdir", workdir),
         ("setup", spec.setup.as_ref().map(spell)),
         ("command", text(spell(checked.command))),

@@ -22,7 +22,6 @@ pub(crate) use leftovers::Leftovers;
 use crate::args::{Format, Run};
 use crate::client::{Client, Error};
 use crate::render::{self, say};
-use crate::results;
 use staged::Staged;
 
 /// How often a download that is cut off is started again.
@@ -107,7 +106,7 @@ impl<'a> Delivery<'a> {
     /// they cannot, because the dispatcher ends with this process.
     pub(crate) async fn fetch_all(&mut self, client: &Client, jobs: &[Job]) -> anyhow::Result<()> {
         let mut wanted = Vec::new();
-        for submitted in results::by_submission(jobs) {
+        for submitted in Sweep::each(jobs) {
             let is_ranked = submitted.len() > 1 && !self.options.local;
             let has_a_score = |job: &Job| {
                 let value = job.rank.as_ref().and_then(|it| it.statistic.value(&job.progress));
@@ -117,7 +116,7 @@ impl<'a> Delivery<'a> {
             {
                 Some(best) => {
                     wanted.push(best.clone());
-                    let sweep = best.sweep.unwrap_or(best.id);
+                    let sweep = best.whole();
                     say(format_args!("`stoker outputs {sweep}` downloads every job's outputs."));
                 }
                 None => wanted.extend_from_slice(submitted),

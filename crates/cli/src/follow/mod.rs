@@ -23,7 +23,6 @@ pub(crate) use screen::Output;
 
 use crate::client::Client;
 use crate::render::say;
-use crate::results::by_submission;
 use lines::Lines;
 use screen::{Panel, Screen};
 
@@ -74,11 +73,9 @@ pub(crate) async fn follow(
 
 /// What `run` and `wait` exit with: the status of the first job or sweep that did not succeed.
 pub(crate) fn exit_status(jobs: &[Job]) -> u8 {
-    by_submission(jobs)
-        .filter_map(Sweep::decider)
-        .map(Job::exit_status)
-        .find(|&status| status != 0)
-        .unwrap_or(0)
+    let failed = Sweep::each(jobs).filter_map(Sweep::decider).filter(|it| it.exit_status() != 0);
+    // A step that has only shared its parent's fate is not the one to go by.
+    failed.min_by_key(|it| it.unblocked_at().is_none()).map_or(0, Job::exit_status)
 }
 
 async fn show(

@@ -73,7 +73,7 @@ async fn refresh(
 /// What to ask for to hear of those jobs. One request serves a whole sweep.
 fn subjects(records: &[watch::Sender<Job>], is_wanted: fn(&Job) -> bool) -> BTreeSet<JobId> {
     let jobs = records.iter().map(watch::Sender::borrow).filter(|job| is_wanted(job));
-    jobs.map(|job| job.sweep.unwrap_or(job.id)).collect()
+    jobs.map(|job| job.whole()).collect()
 }
 
 fn apply(records: &[watch::Sender<Job>], event: &Event) {

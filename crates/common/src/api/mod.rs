@@ -58,10 +58,13 @@ pub struct Environments {
 /// Jobs that were submitted.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Submitted {
-    /// The job, or each job of a sweep.
+    /// The job, or each job of a sweep. Of several, those of each in turn.
     pub jobs: Vec<Job>,
-    /// Opens that job or sweep. Null if the config has turned links off.
+    /// Opens that job or sweep, or the first of several. Null if the config has turned links off.
     pub link: Option<Link>,
+    /// Those that open the rest, in order.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub other_links: Vec<Link>,
 }
 
 /// An address of the web page that needs no other token, and can change nothing.

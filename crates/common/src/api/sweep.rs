@@ -44,6 +44,11 @@ impl Sweep {
         Some(Self { id, name, project, state, settings, saved: Savings::of(&jobs), jobs })
     }
 
+    /// The jobs of each submission, in order.
+    pub fn each(jobs: &[Job]) -> impl Iterator<Item = &[Job]> {
+        jobs.chunk_by(|a, b| a.sweep.is_some() && a.sweep == b.sweep)
+    }
+
     /// A submission's settings, best first: those that succeeded by their score, then the others by
     /// theirs. In a search, gates do not change the order. Without a ranking, the order of submission
     /// stands in for the score.
@@ -96,6 +101,14 @@ pub enum Found {
 }
 
 impl Found {
+    /// The state of the job or of the whole sweep.
+    pub fn state(&self) -> State {
+        match self {
+            Self::Sweep(sweep) => sweep.state,
+            Self::Job(job) => job.state,
+        }
+    }
+
     /// The job, or the sweep's best.
     pub fn best(&self) -> Option<&Job> {
         match self {

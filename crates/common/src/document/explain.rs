@@ -56,7 +56,7 @@ pub(super) fn explain<T: Document>(error: &Error, path: &Path, text: &str) -> In
         }
         Error::Eof { .. } => format!("the {} is empty, or is all one comment", T::NOUN),
         Error::MultipleDocuments { .. } => {
-            format!("a second document starts here; give each {} its own file", T::NOUN)
+            format!("a second document starts here; only one {} is taken", T::NOUN)
         }
         Error::Unexpected { expected, .. } if expected.contains("mapping") => {
             // An entry that the user has named takes its block's hint.

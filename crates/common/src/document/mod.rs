@@ -7,6 +7,7 @@ mod encoding;
 mod explain;
 mod limits;
 mod lines;
+mod parts;
 
 use std::fmt;
 
@@ -15,6 +16,7 @@ use serde::{Deserialize, Serialize};
 
 pub use encoding::decode;
 pub use explain::nearest;
+pub use parts::{Part, split};
 
 /// The largest job or config that is read. It is also NATS's default limit for a message.
 pub const MAX_SIZE: usize = 1 << 20;
@@ -38,12 +40,7 @@ pub fn read<T: Document>(source: &[u8]) -> Result<T, Invalid> {
 
 /// Reads a document that the caller will change, and then [finish](Document::finish).
 pub fn parse<T: Document>(source: &[u8]) -> Result<T, Invalid> {
-    if source.len() > MAX_SIZE {
-        return Err(Invalid::whole(format!(
-            "the {} is larger than 1 MiB; move data out of it",
-            T::NOUN
-        )));
-    }
+    check_size::<T>(source)?;
     let text = encoding::decode(source)?;
     limits::check_copies(&text, T::NOUN)?;
     let mut track = serde_path_to_error::Track::new();
@@ -51,6 +48,11 @@ pub fn parse<T: Document>(source: &[u8]) -> Result<T, Invalid> {
         T::deserialize(serde_path_to_error::Deserializer::new(yaml, &mut track))
     });
     parsed.map_err(|error| explain::explain::<T>(&error, &track.path(), &text))
+}
+
+fn check_size<T: Document>(source: &[u8]) -> Result<(), Invalid> {
+    let message = || format!("the {} is larger than 1 MiB; move data out of it", T::NOUN);
+    if source.len() > MAX_SIZE { Err(Invalid::whole(message())) } else { Ok(()) }
 }
 
 /// Reads what it can of a document that may be invalid, ignoring fields that `T` does not have.

@@ -6,6 +6,7 @@ mod matrix;
 mod packages;
 mod revision;
 mod space;
+pub mod steps;
 mod values;
 
 use std::collections::BTreeMap;
@@ -31,7 +32,7 @@ pub(crate) use values::Scalar;
 const MAX_ARGUMENT: usize = 128 * 1024 - 1;
 const MIN_MEMORY: Bytes = Bytes(16 << 20);
 const MAX_TEXT: usize = 255;
-/// The most labels, outputs, gates, secrets or mounts that a job has.
+/// The most labels, outputs, gates, secrets, mounts or needs that a job has.
 const MAX_ENTRIES: usize = 64;
 const MAX_RETRIES: u32 = 100;
 const MAX_NODES: u32 = 64;
@@ -164,6 +165,11 @@ pub struct JobSpec {
     #[serde(default, deserialize_with = "count", skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1, max = MAX_NODES))]
     pub nodes: Option<u32>,
+    /// Jobs that must succeed first, and whose outputs it starts with: names in the same file, or the
+    /// ids of earlier jobs.
+    #[serde(default, deserialize_with = "one_or_many", skip_serializing_if = "Vec::is_empty")]
+    #[schemars(with = "OneOrMany<String>")]
+    pub needs: Vec<String>,
 }
 
 /// Stands in the schema for a list whose brackets may be left off a single item.
@@ -202,6 +208,10 @@ impl Document for JobSpec {
         ("nnodes", "use `nodes`"),
         ("replicas", "use `nodes`"),
         ("sweep", "use `matrix`"),
+        ("depends_on", "use `needs`"),
+        ("dependencies", "use `needs`"),
+        ("after", "use `needs`"),
+        ("steps", "write each step as a job, with a line of `---` between, and give it `needs`"),
         ("seed", "use `seeds: 3` for three runs, or `env: {SEED: 7}` for one"),
         ("early_stopping", "use `stop_early: true`"),
         ("checkpoints", "save them in the folder that STOKER_CHECKPOINT_DIR names"),
@@ -249,6 +259,9 @@ impl Document for JobSpec {
         self.secrets.dedup();
         self.mounts.sort();
         self.mounts.dedup();
+        self.needs.sort();
+        self.needs.dedup();
+        self.needs.iter().try_for_each(|name| check_text("needs", name))?;
         if let Some(name) = self.secrets.iter().find(|name| self.env.contains_key(name)) {
             return Err(Invalid::new(format!("env.{name}"), "is also in `secrets`; keep one"));
         }
@@ -262,6 +275,7 @@ impl Document for JobSpec {
             ("gates", self.gates.len()),
             ("secrets", self.secrets.len()),
             ("mounts", self.mounts.len()),
+            ("needs", self.needs.len()),
         ] {
             let too_many = format!("has too many entries; the most is {MAX_ENTRIES}");
             ensure(count <= MAX_ENTRIES, field, too_many)?;
@@ -281,6 +295,16 @@ impl Document for JobSpec {
 }
 
 impl JobSpec {
+    /// Its name, or else its model or kind.
+    pub fn title(&self) -> &str {
+        [&self.name, &self.model, &self.kind].into_iter().flatten().next().map_or("", |it| it)
+    }
+
+    /// What orders its sweep, if it is one.
+    pub fn ranking(&self) -> Option<Ranking> {
+        self.rank.clone().or_else(|| self.gates.first().filter(|_| self.is_sweep())?.ranking())
+    }
+
     fn check_files(&self) -> Result<(), Invalid> {
         ensure(
             self.workdir.as_ref().is_none_or(|path| !path.trim().is_empty()),

@@ -125,7 +125,7 @@ fn a_file_that_is_not_one_job_says_so() {
         (b"command: x", "job.yaml: model: is missing"),
         (b"model: ppo\ncommand:\n", "job.yaml:2: command: is empty"),
         (b"- model: ppo", "job.yaml:1: expected a mapping; a job is fields such as"),
-        (b"model: ppo\ncommand: x\n---\nmodel: dqn\n", "give each job its own file"),
+        (b"model: ppo\ncommand: x\n---\nmodel: dqn\n", "only one job is taken"),
         ("model:\u{a0}ppo\ncommand: x".as_bytes(), "no-break space"),
         (b"model: ppo\nenv:\n\tA: b\n", "indent with spaces"),
         (b"model: ppo\nname: caf\xe9\n", "job.yaml:2: this is not UTF-8"),

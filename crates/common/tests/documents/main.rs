@@ -6,5 +6,6 @@ mod config;
 mod job;
 mod limits;
 mod reader;
+mod steps;
 mod sweeps;
 mod values;

@@ -10,15 +10,15 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use stoker_common::config::Config;
-use stoker_common::document::{Invalid, ensure};
-use stoker_common::{JobSpec, Project};
+use stoker_common::document::{self, Invalid, Part, ensure};
+use stoker_common::{JobSpec, Project, steps};
 use tokio::sync::Semaphore;
 
 pub(crate) use packages::Checkout;
 pub(crate) use warm::find_firing;
 
 use crate::clients::registry::Registries;
-use crate::engine::{Handle, Provenance, Submission};
+use crate::engine::{Handle, Provenance, Steps, Submission};
 use crate::storage::Files;
 use crate::storage::packages::Catalogs;
 use crate::store::Store;
@@ -36,8 +36,30 @@ pub(crate) struct Admission {
 }
 
 impl Admission {
-    /// Makes what [`Handle::submit`] takes. It has no effect.
-    pub(crate) async fn prepare(
+    /// Makes what [`Handle::submit`] takes of a file's jobs. It has no effect.
+    pub(crate) async fn prepare_file(
+        &self,
+        project: Project,
+        parts: &[Part],
+        (confine, provenance): (impl Fn(JobSpec) -> Result<JobSpec, Invalid>, Provenance),
+        arrived: Instant,
+    ) -> Result<Steps, Invalid> {
+        let read = |part: &Part| {
+            let spec = document::read(&part.source).map_err(|it| part.claim(it))?;
+            confine(spec).map_err(|it| part.locate(it))
+        };
+        let specs = parts.iter().map(read).collect::<Result<Vec<_>, _>>()?;
+        let needs = steps::link(&Vec::from_iter(&specs));
+        let needs = needs.map_err(|(step, invalid)| parts[step].locate(invalid))?;
+        let mut steps = Steps::default();
+        for (spec, needs) in specs.into_iter().zip(needs) {
+            let step = self.prepare(project.clone(), spec, provenance.clone(), arrived).await;
+            steps.new.push((step, needs));
+        }
+        Ok(steps)
+    }
+
+    async fn prepare(
         &self,
         project: Project,
         spec: JobSpec,

@@ -6,6 +6,7 @@ use std::time::Instant;
 use ring::digest;
 use stoker_common::api::{Firing, Refusal, RefusalCode, Source, WarmRequest};
 use stoker_common::config::Rule;
+use stoker_common::document::Part;
 use stoker_common::document::{self, Invalid, ensure};
 use stoker_common::{Duration, Environment, JobId, JobSpec, Project, Timestamp};
 use stoker_planner::{Announcement, Input};
@@ -104,7 +105,7 @@ impl Admission {
             let are_named = job.packages.is_some();
             let job = JobSpec { pool: Some(announcement.pool.to_string()), ..job };
             let environment = self.build_ahead(project.clone(), job, provenance).await;
-            match environment.map_err(|it| it.refusal(source)) {
+            match environment.map_err(|it| it.refusal(&Part::whole(source.to_vec()))) {
                 Ok(Some(Environment { builder, versions, image, .. })) => {
                     announcement.builder = versions.is_none().then_some(builder);
                     announcement.environment = image;

@@ -110,6 +110,7 @@ pub(crate) fn make(
         shares_folder,
         loses_checkpoints: remote
             .is_some_and(|it| it.checkpoints.is_none() && it.shared_dir.is_none()),
+        inputs: job.parents.iter().filter_map(|it| Some(it.outputs?.job)).collect(),
         setup: spec.setup,
         outputs: job.outputs.to_vec(),
         max_outputs: config.storage.max_outputs,

@@ -16,7 +16,7 @@ use stoker_planner::Input;
 use super::access::{Caller, Who};
 use super::extract::{Body, Id, Parameters};
 use super::{Answer, App, Shared, many};
-use crate::engine::{Provenance, Submission, Target};
+use crate::engine::{Admitted, Provenance, Target};
 use crate::store;
 
 #[derive(Deserialize, JsonSchema)]
@@ -43,15 +43,15 @@ pub(super) async fn submit(
     Body(source): Body,
 ) -> Answer<(StatusCode, Response)> {
     ensure(lease.is_none_or(|it| it >= Duration::seconds(1)), "lease", "must be at least `1s`")?;
-    let (project, spec) = (caller.project(project)?, document::read(&source)?);
-    let spec = caller.confine(&app.config, spec).map_err(|it| it.located_in(&source))?;
-    let provenance = Provenance { lease, ..caller.provenance() };
-    let submission = app.admission.prepare(project, spec, provenance, Instant::now()).await;
+    let (project, parts) = (caller.project(project)?, document::split::<JobSpec>(&source)?);
+    let terms = (|it| caller.confine(&app.config, it), Provenance { lease, ..caller.provenance() });
+    let steps = app.admission.prepare_file(project, &parts, terms, Instant::now()).await?;
     let mut delivery = delivery(&headers)?;
     if let Some(pipeline) = caller.pipeline() {
         delivery = delivery.map(|id| format!("gitlab/{}/{id}", pipeline.job.job));
     }
-    admit(&app, &caller, Submission { delivery, ..submission }, &source).await
+    let verdict = app.engine.submit(steps.delivered_as(delivery)).await.answer().await?;
+    Ok(submitted(&app, &caller, verdict.map_err(|(step, it)| it.refusal(&parts[step]))?))
 }
 
 /// Of a sweep, it renews every job's.
@@ -62,18 +62,16 @@ pub(super) async fn renew(State(app): App, Id(id): Id<JobId>) -> Answer<StatusCo
     Ok(StatusCode::NO_CONTENT)
 }
 
-pub(super) async fn admit(
+pub(super) fn submitted(
     app: &Shared,
     caller: &Caller,
-    submission: Submission,
-    source: &[u8],
-) -> Answer<(StatusCode, Response)> {
-    let answer = app.engine.submit(submission).await.answer().await?;
-    let admitted = answer.map_err(|refused| refused.refusal(source))?;
-    let id = admitted.jobs.first().map(|job| job.sweep.unwrap_or(job.id));
-    let link = id.and_then(|id| app.links.make(caller.key(), Some(id)));
-    let status = if admitted.is_new { StatusCode::CREATED } else { StatusCode::OK };
-    Ok((status, many::respond(Submitted { jobs: admitted.jobs, link }, |it| &mut it.jobs)))
+    Admitted { jobs, is_new }: Admitted,
+) -> (StatusCode, Response) {
+    let mut links =
+        Sweep::each(&jobs).filter_map(|it| app.links.make(caller.key(), Some(it[0].whole())));
+    let (link, other_links) = (links.next(), links.collect());
+    let status = if is_new { StatusCode::CREATED } else { StatusCode::OK };
+    (status, many::respond(Submitted { jobs, link, other_links }, |it| &mut it.jobs))
 }
 
 pub(super) fn delivery(headers: &HeaderMap) -> Result<Option<String>, Invalid> {
@@ -84,7 +82,7 @@ pub(super) fn delivery(headers: &HeaderMap) -> Result<Option<String>, Invalid> {
 }
 
 pub(super) async fn spec_of(app: &Shared, job: &Job) -> Result<JobSpec, store::Error> {
-    let id = job.sweep.unwrap_or(job.id);
+    let id = job.whole();
     let sealed = app.store.read(move |store| store.payload(id)).await?;
     app.vault.open(id, sealed).ok_or_else(|| store::Error::Damaged(format!("payload/{id}")))
 }

@@ -16,7 +16,7 @@ use stoker_common::gitlab::{Build, Parting};
 use stoker_common::protocol::{
     self, Assignment, Claim, Finished, LogChunk, LogReceipt, Renewed, Report, Resume,
 };
-use stoker_common::{AttemptId, Cause, Checkpoint, History, Job, Reason};
+use stoker_common::{AttemptId, Cause, Checkpoint, History, Job, JobId, Reason};
 use stoker_planner::{Input, LeaseStatus, Status};
 
 use super::extract::{Body, Id, Parameters, bearer};
@@ -34,6 +34,7 @@ pub(super) fn routes() -> Router<Arc<Shared>> {
         .route("/{attempt}/history", post(history))
         .route("/{attempt}/workdir", post(workdir))
         .route("/{attempt}/checkpoint", post(checkpoint))
+        .route("/{attempt}/input", post(input))
         .route("/{attempt}/outputs", post(outputs))
         .route("/{attempt}/rank-outputs", post(rank_outputs))
         .route("/{attempt}/finish", post(finish))
@@ -137,13 +138,15 @@ async fn claim(
     };
     let spec = jobs::spec_of(&app, &job).await?;
     let misconfigured = |invalid: Invalid| Reason::Configuration.because(invalid.to_string());
-    let (source, knows_resuming) = (retry::source(&app, &job).await?, worker.resumes);
+    let source = retry::source(&app, &job).await?;
+    let require = |is_known, field| {
+        let why = "its worker is too old for that; rebuild the image, or take it out of `images`";
+        ensure(is_known, field, why).map_err(misconfigured)
+    };
     let assignment = layers::step(&app, (&job, &spec), worker).await?.and_then(|packages| {
         let build = build_of(&app, &job).map_err(misconfigured)?;
         let resume = job.resumed_from.map(|from| {
-            let why =
-                "its worker is too old to resume; rebuild the image, or take it out of `images`";
-            ensure(knows_resuming, "--resume", why).map_err(misconfigured)?;
+            require(worker.resumes, "--resume")?;
             let gone = || Reason::ResumeFailed.because(format!("job {from} is past its retention"));
             let is_a_folder = source.ok_or_else(gone)?.1 == Checkpoint::Folder;
             let folder = is_a_folder.then(|| app.isolation.resumed_folder(&job, from));
@@ -151,7 +154,9 @@ async fn claim(
         });
         let resume = resume.transpose()?;
         let rest = assignment::make(&app.config, &app.isolation, attempt, (job, spec), lease.terms);
-        Ok(Assignment { build, packages, addresses, resume, ..rest.map_err(misconfigured)? })
+        let rest = rest.map_err(misconfigured)?;
+        require(worker.inputs || rest.inputs.is_empty(), "needs")?;
+        Ok(Assignment { build, packages, addresses, resume, ..rest })
     });
     match assignment {
         Ok(assignment) => Ok(Json(assignment)),
@@ -217,6 +222,24 @@ async fn checkpoint(State(app): App, caller: Caller) -> Answer<Response> {
     let (_, job) = caller.job(&app, None).await?;
     let missing = || RefusalCode::NotFound.because("the checkpoint is not in storage");
     let path = storage::outputs_path(retry::source(&app, &job).await?.ok_or_else(missing)?.0);
+    Ok(files::respond(app.files.download(&path).await?.ok_or_else(missing)?))
+}
+
+#[derive(serde::Deserialize)]
+struct OfJob {
+    job: JobId,
+}
+
+/// The outputs of a job that this one needs.
+async fn input(
+    State(app): App,
+    caller: Caller,
+    Parameters(OfJob { job: source }): Parameters<OfJob>,
+) -> Answer<Response> {
+    let (_, job) = caller.job(&app, None).await?;
+    let missing = || RefusalCode::NotFound.because("those outputs are not in storage");
+    let attempt = job.parents.iter().filter_map(|it| it.outputs).find(|it| it.job == source);
+    let path = storage::outputs_path(attempt.ok_or_else(missing)?);
     Ok(files::respond(app.files.download(&path).await?.ok_or_else(missing)?))
 }
 

@@ -11,7 +11,7 @@ use stoker_planner::JobEntry;
 
 use crate::admission::Admission;
 use crate::engine::{Handle, Message};
-use crate::storage::retention::{INTERVAL, Janitor, has_expired};
+use crate::storage::retention::{Holds, INTERVAL, Janitor};
 use crate::store::{self, Commit, Store};
 
 const FIRST_PAUSE: Duration = Duration::minutes(1);
@@ -24,11 +24,13 @@ pub(super) async fn run(admission: Arc<Admission>, janitor: Janitor) {
     janitor.prune_drafts(SystemTime::now()).await;
     tokio::time::sleep(interval.min(FIRST_PAUSE).to_std()).await;
     loop {
-        if let Some(retention) = jobs {
-            // A failure has been logged, and the next round tries again.
-            let _ = prune_history(config, engine, &janitor, retention).await;
+        if let Ok(holds) = engine.holds().await {
+            if let Some(retention) = jobs {
+                // A failure has been logged, and the next round tries again.
+                let _ = prune_history(config, engine, &janitor, (retention, &holds)).await;
+            }
+            janitor.prune_files(&holds).await;
         }
-        janitor.prune_files().await;
         if let Ok(in_use) = engine.query(|planner| planner.environments_in_use()).await {
             for catalog in catalogs.both() {
                 let _ = catalog.prune(packages, &in_use, SystemTime::now().into()).await;
@@ -43,12 +45,14 @@ async fn prune_history(
     config: &Arc<Config>,
     engine: &Handle,
     janitor: &Janitor,
-    retention: Duration,
+    (retention, holds): (Duration, &Holds),
 ) -> Result<(), Refusal> {
     let mut after = 0;
     loop {
-        let config = config.clone();
-        let next = janitor.store.read(move |store| next_expired(store, &config, after, retention));
+        let (config, holds) = (config.clone(), holds.clone());
+        let next = janitor
+            .store
+            .read(move |store| next_expired(store, &config, after, (retention, &holds)));
         let Some((last, expired)) = next.await? else { break };
         // Files first, because those of a job that is not known are never removed.
         let mut commit = Commit::default();
@@ -85,7 +89,7 @@ fn next_expired(
     store: &Store,
     config: &Config,
     after: u64,
-    retention: Duration,
+    (retention, holds): (Duration, &Holds),
 ) -> Result<Option<(u64, Vec<JobEntry>)>, store::Error> {
     let (mut last, mut expired) = (after, Vec::new());
     for entry in store.jobs_after(after)? {
@@ -102,7 +106,7 @@ fn next_expired(
                 is_awaited |= job.finished_at > Some(store.pruned_until(pool)?);
             }
         }
-        if !is_awaited && jobs.iter().all(|it| has_expired(&it.job, Some(retention))) {
+        if !is_awaited && jobs.iter().all(|it| holds.let_go(&it.job, Some(retention))) {
             expired.extend(jobs);
         }
     }

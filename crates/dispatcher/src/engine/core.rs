@@ -2,7 +2,7 @@
 //!
 //! It reads no clock and starts no task, so the simulation runs it just as it is.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use stoker_common::api::{Control, Found, Sweep};
@@ -36,6 +36,29 @@ impl View<'_> {
         let fresh =
             |job: Job| self.planner.job(job.id).filter(|it| it.state == job.state).unwrap_or(job);
         stored.into_iter().map(fresh).collect()
+    }
+
+    /// What the planner is to know of a job or a sweep that others need. `new` has its jobs if the
+    /// store has yet to.
+    pub(super) fn parent(&self, id: JobId, new: Vec<Job>) -> Result<Input, store::Error> {
+        let mut ended = self.store.sweep_entries(id)?;
+        ended.extend(self.store.entry(id)?);
+        let mut jobs = Vec::from_iter(ended.iter().map(|it| it.job.clone()).chain(new));
+        ended.retain(|it| it.job.state.is_final());
+        // A retry has only the settings that failed, and the best may be among the others.
+        let is_a_step = |it: &&Job| it.sweep == Some(id) && !it.steps.is_empty();
+        let mut retried = jobs.first().filter(is_a_step).and_then(|it| it.retry_of);
+        while let Some(job) = retried
+            && let Some(sweep) = self.store.job(job)?.and_then(|it| it.sweep)
+        {
+            let mut earlier = self.store.sweep_entries(sweep)?;
+            retried = earlier.first().and_then(|it| it.job.retry_of);
+            let repeated: BTreeSet<_> = jobs.iter().map(|it| &*it.matrix).collect();
+            earlier.retain(|it| !repeated.contains(&*it.job.matrix));
+            jobs.extend(earlier.iter().map(|it| it.job.clone()));
+            ended.extend(earlier);
+        }
+        Ok(Input::Parent { id, ended })
     }
 
     pub(super) fn find(&self, id: JobId) -> Result<Option<Found>, store::Error> {
@@ -112,6 +135,9 @@ impl Core {
             }
         }
         let planner = Planner::new(config.clone(), stored, clocks.wall);
+        for id in planner.awaited_parents() {
+            opening.push(View { planner: &planner, store: &store }.parent(id, Vec::new())?);
+        }
         let (published, opening) = (VecDeque::new(), Some(opening));
         Ok(Self { config, store, vault, meta, planner, random, clocks, published, opening })
     }

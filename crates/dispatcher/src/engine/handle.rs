@@ -7,14 +7,15 @@ use stoker_common::{Job, JobId};
 use stoker_planner::{Input, PlannerState};
 use tokio::sync::{broadcast, mpsc, oneshot, watch};
 
-use super::{Admitted, NotAdmitted, Submission, Target, View};
+use super::{Steps, Target, Verdict, View};
+use crate::storage::retention::Holds;
 use crate::store::{Commit, ReceiptKey, Store};
 
 /// Runs on the engine's thread once the turn's commit is durable.
 pub(crate) type Reply = Box<dyn FnOnce(&View) + Send>;
 
 pub(crate) enum Message {
-    Submit(Box<Submission>, oneshot::Sender<Result<Admitted, NotAdmitted>>),
+    Submit(Steps, oneshot::Sender<Verdict>),
     Cancel(Target, oneshot::Sender<Option<Found>>),
     Tell(Input),
     Ask(Option<Input>, Reply),
@@ -60,11 +61,8 @@ pub(crate) struct Handle {
 }
 
 impl Handle {
-    pub(crate) async fn submit(
-        &self,
-        submission: Submission,
-    ) -> Pending<Result<Admitted, NotAdmitted>> {
-        self.request(|sender| Message::Submit(Box::new(submission), sender)).await
+    pub(crate) async fn submit(&self, steps: Steps) -> Pending<Verdict> {
+        self.request(|sender| Message::Submit(steps, sender)).await
     }
 
     /// Answers with the job or sweep as the cancel left it, if there is one.
@@ -122,6 +120,12 @@ impl Handle {
         }
         let stored = store.read(move |store| store.job(id)).await?;
         stored.ok_or_else(|| Target::Id(id, None).not_found())
+    }
+
+    /// What retention is to spare.
+    pub(crate) async fn holds(&self) -> Result<Holds, Stopped> {
+        let at = std::time::SystemTime::now().into();
+        Ok(Holds { at, jobs: self.query(PlannerState::sources_in_use).await?.into() })
     }
 
     /// Returns once `commit` is durable.

@@ -30,7 +30,7 @@ pub(crate) use self::core::{Clocks, Core, EngineError, View};
 pub(crate) use effects::{Batch, Batches};
 pub(crate) use handle::{Handle, Message, Stopped};
 pub(crate) use submission::{
-    Admitted, Dependency, NewJob, NotAdmitted, Provenance, Submission, Target,
+    Admitted, Dependency, NewJob, NotAdmitted, Provenance, Steps, Submission, Target, Verdict,
 };
 
 use crate::failover::Leadership;

@@ -1,14 +1,44 @@
 //! What is asked of the engine about jobs, and its answers.
 
 use stoker_common::api::{Refusal, RefusalCode, Resolved};
-use stoker_common::document::Invalid;
+use stoker_common::document::{Invalid, Part};
 use stoker_common::gitlab::GitlabJob;
+use stoker_common::steps::Need;
 use stoker_common::{
     Combination, Digest, Duration, Environment, GateResult, Job, JobId, JobSpec, PoolName, Project,
     Shared, Timestamp,
 };
 
 use crate::clients::registry::Pin;
+
+/// Jobs and sweeps that are accepted all or none.
+#[derive(Default)]
+pub(crate) struct Steps {
+    /// Each with what it needs.
+    pub(crate) new: Vec<(Submission, Vec<Need>)>,
+    /// In a retry, the steps of the same file that do not run again.
+    pub(crate) kept: Vec<JobId>,
+}
+
+impl From<Submission> for Steps {
+    fn from(submission: Submission) -> Self {
+        Self { new: vec![(submission, Vec::new())], kept: Vec::new() }
+    }
+}
+
+impl Steps {
+    /// Names the message or request that they have come in.
+    pub(crate) fn delivered_as(mut self, name: Option<String>) -> Self {
+        for (index, (step, _)) in self.new.iter_mut().enumerate() {
+            let own = |name| if index == 0 { name } else { format!("{name}#{index}") };
+            step.delivery = name.clone().map(own);
+        }
+        self
+    }
+}
+
+/// A refusal has the place of the step that it is for.
+pub(crate) type Verdict = Result<Admitted, (usize, NotAdmitted)>;
 
 pub(crate) struct Submission {
     pub(crate) project: Project,
@@ -57,7 +87,7 @@ pub(crate) enum Dependency {
 }
 
 /// What a job's record has from the way that it came, rather than from its spec.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Provenance {
     pub(crate) gitlab: Option<Box<GitlabJob>>,
     pub(crate) allowed_pools: Option<Vec<PoolName>>,
@@ -66,6 +96,7 @@ pub(crate) struct Provenance {
 
 pub(crate) struct Admitted {
     pub(crate) jobs: Vec<Job>,
+    /// Whether any of them is.
     pub(crate) is_new: bool,
 }
 
@@ -79,13 +110,13 @@ pub(crate) enum NotAdmitted {
 }
 
 impl NotAdmitted {
-    /// `source` is the document that the spec was read from, which gives the line.
-    pub(crate) fn refusal(self, source: &[u8]) -> Refusal {
+    /// `part` is the document that the spec was read from, which gives the line.
+    pub(crate) fn refusal(self, part: &Part) -> Refusal {
         match self {
-            Self::Invalid(invalid) => invalid.located_in(source).into(),
+            Self::Invalid(invalid) => part.locate(invalid).into(),
             Self::Refused(refusal) => refusal,
             Self::Conflict(invalid) => {
-                Refusal { code: RefusalCode::Conflict, ..invalid.located_in(source).into() }
+                Refusal { code: RefusalCode::Conflict, ..part.locate(invalid).into() }
             }
         }
     }

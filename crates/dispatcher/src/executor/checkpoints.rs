@@ -5,9 +5,8 @@
 
 use std::path::Path;
 use std::sync::Arc;
-use std::time::SystemTime;
 
-use stoker_common::{Duration, Job, Timestamp};
+use stoker_common::{Duration, Job};
 
 use super::kubernetes::{self, Cluster};
 use super::pool::{PoolContext, quoted};
@@ -40,23 +39,31 @@ impl CheckpointPruner {
     }
 
     async fn prune(&self, retention: Duration) -> Result<(), String> {
-        let (pool, until) =
-            (self.pool.name.clone(), Timestamp::from(SystemTime::now()) - retention);
+        let holds = self.engine.holds().await.map_err(|it| it.to_string())?;
+        let pool = self.pool.name.clone();
         let read = move |store: &Store| {
             let (since, mut after, mut due) = (store.pruned_until(&pool)?, 0, Vec::new());
-            let is_due = |job: &&Job| {
+            let mut until = holds.at - retention;
+            let is_due = |job: &Job, until| {
                 job.finished_at.is_some_and(|end| since < end && end <= until)
                     && job.attempts.iter().any(|attempt| attempt.pool == pool)
             };
+            // One that a job is to resume from keeps the later ones too, until that job has ended.
+            for &id in holds.jobs.iter() {
+                let held = store.job(id)?.filter(|it| it.attempt_with_checkpoint().is_some());
+                let end = held.filter(|it| is_due(it, until)).and_then(|it| it.finished_at);
+                until = end.map_or(until, |end| end - Duration::from_millis(1));
+            }
             while let batch @ [.., last] = &*store.jobs_after(after)? {
                 after = last.number;
-                let jobs = batch.iter().map(|entry| &entry.job).filter(is_due);
+                let jobs = batch.iter().map(|entry| &entry.job).filter(|it| is_due(it, until));
                 due.extend(jobs.map(|job| folders::in_shared(job)[0].clone()));
             }
-            Ok(due)
+            Ok((due, until))
         };
+        let (due, until) = self.store.read(read).await.map_err(|it| it.to_string())?;
         let mut outcome = Ok(());
-        for batch in self.store.read(read).await.map_err(|it| it.to_string())?.chunks(BATCH) {
+        for batch in due.chunks(BATCH) {
             outcome = outcome.and(self.remove(batch).await);
         }
         outcome?;

@@ -50,7 +50,7 @@ async fn follow(gitlab: &Gitlab, token: &SecretSource) -> Result<(), Refusal> {
         let events = store.read(move |store| store.events(seen, SCAN_BATCH)).await?;
         let ended = events.iter().map(|(_, job)| job).filter(|it| it.state.is_final());
         let ended = ended.filter(|job| job.gitlab.is_some() && !job.is_builder());
-        let ended: BTreeSet<_> = ended.map(|job| job.sweep.unwrap_or(job.id)).collect();
+        let ended: BTreeSet<_> = ended.map(|job| job.whole()).collect();
         (seen, is_saved) = (events.last().map_or(seen + 1, |it| it.0), true);
         for id in ended {
             let jobs = store.read(move |store| store.ended_submission(id)).await?;

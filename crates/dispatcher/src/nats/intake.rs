@@ -10,13 +10,13 @@ use futures::future::{self, BoxFuture};
 use futures::{FutureExt, StreamExt, stream};
 use serde::Deserialize;
 use stoker_common::api::{CancelRequest, Refusal, Rejection};
-use stoker_common::document::{self, Invalid};
-use stoker_common::{Project, Timestamp};
+use stoker_common::document::{self, Invalid, Part};
+use stoker_common::{JobSpec, Project, Timestamp};
 use tokio::sync::mpsc;
 
 use super::{Endless, Failure, streams};
 use crate::admission::Admission;
-use crate::engine::{Provenance, Stopped, Submission, Target};
+use crate::engine::{Provenance, Steps, Stopped, Target};
 use crate::metrics::Metrics;
 
 const CONSUMER: &str = "dispatcher";
@@ -123,7 +123,7 @@ fn verb_and_project(message: &Message) -> (&str, &str) {
 }
 
 enum Request {
-    Submit(Box<Submission>),
+    Submit(Steps, Vec<Part>),
     Cancel(Target),
     Warm(Project),
 }
@@ -143,10 +143,10 @@ async fn read(
         }),
         "warm" => Request::Warm(project),
         _ => {
-            let spec = document::read(&message.payload)?;
-            Request::Submit(Box::new(
-                admission.prepare(project, spec, Provenance::default(), arrived).await,
-            ))
+            let parts = document::split::<JobSpec>(&message.payload)?;
+            let steps =
+                admission.prepare_file(project, &parts, (Ok, Provenance::default()), arrived);
+            Request::Submit(steps.await?, parts)
         }
     })
 }
@@ -168,9 +168,9 @@ async fn send(
             let outcome = admission.announce(project, &source, delivery, sent_at).await;
             future::ready(outcome.map(Result::err)).boxed()
         }
-        Request::Submit(submission) => {
-            let pending = admission.engine.submit(Submission { delivery, ..*submission }).await;
-            async move { Ok(pending.answer().await?.err().map(|refused| refused.refusal(&source))) }
+        Request::Submit(steps, parts) => {
+            let pending = admission.engine.submit(steps.delivered_as(delivery)).await;
+            async move { Ok(pending.answer().await?.err().map(|(step, it)| it.refusal(&parts[step]))) }
                 .boxed()
         }
     }

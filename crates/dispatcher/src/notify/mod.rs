@@ -78,7 +78,7 @@ impl Notifier {
             is_saved &= ended.clone().next().is_none();
             let is_told = |project| config.project(project).is_some_and(|it| it.notify.is_some());
             let ended = ended.filter(|job| is_told(&job.project) && !job.is_builder());
-            let submissions: BTreeSet<_> = ended.map(|job| job.sweep.unwrap_or(job.id)).collect();
+            let submissions: BTreeSet<_> = ended.map(|job| job.whole()).collect();
 
             let mut commit = Commit::default();
             for id in submissions {

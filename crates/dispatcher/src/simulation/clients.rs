@@ -11,7 +11,7 @@ use super::STORM;
 use super::checker::Checker;
 use super::dispatchers::Dispatchers;
 use super::fate::{Fate, Fault, Wire};
-use crate::engine::{Admitted, Message, NotAdmitted, Provenance, Submission, Target};
+use crate::engine::{Admitted, Message, Provenance, Submission, Target, Verdict};
 
 struct Client {
     spec: JobSpec,
@@ -24,7 +24,7 @@ struct Client {
 pub(super) struct Clients {
     all: Vec<Client>,
     submissions: Wire<usize>,
-    unanswered: Vec<(usize, oneshot::Receiver<Result<Admitted, NotAdmitted>>)>,
+    unanswered: Vec<(usize, oneshot::Receiver<Verdict>)>,
     cancels: Vec<(u64, Target)>,
 }
 
@@ -82,7 +82,7 @@ impl Clients {
         self.unanswered.retain_mut(|(number, answer)| {
             let jobs = match answer.try_recv() {
                 Ok(Ok(Admitted { jobs, .. })) => jobs,
-                Ok(Err(refused)) => panic!("{}", refused.refusal(&[])),
+                Ok(Err((_, refused))) => panic!("{}", refused.refusal(&Default::default())),
                 Err(why) => return why == TryRecvError::Empty,
             };
             checker.acknowledged(&jobs);
@@ -112,7 +112,7 @@ impl Clients {
                 provenance: Provenance::default(),
             };
             self.unanswered.push((number, answer));
-            dispatchers.deliver(fate, Message::Submit(Box::new(submission), reply));
+            dispatchers.deliver(fate, Message::Submit(submission.into(), reply));
         }
         for (_, target) in self.cancels.extract_if(.., |(at, _)| *at <= now) {
             dispatchers.deliver(fate, Message::Cancel(target, oneshot::channel().0));

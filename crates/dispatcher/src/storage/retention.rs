@@ -1,5 +1,5 @@
-//! Removes what is past its retention. Nothing of an unfinished job is ever removed, nor anything
-//! of a job that this store does not know.
+//! Removes what is past its retention. Nothing of an unfinished job is ever removed, nor what one
+//! is to start with, nor anything of a job that this store does not know.
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
@@ -22,8 +22,25 @@ use crate::store::{SCAN_BATCH, Store};
 pub(crate) const INTERVAL: Duration = Duration::minutes(60);
 
 pub(crate) fn has_expired(job: &Job, retention: Option<Duration>) -> bool {
-    let now = Timestamp::from(SystemTime::now());
-    job.finished_at.zip(retention).is_some_and(|(finished, kept)| finished + kept <= now)
+    has_expired_by(job, retention, SystemTime::now().into())
+}
+
+pub(crate) fn has_expired_by(job: &Job, retention: Option<Duration>, time: Timestamp) -> bool {
+    job.finished_at.zip(retention).is_some_and(|(finished, kept)| finished + kept <= time)
+}
+
+/// The jobs whose files unfinished jobs may start with. A job that has come since `at` can have been
+/// promised only what had not expired by then.
+#[derive(Clone)]
+pub(crate) struct Holds {
+    pub(crate) at: Timestamp,
+    pub(crate) jobs: Arc<BTreeSet<JobId>>,
+}
+
+impl Holds {
+    pub(crate) fn let_go(&self, job: &Job, retention: Option<Duration>) -> bool {
+        has_expired_by(job, retention, self.at) && !self.jobs.contains(&job.id)
+    }
 }
 
 /// Refuses what is past its retention, whether or not it has been removed yet.
@@ -52,13 +69,13 @@ pub(crate) struct Janitor {
 
 impl Janitor {
     /// A failure has been logged, and the next round tries again.
-    pub(crate) async fn prune_files(&self) {
+    pub(crate) async fn prune_files(&self, holds: &Holds) {
         let Retention { logs, outputs, workdirs, caches, .. } = self.files.settings.retention;
         for (table, retention) in
             [(LOGS, logs), (METRICS, logs), (OUTPUTS, outputs), (ARTIFACTS, outputs)]
         {
             if retention.is_some() {
-                let _ = self.prune_jobs(table, retention).await;
+                let _ = self.prune_jobs(table, retention, holds).await;
             }
         }
         if let Some(retention) = workdirs {
@@ -67,7 +84,7 @@ impl Janitor {
         if let Some(retention) = caches {
             let _ = self.prune_caches(retention).await;
         }
-        let _ = self.prune_checkpoints(outputs).await;
+        let _ = self.prune_checkpoints(outputs, holds).await;
     }
 
     pub(crate) async fn remove_files(&self, job: JobId) -> Result<(), Refusal> {
@@ -89,11 +106,16 @@ impl Janitor {
         Ok(self.store.read(move |store| store.job(id)).await?)
     }
 
-    async fn prune_jobs(&self, table: &str, retention: Option<Duration>) -> Result<(), Refusal> {
+    async fn prune_jobs(
+        &self,
+        table: &str,
+        retention: Option<Duration>,
+        holds: &Holds,
+    ) -> Result<(), Refusal> {
         let objects = &self.files.objects;
         let listing = objects.list_with_delimiter(Some(&table.into())).await.map_err(refusal)?;
         for folder in listing.common_prefixes {
-            if self.job(folder.filename()).await?.is_some_and(|job| has_expired(&job, retention)) {
+            if self.job(folder.filename()).await?.is_some_and(|job| holds.let_go(&job, retention)) {
                 self.files.remove_all(&folder, None).await?;
             }
         }
@@ -140,11 +162,15 @@ impl Janitor {
         Ok(())
     }
 
-    async fn prune_checkpoints(&self, retention: Option<Duration>) -> Result<(), Refusal> {
+    async fn prune_checkpoints(
+        &self,
+        retention: Option<Duration>,
+        holds: &Holds,
+    ) -> Result<(), Refusal> {
         for folder in std::fs::read_dir(&self.checkpoints).into_iter().flatten().flatten() {
             let job = self.job(folder.file_name().to_str()).await?;
             let Some(job) = job.filter(|job| job.state.is_final()) else { continue };
-            let is_unwanted = has_expired(&job, retention);
+            let is_unwanted = holds.let_go(&job, retention);
             let remove = move || match is_unwanted {
                 true => std::fs::remove_dir_all(folder.path()),
                 false => std::fs::remove_dir(folder.path()),

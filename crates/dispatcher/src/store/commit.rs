@@ -146,7 +146,7 @@ impl Commit {
 
     /// A sweep's jobs must go in one commit.
     pub(crate) fn remove_job(&mut self, JobEntry { number, job, .. }: &JobEntry) {
-        let whole = job.sweep.unwrap_or(job.id);
+        let whole = job.whole();
         let own = [numbered("job", *number), format!("id/{}", job.id), format!("links/{}", job.id)];
         let shared =
             ["payload", "sweep", "links", "common", "told"].map(|table| format!("{table}/{whole}"));

@@ -200,6 +200,11 @@ impl ReceiptKey {
         Self(format!("key/{project}/{key}"))
     }
 
+    /// The latest retry of a job or a sweep. Its fingerprint is the request's own name.
+    pub(crate) fn retry(project: &Project, of: JobId) -> Self {
+        Self::delivery(project, &format!("retry/{of}"))
+    }
+
     /// One message or request, which its transport may deliver twice.
     pub(crate) fn delivery(project: &Project, id: &str) -> Self {
         Self(format!("delivery/{project}/{id}"))
@@ -309,10 +314,13 @@ impl Store {
     }
 
     pub(crate) fn job(&self, id: JobId) -> Result<Option<Job>, Error> {
+        Ok(self.entry(id)?.map(|entry| entry.job))
+    }
+
+    pub(crate) fn entry(&self, id: JobId) -> Result<Option<JobEntry>, Error> {
         let disk = self.disk();
         let read = |number| entry(&mut Reader::default(), &**disk, number);
-        let entry = get(&**disk, &format!("id/{id}"))?.map(read).transpose()?;
-        Ok(entry.map(|entry| entry.job))
+        get(&**disk, &format!("id/{id}"))?.map(read).transpose()
     }
 
     /// A sweep's jobs, in order. None if `id` is not a sweep's.

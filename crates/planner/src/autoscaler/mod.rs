@@ -5,6 +5,7 @@ pub(crate) mod machines;
 pub(crate) mod provider_sync;
 pub(crate) mod scale_down;
 pub(crate) mod scale_up;
+pub(crate) mod steps;
 pub(crate) mod warm;
 
 use std::collections::BTreeMap;

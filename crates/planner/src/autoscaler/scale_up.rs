@@ -46,6 +46,8 @@ struct Forecast<'a> {
     nodes: BTreeMap<PoolName, Vec<(String, NodeInfo)>>,
     /// The room that running jobs will leave, and when, the soonest first.
     endings: BTreeMap<PoolName, Vec<(Timestamp, String, NodeInfo)>>,
+    /// The room that the parents of jobs will leave them.
+    handovers: BTreeMap<(PoolName, Vec<JobId>), BTreeMap<String, NodeInfo>>,
     /// How many jobs count on each pool that has `slots`.
     slots: BTreeMap<PoolName, u32>,
     /// How many of `nodes` are known to have no room for jobs of each size.
@@ -86,7 +88,8 @@ pub(crate) fn nominate(
                 cluster.jobs.queue.set_wait(&class, cause);
                 continue;
             } else if !is_last_pass
-                && (would_displace(cluster, &entry.job)
+                && (entry.is_blocked()
+                    || would_displace(cluster, &entry.job)
                     || (would_hog(cluster, &entry.job) && !earlier.contains_key(&rank.id)))
             {
                 deferred.push((rank, class));
@@ -147,8 +150,18 @@ fn nominations_that_matter(cluster: &Cluster) -> Vec<JobId> {
 
 impl<'a> Forecast<'a> {
     fn new(autoscaler: &'a Autoscaler, least_gpus: Gpus) -> Self {
-        let (nodes, endings, slots, full, held) = Default::default();
-        Self { autoscaler, least_gpus, nodes, endings, slots, full, held, may_place: false }
+        let (nodes, endings, handovers, slots, full, held) = Default::default();
+        Self {
+            autoscaler,
+            least_gpus,
+            nodes,
+            endings,
+            handovers,
+            slots,
+            full,
+            held,
+            may_place: false,
+        }
     }
 
     /// Gives a job something to wait for. Returns whether it could.
@@ -195,7 +208,7 @@ impl<'a> Forecast<'a> {
             || cluster.jobs.queue.wait(class).is_some_and(placement::lacks_room);
         if is_full
             && is_lasting
-            && class.builder.is_none()
+            && class.may_start()
             && let Some(may_place) = preemption::preempt(cluster, reservations, step, id)
         {
             self.may_place |= may_place;
@@ -228,6 +241,9 @@ impl<'a> Forecast<'a> {
             return Ok(Offer::Slot);
         }
         let (job, record) = (&entry.job, cluster.pools.record(name));
+        if let Some(nodes) = self.take_over(cluster, job, name, pool) {
+            return Ok(Offer::Nodes(nodes, Vec::new()));
+        }
         let coming = || coming(cluster, reservations, name, pool, self.least_gpus);
         let nodes = self.nodes.entry(name.clone()).or_insert_with(coming);
         let sharer = job.needs.gpus.is_fraction().then(|| job.project.clone());
@@ -270,6 +286,7 @@ impl<'a> Forecast<'a> {
         // ready, so a wrong guess costs it one boot at most.
         if let Phase::Queued { since } = entry.phase
             && span == 1
+            && !entry.is_blocked()
             && pool.max.is_none_or(|max| cluster.nodes.count(name, Set::Owned) < max)
         {
             let endings = || endings(cluster, self.autoscaler, name);
@@ -285,6 +302,36 @@ impl<'a> Forecast<'a> {
             return Err(Blocked::Waiting(Some(Reason::NodeHeld.because(message))));
         }
         Ok(take(vec![new; missing]))
+    }
+
+    /// The nodes of a job's parents, if it will fit there once they have ended.
+    fn take_over(
+        &mut self,
+        cluster: &Cluster,
+        job: &Job,
+        name: &PoolName,
+        pool: &Pool,
+    ) -> Option<Vec<String>> {
+        let parents = Some(Vec::from_iter(job.awaited_parents())).filter(|it| !it.is_empty())?;
+        let rooms = self.handovers.entry((name.clone(), parents)).or_insert_with(|| {
+            let mut rooms = BTreeMap::new();
+            let held = job.awaited_parents().flat_map(|id| cluster.jobs.under(id));
+            for (node, part) in held.filter_map(JobEntry::allocation).flat_map(|it| it.parts) {
+                if cluster.nodes.names(name, Set::Labelled).contains(&node)
+                    && let Ok(info) = NodeInfo::ready(cluster, name, &node, When::Now)
+                {
+                    rooms.entry(node).or_insert(info).used -= &part;
+                }
+            }
+            rooms
+        });
+        let span = fit::span(job, pool);
+        let fits = rooms.iter_mut().filter(|(_, info)| info.filter(job, pool).is_ok()).take(span);
+        let fits = Some(Vec::from_iter(fits)).filter(|it| it.len() == span)?.into_iter();
+        Some(
+            fits.filter_map(|(node, info)| info.try_assume(job, pool).then(|| node.clone()))
+                .collect(),
+        )
     }
 
     fn accept(

@@ -19,7 +19,10 @@ pub(crate) fn for_ending(config: &Config, job: &Job, cause: &Cause) -> Option<St
         && job.attempt_with_checkpoint().is_some();
     let resume = may_resume
         .then(|| format!("`stoker retry {} --resume` carries on from its checkpoint", job.id));
+    let again = (cause.reason == Reason::ParentFailed && job.attempts.is_empty())
+        .then(|| format!("`stoker retry {}` runs the steps that have not succeeded", job.id));
     for_cause(config, job, cause)
+        .or(again.filter(|_| job.awaited_parents().all(|id| job.steps.contains(&id))))
         .into_iter()
         .chain(resume)
         .reduce(|fix, next| fix + ". Then " + &next)

@@ -14,8 +14,8 @@ use stoker_common::api::ProgressUpdate;
 use stoker_common::config::Config;
 use stoker_common::protocol::{Terms, Timing};
 use stoker_common::{
-    Attempt, Cause, Duration, Member, PoolName, Progress, Reason, Resources, Route, RouteReason,
-    State, Timestamp,
+    Attempt, AttemptId, Cause, Duration, JobId, Member, PoolName, Progress, Reason, Resources,
+    Route, RouteReason, State, Timestamp,
 };
 
 use crate::jobs::{judging, times};
@@ -164,6 +164,18 @@ impl Change<'_> {
             }
             _ => self.halt(cause),
         }
+    }
+
+    /// `outcome` is the attempt whose outputs it is to start with, or why it is not to start.
+    pub(crate) fn parent_ended(&mut self, id: JobId, outcome: Result<Option<AttemptId>, Cause>) {
+        let outputs = match outcome {
+            Ok(outputs) => outputs,
+            Err(cause) => return self.halt(cause),
+        };
+        for parent in self.entry.job.parents.iter_mut().filter(|it| it.id == id) {
+            (parent.succeeded_at, parent.outputs) = (Some(self.now), outputs);
+        }
+        self.requeue();
     }
 
     pub(crate) fn requeue(&mut self) {

@@ -24,6 +24,8 @@ pub(crate) struct SchedulingClass {
     pub(crate) sweep: Option<(JobId, u32)>,
     /// The job that has yet to build their packages.
     pub(crate) builder: Option<JobId>,
+    /// The jobs and sweeps that they still need.
+    pub(crate) parents: Vec<JobId>,
 }
 
 impl SchedulingClass {
@@ -39,7 +41,13 @@ impl SchedulingClass {
             project,
             sweep,
             builder,
+            parents: job.awaited_parents().collect(),
         }
+    }
+
+    /// Whether they wait for nothing but room.
+    pub(crate) fn may_start(&self) -> bool {
+        self.builder.is_none() && self.parents.is_empty()
     }
 }
 
@@ -73,23 +81,15 @@ struct ClassQueue {
 #[derive(Clone, Default)]
 pub(crate) struct Queue {
     classes: BTreeMap<SchedulingClass, ClassQueue>,
-    lengths: BTreeMap<Project, usize>,
 }
 
 impl Queue {
     pub(crate) fn add(&mut self, class: &SchedulingClass, rank: Rank) {
         self.classes.entry(class.clone()).or_default().ranks.insert(rank);
-        *self.lengths.entry(class.project.clone()).or_default() += 1;
     }
 
     pub(crate) fn remove(&mut self, class: &SchedulingClass, rank: Rank) {
-        if self.classes.get_mut(class).is_some_and(|queue| queue.ranks.remove(&rank)) {
-            self.lengths.entry(class.project.clone()).and_modify(|length| *length -= 1);
-        }
-    }
-
-    pub(crate) fn length_for(&self, project: &Project) -> usize {
-        self.lengths.get(project).copied().unwrap_or(0)
+        self.classes.get_mut(class).map(|queue| queue.ranks.remove(&rank));
     }
 
     /// The first job of each class.
@@ -97,11 +97,13 @@ impl Queue {
         self.classes.iter().filter_map(|(class, queue)| Some((*queue.ranks.first()?, class)))
     }
 
-    /// A copy that has only one pool's classes.
+    /// A copy that has only one pool's classes, less those that wait for parents.
     pub(crate) fn of_pool(&self, pool: &PoolName) -> Self {
-        let own = self.classes.iter().filter(|(class, _)| class.pool == *pool);
-        let classes = own.map(|(class, queue)| (class.clone(), queue.clone())).collect();
-        Self { classes, lengths: self.lengths.clone() }
+        let own = self
+            .classes
+            .iter()
+            .filter(|(class, _)| class.pool == *pool && class.parents.is_empty());
+        Self { classes: own.map(|(class, queue)| (class.clone(), queue.clone())).collect() }
     }
 
     pub(crate) fn after(&self, class: &SchedulingClass, rank: Rank) -> Option<Rank> {

@@ -17,14 +17,56 @@ pub(crate) struct JobTable {
     stopping: BTreeSet<JobId>,
     fenced: BTreeSet<JobId>,
     builders: BTreeSet<JobId>,
-    groups: BTreeMap<(Project, String), BTreeSet<JobId>>,
+    warming: BTreeSet<JobId>,
+    groups: Index<(Project, String)>,
+    sweeps: Index<JobId>,
+    /// The jobs that wait for each job or sweep.
+    children: Index<JobId>,
+    /// Those that are in the queue or wait for parents.
+    waiting: Index<Project>,
     pub(crate) queue: Queue,
     pub(crate) usage: Usage,
     /// The nodes that each of the next few queued jobs can count on. Scale-up works it out anew.
     pub(crate) nominated: BTreeMap<JobId, Vec<String>>,
 }
 
+/// Sets of jobs. None is empty.
+#[derive(Clone)]
+struct Index<K>(BTreeMap<K, BTreeSet<JobId>>);
+
+impl<K> Default for Index<K> {
+    fn default() -> Self {
+        Self(BTreeMap::new())
+    }
+}
+
+impl<K: Ord> Index<K> {
+    fn get(&self, key: &K) -> &BTreeSet<JobId> {
+        static NONE: BTreeSet<JobId> = BTreeSet::new();
+        self.0.get(key).unwrap_or(&NONE)
+    }
+
+    fn set(&mut self, keys: impl IntoIterator<Item = K>, id: JobId, is_in: bool) {
+        for key in keys {
+            if is_in {
+                self.0.entry(key).or_default().insert(id);
+            } else if self.0.get_mut(&key).is_some_and(|ids| ids.remove(&id) && ids.is_empty()) {
+                self.0.remove(&key);
+            }
+        }
+    }
+}
+
 impl JobTable {
+    fn index(&mut self, entry: &JobEntry, is_in: bool) {
+        let job @ Job { id, project, .. } = &entry.job;
+        self.groups.set(job.group.clone().map(|group| (project.clone(), group)), *id, is_in);
+        self.sweeps.set(job.sweep, *id, is_in);
+        self.children.set(job.awaited_parents(), *id, is_in);
+        let is_waiting = entry.is_in_queue() || entry.is_blocked();
+        self.waiting.set(is_waiting.then(|| project.clone()), *id, is_in);
+    }
+
     pub(crate) fn insert(&mut self, entry: Arc<JobEntry>) {
         let (job, class) = (&entry.job, SchedulingClass::of(&entry.job));
         if entry.is_in_queue() {
@@ -37,9 +79,8 @@ impl JobTable {
         self.stopping.extend(entry.is_stopping().then_some(job.id));
         self.fenced.extend(entry.is_fenced().then_some(job.id));
         self.builders.extend(job.is_builder().then_some(job.id));
-        if let Some(group) = job.group.clone() {
-            self.groups.entry((class.project, group)).or_default().insert(job.id);
-        }
+        self.warming.extend(entry.is_warming().then_some(job.id));
+        self.index(&entry, true);
         self.entries.insert(job.id, entry);
     }
 
@@ -53,11 +94,8 @@ impl JobTable {
         self.stopping.remove(&id);
         self.fenced.remove(&id);
         self.builders.remove(&id);
-        if let Some(key) = entry.job.group.clone().map(|group| (class.project, group))
-            && self.groups.get_mut(&key).is_some_and(|jobs| jobs.remove(&id) && jobs.is_empty())
-        {
-            self.groups.remove(&key);
-        }
+        self.warming.remove(&id);
+        self.index(&entry, false);
         Some(entry)
     }
 
@@ -84,6 +122,34 @@ impl JobTable {
         self.among(&self.fenced)
     }
 
+    /// Those that wait for parents, and for which a node is being made ready.
+    pub(crate) fn warming(&self) -> &BTreeSet<JobId> {
+        &self.warming
+    }
+
+    pub(crate) fn waiting_in(&self, project: &Project) -> usize {
+        self.waiting.get(project).len()
+    }
+
+    /// The job with this id, or those of the sweep.
+    pub(crate) fn under(&self, id: JobId) -> impl Iterator<Item = &JobEntry> {
+        self.get(id).into_iter().chain(self.among(self.sweeps.get(&id)))
+    }
+
+    /// The jobs and sweeps that others wait for, whether or not they have ended.
+    pub(crate) fn parents(&self) -> impl ExactSizeIterator<Item = JobId> {
+        self.children.0.keys().copied()
+    }
+
+    pub(crate) fn children_of(&self, parent: JobId) -> &BTreeSet<JobId> {
+        self.children.get(&parent)
+    }
+
+    /// The job's id and its sweep's, as far as others wait for them.
+    pub(crate) fn awaited_as(&self, job: &Job) -> impl Iterator<Item = JobId> + use<'_> {
+        [job.id].into_iter().chain(job.sweep).filter(|id| self.children.0.contains_key(id))
+    }
+
     /// The job that is going to build the environment with this key.
     pub(crate) fn builder_of(&self, key: &Digest) -> Option<JobId> {
         let builds_it = |it: &JobEntry| it.job.packages.as_ref().is_some_and(|it| it.key == *key);
@@ -102,7 +168,7 @@ impl JobTable {
         self.nominated.values().flatten().collect()
     }
 
-    /// The jobs to cancel when a new one joins their group, other than those of its own sweep. An
+    /// The jobs to cancel when a new one joins their group, other than its own steps and parents. An
     /// earlier pipeline's job may be the later to arrive, and then this also gives its own end.
     pub(crate) fn supersession(&self, new: &Job) -> (Vec<(JobId, Cause)>, Option<Cause>) {
         // A retry is of older work, and may be of one job of a sweep that is still running.
@@ -110,11 +176,14 @@ impl JobTable {
             return Default::default();
         };
         let members = self.groups.get(&(new.project.clone(), group.clone()));
-        let others = members.into_iter().flat_map(|ids| self.among(ids)).map(|entry| &entry.job);
-        let others = others.filter(|old| new.sweep.is_none() || old.sweep != new.sweep);
+        let is_kin = |old: &Job| {
+            let is_needed = |id| new.parents.iter().any(|it| it.id == id);
+            let id = old.whole();
+            id == new.whole() || new.steps.contains(&id) || is_needed(id) || is_needed(old.id)
+        };
+        let others = self.among(members).map(|entry| &entry.job).filter(|old| !is_kin(old));
         let by = |job: &Job| {
-            let id = job.sweep.unwrap_or(job.id);
-            Reason::Superseded.because(format!("superseded by {id} in group {group}"))
+            Reason::Superseded.because(format!("superseded by {} in group {group}", job.whole()))
         };
         let is_later = |old: &Job| new.pipeline().is_some() && old.pipeline() > new.pipeline();
         let later = others.clone().find(|old| is_later(old) && old.may_cancel(new));

@@ -1,4 +1,4 @@
-//! Splits a job's age into build, queue, boot, pull, start, setup, run and save.
+//! Splits a job's age into needs, build, queue, boot, pull, start, setup, run and save.
 
 use stoker_common::{Duration, Job, Reason, State, Times, Timestamp};
 
@@ -8,8 +8,9 @@ pub(crate) fn of(job: &Job, booting_since: Option<Timestamp>, now: Timestamp) ->
     let [mut setup, mut run, mut save] = [Duration::ZERO; 3];
     let end = job.finished_at.unwrap_or(now);
     let ready_at = job.awaited_builder().map(|_| end).or_else(|| job.packages.as_ref()?.ready_at);
-    let mut mark = ready_at.unwrap_or(job.submitted_at);
-    let build = mark.since(job.submitted_at);
+    let unblocked_at = job.unblocked_at().unwrap_or(end);
+    let mut mark = ready_at.unwrap_or_default().max(unblocked_at);
+    let build = mark.since(unblocked_at);
     // An attempt that has a reason to wait has no machine yet.
     let is_unplaced = job.state == State::Starting
         && !matches!(job.reason, Some(Reason::Launching | Reason::Quota));
@@ -34,6 +35,7 @@ pub(crate) fn of(job: &Job, booting_since: Option<Timestamp>, now: Timestamp) ->
     waited = waited + end.since(mark);
     boot = boot + booting_since.map_or(Duration::ZERO, |since| end.since(since.max(mark)));
     Times {
+        needs_s: unblocked_at.since(job.submitted_at).as_seconds(),
         build_s: build.as_seconds(),
         queue_s: (waited - boot).as_seconds(),
         boot_s: boot.as_seconds(),

@@ -34,7 +34,8 @@ impl Change<'_> {
             worker.heard = heard;
         }
         let job = &self.entry.job;
-        let has_setup = is_gang || job.has_setup || job.workdir.is_some() || job.packages.is_some();
+        let has_files = job.workdir.is_some() || job.parents.iter().any(|it| it.outputs.is_some());
+        let has_setup = is_gang || job.has_setup || has_files || job.packages.is_some();
         let stage = if has_setup { protocol::Stage::Setup } else { protocol::Stage::Command };
         let Phase::Launching(launching) = &mut self.entry.phase else { return };
         if is_gang && address.is_none() {

@@ -39,6 +39,19 @@ pub struct JobEntry {
     /// What its earlier attempts have reported, if it is judged by statistics.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) earlier: Option<Box<Progress>>,
+    #[serde(skip)]
+    pub(crate) warming: Warming,
+}
+
+/// Whether a node is being made ready for a job that still waits for its parents.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) enum Warming {
+    /// One will be, when they are about to end.
+    #[default]
+    Later,
+    Until(Timestamp),
+    /// They did not end when they were to, and have not given a distant end since.
+    Lapsed,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -124,6 +137,7 @@ impl JobEntry {
             trail,
             compared: None,
             earlier: None,
+            warming: Warming::Later,
         }
     }
 
@@ -167,7 +181,20 @@ impl JobEntry {
     }
 
     pub(crate) fn is_in_queue(&self) -> bool {
-        matches!(self.phase, Phase::Queued { .. })
+        matches!(self.phase, Phase::Queued { .. }) && (!self.is_blocked() || self.is_warming())
+    }
+
+    /// Whether it waits for a parent. It is then in the queue only so that a node is found for it.
+    pub(crate) fn is_blocked(&self) -> bool {
+        self.job.unblocked_at().is_none()
+    }
+
+    pub(crate) fn is_warming(&self) -> bool {
+        self.is_blocked() && matches!(self.warming, Warming::Until(_))
+    }
+
+    pub(crate) fn is_saving(&self) -> bool {
+        self.running().is_some_and(|it| it.workers[0].stage == protocol::Stage::Saving)
     }
 
     /// Whether it is a builder that has found versions to install.
@@ -196,6 +223,7 @@ impl JobEntry {
 
     pub(crate) fn has_waited(&self, time: Duration, now: Timestamp) -> bool {
         matches!(self.phase, Phase::Queued { since } if now.since(since) >= time)
+            && !self.is_blocked()
     }
 
     /// When an attempt that has been told to stop should be gone, unless it has outputs to store.
@@ -282,7 +310,7 @@ impl JobEntry {
         let queue_limit =
             |since: Timestamp| Some((since + self.job.limits.queue_timeout?, Reason::QueueTimeout));
         match &self.phase {
-            Phase::Queued { since } => queue_limit(*since),
+            Phase::Queued { since } => queue_limit(*since).filter(|_| !self.is_blocked()),
             Phase::Paused { until, .. } => Some((*until, Reason::Backoff)),
             Phase::Launching(launching) => {
                 let allowed =

@@ -24,6 +24,15 @@ pub enum Input {
         /// Its first record.
         job: Box<Job>,
     },
+    /// What the store has of a job or a sweep that others need. This must come in the step that
+    /// submits those, and in the first after a restart.
+    Parent {
+        /// Its id.
+        id: JobId,
+        /// Those of its jobs that have ended, and those that it does not repeat of a sweep that it
+        /// retries.
+        ended: Vec<JobEntry>,
+    },
     /// Someone cancelled a job.
     Cancel(JobId),
     /// A job is to end for a reason that only an adapter can know of.

@@ -15,8 +15,8 @@ pub(crate) struct Step<'a> {
     pub(crate) plan: Plan,
     /// The jobs whose attempts have just ended, and have yet to be paid for and learned from.
     pub(crate) ended: Vec<Arc<JobEntry>>,
-    /// The builders that have just ended for good, and that jobs may be waiting for.
-    pub(crate) ended_builders: Vec<Arc<JobEntry>>,
+    /// The jobs that have just ended for good, and that others may be waiting for.
+    pub(crate) finished: Vec<Arc<JobEntry>>,
     /// The jobs that have just changed, of those that are judged with others of their sweep.
     pub(crate) trials: Vec<Arc<JobEntry>>,
     /// Whether anything has happened that could change what runs where, or which nodes there are.
@@ -25,8 +25,8 @@ pub(crate) struct Step<'a> {
 
 impl<'a> Step<'a> {
     pub(crate) fn new(config: &'a Config, now: Timestamp, timers: &'a mut Timers) -> Self {
-        let (plan, ended, ended_builders, trials) = Default::default();
-        Self { config, now, timers, plan, ended, ended_builders, trials, must_reconcile: false }
+        let (plan, ended, finished, trials) = Default::default();
+        Self { config, now, timers, plan, ended, finished, trials, must_reconcile: false }
     }
 
     pub(crate) fn notify(&mut self, pool: &PoolName, notice: Notice) {

@@ -3,8 +3,10 @@
 use stoker_common::api::{Estimate, Preview, Resolved};
 use stoker_common::{
     Cause, Cost, Duration, Job, JobId, JobSpec, PoolName, Project, Reason, Route, RouteReason,
+    joined,
 };
 
+use crate::autoscaler::steps;
 use crate::cluster::Cluster;
 use crate::jobs::{Queue, Rank, SchedulingClass};
 use crate::model::{JobEntry, JobHistory, requests};
@@ -43,10 +45,13 @@ impl PlannerState {
             queue.add(&SchedulingClass::of(&entry.job), Rank::of(&entry));
         }
         let position = self.position(&entry, &queue);
-        let starts = predict(self, history, &entry, (queue, jobs));
-        let (reason, message) = (self.would_wait(&entry, starts.first()))
-            .map(|cause| (cause.reason, cause.message))
-            .unzip();
+        let mut starts = predict(self, history, &entry, (queue, jobs));
+        let mut wait = self.would_wait(&entry, starts.first());
+        if !spec.needs.is_empty() {
+            let message = format!("until {} has succeeded", joined(&spec.needs, " and "));
+            (starts, wait) = (Vec::new(), Some(Reason::AwaitingParents.because(message)));
+        }
+        let (reason, message) = wait.map(|cause| (cause.reason, cause.message)).unzip();
         let estimate = self.sum_up(&entry.job, &starts, jobs, history);
         Preview { resolved, jobs, reason, message, position, estimate }
     }
@@ -113,7 +118,12 @@ impl PlannerState {
 
     pub(super) fn estimate(&self, entry: &JobEntry, history: &JobHistory) -> Option<Estimate> {
         let job = &entry.job;
-        if job.awaited_builder().is_some() {
+        if entry.is_blocked() {
+            let end = |id| steps::expected_end(&self.cluster, &self.autoscaler, id);
+            let ends = job.awaited_parents().map(end).collect::<Option<Vec<_>>>();
+            let starts_at = ends.and_then(|it| it.into_iter().max());
+            return Some(Estimate { starts_at, ..self.sum_up(job, &[], 1, history) });
+        } else if job.awaited_builder().is_some() {
             return Some(self.sum_up(job, &[], 1, history));
         }
         if entry.is_in_queue() {

@@ -30,6 +30,19 @@ impl PlannerState {
         self.cluster.jobs.all().filter_map(|it| Some(it.job.packages.as_ref()?.builder)).collect()
     }
 
+    /// The jobs and sweeps that unfinished jobs wait for.
+    pub fn awaited_parents(&self) -> Vec<JobId> {
+        self.cluster.jobs.parents().collect()
+    }
+
+    /// The jobs whose outputs or checkpoints unfinished jobs may start with.
+    pub fn sources_in_use(&self) -> BTreeSet<JobId> {
+        let used = self.cluster.jobs.all().flat_map(|JobEntry { job, .. }| {
+            job.parents.iter().filter_map(|it| Some(it.outputs?.job)).chain(job.resumed_from)
+        });
+        used.chain(self.parents.candidates()).collect()
+    }
+
     /// An unfinished job's record now: with its latest progress, and why it waits.
     pub fn job(&self, id: JobId) -> Option<Job> {
         let (entry, now) = (self.entry(id)?, self.cluster.now);
@@ -54,9 +67,8 @@ impl PlannerState {
     pub fn explain(&self, id: JobId, history: &JobHistory) -> Option<Explanation> {
         let (cluster, entry) = (&self.cluster, self.entry(id)?);
         let (name, mut nodes) = (&entry.job.pool, Vec::new());
-        if entry.is_in_queue()
-            && let Ok(pool) = placement::open_pool(cluster, entry, name)
-        {
+        let has_a_turn = entry.is_in_queue() && !entry.is_blocked();
+        if has_a_turn && let Ok(pool) = placement::open_pool(cluster, entry, name) {
             let owned = cluster.nodes.names(name, Set::Owned).iter();
             let unseen = owned.filter(|node| cluster.nodes.observed(node).is_none());
             for node in cluster.nodes.names(name, Set::Labelled).iter().chain(unseen) {
@@ -68,7 +80,7 @@ impl PlannerState {
         let position = || self.position(entry, &cluster.jobs.queue.of_pool(name));
         Some(Explanation {
             job: self.job(id)?,
-            position: entry.is_in_queue().then(position),
+            position: has_a_turn.then(position),
             estimate: self.estimate(entry, history),
             nodes,
         })
@@ -76,7 +88,15 @@ impl PlannerState {
 
     pub(crate) fn wait_of(&self, entry: &JobEntry) -> Option<Cause> {
         let (cluster, Job { id, pool, .. }) = (&self.cluster, &entry.job);
-        if !entry.is_in_queue() {
+        if entry.is_blocked() {
+            let name = |id| Some(format!("{} ({id})", cluster.jobs.under(id).next()?.job.name));
+            let parents = listed(entry.job.awaited_parents().filter_map(name));
+            let also = match cluster.jobs.nominated.contains_key(id) {
+                true => format!("; a node of {pool} is being made ready"),
+                false => String::new(),
+            };
+            return Some(Reason::AwaitingParents.because(format!("waiting for {parents}{also}")));
+        } else if !entry.is_in_queue() {
             return None;
         }
         if let Some(builder) = entry.job.awaited_builder() {

@@ -27,9 +27,9 @@ pub struct Load {
 }
 
 impl PlannerState {
-    /// How many of a project's jobs are in the queue.
+    /// How many of a project's jobs are in the queue, or wait for their parents.
     pub fn queued(&self, project: &Project) -> usize {
-        self.cluster.jobs.queue.length_for(project)
+        self.cluster.jobs.waiting_in(project)
     }
 
     /// What has been spent and is not stored yet: the time of live attempts and nodes.
@@ -57,8 +57,8 @@ impl PlannerState {
                 let why = job.reason.or_else(|| Some(self.wait_of(entry)?.reason));
                 let since = job.attempts.last().and_then(|it| it.finished_at);
                 load.waiting.push(why.unwrap_or(Reason::PoolFull));
-                load.oldest_wait =
-                    load.oldest_wait.max(now.since(since.unwrap_or(job.submitted_at)));
+                let since = since.or(job.unblocked_at()).unwrap_or(now);
+                load.oldest_wait = load.oldest_wait.max(now.since(since));
             } else if let Some(attempt) = entry.live_attempt() {
                 let gpus = Needs { gpus: attempt.resources.gpus, ..job.needs }.all_gpus();
                 (load.running, load.gpus) = (load.running + 1, load.gpus + gpus);

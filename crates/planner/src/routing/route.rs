@@ -175,8 +175,7 @@ pub fn record(
         sweep: None,
         matrix: Combination::new().into(),
         parallel: spec.parallel,
-        rank: (spec.rank.clone())
-            .or_else(|| spec.gates.first().filter(|_| spec.is_sweep())?.ranking()),
+        rank: spec.ranking(),
         seeds: spec.seeds,
         trials: spec.trials,
         stop_early: spec.stop_early,
@@ -187,6 +186,8 @@ pub fn record(
         key: spec.key.clone(),
         retry_of: None,
         resumed_from: None,
+        parents: Default::default(),
+        steps: Default::default(),
         gitlab: None,
         lease: None,
         model,

@@ -38,7 +38,7 @@ fn go_round(cluster: &mut Cluster, images: &ImageCache, step: &mut Step) -> (boo
     let mut usage = cluster.jobs.usage.clone();
     let mut order = FairShareOrder::new(cluster, &cluster.jobs.queue);
     while let Some((rank, class)) = order.pop(step.config, &usage) {
-        let Some(entry) = cluster.jobs.get(rank.id).filter(|_| class.builder.is_none()) else {
+        let Some(entry) = cluster.jobs.get(rank.id).filter(|_| class.may_start()) else {
             continue;
         };
         if let Some(cause) = hold_back(cluster, &mut usage, entry, &class) {

@@ -24,7 +24,6 @@ const HAS_GPU: Duration = Duration::seconds(300);
 
 const PULL: Duration = Duration::seconds(100);
 const HOOK: Duration = Duration::seconds(5);
-const RUN: Duration = Duration::minutes(10);
 
 /// Two pools that scale. `settings` are added to `l4`.
 pub(crate) fn config(settings: &str) -> String {
@@ -96,6 +95,8 @@ pub(crate) struct Cloud {
     /// A task's name, `driver` or `join`.
     pub(crate) failing: &'static str,
     pub(crate) failing_releases: u32,
+    /// How long each job runs.
+    pub(crate) run_time: Duration,
     /// How long a machine takes to go.
     pub(crate) termination: Duration,
     /// Whether workers call. A test whose jobs end within their lease is quicker without.
@@ -152,6 +153,7 @@ impl Cloud {
             offer: resources(1, "8", "48Gi"),
             failing: "",
             failing_releases: 0,
+            run_time: Duration::minutes(10),
             termination: Duration::seconds(10),
             renews: false,
             mute: BTreeSet::new(),
@@ -513,7 +515,7 @@ impl Cloud {
                 let report = Reason::GpuUnavailable.because("found no GPU").into();
                 self.world.send(Input::Finish { attempt, worker: "w".into(), report });
             } else if job.reason == Some(Reason::Stopping)
-                || started.is_some_and(|at| at + RUN <= now)
+                || started.is_some_and(|at| at + self.run_time <= now)
             {
                 self.report_rank(attempt, Reason::Completed, 0);
             } else if self.renews && started.is_some() && now.millis().is_multiple_of(10_000) {

@@ -24,6 +24,7 @@ mod sharing;
 mod shortages;
 mod silence;
 mod simulator;
+mod steps;
 mod sweeps;
 mod warming;
 mod windows;

@@ -177,7 +177,18 @@ impl World {
         };
         self.planner = Planner::new(self.config.clone(), stored, self.now);
         (self.node_ops, self.orders) = Default::default();
-        self.step(None);
+        self.step(self.news_of(self.planner.awaited_parents()));
+    }
+
+    /// What the engine would read from the store.
+    fn news_of(&self, parents: Vec<JobId>) -> Vec<Input> {
+        let news = |id| {
+            let all =
+                self.store.values().map(|json| serde_json::from_str::<JobEntry>(json).unwrap());
+            let ended = all.filter(|it| it.job.whole() == id && it.job.state.is_final()).collect();
+            Input::Parent { id, ended }
+        };
+        parents.into_iter().map(news).collect()
     }
 
     pub(crate) fn submit(&mut self, fields: &str) -> JobId {
@@ -209,8 +220,10 @@ impl World {
         let id = |number: u64| JobId::from_bits(number.wrapping_mul(0x9e37_79b9_7f4a_7c15));
         let sweep = spec.is_sweep().then(|| id(first + 1_000_000));
         let numbers = first..first + spec.combinations().len() as u64;
+        let parents: Vec<JobId> = spec.needs.iter().map(|it| it.parse().unwrap()).collect();
         let submit = |(number, matrix)| {
             let mut job = record(id(number), project.clone(), &spec, resolved.clone(), self.now);
+            job.parents = Vec::from_iter(parents.iter().map(|&id| id.into())).into();
             amend(&mut job);
             Input::Submit { number, job: Box::new(Job { sweep, matrix, ..job }) }
         };
@@ -218,6 +231,7 @@ impl World {
             .clone()
             .zip(spec.combinations().into_iter().map(Into::into))
             .map(submit)
+            .chain(self.news_of(parents.clone()))
             .collect();
         self.step(inputs);
         numbers.map(id).collect()

@@ -1,4 +1,4 @@
-//! A claimed attempt, stage by stage: GPUs, workdir, packages, `setup`, the command, and outputs.
+//! A claimed attempt, stage by stage: GPUs, workdir, inputs, packages, `setup`, the command, and outputs.
 
 mod command;
 mod ranks;
@@ -15,7 +15,7 @@ use stoker_common::protocol::{
 use stoker_common::{Cause, Checkpoint, Reason};
 
 use crate::client::{Backoff, Client, Failure};
-use crate::folder::Folder;
+use crate::folder::{self, Folder};
 use crate::gpus::Gpus;
 use crate::history::HistorySender;
 use crate::latest::Latest;
@@ -23,7 +23,7 @@ use crate::mask::Mask;
 use crate::settings::Settings;
 use crate::supervisor::{Event, Supervisor};
 use crate::{
-    build, checkpoint, download, environment, gang, lease, lock, outputs, packages, stall,
+    build, checkpoint, download, environment, gang, inputs, lease, lock, outputs, packages, stall,
 };
 
 /// How long output is waited for if something outside the job has got hold of its pipe.
@@ -69,6 +69,7 @@ impl<'a> Attempt<'a> {
     ) -> Self {
         supervisor.observed.lease_ends = Some(claimed + assignment.terms.lease.to_std());
         let has_setup = assignment.has_workdir
+            || !assignment.inputs.is_empty()
             || assignment.setup.is_some()
             || assignment.build.is_some()
             || assignment.packages.is_some()
@@ -121,6 +122,7 @@ impl<'a> Attempt<'a> {
                 false,
             ));
         }
+        self.fetch_inputs()?;
         packages::activate(self)?;
         self.resume()?;
         Ok(self.run_commands())
@@ -192,6 +194,19 @@ impl<'a> Attempt<'a> {
         self.fetch(move |client| {
             download::tar(client, ("workdir", "the workdir"), &folder, |_, _| {})
         })
+    }
+
+    fn fetch_inputs(&mut self) -> Result<(), Cause> {
+        if self.assignment.inputs.is_empty() {
+            return Ok(());
+        }
+        let (jobs, spool) = (self.assignment.inputs.clone(), self.supervisor.spool.clone());
+        let folder = self.folder.clone().unwrap_or(".".into());
+        let draft = folder.join(format!(".stoker-inputs-{}", self.settings.attempt));
+        self.fetch(move |client| inputs::fetch(client, &spool, &jobs, (&folder, &draft)))?;
+        // So that they are not taken for the command's work.
+        std::thread::sleep(2 * folder::TICK);
+        Ok(())
     }
 
     fn resume(&mut self) -> Result<(), Cause> {

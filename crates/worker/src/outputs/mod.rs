@@ -269,7 +269,7 @@ pub(crate) fn listed(files: &[(PathBuf, u64)]) -> String {
     first.chain(rest).collect::<Vec<_>>().join(", ")
 }
 
-fn shown(path: &Path) -> String {
+pub(crate) fn shown(path: &Path) -> String {
     printable(&path.to_string_lossy(), 200)
 }
 

@@ -126,7 +126,7 @@ impl Trial<'_> {
         let (pool, mut refusal) = (Some(self.pool.name.to_string()), None);
         for kind in self.pool.kinds.iter().chain(pools.iter().flat_map(|it| &it.kinds)) {
             let spec = JobSpec { kind: Some(kind.to_string()), pool: pool.clone(), ..spec.clone() };
-            match self.client.submit(&spec, Some(LEASE)).await {
+            match self.client.submit([&spec].into_iter(), Some(LEASE)).await {
                 Ok((mut submitted, _)) => return submitted.jobs.pop().context("no job was made"),
                 Err(error @ Error::Refused(_)) => refusal = refusal.or(Some(error)),
                 Err(error) => return Err(error.into()),

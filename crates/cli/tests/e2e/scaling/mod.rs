@@ -5,6 +5,7 @@ mod checks;
 mod gangs;
 mod providers;
 mod scaleway;
+mod steps;
 mod warming;
 
 use serde_json::{Value, json};

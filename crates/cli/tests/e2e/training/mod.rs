@@ -19,6 +19,7 @@ mod pods;
 mod retries;
 pub(crate) mod searches;
 mod sharing;
+mod steps;
 mod storage;
 mod workdirs;
 

@@ -77,8 +77,8 @@ impl Admission {
             Some(Dependency::Unbuilt { key, unbuilt_at, builder }) => {
                 submission.spec = builder.0;
                 submission.packages = Ok(Some(Dependency::Builds { key, unbuilt_at }));
-                let answer = self.engine.submit(submission).await.answer().await;
-                let builder = answer.map_err(Refusal::from)??.jobs.pop();
+                let answer = self.engine.submit(submission.into()).await.answer().await;
+                let builder = answer.map_err(Refusal::from)?.map_err(|it| it.1)?.jobs.pop();
                 Ok(builder.and_then(|it| it.packages).map(|it| *it))
             }
             Some(Dependency::Built(environment)) => Ok(Some(environment)),

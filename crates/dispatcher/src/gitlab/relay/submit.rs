@@ -69,7 +69,7 @@ impl Relay {
             };
         }
         let submission = gitlab.admission.add_baselines(submission).await;
-        Ok(match gitlab.engine.submit(submission).await.answer().await? {
+        Ok(match gitlab.engine.submit(submission.into()).await.answer().await?.map_err(|it| it.1) {
             Ok(admitted) => Ok(admitted.jobs.into_iter().next().ok_or(Stopped)?),
             Err(NotAdmitted::Refused(refusal)) => Err(Refused(refusal.detail, false)),
             Err(NotAdmitted::Invalid(invalid) | NotAdmitted::Conflict(invalid)) => {
