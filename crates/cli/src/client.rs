@@ -72,7 +72,11 @@ impl Error {
         matches!(self, Self::Refused(Refusal { code: Unavailable | RateLimited, .. }))
     }
 
-    fn is_rate_limited(&self) -> bool {
+    pub(crate) fn is_not_found(&self) -> bool {
+        matches!(self, Self::Refused(Refusal { code: RefusalCode::NotFound, .. }))
+    }
+
+    pub(crate) fn is_rate_limited(&self) -> bool {
         matches!(self, Self::Refused(Refusal { code: RefusalCode::RateLimited, .. }))
     }
 }

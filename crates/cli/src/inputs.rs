@@ -137,17 +137,22 @@ pub(crate) fn jobs(given: &Jobs) -> Result<Vec<(JobSpec, Origin)>, Invalid> {
     Ok(jobs)
 }
 
+/// What follows `--`, if anything does.
+pub(crate) fn command(words: &[String]) -> Option<Command> {
+    match words {
+        [] => None,
+        // No program has spaces in its name as often as a quoted command line does.
+        [line] if line.contains(char::is_whitespace) => Some(Command::Shell(line.clone())),
+        words => Some(Command::Direct(words.to_vec())),
+    }
+}
+
 pub(crate) fn overridden(
     mut spec: JobSpec,
-    command: &[String],
+    words: &[String],
     flags: &Fields,
 ) -> Result<JobSpec, Invalid> {
-    match command {
-        [] => {}
-        // No program has spaces in its name as often as a quoted command line does.
-        [line] if line.contains(char::is_whitespace) => spec.command = Command::Shell(line.clone()),
-        words => spec.command = Command::Direct(words.to_vec()),
-    }
+    spec.command = command(words).unwrap_or(spec.command);
     spec.env.extend(variables(&flags.env)?);
     spec.labels.extend(flags.label.iter().cloned());
     spec.needs.extend(flags.needs.iter().cloned());
@@ -191,6 +196,7 @@ pub(crate) fn overridden(
         secrets: or_else(&secrets, spec.secrets),
         mounts: or_else(&flags.mount, spec.mounts),
         stall_timeout: flags.stall_timeout.or(spec.stall_timeout),
+        keep_on_failure: flags.keep_on_failure.or(spec.keep_on_failure),
         gates: or_else(&flags.gate.concat(), spec.gates),
         baseline: flags.baseline.clone().or(spec.baseline),
         seeds: flags.seeds.or(spec.seeds),

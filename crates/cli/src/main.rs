@@ -13,6 +13,7 @@ mod inputs;
 mod render;
 mod reports;
 mod results;
+mod session;
 mod signals;
 mod workdir;
 

@@ -205,7 +205,9 @@ pub(crate) fn explanation(job: &Job) -> Option<&String> {
 /// The state, and the reason for it unless that goes without saying.
 pub(crate) fn state(job: &Job) -> String {
     match explanation(job) {
-        Some(message) if matches!(job.reason, Some(Reason::Stopping | Reason::Pruned)) => {
+        Some(message)
+            if matches!(job.reason, Some(Reason::Stopping | Reason::Pruned | Reason::Kept)) =>
+        {
             message.clone()
         }
         Some(message) => format!("{}: {message}", job.state),

@@ -12,6 +12,7 @@ pub mod environment;
 pub mod gitlab;
 mod gpus;
 mod history;
+pub mod inspect;
 mod judging;
 pub mod layout;
 mod names;

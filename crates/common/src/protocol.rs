@@ -284,6 +284,15 @@ pub struct GangStatus {
     pub is_last: bool,
 }
 
+/// How near a job is to being stopped as stalled.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Quiet {
+    /// How long it has written nothing.
+    pub silent_for: Duration,
+    /// How much longer it may stay as it is. Null while it is busy.
+    pub stalls_in: Option<Duration>,
+}
+
 /// The body of `renew`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Renewal {
@@ -297,6 +306,8 @@ pub struct Renewal {
     /// It counts only in a job with `nodes`.
     #[serde(default)]
     pub rank: RankStatus,
+    /// Null until the worker has looked.
+    pub quiet: Option<Quiet>,
     /// Its checkpoint folder has something in it, and will be kept.
     #[serde(default)]
     pub has_checkpoint: bool,
@@ -317,13 +328,19 @@ pub struct Renewed {
     /// It counts only in a job with `nodes`.
     #[serde(default)]
     pub gang: GangStatus,
+    /// Someone wants to look inside the job, so the worker is to call `session`.
+    #[serde(default)]
+    pub has_visitor: bool,
 }
 
 /// The reply to `finish`.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Finished {
     /// The job has succeeded, so its checkpoints are no longer needed.
     pub succeeded: bool,
+    /// The worker is to stay for visitors, until a renewal is refused or says to stop.
+    #[serde(default)]
+    pub is_kept: bool,
 }
 
 /// The query of `log`, whose body is the bytes.

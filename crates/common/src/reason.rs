@@ -68,6 +68,8 @@ pub enum Reason {
     SavingOutputs,
     /// The command has succeeded, and its gates wait for the other seeds of its setting.
     AwaitingSeeds,
+    /// The job has failed, and `keep_on_failure` keeps its place open.
+    Kept,
     /// The worker has not been heard from for a while.
     WorkerSilent,
     /// The attempt has been told to stop.
@@ -225,6 +227,11 @@ impl Reason {
                 | Self::OutputMissing
                 | Self::CommandNotFound
         )
+    }
+
+    /// Whether a job that ends this way has left something to look into, with a worker to show it.
+    pub fn is_worth_keeping(self) -> bool {
+        self.is_a_bad_exit() || matches!(self, Self::Stalled | Self::OutputsFailed)
     }
 
     /// Whether a job that ends this way is `cancelled`.

@@ -330,6 +330,9 @@ pub struct Times {
     /// Storing its outputs.
     #[serde(default)]
     pub save_s: f64,
+    /// Being kept open after it had failed.
+    #[serde(default)]
+    pub kept_s: f64,
 }
 
 impl fmt::Display for Times {
@@ -344,6 +347,7 @@ impl fmt::Display for Times {
             ("setup", self.setup_s),
             ("run", self.run_s),
             ("save", self.save_s),
+            ("kept", self.kept_s),
         ];
         let is_shown = |&(name, time): &(_, f64)| {
             time > 0.0 || ["queue", "boot", "pull", "start", "run"].contains(&name)
@@ -442,6 +446,9 @@ pub struct Limits {
     pub stall_timeout: Duration,
     /// How often its own failures are retried.
     pub retries: u32,
+    /// How long its place is kept open if it fails.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub keep_on_failure: Option<Duration>,
 }
 
 impl Limits {
@@ -525,6 +532,9 @@ pub struct Attempt {
     /// How much went on storing its outputs.
     #[serde(default)]
     pub saving: Duration,
+    /// When it had failed, if its place was kept open from then on.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub kept_at: Option<Timestamp>,
     /// When it ended.
     pub finished_at: Option<Timestamp>,
     /// Why it ended.
@@ -576,6 +586,7 @@ impl Attempt {
             driver: None,
             setup: Duration::ZERO,
             saving: Duration::ZERO,
+            kept_at: None,
             finished_at: None,
             reason: None,
             message: None,
@@ -621,7 +632,7 @@ impl Attempt {
 
     /// How long its command has run.
     pub fn ran(&self, now: Timestamp) -> Duration {
-        let ended = self.finished_at.unwrap_or(now);
+        let ended = self.kept_at.or(self.finished_at).unwrap_or(now);
         ended.since(self.started_at.unwrap_or(ended)) - self.setup - self.saving
     }
 }

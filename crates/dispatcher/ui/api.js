@@ -14,6 +14,7 @@
  * @property {string} boot
  * @property {string} setup
  * @property {string} saving
+ * @property {string} [kept_at]
  * @property {string | null} message
  * @typedef {object} Job
  * @property {string} id

@@ -4,7 +4,7 @@ import { age, duration, h } from "./dom.js";
 
 /** @import {Attempt, Job} from "./api.js" */
 
-const PHASES = ["needs", "build", "queue", "boot", "pull", "start", "setup", "run", "save"];
+const PHASES = ["needs", "build", "queue", "boot", "pull", "start", "setup", "run", "save", "kept"];
 /** @type {Record<string, number>} */
 const UNITS = { ms: 0.001, s: 1, m: 60, h: 3600, d: 86400 };
 
@@ -34,6 +34,7 @@ function ends(job, attempt) {
   const started = at(attempt.started_at) ?? ended;
   const isSettingUp = job.reason === "setting_up" && !attempt.finished_at;
   const setUp = isSettingUp ? ended : started + seconds(attempt.setup);
+  const saved = at(attempt.kept_at ?? null) ?? ended;
   return [
     ...waits(job),
     placed - seconds(attempt.boot),
@@ -41,7 +42,8 @@ function ends(job, attempt) {
     at(attempt.pulled_at) ?? started,
     started,
     setUp,
-    ended - seconds(attempt.saving),
+    saved - seconds(attempt.saving),
+    saved,
     ended,
   ];
 }

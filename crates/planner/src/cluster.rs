@@ -47,7 +47,7 @@ impl Cluster {
         let outline = |entry: &JobEntry| {
             let end = is_awaited.then(|| (entry.job.progress.estimated_finish, entry.is_saving()));
             let waits = (entry.is_blocked(), entry.is_stopping(), entry.has_resolved());
-            (discriminant(&entry.phase), waits, end)
+            (discriminant(&entry.phase), waits, end, entry.is_kept())
         };
         let (was, held) = (outline(entry), entry.allocation());
         let booting_since = self.booting_since(id).filter(|_| entry.is_in_queue());

@@ -25,6 +25,7 @@ use crate::{json, warn};
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(30);
 const DOWNLOAD_TIMEOUT: Duration = Duration::from_secs(30 * 60);
+const SESSION_TIMEOUT: Duration = Duration::from_secs(7 * 24 * 60 * 60);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 /// The jitter keeps workers from all calling at once when a dispatcher comes back.
 const BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
@@ -154,6 +155,18 @@ impl Client {
         timeout: Duration,
     ) -> Result<(), Failure> {
         self.post::<IgnoredAny>(call, SendBody::from_reader(archive), timeout).map(drop)
+    }
+
+    /// The input of the next visitor's session.
+    pub(crate) fn session(&self) -> Result<impl Read + use<>, Failure> {
+        let response = self.request("session", NO_BODY, SESSION_TIMEOUT)?;
+        Ok(self.accept("session", response)?.into_body().into_reader())
+    }
+
+    /// Returns whether it has been taken. If not, it is to be sent again.
+    pub(crate) fn session_output(&self, id: &str, bytes: &[u8]) -> Result<bool, Failure> {
+        let response = self.request(&format!("session-output?id={id}"), bytes, CALL_TIMEOUT)?;
+        Ok(response.status() != 429 && self.accept("session-output", response).map(|_| true)?)
     }
 
     pub(crate) fn finish(&self, report: &Report) -> Result<Finished, Failure> {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::{Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use stoker_common::protocol::{Assignment, Milestone, RankStatus, Renewal, Stage, Timing};
+use stoker_common::protocol::{Assignment, Milestone, Quiet, RankStatus, Renewal, Stage, Timing};
 use stoker_common::{GpuUse, History, Metric, Progress};
 
 use crate::history::Curve;
@@ -38,6 +38,8 @@ struct State {
     /// `writes`, when `rank` was last found to be quiet or not.
     judged_at: u64,
     has_checkpoint: bool,
+    /// What the watchdog found then, and when that was.
+    quiet: Option<(Instant, Quiet)>,
 }
 
 impl State {
@@ -71,6 +73,7 @@ impl Latest {
             rank: RankStatus::default(),
             judged_at: 0,
             has_checkpoint: false,
+            quiet: None,
         };
         Self { state: Mutex::new(state), changed: Condvar::new() }
     }
@@ -103,8 +106,9 @@ impl Latest {
     }
 
     /// This holds only until the job writes after `mark`.
-    pub(crate) fn note_quiet(&self, mark: u64, is_silent: bool, is_idle: bool) {
+    pub(crate) fn note_quiet(&self, mark: u64, quiet: Quiet, (is_silent, is_idle): (bool, bool)) {
         let mut state = lock(&self.state);
+        state.quiet = Some((Instant::now(), quiet));
         (state.judged_at, state.rank.is_silent, state.rank.is_idle) = (mark, is_silent, is_idle);
         drop(state);
         if is_silent || is_idle {
@@ -171,13 +175,22 @@ impl Latest {
     pub(crate) fn renewal(&self) -> Renewal {
         let state = lock(&self.state);
         let progress = Progress { gpu: state.gpu.clone(), ..state.merge.progress() };
+        let is_current = state.judged_at == state.writes && !state.merge.has_moved;
+        let age = |(at, quiet): (Instant, Quiet)| {
+            let since = at.elapsed().into();
+            Quiet {
+                silent_for: quiet.silent_for + since,
+                stalls_in: quiet.stalls_in.map(|it| it - since),
+            }
+        };
         Renewal {
+            quiet: state.quiet.map(|it| if is_current { age(it) } else { Quiet::default() }),
             trail: state.merge.trail(&progress),
             progress,
             timing: state.timing(),
             log_bytes: 0,
             has_checkpoint: state.has_checkpoint,
-            rank: match state.judged_at == state.writes && !state.merge.has_moved {
+            rank: match is_current {
                 true => state.rank,
                 false => RankStatus { milestone: state.rank.milestone, ..RankStatus::default() },
             },

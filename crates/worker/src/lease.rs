@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use stoker_common::protocol::Renewal;
 
 use crate::client::{Backoff, Client, Failure};
+use crate::inspect::Inspector;
 use crate::latest::Latest;
 use crate::spool::Spool;
 use crate::supervisor::Event;
@@ -23,6 +24,7 @@ pub(crate) fn keep(
     lease: Duration,
     latest: &Latest,
     spool: &Spool,
+    inspector: &Inspector,
     events: &Sender<Event>,
 ) {
     let interval = HEARTBEAT.min(lease / 5);
@@ -32,6 +34,9 @@ pub(crate) fn keep(
         let asked = Instant::now();
         match client.renew(&Renewal { log_bytes: spool.length(), ..latest.renewal() }, lease / 3) {
             Ok(reply) => {
+                if reply.has_visitor {
+                    inspector.listen();
+                }
                 let _ = events.send(Event::Renewed { until: asked + lease, reply });
                 (sent, timeout, backoff) =
                     (version, interval.saturating_sub(PACE), Backoff::default());

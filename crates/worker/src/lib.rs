@@ -19,6 +19,7 @@ mod gang;
 mod gpus;
 mod history;
 mod inputs;
+mod inspect;
 mod latest;
 mod launcher;
 mod lease;
@@ -77,6 +78,7 @@ pub fn main(arguments: impl Iterator<Item = OsString>) -> ExitCode {
             settings::Settings::from_env().and_then(|it| packages::keep(&it)).unwrap_or_else(warn);
             Ok(ExitCode::SUCCESS)
         }
+        [verb] if verb == inspect::VERB => inspect::serve().map(|()| ExitCode::SUCCESS),
         [verb, path] if verb == "install" => install(Path::new(path)).map(|()| ExitCode::SUCCESS),
         [verb, paths @ ..] if verb == "remove" => paths
             .iter()
@@ -99,7 +101,8 @@ pub fn main(arguments: impl Iterator<Item = OsString>) -> ExitCode {
 
 fn run(sandbox: Option<&Path>) -> io::Result<ExitCode> {
     let mut settings = settings::Settings::from_env()?;
-    settings.sandbox = sandbox.map(|file| sandbox::Sandbox::enter(file, &settings)).transpose()?;
+    let sandbox = sandbox.map(|file| sandbox::Sandbox::enter(file, &settings)).transpose()?;
+    settings.sandbox = sandbox.map(Into::into);
     supervisor::run(settings)
 }
 

@@ -1,13 +1,14 @@
 //! Starts, signals and reaps the job's processes.
 //!
 //! The worker is a subreaper, so whatever the job starts stays below it in the process tree, even
-//! after `setsid` or a double fork. When the worker has no children, nothing of the job is left.
+//! after `setsid` or a double fork. When it has no children but visitors', nothing of the job is left.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, PipeReader};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
-use std::process::Stdio;
+use std::process::{Child, Command, Stdio};
+use std::sync::Mutex;
 use std::sync::mpsc::Sender;
 use std::{env, fs};
 
@@ -18,6 +19,7 @@ use rustix::process::{self, Pid, Signal, WaitOptions};
 use stoker_common::AttemptId;
 use stoker_common::protocol::{ATTEMPT_VARIABLE, JOB_ID_VARIABLE, RANK_VARIABLE, setting};
 
+use crate::lock;
 use crate::supervisor::Event;
 
 /// How the job's first process ended.
@@ -37,18 +39,22 @@ impl Exit {
     }
 }
 
-/// Starts a program with both its outputs on one pipe, which keeps them in order.
-pub(crate) fn spawn(
-    program: &str,
-    arguments: &[String],
-    variables: &BTreeMap<String, String>,
-    folder: Option<&Path>,
-) -> io::Result<(Pid, PipeReader)> {
+/// The helpers of visitors. They and all below them are no part of the job.
+static APART: Mutex<BTreeSet<i32>> = Mutex::new(BTreeSet::new());
+
+pub(crate) fn adopt_orphans() -> io::Result<()> {
     #[cfg(target_os = "linux")]
     process::set_child_subreaper(Some(process::getpid()))?;
-    let (reader, writer) = io::pipe()?;
-    let mut command = std::process::Command::new(program);
-    command.args(arguments);
+    Ok(())
+}
+
+/// A program with the job's variables and folder.
+pub(crate) fn command(
+    program: &str,
+    variables: &BTreeMap<String, String>,
+    folder: Option<&Path>,
+) -> Command {
+    let mut command = Command::new(program);
     if let Some(folder) = folder {
         command.current_dir(folder).env("PWD", folder);
     }
@@ -63,7 +69,20 @@ pub(crate) fn spawn(
     }
     // Or Python would hold its output back until a buffer fills.
     command.env("PYTHONUNBUFFERED", "1").envs(variables);
-    let child = command
+    command
+}
+
+/// Starts a program with both its outputs on one pipe, which keeps them in order.
+pub(crate) fn spawn(
+    program: &str,
+    arguments: &[String],
+    variables: &BTreeMap<String, String>,
+    folder: Option<&Path>,
+) -> io::Result<(Pid, PipeReader)> {
+    adopt_orphans()?;
+    let (reader, writer) = io::pipe()?;
+    let child = command(program, variables, folder)
+        .args(arguments)
         .stdin(Stdio::null())
         .stdout(writer.try_clone()?)
         .stderr(writer)
@@ -72,22 +91,55 @@ pub(crate) fn spawn(
     Ok((Pid::from_child(&child), reader))
 }
 
-/// Reaps children until there are none.
+pub(crate) fn spawn_apart(command: &mut Command) -> io::Result<Child> {
+    let mut apart = lock(&APART);
+    command.spawn().inspect(|child| _ = apart.insert(child.id() as i32))
+}
+
+/// The thread that reaps the job may take its exit status.
+pub(crate) fn wait_apart(mut child: Child) {
+    let _ = child.wait();
+    lock(&APART).remove(&(child.id() as i32));
+}
+
+/// Reaps children until none of the job's is left.
 pub(crate) fn reap(first: Pid, events: &Sender<Event>) {
-    let mut exit = None;
+    let (mut exit, has_no_visitor) = (wait_for(first), || lock(&APART).is_empty());
+    // Looking before waiting lets the usual job, which leaves nothing behind, end in one event.
     loop {
-        // Looking before waiting lets the usual job, which leaves nothing behind, end in one event.
-        match process::wait(if exit.is_some() { WaitOptions::NOHANG } else { WaitOptions::empty() })
-        {
-            Ok(Some((pid, status))) if pid == first => {
-                exit = status
-                    .exit_status()
-                    .map(Exit::Code)
-                    .or(status.terminating_signal().map(Exit::Signal));
-            }
+        match process::wait(WaitOptions::NOHANG) {
             Ok(Some(_)) | Err(Errno::INTR) => {}
-            Ok(None) => drop(exit.take().map(|exit| events.send(Event::Exited(exit)))),
-            Err(_) => return drop(events.send(Event::AllGone(exit))),
+            Ok(None) if has_no_visitor() || descendants().next().is_some() => {
+                exit.take().map(|exit| events.send(Event::Exited(exit)));
+                let _ = process::wait(WaitOptions::empty());
+            }
+            _ => return drop(events.send(Event::AllGone(exit))),
+        }
+    }
+}
+
+/// Reaps children until that one has ended.
+pub(crate) fn wait_for(child: Pid) -> Option<Exit> {
+    loop {
+        match process::wait(WaitOptions::empty()) {
+            Ok(Some((pid, status))) if pid == child => {
+                let signal = status.terminating_signal().map(Exit::Signal);
+                return status.exit_status().map(Exit::Code).or(signal);
+            }
+            Ok(_) | Err(Errno::INTR) => {}
+            Err(_) => return None,
+        }
+    }
+}
+
+/// Kills and reaps everything below this process.
+pub(crate) fn end_all() {
+    loop {
+        descendants().for_each(|(pid, _)| _ = process::kill_process(pid, Signal::KILL));
+        match process::wait(WaitOptions::NOHANG) {
+            Ok(None) => std::thread::sleep(std::time::Duration::from_millis(10)),
+            Err(Errno::CHILD) => return,
+            _ => {}
         }
     }
 }
@@ -128,10 +180,11 @@ pub(crate) fn descendants() -> impl Iterator<Item = (Pid, Stat)> {
     let family: Vec<_> = all().filter_map(|pid| Some((pid, stat(pid)?))).collect();
     let parents: BTreeMap<_, _> =
         family.iter().map(|(pid, stat)| (pid.as_raw_pid(), stat.ppid)).collect();
-    let me = process::getpid().as_raw_pid();
+    let (me, apart) = (process::getpid().as_raw_pid(), lock(&APART).clone());
     family.into_iter().filter(move |(_, stat)| {
-        let ancestors = std::iter::successors(Some(stat.ppid), |pid| parents.get(pid).copied());
-        ancestors.take(parents.len()).any(|ancestor| ancestor == me)
+        let line = std::iter::successors(Some(stat.pid), |pid| parents.get(pid).copied());
+        let line = line.take(parents.len() + 1).take_while(|pid| !apart.contains(pid));
+        line.skip(1).any(|ancestor| ancestor == me)
     })
 }
 

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::SystemTime;
 use std::{env, fs};
 
@@ -30,7 +31,7 @@ pub(crate) struct Settings {
     /// Where the job's environment is kept, if it can be.
     pub(crate) packages: Option<PathBuf>,
     /// Once the worker has entered it.
-    pub(crate) sandbox: Option<Sandbox>,
+    pub(crate) sandbox: Option<Arc<Sandbox>>,
 }
 
 /// The name that a worker claims an attempt under.

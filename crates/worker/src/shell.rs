@@ -9,7 +9,11 @@ const SHELLS: [&str; 6] =
 
 /// The image's best shell, set to stop at the first failure, even one inside a pipeline.
 pub(crate) fn strict() -> Option<Vec<String>> {
-    SHELLS.into_iter().find(|path| Path::new(path).is_file()).map(with_options)
+    find().map(with_options)
+}
+
+pub(crate) fn find() -> Option<&'static str> {
+    SHELLS.into_iter().find(|path| Path::new(path).is_file())
 }
 
 fn with_options(shell: &str) -> Vec<String> {

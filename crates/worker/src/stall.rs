@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use stoker_common::GpuUse;
-use stoker_common::protocol::Stall;
+use stoker_common::protocol::{Quiet, Stall};
 
 use crate::gpus::Gpus;
 use crate::latest::Latest;
@@ -46,6 +46,8 @@ struct Activity {
 struct IdleTimer {
     length: Duration,
     has_used_gpu: bool,
+    /// How much longer the job may stay as it is, unless it is busy.
+    left: Option<Duration>,
 }
 
 impl IdleTimer {
@@ -67,6 +69,7 @@ impl IdleTimer {
             if is_active || activity.has_written { Duration::ZERO } else { self.length + elapsed };
         let limit =
             if activity.has_progress || self.has_used_gpu { limits.later } else { limits.at_first };
+        self.left = (!is_active).then(|| limit.to_std().saturating_sub(self.length));
         (self.length >= limit.to_std()).then_some(limit)
     }
 }
@@ -103,13 +106,15 @@ impl Watchdog {
             };
             let limit = idle_timer.note(&activity, elapsed, self.limits);
             silence = if activity.has_written { Duration::ZERO } else { silence + elapsed };
-            if self.is_a_rank {
-                self.latest.note_quiet(
-                    writes,
-                    silence >= self.limits.later.to_std(),
-                    limit.is_some(),
-                );
-            } else if let Some(limit) = limit {
+            let quiet =
+                Quiet { silent_for: silence.into(), stalls_in: idle_timer.left.map(Into::into) };
+            let verdict = (silence >= self.limits.later.to_std(), limit.is_some());
+            self.latest.note_quiet(
+                writes,
+                quiet,
+                if self.is_a_rank { verdict } else { (false, false) },
+            );
+            if let Some(limit) = limit.filter(|_| !self.is_a_rank) {
                 let _ = events.send(Event::Stalled(limit));
             }
         }

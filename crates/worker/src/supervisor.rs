@@ -11,7 +11,7 @@ use std::{fs, io};
 use rustix::process::Pid;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use stoker_common::gitlab::Parting;
-use stoker_common::protocol::{CHECKPOINT_VARIABLE, GangStatus, Renewed, Report};
+use stoker_common::protocol::{CHECKPOINT_VARIABLE, Finished, GangStatus, Renewed, Report};
 use stoker_common::{Cause, Reason};
 
 use crate::attempt::{Attempt, Ending};
@@ -135,16 +135,18 @@ pub(crate) fn run(settings: Settings) -> io::Result<ExitCode> {
         && assignment.build.is_none()
         && Folder::new(None, &settings.dir).is_on_a_volume();
     let attempt = Attempt::new(&mut supervisor, &settings, &assignment, asked);
-    let Ending { report, history, has_returned_checkpoints } =
+    let Ending { report, history, has_returned_checkpoints, _environment_lock } =
         if identity.inherited { attempt.salvage(killed()) } else { attempt.run() };
     settings.save_result(&report, &assignment.judged);
     // A kubelet keeps no record of having evicted a pod that exits with 0.
     let is_evicted = report.cause.reason == Reason::Evicted && settings.is_in_a_pod();
     let allowance = (assignment.terms.grace + assignment.terms.saving).to_std();
-    if supervisor
-        .deliver(report, allowance, |client| history.iter().try_for_each(|it| it.send(client)))?
-        && let Some(checkpoints) = assignment.env.get(CHECKPOINT_VARIABLE)
-    {
+    let send_history = |client: &Client| history.iter().try_for_each(|it| it.send(client));
+    let Finished { succeeded, is_kept } = supervisor.deliver(report, allowance, send_history)?;
+    if is_kept {
+        supervisor.linger();
+    }
+    if succeeded && let Some(checkpoints) = assignment.env.get(CHECKPOINT_VARIABLE) {
         let _ = if has_returned_checkpoints {
             fs::remove_dir_all(checkpoints)
         } else {
@@ -273,14 +275,13 @@ impl Supervisor {
     }
 
     /// Sends the rest of the log, the history and then the report, so that a finished job has them
-    /// whole. After a signal the log has what is left of `allowance`. Returns whether the job has
-    /// succeeded.
+    /// whole. After a signal the log has what is left of `allowance`.
     fn deliver(
         &mut self,
         mut report: Report,
         allowance: Duration,
         send_history: impl Fn(&Client) -> Result<(), Failure>,
-    ) -> io::Result<bool> {
+    ) -> io::Result<Finished> {
         report.log_bytes = self.spool.close();
         let mut deadline = Instant::now() + DELIVERY_TIMEOUT;
         while self.observed.shipped.is_none() && !self.observed.unwanted {
@@ -305,6 +306,14 @@ impl Supervisor {
             // The result is not wanted, but the next attempt need no longer wait out the lease.
             let _ = self.client.finish(&report);
         }
-        Ok(finished.is_some_and(|it| it.succeeded))
+        Ok(finished.unwrap_or_default())
+    }
+
+    /// Stays for visitors, for as long as the dispatcher renews the lease.
+    fn linger(&mut self) {
+        while let Observed { told_to_stop: false, unwanted: false, lease_ends: Some(end), .. } =
+            self.observed
+            && self.next(end).is_some()
+        {}
     }
 }

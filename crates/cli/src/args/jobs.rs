@@ -97,6 +97,9 @@ pub(crate) struct Fields {
     /// How long the job may be silent and idle
     #[arg(long, help_heading = FIELDS, value_name = "TIME")]
     pub(crate) stall_timeout: Option<Duration>,
+    /// If the job fails, keep its place open this long for `exec` and `cp`, at its own cost
+    #[arg(long, help_heading = FIELDS, value_name = "TIME")]
+    pub(crate) keep_on_failure: Option<Duration>,
     /// A condition on a metric, such as 'reward >= 195' or 'mean(reward, 20) >= baseline'
     #[arg(long, alias = "gates", help_heading = FIELDS, value_name = "CONDITION", value_parser = Gate::list)]
     pub(crate) gate: Vec<std::vec::Vec<Gate>>,

@@ -120,13 +120,43 @@ pub(crate) enum Command {
         #[arg(long, value_name = "N")]
         rank: Option<u32>,
     },
+    /// Run a command in a running job, and exit as it did; with no command, open a shell there
+    Exec {
+        id: JobId,
+        /// On this node, of a job with several [default: 0, or the one that has failed]
+        #[arg(long, value_name = "N")]
+        rank: Option<u32>,
+        /// The command to run
+        #[arg(last = true)]
+        command: Vec<String>,
+    },
+    /// Fetch a file or a folder from a running job
+    Cp {
+        /// The job, and a path from the folder that it runs in
+        #[arg(value_name = "ID:PATH")]
+        source: String,
+        /// The copy's name, or a folder to put it in
+        #[arg(default_value = ".")]
+        to: PathBuf,
+        /// From this node, of a job with several [default: 0, or the one that has failed]
+        #[arg(long, value_name = "N")]
+        rank: Option<u32>,
+    },
+    /// Show where each Python process of a running job is
+    Stack {
+        id: JobId,
+        /// Only on this node, of a job with several
+        #[arg(long, value_name = "N")]
+        rank: Option<u32>,
+    },
     /// Wait for jobs to end, and exit as they did
     Wait(Ids),
     /// Cancel jobs
     Cancel(Ids),
     /// Submit finished jobs again, with any changes, and print the new ids
     Retry(Box<Retry>),
-    /// Say why a job went to its pool, why it waits or failed, and when it will start
+    /// Say why a job went to its pool, why it waits or failed, when it will start, and how
+    /// long it has been silent
     Explain { id: JobId },
     /// Show pools and their nodes, or pause, resume, drain or check one
     Pools {

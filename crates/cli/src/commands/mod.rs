@@ -3,6 +3,7 @@
 mod control;
 mod cost;
 mod doctor;
+mod inspect;
 mod logs;
 mod metrics;
 mod packages;
@@ -89,6 +90,13 @@ pub(crate) async fn run(Cli { command, global }: Cli) -> anyhow::Result<u8> {
         Command::Logs { id, follow, attempt, rank } => {
             logs::run(&client()?, id, logs::Choice { attempt, rank, follow }).await?
         }
+        Command::Exec { id, rank, command } => {
+            return inspect::exec(&client()?, (id, rank), &command).await;
+        }
+        Command::Cp { source, to, rank } => {
+            return inspect::cp(&client()?, &source, rank, &to).await;
+        }
+        Command::Stack { id, rank } => return inspect::stack(&client()?, id, rank).await,
         Command::Pools { action: None } => pools::run(&client()?, format).await?,
         Command::Pools { action: Some(action) } => {
             let (control, target) = match action {

@@ -78,7 +78,12 @@ pub(super) async fn remotely(global: &Global, options: &Run) -> anyhow::Result<u
 
 /// Runs a dispatcher of its own for as long as the jobs take, and keeps only what they made.
 pub(super) async fn locally(global: &Global, options: &Run) -> anyhow::Result<u8> {
-    let submissions = submissions(global, &options.jobs)?;
+    let mut submissions = submissions(global, &options.jobs)?;
+    if submissions.iter_mut().filter_map(|it| it.spec.keep_on_failure.take()).count() > 0 {
+        say(
+            "note: nothing can reach a job of --local, so `keep_on_failure` needs `stoker serve --local`",
+        );
+    }
     let (mut config, origin) = serve::config(options.config.as_deref(), true, options.slots)?;
     if options.config.is_none() {
         require_variables(&submissions)?;

@@ -1,6 +1,6 @@
 //! `show`, `explain` and `submit --dry-run`.
 
-use stoker_common::api::{Estimate, Explanation, Preview};
+use stoker_common::api::{Estimate, Explanation, Preview, Silence};
 use stoker_common::{Attempt, Environment, Job, Limits, Parent, Reason, State, joined};
 
 use crate::render::{self, or_dash, span, text};
@@ -68,7 +68,9 @@ fn packages(Environment { builder, versions, .. }: &Environment) -> String {
     format!("environment {builder}{}", String::from_iter(versions))
 }
 
-pub(super) fn explanation(Explanation { job, position, estimate, nodes }: &Explanation) -> String {
+pub(super) fn explanation(
+    Explanation { job, position, estimate, nodes, silence }: &Explanation,
+) -> String {
     let verdicts = nodes.iter().take(MAX_NODES).map(|it| format!("{} {}", it.node, it.message));
     let more = (nodes.len() > MAX_NODES).then(|| format!("and {} more", nodes.len() - MAX_NODES));
     let place =
@@ -79,11 +81,20 @@ pub(super) fn explanation(Explanation { job, position, estimate, nodes }: &Expla
         ("state", text(render::state(job))),
         ("hint", job.hint.clone()),
         ("queue", position.map(place)),
+        ("silent", silence.map(|it| format!("for {}", span(it.since, None)))),
+        ("stopped", silence.map(stop)),
     ];
     let ahead = estimate.iter().flat_map(|estimate| outlook(estimate, job.state == State::Queued));
     let nodes = ("nodes", text(joined(verdicts.chain(more), "\n")));
     let fields = render::fields(now.into_iter().chain(ahead).chain([nodes]));
     fields + &attempts(&job.attempts) + &last_lines(job)
+}
+
+fn stop(Silence { stalls_at, times_out_at, .. }: Silence) -> String {
+    match stalls_at.filter(|&it| it < times_out_at) {
+        Some(at) => format!("{}, as stalled, unless it prints or gets busy", render::when(at)),
+        None => format!("{}, by its timeout", render::when(times_out_at)),
+    }
 }
 
 pub(super) fn preview(
@@ -146,10 +157,12 @@ pub(super) fn last_lines(job: &Job) -> String {
 pub(super) fn limits(priority: i32, limits: Limits) -> String {
     let queue =
         limits.queue_timeout.map(|limit| format!(", queue_timeout {limit}")).unwrap_or_default();
+    let keep =
+        limits.keep_on_failure.map(|it| format!(", keep_on_failure {it}")).unwrap_or_default();
     let Limits { timeout, stall_timeout, retries, .. } = limits;
     format!(
         "priority {priority}, timeout {timeout}{queue}, stall_timeout {stall_timeout}, \
-         retries {retries}"
+         retries {retries}{keep}"
     )
 }
 

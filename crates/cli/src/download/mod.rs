@@ -18,11 +18,11 @@ use tokio::io::AsyncWriteExt;
 use tokio_util::io::SyncIoBridge;
 
 pub(crate) use leftovers::Leftovers;
+pub(crate) use staged::Staged;
 
 use crate::args::{Format, Run};
 use crate::client::{Client, Error};
 use crate::render::{self, say};
-use staged::Staged;
 
 /// How often a download that is cut off is started again.
 const TRIES: u32 = 5;

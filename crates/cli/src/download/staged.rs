@@ -10,7 +10,7 @@ use tar::EntryType;
 use tempfile::TempDir;
 
 /// Files that have arrived, named by their numbers. They are removed if this is dropped.
-pub(super) struct Staged {
+pub(crate) struct Staged {
     folder: PathBuf,
     drafts: TempDir,
     /// Each file's path within the folder, and its size.
@@ -18,7 +18,7 @@ pub(super) struct Staged {
 }
 
 impl Staged {
-    pub(super) fn unpack(archive: impl BufRead, folder: &Path) -> io::Result<Self> {
+    pub(crate) fn unpack(archive: impl BufRead, folder: &Path) -> io::Result<Self> {
         fs::create_dir_all(folder)?;
         let drafts = TempDir::with_prefix_in(".stoker-download-", folder)?;
         // What a killed process leaves is then neither committed nor sent with a workdir.
@@ -35,8 +35,16 @@ impl Staged {
         Ok(Self { folder: folder.to_owned(), drafts, files })
     }
 
+    /// Puts `name` in the place of the first part of every path.
+    pub(crate) fn rooted_at(mut self, name: &Path) -> Self {
+        for (path, _) in &mut self.files {
+            *path = name.components().chain(path.components().skip(1)).collect();
+        }
+        self
+    }
+
     /// Gives each file's path and size. If something is in the way of one, none is replaced.
-    pub(super) fn commit(self) -> io::Result<Vec<(PathBuf, u64)>> {
+    pub(crate) fn commit(self) -> io::Result<Vec<(PathBuf, u64)>> {
         let Self { folder, drafts, files } = self;
         let (files, inside): (Vec<_>, _) = (
             files.into_iter().map(|(path, size)| (folder.join(path), size)).collect(),

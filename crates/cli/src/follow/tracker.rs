@@ -108,6 +108,7 @@ fn apply(records: &[watch::Sender<Job>], event: &Event) {
 }
 
 /// Grows with every change of state.
-fn age(job: &Job) -> (usize, State) {
-    (job.attempts.iter().filter(|attempt| attempt.finished_at.is_some()).count(), job.state)
+fn age(job: &Job) -> (usize, State, bool) {
+    let ended = job.attempts.iter().filter(|attempt| attempt.finished_at.is_some()).count();
+    (ended, job.state, job.reason == Some(Reason::Kept))
 }

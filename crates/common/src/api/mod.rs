@@ -123,6 +123,19 @@ pub struct Explanation {
     pub estimate: Option<Estimate>,
     /// What each of the pool's nodes means for it, while it is queued.
     pub nodes: Vec<NodeVerdict>,
+    /// How long it has been silent, while it runs.
+    pub silence: Option<Silence>,
+}
+
+/// How long a running job has been silent, and when it would be stopped.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Silence {
+    /// When it last wrote anything, on any of its nodes.
+    pub since: Timestamp,
+    /// When it is stopped as stalled if it stays as it is. Null while it is busy.
+    pub stalls_at: Option<Timestamp>,
+    /// When its `timeout` is up.
+    pub times_out_at: Timestamp,
 }
 
 /// Why a job is not on a node.

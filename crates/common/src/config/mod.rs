@@ -32,6 +32,7 @@ pub use storage::{Bucket, Retention, Storage, WebIdentity};
 pub use warming::{Hook, Pulls, Refresh, Registry, Window};
 
 use crate::document::{self, Document, Invalid};
+use crate::inspect::Tool;
 use crate::{Duration, KindName, Limits, MountName, Packages, PoolName, Project};
 
 /// Stoker's config. Every field has a default.
@@ -53,6 +54,9 @@ pub struct Config {
     /// How long a link to the web page works. By default 7 days; null makes and takes none.
     #[serde_inline_default(Some(Duration::minutes(7 * 24 * 60)))]
     pub link_lifetime: Option<Duration>,
+    /// The commands that may look inside running jobs. By default all three; `[]` turns them off.
+    #[serde_inline_default(vec![Tool::Exec, Tool::Cp, Tool::Stack])]
+    pub inspect: Vec<Tool>,
     /// A token that opens `/metrics` and nothing else, for Prometheus.
     pub metrics_token: Option<SecretSource>,
     /// The currency that prices are in.

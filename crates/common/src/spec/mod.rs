@@ -36,6 +36,7 @@ const MAX_TEXT: usize = 255;
 const MAX_ENTRIES: usize = 64;
 const MAX_RETRIES: u32 = 100;
 const MAX_NODES: u32 = 64;
+const MAX_KEEP: Duration = Duration::minutes(24 * 60);
 
 // A key's fingerprint is taken over this type's JSON, and keys are permanent. So fields keep their
 // order, and each is left out when it is not given.
@@ -170,6 +171,9 @@ pub struct JobSpec {
     #[serde(default, deserialize_with = "one_or_many", skip_serializing_if = "Vec::is_empty")]
     #[schemars(with = "OneOrMany<String>")]
     pub needs: Vec<String>,
+    /// How long to keep its place open for `stoker exec` and `cp` if it fails. It pays for that time.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub keep_on_failure: Option<Duration>,
 }
 
 /// Stands in the schema for a list whose brackets may be left off a single item.
@@ -362,6 +366,11 @@ impl JobSpec {
             self.stall_timeout != Some(Duration::ZERO),
             "stall_timeout",
             "must be more than zero; to turn it off, make it as long as `timeout`",
+        )?;
+        ensure(
+            self.keep_on_failure <= Some(MAX_KEEP),
+            "keep_on_failure",
+            format!("is too long; the most is {MAX_KEEP}"),
         )?;
         ensure(
             self.memory.is_none_or(|memory| memory >= MIN_MEMORY),

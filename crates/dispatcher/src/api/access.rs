@@ -56,6 +56,10 @@ impl Caller {
         self.key().map(|key| key.token.role)
     }
 
+    pub(super) fn is_admin(&self) -> bool {
+        self.role() == Some(Role::Admin)
+    }
+
     /// The one project that it is held to.
     pub(super) fn own_project(&self) -> Option<&Project> {
         match self {
@@ -138,7 +142,9 @@ pub(super) async fn sign_in(State(app): App, mut request: Request, next: Next) -
         }
     };
     let places = app.throttle.admit(caller.name(), Instant::now())?;
-    let place = match (request.method().is_safe(), caller.role()) {
+    // A shell may stay open for hours, and must not keep its token's submissions waiting.
+    let is_a_visit = matches!(request.uri().path().rsplit('/').next(), Some("exec" | "cp"));
+    let place = match (request.method().is_safe() || is_a_visit, caller.role()) {
         (false, _) => Some(places.for_a_body().await),
         // A whole team may share it.
         (true, Some(Role::Admin)) => None,
@@ -172,7 +178,7 @@ pub(super) async fn require_admin(
     next: Next,
 ) -> Answer<Response> {
     let why = "this takes the admin token, or one with the role `admin`";
-    allow_if(caller.role() == Some(Role::Admin), why)?;
+    allow_if(caller.is_admin(), why)?;
     Ok(next.run(request).await)
 }
 

@@ -1,4 +1,4 @@
-//! Logs who asked for each change, and for a backup.
+//! Logs who asked for each change, for a backup, and for each look inside a job.
 
 use axum::Extension;
 use axum::extract::Request;
@@ -31,6 +31,7 @@ pub(super) async fn record(Extension(caller): Who, request: Request, next: Next)
         Method::GET | Method::HEAD => path != "/backup",
         _ => {
             matches!(path, "/validate" | "/preview")
+                || path.starts_with("/sessions/")
                 || path.starts_with("/jobs/") && path.ends_with("/lease")
         }
     };

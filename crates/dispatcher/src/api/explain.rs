@@ -70,7 +70,7 @@ pub(super) async fn explain(State(app): App, Id(id): Id<JobId>) -> Answer<Json<E
         Some(explanation) => explanation,
         None => {
             let job = app.job(id).await?;
-            Explanation { job, position: None, estimate: None, nodes: Vec::new() }
+            Explanation { job, position: None, estimate: None, nodes: Vec::new(), silence: None }
         }
     }))
 }

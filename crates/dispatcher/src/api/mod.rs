@@ -14,6 +14,7 @@ mod extract;
 mod files;
 mod gateway;
 mod gitlab;
+mod inspect;
 mod jobs;
 mod layers;
 mod list;
@@ -26,6 +27,7 @@ mod page;
 mod pools;
 mod retry;
 mod scrape;
+mod sessions;
 mod throttle;
 mod tokens;
 mod warm;
@@ -47,6 +49,7 @@ use stoker_common::{Job, JobId, protocol};
 pub use admin::Reloader;
 pub(crate) use gateway::Gateway;
 pub(crate) use listener::serve;
+pub(crate) use sessions::Sessions;
 pub(crate) use throttle::Throttle;
 
 use crate::admission::Admission;
@@ -74,6 +77,7 @@ pub(crate) struct Shared {
     pub(crate) keyring: Arc<Keyring>,
     pub(crate) links: Arc<Links>,
     pub(crate) throttle: Throttle,
+    pub(crate) sessions: Arc<Sessions>,
     pub(crate) reloader: Reloader,
     /// Where a backup is kept on its way.
     pub(crate) scratch: PathBuf,
@@ -114,7 +118,12 @@ pub(crate) fn router(shared: Shared) -> Router {
         .route_layer(middleware::from_fn(access::require_admin));
     let own_job = middleware::from_fn_with_state(shared.clone(), access::require_own_job);
     let not_for_pipelines = Router::new()
-        .route("/jobs/{id}/retry", post(retry::retry).route_layer(own_job.clone()))
+        .route("/jobs/{id}/retry", post(retry::retry))
+        .route("/jobs/{id}/exec", post(inspect::exec))
+        .route("/jobs/{id}/cp", post(inspect::cp))
+        .route("/jobs/{id}/stack", post(inspect::stack))
+        .route_layer(own_job.clone())
+        .route("/sessions/{id}", post(inspect::input))
         .route("/cost", get(cost::get))
         .route("/packages", get(packages::list))
         .route("/packages/{id}", delete(packages::remove))

@@ -8,10 +8,11 @@ use stoker_common::api::{
     NewToken, PoolStatus, Pools, Preview, Problem, ProgressUpdate, Resolved, Submitted, Token,
     TokenRequest, Tokens, WarmRequest,
 };
+use stoker_common::inspect::Exec;
 use stoker_common::{History, JobId, JobSpec};
 
 use super::jobs::InProject;
-use super::{compare, cost, events, files, jobs, list, logs};
+use super::{compare, cost, events, files, inspect, jobs, list, logs};
 
 pub(super) fn document() -> Value {
     let settings = SchemaSettings::draft2020_12()
@@ -19,6 +20,7 @@ pub(super) fn document() -> Value {
     let mut api = Api { schemas: settings.into_generator(), paths: json!({}) };
     add_jobs(&mut api);
     add_files(&mut api);
+    add_sessions(&mut api);
     add_scaling(&mut api);
     add_upkeep(&mut api);
 
@@ -35,7 +37,7 @@ pub(super) fn document() -> Value {
 }
 
 fn add_jobs(api: &mut Api) {
-    api.add("post", "/v1/jobs", "submit", "Submit a job")
+    api.add("post", "/v1/jobs", "submit", "Submit a job, or several with `---` between")
         .query::<jobs::Submitting>()
         .body::<JobSpec>()
         .json::<Submitted>("201", "Accepted and durable")
@@ -109,6 +111,23 @@ fn add_files(api: &mut Api) {
         .json::<Environments>("200", "Those that are built");
     api.add("delete", "/v1/packages/{id}", "remove_environment", "Remove a Python environment")
         .json::<Environments>("200", "It, and the earlier builds of the same");
+}
+
+fn add_sessions(api: &mut Api) {
+    let lines = json!({"application/x-ndjson": {"schema": {"type": "string"}}});
+    let output = "Lines with `stdout`, `stderr` and at last `exit`. `stoker-session` has its id";
+    api.add("post", "/v1/jobs/{id}/exec", "exec", "Run a command in a running job")
+        .query::<inspect::OfRank>()
+        .body::<Exec>()
+        .content("200", output, lines.clone());
+    api.add("post", "/v1/jobs/{id}/cp", "cp", "Fetch a file or a folder from a running job")
+        .query::<inspect::Copying>()
+        .content("200", output, lines.clone());
+    api.add("post", "/v1/jobs/{id}/stack", "stack", "Read where a job's Python processes are")
+        .query::<inspect::OfRank>()
+        .content("200", output, lines);
+    api.add("post", "/v1/sessions/{id}", "send_input", "Send a session input, or keep it open")
+        .reply("204", "Passed on");
 }
 
 fn add_scaling(api: &mut Api) {

@@ -21,7 +21,9 @@ use stoker_planner::{Input, LeaseStatus, Status};
 
 use super::extract::{Body, Id, Parameters, bearer};
 use super::throttle::Place;
-use super::{Answer, App, Refused, Shared, assignment, files, jobs, layers, retry, to_its_end};
+use super::{
+    Answer, App, Refused, Shared, assignment, files, inspect, jobs, layers, retry, to_its_end,
+};
 use crate::engine::View;
 use crate::storage;
 use crate::util::messages::output_tail;
@@ -39,6 +41,8 @@ pub(super) fn routes() -> Router<Arc<Shared>> {
         .route("/{attempt}/rank-outputs", post(rank_outputs))
         .route("/{attempt}/finish", post(finish))
         .route("/{attempt}/false-start", post(false_start))
+        .route("/{attempt}/session", post(inspect::listen))
+        .route("/{attempt}/session-output", post(inspect::output))
         .merge(layers::routes())
 }
 
@@ -63,7 +67,9 @@ impl FromRequestParts<Arc<Shared>> for Caller {
         let worker = parts.headers.get(name).and_then(|id| id.to_str().ok());
         let missing = || RefusalCode::Invalid.because(format!("the {name} header is missing"));
         let worker = worker.filter(|id| id.len() <= 64).ok_or_else(missing)?;
-        let places = app.throttle.admit(format!("attempt:{attempt}"), Instant::now())?;
+        // A visitor's flood must not crowd out the job's own renewals.
+        let account = if parts.uri.path().contains("/session") { "visits" } else { "attempt" };
+        let places = app.throttle.admit(format!("{account}:{attempt}"), Instant::now())?;
         Ok(Self { attempt, worker: worker.to_owned(), _turn: places.for_a_body().await })
     }
 }
@@ -190,6 +196,7 @@ async fn renew(State(app): App, caller: Caller, Body(body): Body) -> Answer<Json
         resumes: stop == Some(Reason::Preempted),
         parting: None,
         gang,
+        has_visitor: app.sessions.has_visitor(attempt),
     };
     if let Some(gitlab) = app.gitlab.as_ref().filter(|_| reply.stop && !reply.resumes) {
         let job = app.job(attempt.job).await?;
@@ -309,18 +316,20 @@ async fn finish(State(app): App, caller: Caller, Body(body): Body) -> Answer<Jso
         attempt.rank == 0 && report.cause.reason == Reason::Completed && report.outputs.is_some();
     // Of an attempt that has been given up, this still says that the next can begin.
     let input = Input::Finish { attempt, worker, report };
-    let before = move |view: &View| lease_status(view, attempt, &caller.worker);
+    let id = caller.worker.clone();
+    let before = move |view: &View| lease_status(view, attempt, &id);
     let after = move |view: &View| {
-        view.job(attempt.job).ok().flatten().map(|job| (job.state, job.needs.ranks()))
+        let job = view.job(attempt.job).ok().flatten().map(|job| (job.state, job.needs.ranks()));
+        (job, lease_status(view, attempt, &caller.worker).is_some_and(|it| it.lingers))
     };
-    let (lease, job) = app.engine.ask_around(before, input, after).await?;
+    let (lease, (job, is_kept)) = app.engine.ask_around(before, input, after).await?;
     lease.ok_or_else(gone)?;
     let (state, ranks) = job.unzip();
     // Rank 0's archive has all of the others' files. One that stays goes with the job's outputs.
     for rank in (1..ranks.unwrap_or(0)).filter(|_| has_merged) {
         let _ = app.files.remove(&storage::outputs_path(attempt.at(rank))).await;
     }
-    Ok(Json(Finished { succeeded: state == Some(stoker_common::State::Succeeded) }))
+    Ok(Json(Finished { succeeded: state == Some(stoker_common::State::Succeeded), is_kept }))
 }
 
 /// From what was to start the worker, with its last output. An attempt that runs is left to run.

@@ -157,6 +157,7 @@ impl Service {
             admission: admission.clone(),
             metrics: metrics.clone(),
             files,
+            sessions: Arc::default(),
             engine: handle.clone(),
             store: store.clone(),
             logs: logs.clone(),

@@ -74,7 +74,7 @@ impl Jobs {
                     self.run_times.at(&[pool, project]).observe(times.run_s);
                 }
             }
-            (_, Some(Reason::AwaitingSeeds)) => {}
+            (_, Some(Reason::AwaitingSeeds | Reason::Kept)) => {}
             (Some(attempt), _) if state == State::Queued => {
                 let reason = attempt.reason.unwrap_or(Reason::Unknown);
                 self.retries.at(&[pool, project, ("reason", &reason)]).inc();

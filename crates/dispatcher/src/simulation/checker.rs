@@ -95,8 +95,12 @@ impl Checker {
                 let otherwise = format_args!("{node} is sound, and is given up under {id}");
                 self.require(is_fair, 3, otherwise);
             }
+            self.check_parents(fate, &job);
             if state.is_final() {
                 fate.count("jobs");
+            }
+            if reason == Some(Reason::Kept) {
+                fate.count("kept");
             }
             if reason == Some(Reason::Pruned) {
                 fate.count("pruned");
@@ -106,6 +110,22 @@ impl Checker {
                 self.check_cards(fate, id);
             }
         }
+    }
+
+    fn check_parents(&mut self, fate: &Fate, job: &Job) {
+        let is_parent = |it: &&Job| job.parents.iter().any(|parent| parent.id == it.whole());
+        let is_sound = |it: &Job| it.state == State::Succeeded || it.reason == Some(Reason::Pruned);
+        let are_sound = self.latest.values().filter(is_parent).all(is_sound);
+        let is_blamed = matches!(job.reason, Some(Reason::ParentFailed | Reason::ParentCancelled));
+        if job.state == State::Starting && !job.parents.is_empty() {
+            fate.count("children");
+            self.require(
+                are_sound,
+                7,
+                format_args!("{} starts before its parents succeed", job.id),
+            );
+        }
+        self.require(!is_blamed || !are_sound, 7, format_args!("{} blames sound parents", job.id));
     }
 
     /// Looks at the nodes that a job has just been given. Only those of one GPU are shared.

@@ -1,9 +1,10 @@
 //! People who submit and cancel, each asking again until answered, and an operator.
 
-use stoker_common::api::Control;
+use stoker_common::api::{Control, Sweep};
 use stoker_common::config::Config;
 use stoker_common::document::read;
-use stoker_common::{Gpus, JobSpec};
+use stoker_common::steps::Need;
+use stoker_common::{Duration, Gpus, JobSpec};
 use stoker_planner::{Input, route};
 use tokio::sync::oneshot::{self, error::TryRecvError};
 
@@ -11,10 +12,11 @@ use super::STORM;
 use super::checker::Checker;
 use super::dispatchers::Dispatchers;
 use super::fate::{Fate, Fault, Wire};
-use crate::engine::{Admitted, Message, Provenance, Submission, Target, Verdict};
+use crate::engine::{Admitted, Message, Provenance, Steps, Submission, Target, Verdict};
 
 struct Client {
-    spec: JobSpec,
+    /// Each needs the one before it.
+    steps: Vec<JobSpec>,
     /// When it next submits, until it has an answer.
     submits_at: Option<u64>,
     /// How long after that answer it cancels.
@@ -59,9 +61,16 @@ impl Clients {
             if route(config, &spec).is_err() {
                 (spec.gpus, spec.nodes) = (None, None);
             }
+            spec.keep_on_failure = fate.pick(&[None, None, Some(Duration::seconds(40))]);
+            let mut steps = vec![spec];
+            for step in 0..fate.pick(&[0, 0, 0, 1, 2]) {
+                let kind = fate.pick(&["rl", "big"]);
+                let text = format!("{{name: c{number}-{step}, command: x, kind: {kind}}}");
+                steps.push(read(text.as_bytes()).unwrap());
+            }
             let cancels_after = (fate.between(0..=5) == 0).then(|| fate.between(0..=60));
             let submits_at = Some(fate.between(0..=STORM * 3 / 4));
-            Client { spec, submits_at, cancels_after }
+            Client { steps, submits_at, cancels_after }
         };
         let (submissions, unanswered, cancels) = Default::default();
         let all = (0..fate.between(3..=8)).map(client).collect();
@@ -85,7 +94,7 @@ impl Clients {
                 Ok(Err((_, refused))) => panic!("{}", refused.refusal(&Default::default())),
                 Err(why) => return why == TryRecvError::Empty,
             };
-            checker.acknowledged(&jobs);
+            Sweep::each(&jobs).for_each(|jobs| checker.acknowledged(jobs));
             let client = &mut self.all[*number];
             if !fate.strikes(Fault::MessageLost) {
                 client.submits_at = None;
@@ -101,18 +110,23 @@ impl Clients {
             }
         }
         for number in self.submissions.arrived(fate) {
-            let (spec, (reply, answer)) = (self.all[number].spec.clone(), oneshot::channel());
-            let submission = Submission {
-                project: ["x", "y"][number % 2].parse().unwrap(),
-                delivery: Some(number.to_string()),
-                jobs: spec.combinations().into_iter().map(Into::into).collect(),
-                spec,
-                pin: Ok(Default::default()),
-                packages: Ok(None),
-                provenance: Provenance::default(),
+            let step = |(index, spec): (usize, &JobSpec)| {
+                let submission = Submission {
+                    project: ["x", "y"][number % 2].parse().unwrap(),
+                    delivery: None,
+                    jobs: spec.combinations().into_iter().map(Into::into).collect(),
+                    spec: spec.clone(),
+                    pin: Ok(Default::default()),
+                    packages: Ok(None),
+                    provenance: Provenance::default(),
+                };
+                (submission, Vec::from_iter(index.checked_sub(1).map(Need::Step)))
             };
+            let new = self.all[number].steps.iter().enumerate().map(step).collect();
+            let steps = Steps { new, kept: Vec::new() }.delivered_as(Some(number.to_string()));
+            let (reply, answer) = oneshot::channel();
             self.unanswered.push((number, answer));
-            dispatchers.deliver(fate, Message::Submit(submission.into(), reply));
+            dispatchers.deliver(fate, Message::Submit(steps, reply));
         }
         for (_, target) in self.cancels.extract_if(.., |(at, _)| *at <= now) {
             dispatchers.deliver(fate, Message::Cancel(target, oneshot::channel().0));

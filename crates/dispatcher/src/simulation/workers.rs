@@ -39,6 +39,8 @@ enum Stage {
         lease_ends: u64,
     },
     Delivering(Report),
+    /// Its result is in, and it is kept for visitors.
+    Lingering(Report),
     Exited(Report),
 }
 
@@ -143,6 +145,13 @@ impl Worker {
                 *old = lease_ends.max(*old);
                 lease.stop.iter().for_each(|_| self.stop(fate, Reason::Evicted));
             }
+            (Input::Finish { report, .. }, Some((lease, _)), Stage::Delivering(_))
+                if lease.lingers =>
+            {
+                self.stage = Stage::Lingering(report)
+            }
+            (_, Some((LeaseStatus { stop: None, .. }, _)), Stage::Lingering(_)) => {}
+            (_, _, Stage::Lingering(report)) => self.stage = Stage::Exited(report.clone()),
             (Input::Finish { report, .. }, ..) => self.exit(checker, report),
             (_, None, Stage::Running { .. }) => {
                 checker.command_ended(self.attempt, false);
@@ -175,6 +184,9 @@ impl Worker {
                 checker.command_ended(attempt, ending == Reason::Completed);
                 (self.stage, self.calls_at) = (Stage::Delivering(report(ending)), now);
             }
+            Stage::Lingering(report) if self.signalled_at.is_some() => {
+                self.exit(checker, report.clone())
+            }
             Stage::Claiming if self.signalled_at.is_some() => {
                 self.exit(checker, report(Reason::WorkerFailed))
             }
@@ -206,6 +218,7 @@ impl Worker {
                 renewal.progress.metrics.insert("r".into(), value);
                 renewal.rank.milestone = Milestone::Ready;
                 renewal.progress.total = Some(LONGEST_RUN);
+                renewal.progress.step = Some(LONGEST_RUN + now - ends_at);
                 [0, LONGEST_RUN + now - ends_at]
                     .into_iter()
                     .for_each(|it| renewal.trail.add(it, value));
@@ -214,6 +227,7 @@ impl Worker {
             Stage::Delivering(report) => {
                 Some(Input::Finish { attempt, worker, report: report.clone() })
             }
+            Stage::Lingering(_) => Some(Input::Renew { attempt, worker, renewal: <_>::default() }),
             Stage::Exited(_) => None,
         }
     }

@@ -53,7 +53,7 @@ pub(crate) fn expected_end(
 ) -> Option<Timestamp> {
     let ends = cluster.jobs.under(id).filter(|it| !it.awaits_seeds()).map(|entry| {
         let JobEntry { job, .. } = entry;
-        entry.running().filter(|it| it.stop.is_none())?;
+        entry.running().filter(|it| it.stop.is_none() && !entry.is_kept())?;
         job.progress.estimated_finish.or_else(|| autoscaler.learners.foreseen_end(cluster, job))
     });
     ends.collect::<Option<Vec<_>>>()?.into_iter().max()

@@ -112,6 +112,9 @@ impl Change<'_> {
 
     /// Ends the job, or with [`Reason::Preempted`] its attempt.
     pub(crate) fn halt(&mut self, cause: Cause) {
+        if self.stop_keeping() {
+            return;
+        }
         match self.entry.phase {
             Phase::Running(_) => self.stop(cause, None),
             Phase::Launching(_) => self.end_attempt(cause.into(), None),
@@ -131,7 +134,7 @@ impl Change<'_> {
             Phase::Launching(launching) => launching.laggard(),
             _ => self.entry.running().and_then(Running::next_expiry).map_or(0, |(.., rank)| rank),
         };
-        if self.close_inquest(rank, None) {
+        if self.stop_keeping() || self.close_inquest(rank, None) {
             return;
         }
         let limits = self.entry.job.limits;

@@ -3,6 +3,7 @@
 mod ending;
 mod hints;
 mod judging;
+mod keeping;
 mod lifecycle;
 mod packages;
 mod queue;

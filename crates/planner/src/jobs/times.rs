@@ -1,11 +1,11 @@
-//! Splits a job's age into needs, build, queue, boot, pull, start, setup, run and save.
+//! Splits a job's age into needs, build, queue, boot, pull, start, setup, run, save and kept.
 
 use stoker_common::{Duration, Job, Reason, State, Times, Timestamp};
 
 /// `booting_since` is when the node that a queued job waits for was asked for.
 pub(crate) fn of(job: &Job, booting_since: Option<Timestamp>, now: Timestamp) -> Times {
     let [mut waited, mut boot, mut pull, mut start] = [Duration::ZERO; 4];
-    let [mut setup, mut run, mut save] = [Duration::ZERO; 3];
+    let [mut setup, mut run, mut save, mut kept] = [Duration::ZERO; 4];
     let end = job.finished_at.unwrap_or(now);
     let ready_at = job.awaited_builder().map(|_| end).or_else(|| job.packages.as_ref()?.ready_at);
     let unblocked_at = job.unblocked_at().unwrap_or(end);
@@ -30,6 +30,7 @@ pub(crate) fn of(job: &Job, booting_since: Option<Timestamp>, now: Timestamp) ->
         *current = *current + attempt.ran(now);
         setup = setup + attempt.setup;
         save = save + attempt.saving;
+        kept = kept + ended.since(attempt.kept_at.unwrap_or(ended));
         mark = ended;
     }
     waited = waited + end.since(mark);
@@ -44,5 +45,6 @@ pub(crate) fn of(job: &Job, booting_since: Option<Timestamp>, now: Timestamp) ->
         setup_s: setup.as_seconds(),
         run_s: run.as_seconds(),
         save_s: save.as_seconds(),
+        kept_s: kept.as_seconds(),
     }
 }

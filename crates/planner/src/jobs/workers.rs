@@ -57,8 +57,8 @@ impl Change<'_> {
             attempt.started_at = Some(self.now);
         }
         let (times_out, workers) = (self.now + job.limits.timeout, ByRank(workers));
-        let (stop, completed_at, pace) = Default::default();
-        let running = Running { terms, times_out, stop, completed_at, workers, pace };
+        let (stop, completed_at, kept_until, pace) = Default::default();
+        let running = Running { terms, times_out, stop, completed_at, kept_until, workers, pace };
         self.enter(Phase::Running(running), State::Running, cause_of(stage));
     }
 
@@ -67,6 +67,9 @@ impl Change<'_> {
             return;
         }
         let (rank, stage, now) = (attempt.rank, renewal.timing.stage, self.now);
+        if let Some(worker) = self.worker(rank).filter(|it| it.lingers) {
+            return worker.heard = now;
+        }
         if rank == 0 {
             self.note_timing(renewal.timing);
             self.entry.trail.continue_with(&renewal.trail);
@@ -84,7 +87,7 @@ impl Change<'_> {
         let is_stopping = self.entry.is_stopping();
         let Some(worker) = self.worker(rank) else { return };
         let was = std::mem::replace(&mut worker.status, renewal.rank).milestone;
-        worker.heard = now;
+        (worker.heard, worker.quiet) = (now, renewal.quiet);
         if stage > worker.stage {
             worker.stage = stage;
             if rank == 0 && !is_stopping {
@@ -113,11 +116,15 @@ impl Change<'_> {
     }
 
     pub(crate) fn finish(&mut self, attempt: AttemptId, id: &str, report: Report) {
-        if self.entry.lease_status(attempt, id).is_none() {
+        let Some(lease) = self.entry.lease_status(attempt, id).filter(|it| !it.lingers) else {
             if self.entry.job.is_at(attempt) {
                 self.clear(attempt.rank, Some(id));
             }
             return;
+        };
+        let is_wanted = self.entry.job.limits.keep_on_failure.is_some() && lease.stop.is_none();
+        if let Some(worker) = self.worker(attempt.rank).filter(|it| it.disruption.is_none()) {
+            worker.lingers = is_wanted && report.cause.reason.is_worth_keeping();
         }
         let (rank, now, pool) =
             (attempt.rank, self.now, self.config.pools.get(&self.entry.job.pool));
@@ -178,7 +185,11 @@ impl Change<'_> {
         if !is_live || !self.entry.job.is_at(attempt) {
             return;
         }
-        if self.worker(rank).is_some_and(|it| it.end.is_some()) {
+        if let Some(worker) = self.worker(rank).filter(|it| it.end.is_some()) {
+            let has_gone = matches!(status, Status::Ended(_) | Status::Vanished(_));
+            if has_gone && std::mem::take(&mut worker.lingers) && self.stop_keeping() {
+                return;
+            }
             return if let Status::Ended(_) = status {
                 self.clear(rank, None)
             };
@@ -288,6 +299,7 @@ impl Change<'_> {
             _ => self.stop_others(rank),
         }
         match self.entry.running().and_then(Running::verdict) {
+            Some((report, failed_rank)) if self.keep(&report, failed_rank) => {}
             Some((report, failed_rank)) => self.end_attempt(report, failed_rank),
             None => self.store(),
         }

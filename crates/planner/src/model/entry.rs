@@ -121,6 +121,8 @@ pub struct LeaseStatus {
     pub stop: Option<Reason>,
     /// How the attempt's ranks stand.
     pub gang: GangStatus,
+    /// Its rank has ended, and it stays only for visitors.
+    pub lingers: bool,
 }
 
 impl JobEntry {
@@ -147,13 +149,28 @@ impl JobEntry {
 
     /// The lease of `worker`, if `attempt` is running and is that worker's.
     pub fn lease_status(&self, attempt: AttemptId, worker: &str) -> Option<LeaseStatus> {
-        let running = self.running().filter(|_| self.job.is_at(attempt))?;
-        running.live().find(|&(rank, it)| rank == attempt.rank && it.id == worker)?;
+        let (running, worker) =
+            self.running().zip(self.worker(attempt).filter(|it| it.id == worker))?;
         Some(LeaseStatus {
+            lingers: worker.lingers,
             terms: running.terms,
             stop: running.stop_of(attempt.rank).map(|stop| stop.cause.reason),
             gang: running.gang_status(attempt.rank, &self.job),
         })
+    }
+
+    fn worker(&self, attempt: AttemptId) -> Option<&Worker> {
+        let running = self.running().filter(|_| self.job.is_at(attempt))?;
+        running.workers.get(attempt.rank as usize).filter(|it| it.end.is_none() || it.lingers)
+    }
+
+    /// Whether `attempt` has a worker that could be visited.
+    pub fn has_worker(&self, attempt: AttemptId) -> bool {
+        self.worker(attempt).is_some()
+    }
+
+    pub(crate) fn is_kept(&self) -> bool {
+        self.running().is_some_and(|it| it.kept_until.is_some())
     }
 
     /// Whether `attempt` is yet to be given to its workers.
@@ -228,17 +245,18 @@ impl JobEntry {
 
     /// When an attempt that has been told to stop should be gone, unless it has outputs to store.
     pub(crate) fn stopped_by(&self) -> Option<Timestamp> {
-        let Phase::Running(running) = &self.phase else { return None };
+        let running = self.running().filter(|_| self.is_stopping())?;
         Some(running.stop.as_ref()?.since + running.terms.grace + STOP_MARGIN)
     }
 
     pub(crate) fn is_stopping(&self) -> bool {
-        matches!(&self.phase, Phase::Running(running) if running.stop.is_some())
+        matches!(&self.phase, Phase::Running(running) if running.stop.is_some()) && !self.is_kept()
     }
 
     /// Whether stopping its attempt would free the room any sooner.
     pub(crate) fn can_be_stopped(&self) -> bool {
         match &self.phase {
+            _ if self.is_kept() => true,
             Phase::Running(it) => {
                 it.stop.is_none() && it.live().any(|(_, it)| it.stage != protocol::Stage::Saving)
             }

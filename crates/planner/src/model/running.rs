@@ -4,7 +4,8 @@ use std::net::SocketAddr;
 
 use derive_more::{Deref, DerefMut};
 use serde::{Deserialize, Serialize};
-use stoker_common::protocol::{GangStatus, Milestone, RankStatus, Report, Stage, Terms};
+use stoker_common::api::Silence;
+use stoker_common::protocol::{GangStatus, Milestone, Quiet, RankStatus, Report, Stage, Terms};
 use stoker_common::{Cause, Duration, Job, Reason, Timestamp};
 
 use crate::model::pace::Pace;
@@ -15,6 +16,8 @@ const FENCE_MARGIN: Duration = Duration::seconds(2);
 pub(crate) const STOP_MARGIN: Duration = Duration::seconds(30);
 /// A kubelet says why it has evicted a pod only once the worker has gone.
 const INQUEST_LIMIT: Duration = Duration::seconds(15);
+/// A place is not paid for any longer than this once its worker cannot be heard.
+const KEPT_SILENCE: Duration = Duration::minutes(2);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Running {
@@ -24,6 +27,9 @@ pub(crate) struct Running {
     /// When a rank's command last succeeded while others ran on.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) completed_at: Option<Timestamp>,
+    /// Every rank has ended, and the place of the one that failed is kept open until then.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) kept_until: Option<Timestamp>,
     #[serde(flatten)]
     pub(crate) workers: ByRank<Worker>,
     #[serde(skip)]
@@ -45,9 +51,14 @@ pub(crate) struct Worker {
     /// How it has ended, while other ranks have not.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) end: Option<End>,
-    /// Each renewal repeats it.
+    /// Its command has failed, and it has been asked to stay for visitors.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) lingers: bool,
+    /// Each renewal repeats these.
     #[serde(skip)]
     pub(crate) status: RankStatus,
+    #[serde(skip)]
+    pub(crate) quiet: Option<Quiet>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -110,6 +121,10 @@ impl Running {
 
     /// The next deadline, what it will mean to miss it, and whose it is.
     pub(crate) fn next_expiry(&self) -> Option<(Timestamp, Reason, u32)> {
+        if let Some(until) = self.kept_until {
+            let heard = self.workers.iter().filter(|it| it.lingers).map(|it| it.heard).max();
+            return Some((until.min(heard.unwrap_or_default() + KEPT_SILENCE), Reason::Kept, 0));
+        }
         let Terms { grace, saving, .. } = self.terms;
         let of_rank = |(rank, worker): (u32, &Worker)| {
             // The rank that has failed may take its time over its files, as a job of one node would. Until
@@ -130,8 +145,7 @@ impl Running {
     }
 
     pub(crate) fn gang_status(&self, rank: u32, job: &Job) -> GangStatus {
-        let (progress, stall) = (&job.progress, job.limits.stall_timeout);
-        let has_progress = progress.step.is_some() || !progress.metrics.is_empty();
+        let (has_progress, stall) = (has_progress(job), job.limits.stall_timeout);
         // The rank that has completed may be the only one that ever printed.
         let is_recent = |at| self.workers[rank as usize].heard < at + stall;
         let may_stall = self.stop.is_none() && !self.completed_at.is_some_and(is_recent);
@@ -145,6 +159,26 @@ impl Running {
             is_stalled: is_first && may_stall && working.all(|(_, it)| has_stalled(it)),
             is_last: self.live().all(|(other, _)| other == rank),
         }
+    }
+
+    /// As the workers last said. A job of several ranks stalls only when the last of them has.
+    pub(crate) fn silence(&self, job: &Job) -> Option<Silence> {
+        let is_working =
+            |it: &&Worker| it.stage != Stage::Saving && it.status.milestone < Milestone::Completed;
+        let of = |worker: &Worker| {
+            let Quiet { silent_for, stalls_in } = worker.quiet?;
+            let (since, is_a_rank) = (worker.heard - silent_for, job.needs.nodes.is_some());
+            let stuck = (is_a_rank && has_progress(job)).then(|| since + job.limits.stall_timeout);
+            let stalls_at = stalls_in.map(|it| worker.heard + it).into_iter().chain(stuck).min();
+            Some(Silence { since, stalls_at, times_out_at: self.times_out })
+        };
+        let all =
+            self.live().map(|it| it.1).filter(is_working).map(of).collect::<Option<Vec<_>>>()?;
+        all.into_iter().reduce(|a, b| Silence {
+            since: a.since.max(b.since),
+            stalls_at: a.stalls_at.zip(b.stalls_at).map(|(a, b)| a.max(b)),
+            ..a
+        })
     }
 
     /// Once every rank has ended: the attempt's report, and the rank whose failure that is.
@@ -183,4 +217,8 @@ impl Running {
         let report = Report { cause, last_lines, exit_code: own.exit_code, ..reports[0].clone() };
         Some((report, Some(rank).filter(|_| stop.is_none() || is_late)))
     }
+}
+
+fn has_progress(job: &Job) -> bool {
+    job.progress.step.is_some() || !job.progress.metrics.is_empty()
 }

@@ -83,6 +83,7 @@ impl PlannerState {
             position: has_a_turn.then(position),
             estimate: self.estimate(entry, history),
             nodes,
+            silence: entry.running().and_then(|it| it.silence(&entry.job)),
         })
     }
 

@@ -131,6 +131,9 @@ pub(super) fn expected_end(
         let (run, start) = (history.run(job), now + history.start(&job.pool));
         return (start + run.unwrap_or(job.limits.timeout), run.is_none());
     };
+    if let Some(until) = running.kept_until {
+        return (until, false);
+    }
     let started = entry.live_attempt().and_then(|attempt| attempt.started_at);
     let usual = started.zip(history.run(job)).map(|(started, run)| started + run);
     let stopped = running.stop.as_ref().map(|stop| now.max(stop.since + running.terms.grace));

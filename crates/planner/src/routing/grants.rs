@@ -5,6 +5,7 @@ use std::fmt::Display;
 use stoker_common::api::Resolved;
 use stoker_common::config::{Config, Pool, ProjectSettings};
 use stoker_common::document::{Invalid, ensure};
+use stoker_common::inspect::Tool;
 use stoker_common::{EnvName, JobSpec, PoolName, Project, listed};
 
 use crate::routing::route;
@@ -26,6 +27,9 @@ pub fn admit(config: &Config, project: &Project, spec: &JobSpec) -> Result<Resol
         let fix = format!("the operator sets `mounts.{name}.volume`");
         return Err(Invalid::new("mounts", format!("`{name}` is only for local jobs; {fix}")));
     }
+    let may_visit = config.inspect.iter().any(|&tool| tool != Tool::Stack);
+    let fix = "is of no use, because the config's `inspect` has neither `exec` nor `cp`; remove it";
+    ensure(may_visit || resolved.limits.keep_on_failure.is_none(), "keep_on_failure", fix)?;
     let (gpus, priority) = (resolved.needs.all_gpus(), resolved.priority);
     if let Some(most) = settings.max_gpus.filter(|&most| gpus > most) {
         let message = format!(

@@ -68,6 +68,7 @@ pub fn route(config: &Config, spec: &JobSpec) -> Result<Resolved, Invalid> {
             queue_timeout: spec.queue_timeout,
             stall_timeout: spec.stall_timeout.unwrap_or(config.attempts.stall_timeout),
             retries: spec.retries.unwrap_or(0),
+            keep_on_failure: spec.keep_on_failure.filter(|&it| it > Duration::ZERO),
         },
     })
 }

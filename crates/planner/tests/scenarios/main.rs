@@ -12,6 +12,7 @@ mod fit;
 mod fractions;
 mod gangs;
 mod gpus;
+mod keeping;
 mod learning;
 mod lifecycle;
 mod packages;

@@ -25,6 +25,7 @@ fn firings(from: &str, cron: &str, zone: &str) -> Vec<String> {
 
 const WARM: Times = Times {
     needs_s: 0.0,
+    kept_s: 0.0,
     build_s: 0.0,
     queue_s: 0.0,
     boot_s: 0.0,

@@ -4,11 +4,12 @@ use std::io;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use stoker_common::protocol::{Assignment, CHECKPOINT_VARIABLE, Report, Stage};
+use stoker_common::protocol::{Assignment, CHECKPOINT_VARIABLE, RankStatus, Report, Stage};
 use stoker_common::{Command, Reason, printable};
 
 use super::{Attempt, OUTPUT_TIMEOUT};
 use crate::gpus::{self, Fallback, FallbackDetector};
+use crate::inspect::{Place, stack};
 use crate::processes::{self, Exit};
 use crate::progress::{Files, Reader};
 use crate::supervisor::Event;
@@ -52,6 +53,12 @@ impl Attempt<'_> {
         let (program, arguments) =
             words.split_first().map_or(("", words), |(a, b)| (a.as_str(), b));
         let folder = self.folder.as_deref();
+        self.inspector.show(Place {
+            folder: self.folder.clone(),
+            variables: self.variables.clone(),
+            sandbox: self.settings.sandbox.clone(),
+            mask: self.mask.clone(),
+        });
         let spawn = |variables: &_| processes::spawn(program, arguments, variables, folder);
         let started = match &self.settings.sandbox {
             Some(sandbox) => sandbox.inside(&self.variables, spawn),
@@ -94,6 +101,7 @@ impl Attempt<'_> {
                 }
                 Ok(_) => {}
                 Err(cause) => {
+                    self.log_stacks(cause.reason);
                     if self.assignment.build.is_some() {
                         self.ask_why(Duration::ZERO);
                     }
@@ -119,6 +127,15 @@ impl Attempt<'_> {
         let mut report = Report { exit_code: exit.map(Exit::code), ..cause.into() };
         self.diagnose(&mut report, kills_before);
         report
+    }
+
+    /// One rank reports a stall, and the others only hear that they are to stop. Any may be the cause.
+    fn log_stacks(&self, reason: Reason) {
+        let RankStatus { is_silent, is_idle, .. } = self.latest.renewal().rank;
+        if reason == Reason::Stalled || (reason == Reason::Evicted && (is_silent || is_idle)) {
+            let stacks = self.mask.hide(stack::describe());
+            self.supervisor.spool.note(format_args!("this is where it is:\n{}", stacks.trim_end()));
+        }
     }
 
     /// Gives a failure its proper name. A run on the CPU is one, however it has ended.

@@ -18,6 +18,7 @@ use crate::client::{Backoff, Client, Failure};
 use crate::folder::{self, Folder};
 use crate::gpus::Gpus;
 use crate::history::HistorySender;
+use crate::inspect::Inspector;
 use crate::latest::Latest;
 use crate::mask::Mask;
 use crate::settings::Settings;
@@ -35,6 +36,8 @@ pub(crate) struct Ending {
     pub(crate) history: Option<Arc<HistorySender>>,
     /// Every file in the job's checkpoint folder has been stored as an output.
     pub(crate) has_returned_checkpoints: bool,
+    /// Visitors may still run in the job's Python environment.
+    pub(crate) _environment_lock: Option<std::fs::File>,
 }
 
 pub(crate) struct Attempt<'a> {
@@ -42,6 +45,7 @@ pub(crate) struct Attempt<'a> {
     pub(crate) settings: &'a Settings,
     pub(crate) assignment: &'a Assignment,
     pub(crate) latest: Arc<Latest>,
+    inspector: Inspector,
     gpus: Option<Arc<Mutex<Gpus>>>,
     /// With their driver. It is not in `gpus`, whose lock a hung driver may hold.
     gpus_found: Arc<OnceLock<(String, Option<u32>)>>,
@@ -82,6 +86,7 @@ impl<'a> Attempt<'a> {
         let mut env = gang::variables(assignment, settings.attempt.rank);
         env.extend(assignment.env.clone());
         Self {
+            inspector: Inspector::new(supervisor.client.clone()),
             supervisor,
             settings,
             assignment,
@@ -157,8 +162,9 @@ impl<'a> Attempt<'a> {
     fn under_lease(mut self, work: impl FnOnce(&mut Self) -> (Report, bool)) -> Ending {
         let (client, latest) = (self.supervisor.client.clone(), self.latest.clone());
         let lease = self.assignment.terms.lease.to_std();
-        let spool = self.supervisor.spool.clone();
-        self.supervisor.spawn(move |events| lease::keep(&client, lease, &latest, &spool, events));
+        let (spool, inspector) = (self.supervisor.spool.clone(), self.inspector.clone());
+        self.supervisor
+            .spawn(move |events| lease::keep(&client, lease, &latest, &spool, &inspector, events));
         let history = (self.settings.attempt.rank == 0)
             .then(|| Arc::new(HistorySender::new(self.latest.clone())));
         if let Some(regular) = history.clone() {
@@ -176,7 +182,12 @@ impl<'a> Attempt<'a> {
         if let Some((words, driver)) = self.gpus_found.get() {
             (report.gpus_found, report.driver) = (Some(words.clone()), *driver);
         }
-        Ending { report, history, has_returned_checkpoints }
+        Ending {
+            report,
+            history,
+            has_returned_checkpoints,
+            _environment_lock: self.environment_lock,
+        }
     }
 
     /// What is in the folder when this is first called is not the command's work.

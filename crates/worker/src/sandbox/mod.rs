@@ -17,7 +17,7 @@ use stoker_common::sandbox::{self, TMP};
 pub(crate) use kernel::check;
 
 use crate::settings::Settings;
-use crate::{context, packages, supervisor};
+use crate::{context, inspect, packages, supervisor};
 
 /// What may be done with a file, or with everything in a folder.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -60,13 +60,14 @@ impl Sandbox {
         paths::make_gpu_devices();
         let mut job = paths::shared(&spec)?;
         job.extend(own.iter().chain(&kept).map(|folder| (folder.clone(), Right::Write)));
-        job.push((settings.dir.clone(), Right::Read));
+        job.extend([settings.dir.clone(), inspect::PROGRAM.into()].map(|it| (it, Right::Read)));
         if let Some((folder, builds_it)) = spec.packages.clone() {
             let _ = builds_it.then(|| fs::create_dir_all(&folder));
             job.push((folder, if builds_it { Right::Write } else { Right::Read }));
         }
         let mut worker = job.clone();
         worker.push((settings.dir.clone(), Right::Write));
+        worker.extend(["/dev/ptmx", "/dev/pts"].map(|it| (it.into(), Right::WriteUnlisted)));
         worker.extend(spec.resumed.clone().filter(|it| it.exists()).map(|it| (it, Right::Read)));
         if let Some(result) = &settings.result_file {
             fs::File::options().create(true).append(true).open(result)?;

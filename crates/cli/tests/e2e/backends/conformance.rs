@@ -9,6 +9,7 @@ use crate::support::lab::{Corner, lab, next_port};
 use crate::support::slurm::Slurm;
 use crate::support::tpu::Tpus;
 use crate::support::{Desk, Server, assert_has, gate, is_alive, reasons, send, text, until};
+use crate::training::inspect::use_a_shell;
 
 trait Rig {
     /// Takes away the machine that a job runs on, and gives the reason that this is to be known by.
@@ -20,8 +21,8 @@ trait Rig {
 
 /// They share one dispatcher, because starting a back end takes longer than any of them.
 fn conform(mut server: Server, mut rig: impl Rig) {
-    a_job_succeeds_with_its_log_progress_outputs_and_cost(&server);
-    an_exit_code_is_the_job_s_own(&server);
+    let parent = a_job_succeeds_with_its_log_progress_outputs_and_cost(&server);
+    an_exit_code_is_the_job_s_own_and_its_place_can_be_kept_and_visited(&server, &parent);
     a_cancel_gives_the_job_its_grace(&server);
     a_timeout_ends_it(&server);
     a_lost_node_costs_none_of_its_retries(&server, &mut rig);
@@ -30,7 +31,7 @@ fn conform(mut server: Server, mut rig: impl Rig) {
     a_failed_job_s_checkpoint_can_be_resumed_until_its_retention_has_passed(&mut server);
 }
 
-fn a_job_succeeds_with_its_log_progress_outputs_and_cost(server: &Server) {
+fn a_job_succeeds_with_its_log_progress_outputs_and_cost(server: &Server) -> String {
     server.write(
         "code/train.sh",
         r#"echo "$WORDS"; echo weights >model; test -d "$STOKER_CHECKPOINT_DIR""#,
@@ -51,12 +52,29 @@ fn a_job_succeeds_with_its_log_progress_outputs_and_cost(server: &Server) {
     assert_eq!(job["attempts"][0]["outputs"]["files"], 1);
     let is_priced = !server.get("/v1/pools")["pools"][0]["price"].is_null();
     assert_eq!(job["cost"]["amount"].as_f64() > Some(0.0), is_priced);
+    id
 }
 
-fn an_exit_code_is_the_job_s_own(server: &Server) {
-    let id = submit(server, "echo no luck >&2; exit 3");
+fn an_exit_code_is_the_job_s_own_and_its_place_can_be_kept_and_visited(
+    server: &Server,
+    parent: &str,
+) {
+    let command = "echo no luck >&2; exit 3";
+    let id = server.submit(
+        json!({"workdir": "code", "needs": parent, "command": command, "keep_on_failure": "1h"}),
+    );
+    server.job_when(&id, "it is kept", |job| job["reason"] == "kept");
+    assert_eq!(
+        server.stoker(&["exec", &id, "--", "cat model; exit 5"]).exited(5).stdout,
+        "weights\n"
+    );
+    use_a_shell(server, &id);
+    server.stoker(&["cp", &format!("{id}:model"), "copy"]).succeeded();
+    assert_eq!(server.read("copy"), "weights\n");
+    server.stoker(&["cancel", &id]).succeeded();
     server.stoker(&["wait", &id]).exited(3);
-    assert_eq!((reasons(&server.job(&id)), &*server.log(&id)), (vec!["exit_code"], "no luck\n"));
+    assert_eq!(reasons(&server.job(&id)), ["exit_code"]);
+    assert!(server.log(&id).ends_with("\nno luck\n"));
 }
 
 fn a_cancel_gives_the_job_its_grace(server: &Server) {

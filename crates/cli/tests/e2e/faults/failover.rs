@@ -278,6 +278,9 @@ fn a_standby_passes_requests_on_over_tls_whatever_name_the_leader_s_certificate_
     );
     assert_has(&ran.succeeded().stdout, "hello\n");
     assert_eq!(standby.read("out/in"), "hello\n");
+    let id = securely(&standby, &authority, "submit --model ppo --keep-on-failure 1m -- false");
+    let exec = format!("exec {} -- echo inside", id.succeeded().stdout.trim());
+    until("a visit is passed on", || securely(&standby, &authority, &exec).stdout == "inside\n");
 }
 
 #[test]

@@ -286,3 +286,21 @@ fn reports_keep_a_job_s_text_as_text_and_fit_gitlab_s_limits() {
     let expected = "<a&\"b> run []\n<a&\"b> reward > 100 ['reward > 100: missed, at 12.5']\n<a&\"b> m01 < 2 []\n";
     assert_eq!(cases, expected);
 }
+
+#[test]
+fn a_protected_ref_s_job_is_closed_to_pipelines_and_to_all_but_stack_for_members() {
+    let (_gitlab, key, server) = start();
+    let [protected, other] = ["true", "false"].map(|it| key.token(json!({"ref_protected": it})));
+    let submit = |token, flags: &[&str]| {
+        with(&server, token, &[&["submit", "--model", "ppo"], flags, &["--", "sleep 170"]].concat())
+    };
+    let id = submit(&protected, &[]).succeeded().stdout.trim().to_owned();
+    server.running(&id, 1);
+    submit(&other, &["--needs", &id]).exited(123).saying("has none with that id");
+    let member = server.stoker(&["token", "create", "m", "--project", "vision"]).succeeded().stdout;
+    let exec = ["exec", &id, "--", "true"];
+    with(&server, &protected, &exec).exited(123).saying("not a GitLab job's");
+    with(&server, member.trim(), &exec).exited(123).saying("only an admin may `exec`");
+    with(&server, member.trim(), &["stack", &id]).succeeded();
+    server.stoker(&exec).succeeded();
+}

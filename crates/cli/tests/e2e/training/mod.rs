@@ -12,6 +12,7 @@ mod fractions;
 mod gangs;
 mod gpus;
 mod grants;
+pub(crate) mod inspect;
 mod metrics;
 mod notify;
 mod outputs;

@@ -70,6 +70,7 @@ impl Scripts {
         let cpus = (takes.cpus.0 / 1000).max(1);
         let limit = self.pool.settings.start_timeout
             + job.limits.timeout
+            + job.limits.keep_on_failure.unwrap_or_default()
             + terms.grace
             + terms.saving
             + MARGIN;
