@@ -107,6 +107,9 @@ pub struct Claim {
     /// Whether the worker knows of `inputs`.
     #[serde(default)]
     pub inputs: bool,
+    /// Whether the worker can stay for visitors.
+    #[serde(default)]
+    pub lingers: bool,
     /// Where other nodes reach the worker's, with a port that it keeps free.
     pub address: Option<SocketAddr>,
 }

@@ -63,6 +63,9 @@ pub struct Job {
     /// The job whose checkpoint it starts from.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub resumed_from: Option<JobId>,
+    /// The earlier sweep of which its own repeats only some settings.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub continues: Option<JobId>,
     /// The jobs and sweeps that must succeed before it starts.
     #[serde(rename = "needs", default, skip_serializing_if = "Vec::is_empty")]
     pub parents: Shared<Vec<Parent>>,

@@ -4,11 +4,14 @@ use std::mem::discriminant;
 use std::sync::Arc;
 
 use stoker_common::config::{Config, Pool};
-use stoker_common::{JobId, PoolName, Timestamp};
+use stoker_common::{Duration, JobId, PoolName, Timestamp};
 
 use crate::jobs::{Change, JobTable};
 use crate::model::{Exit, JobEntry, NodePhase, NodeRecord, Step, Timer};
 use crate::nodes::{NodeTable, Obstacle, PoolTable, Set};
+
+/// How long a small change in when a parent will end may go unheeded.
+const DRIFT: Duration = Duration::seconds(2);
 
 #[derive(Clone)]
 pub(crate) struct Cluster {
@@ -45,17 +48,27 @@ impl Cluster {
         let entry = Arc::make_mut(&mut shared);
         let is_awaited = self.jobs.awaited_as(&entry.job).next().is_some();
         let outline = |entry: &JobEntry| {
-            let end = is_awaited.then(|| (entry.job.progress.estimated_finish, entry.is_saving()));
+            let end = is_awaited
+                .then(|| (entry.job.progress.estimated_finish.is_some(), entry.is_saving()));
             let waits = (entry.is_blocked(), entry.is_stopping(), entry.has_resolved());
             (discriminant(&entry.phase), waits, end, entry.is_kept())
         };
         let (was, held) = (outline(entry), entry.allocation());
+        let old_end = entry.job.progress.estimated_finish.filter(|_| is_awaited);
         let booting_since = self.booting_since(id).filter(|_| entry.is_in_queue());
         let (config, plan, now) = (step.config, &mut step.plan, step.now);
         transition(&mut Change { entry, config, plan, now, booting_since });
 
         let holds = shared.allocation();
         step.must_reconcile |= was != outline(&shared) || held != holds;
+        // A parent's estimate moves a little with every renewal, and its children need not hear each.
+        if let Some((old, new)) =
+            old_end.zip(shared.job.progress.estimated_finish).filter(|it| it.0 != it.1)
+        {
+            step.must_reconcile |=
+                new.since(old).max(old.since(new)) > old.since(now).half().max(DRIFT);
+            step.wake_at(now + DRIFT);
+        }
         step.timers.set(Timer::Job(id), shared.deadline(config));
         if held != holds {
             held.iter().for_each(|held| self.nodes.release(id, held, now));

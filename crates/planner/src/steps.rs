@@ -47,7 +47,10 @@ impl Parents {
         let mut pools = Vec::new();
         for id in std::mem::take(&mut self.changed) {
             let children = cluster.jobs.children_of(id);
-            if !children.is_empty() && cluster.jobs.under(id).next().is_some() {
+            // One that this very loop has ended is noted in the next round.
+            let is_unnoted =
+                || step.finished.iter().any(|it| [it.job.id, it.job.whole()].contains(&id));
+            if !children.is_empty() && (cluster.jobs.under(id).next().is_some() || is_unnoted()) {
                 self.ended.extract_if(id..=id, |_, it| it.is_empty()).for_each(drop);
                 continue;
             }

@@ -104,7 +104,7 @@ impl Client {
     pub(crate) fn claim(&self, rendezvous: &OnceCell<Rendezvous>) -> Result<Assignment, Failure> {
         let address = rendezvous.get().map(|it| format!("&address={}", it.address));
         let call = format!(
-            "claim?arch={}&ranks=true&resumes=true&inputs=true{}",
+            "claim?arch={}&ranks=true&resumes=true&inputs=true&lingers=true{}",
             Arch::OWN,
             address.unwrap_or_default()
         );

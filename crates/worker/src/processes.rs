@@ -10,6 +10,7 @@ use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::sync::Mutex;
 use std::sync::mpsc::Sender;
+use std::time::{Duration, Instant};
 use std::{env, fs};
 
 use procfs_core::process::{Io, Stat};
@@ -41,6 +42,14 @@ impl Exit {
 
 /// The helpers of visitors. They and all below them are no part of the job.
 static APART: Mutex<BTreeSet<i32>> = Mutex::new(BTreeSet::new());
+
+/// When the last of them ended.
+static LAST_VISIT: Mutex<Option<Instant>> = Mutex::new(None);
+
+/// Whether a visitor may have been at work within that time.
+pub(crate) fn was_visited_within(time: Duration) -> bool {
+    !lock(&APART).is_empty() || lock(&LAST_VISIT).is_some_and(|it| it.elapsed() < time)
+}
 
 pub(crate) fn adopt_orphans() -> io::Result<()> {
     #[cfg(target_os = "linux")]
@@ -99,6 +108,7 @@ pub(crate) fn spawn_apart(command: &mut Command) -> io::Result<Child> {
 /// The thread that reaps the job may take its exit status.
 pub(crate) fn wait_apart(mut child: Child) {
     let _ = child.wait();
+    *lock(&LAST_VISIT) = Some(Instant::now());
     lock(&APART).remove(&(child.id() as i32));
 }
 
@@ -137,7 +147,7 @@ pub(crate) fn end_all() {
     loop {
         descendants().for_each(|(pid, _)| _ = process::kill_process(pid, Signal::KILL));
         match process::wait(WaitOptions::NOHANG) {
-            Ok(None) => std::thread::sleep(std::time::Duration::from_millis(10)),
+            Ok(None) => std::thread::sleep(Duration::from_millis(10)),
             Err(Errno::CHILD) => return,
             _ => {}
         }

@@ -38,6 +38,8 @@ struct Activity {
     has_written: bool,
     has_progress: bool,
     is_computing: bool,
+    /// It may be a visitor who is using the GPU.
+    has_visitor: bool,
     /// `None` if the job has no GPU, or none whose readings are about it alone.
     gpu: Option<GpuUse>,
 }
@@ -59,7 +61,7 @@ impl IdleTimer {
         limits: Stall,
     ) -> Option<stoker_common::Duration> {
         let utilization = activity.gpu.as_ref().and_then(|gpu| gpu.utilization);
-        self.has_used_gpu |= utilization > Some(0);
+        self.has_used_gpu |= utilization > Some(0) && !activity.has_visitor;
         let is_unread = |gpu: &GpuUse| gpu.utilization.is_none() && gpu.fault.is_none();
         // A job that works without its GPU is not hung; one that has left its GPU and spins is.
         let is_active = utilization > Some(0)
@@ -102,6 +104,7 @@ impl Watchdog {
                 has_written: self.latest.has_written(&mut writes),
                 has_progress: before.step.is_some() || !before.metrics.is_empty(),
                 is_computing: ticks / 100.0 > BUSY_CORES || bytes > BUSY_BYTES,
+                has_visitor: processes::was_visited_within(INTERVAL),
                 gpu: gpu.filter(|_| !is_shared),
             };
             let limit = idle_timer.note(&activity, elapsed, self.limits);
@@ -167,6 +170,8 @@ mod tests {
         };
         assert_eq!(minutes(gpu(Some(90)), spinning(lost)), Some(10));
         assert_eq!(minutes(gpu(Some(0)), spinning(gpu(Some(0)))), None);
+        let visited = Activity { has_visitor: true, ..gpu(Some(90)) };
+        assert_eq!(minutes(visited, spinning(gpu(Some(0)))), None);
         assert_eq!(minutes(Activity::default(), spinning(Activity::default())), None);
         assert_eq!(minutes(Activity::default(), Activity::default()), Some(30));
     }

@@ -123,7 +123,7 @@ pub(crate) enum Command {
     /// Run a command in a running job, and exit as it did; with no command, open a shell there
     Exec {
         id: JobId,
-        /// On this node, of a job with several [default: 0, or the one that has failed]
+        /// On this node, of a job with several [default: the first that is still open]
         #[arg(long, value_name = "N")]
         rank: Option<u32>,
         /// The command to run
@@ -138,7 +138,7 @@ pub(crate) enum Command {
         /// The copy's name, or a folder to put it in
         #[arg(default_value = ".")]
         to: PathBuf,
-        /// From this node, of a job with several [default: 0, or the one that has failed]
+        /// From this node, of a job with several [default: the first that is still open]
         #[arg(long, value_name = "N")]
         rank: Option<u32>,
     },

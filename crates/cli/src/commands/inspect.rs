@@ -37,7 +37,7 @@ pub(super) async fn exec(
 
     // Dying of a signal would leave the terminal raw.
     let mut interrupts = Interrupts::catch()?;
-    let _raw = has_terminal.then(RawMode::enter).transpose()?;
+    let raw = has_terminal.then(RawMode::enter).transpose()?;
     let (sender, input) = mpsc::channel(16);
     let (resizes, mut changes) = (sender.clone(), signal(SignalKind::window_change())?);
     tokio::spawn(async move {
@@ -62,7 +62,11 @@ pub(super) async fn exec(
     };
     tokio::select! {
         code = session.run(Some(input), write) => code,
-        () = interrupts.next() => Ok(exit::CANCELLED),
+        () = interrupts.next() => {
+            drop(raw);
+            // The runtime would wait for a write that nobody is reading.
+            std::process::exit(exit::CANCELLED.into())
+        }
     }
 }
 

@@ -22,7 +22,10 @@ pub(super) async fn run(global: &Global, options: &Retry) -> anyhow::Result<u8> 
         changes.workdir = Some(archive.digest.to_string());
     }
     let changes = Some(changes).filter(|it| *it != JobSpec::default());
-    let ids = one_of_each_file(&Client::find(global)?, &options.of.ids).await;
+    let is_own = |it: &JobSpec| {
+        JobSpec { workdir: None, revision: None, ..it.clone() } != JobSpec::default()
+    };
+    let ids = to_name(&Client::find(global)?, &options.of.ids, changes.iter().any(is_own)).await;
     for_each(global, &ids, async |client: &Client, id, format| {
         if let Some(archive) = &archive {
             // A workdir belongs to a project, which for an admin need not be the job's.
@@ -40,19 +43,22 @@ pub(super) async fn run(global: &Global, options: &Retry) -> anyhow::Result<u8> 
     .await
 }
 
-/// A retry of one step is for its whole file. Of several, the first that has not succeeded is named.
-async fn one_of_each_file(client: &Client, ids: &[JobId]) -> Vec<JobId> {
+/// A retry of one step is for its whole file, so only one of each is named. If `flags_are_own`, so is
+/// every other that has failed by itself.
+async fn to_name(client: &Client, ids: &[JobId], flags_are_own: bool) -> Vec<JobId> {
     let (mut steps, mut chosen) = (Vec::new(), ids.to_vec());
     // An id that cannot be looked up is left for the retry to refuse.
     for &id in ids.iter().filter(|_| ids.len() > 1) {
         if let Ok(found) = client.look_up(id).await {
-            steps.push((found.state() == State::Succeeded, id, found.into_jobs().swap_remove(0)));
+            let (state, job) = (found.state(), found.into_jobs().swap_remove(0));
+            steps.push(((state == State::Succeeded, job.unblocked_at().is_none()), id, job));
         }
     }
     steps.sort_by_key(|it| it.0);
-    for (_, id, job) in steps {
-        if chosen.contains(&id) && job.steps.contains(&id) {
-            chosen.retain(|it| *it == id || !job.steps.contains(it));
+    for (index, (standing, id, job)) in steps.iter().enumerate() {
+        let is_covered = steps[..index].iter().any(|it| job.steps.contains(&it.1) && it.1 != *id);
+        if is_covered && job.steps.contains(id) && !(flags_are_own && *standing == (false, false)) {
+            chosen.retain(|it| it != id);
         }
     }
     chosen

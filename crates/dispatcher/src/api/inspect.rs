@@ -22,7 +22,7 @@ const STREAM: [(&str, &str); 2] =
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct OfRank {
-    /// The node, counting from 0. By default the first, or the one that has failed and is kept.
+    /// The node, counting from 0. By default, the first that is still running or is kept.
     rank: Option<u32>,
 }
 
@@ -88,17 +88,18 @@ async fn visit(
             format!("job {id} {what}, so only an admin may `{tool}`"),
         );
     }
-    let (ranks, last) = (job.needs.ranks(), job.attempts.last());
-    let rank = rank.or(last.and_then(|it| it.failed_rank)).unwrap_or(0);
-    if rank >= ranks {
+    let (ranks, last) = (job.needs.ranks(), job.last_attempt());
+    if let Some(rank) = rank.filter(|&it| it >= ranks) {
         return refuse(
             RefusalCode::Invalid,
             format!("job {id} has no rank {rank}; it has {ranks}"),
         );
     }
-    let attempt = job.last_attempt().map(|it| it.at(rank));
     let is_open = move |view: &View| {
-        attempt.filter(|&it| view.planner.entry(id).is_some_and(|entry| entry.has_worker(it)))
+        let (entry, last) = view.planner.entry(id).zip(last)?;
+        rank.map_or(0..ranks, |it| it..it + 1)
+            .map(|it| last.at(it))
+            .find(|&it| entry.has_worker(it))
     };
     let Some(attempt) = app.engine.ask(None, is_open).await? else {
         let why = match job.state {

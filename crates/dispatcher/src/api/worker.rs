@@ -159,6 +159,7 @@ async fn claim(
             Ok::<_, Cause>(Resume { job: from, folder })
         });
         let resume = resume.transpose()?;
+        require(worker.lingers || job.limits.keep_on_failure.is_none(), "keep_on_failure")?;
         let rest = assignment::make(&app.config, &app.isolation, attempt, (job, spec), lease.terms);
         let rest = rest.map_err(misconfigured)?;
         require(worker.inputs || rest.inputs.is_empty(), "needs")?;

@@ -46,13 +46,10 @@ impl View<'_> {
         let mut jobs = Vec::from_iter(ended.iter().map(|it| it.job.clone()).chain(new));
         ended.retain(|it| it.job.state.is_final());
         // A retry has only the settings that failed, and the best may be among the others.
-        let is_a_step = |it: &&Job| it.sweep == Some(id) && !it.steps.is_empty();
-        let mut retried = jobs.first().filter(is_a_step).and_then(|it| it.retry_of);
-        while let Some(job) = retried
-            && let Some(sweep) = self.store.job(job)?.and_then(|it| it.sweep)
-        {
+        let mut continued = jobs.first().filter(|it| it.id != id).and_then(|it| it.continues);
+        while let Some(sweep) = continued {
             let mut earlier = self.store.sweep_entries(sweep)?;
-            retried = earlier.first().and_then(|it| it.job.retry_of);
+            continued = earlier.first().and_then(|it| it.job.continues);
             let repeated: BTreeSet<_> = jobs.iter().map(|it| &*it.matrix).collect();
             earlier.retain(|it| !repeated.contains(&*it.job.matrix));
             jobs.extend(earlier.iter().map(|it| it.job.clone()));

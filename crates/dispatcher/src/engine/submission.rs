@@ -60,6 +60,7 @@ pub(crate) struct NewJob {
     pub(crate) matrix: Shared<Combination>,
     pub(crate) retry_of: Option<JobId>,
     pub(crate) resumed_from: Option<JobId>,
+    pub(crate) continues: Option<JobId>,
     /// Its gates with their baselines, if any has one.
     pub(crate) gates: Option<Shared<Vec<GateResult>>>,
 }

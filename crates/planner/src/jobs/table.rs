@@ -168,7 +168,7 @@ impl JobTable {
         self.nominated.values().flatten().collect()
     }
 
-    /// The jobs to cancel when a new one joins their group, other than its own steps and parents. An
+    /// The jobs to cancel when a new one joins their group, other than its own steps and ancestors. An
     /// earlier pipeline's job may be the later to arrive, and then this also gives its own end.
     pub(crate) fn supersession(&self, new: &Job) -> (Vec<(JobId, Cause)>, Option<Cause>) {
         // A retry is of older work, and may be of one job of a sweep that is still running.
@@ -176,11 +176,13 @@ impl JobTable {
             return Default::default();
         };
         let members = self.groups.get(&(new.project.clone(), group.clone()));
-        let is_kin = |old: &Job| {
-            let is_needed = |id| new.parents.iter().any(|it| it.id == id);
-            let id = old.whole();
-            id == new.whole() || new.steps.contains(&id) || is_needed(id) || is_needed(old.id)
-        };
+        let (mut kin, mut unseen) = (BTreeSet::new(), Vec::from_iter(new.awaited_parents()));
+        while let Some(id) = unseen.pop() {
+            let first = self.under(id).next().filter(|_| kin.insert(id));
+            unseen.extend(first.iter().flat_map(|it| it.job.awaited_parents()));
+        }
+        kin.extend(new.steps.iter().copied().chain([new.whole()]));
+        let is_kin = |old: &Job| kin.contains(&old.id) || kin.contains(&old.whole());
         let others = self.among(members).map(|entry| &entry.job).filter(|old| !is_kin(old));
         let by = |job: &Job| {
             Reason::Superseded.because(format!("superseded by {} in group {group}", job.whole()))

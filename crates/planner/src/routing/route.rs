@@ -187,6 +187,7 @@ pub fn record(
         key: spec.key.clone(),
         retry_of: None,
         resumed_from: None,
+        continues: None,
         parents: Default::default(),
         steps: Default::default(),
         gitlab: None,

@@ -45,7 +45,7 @@ impl Curve<'_> {
     /// A setting that has lost a seed cannot win, so no other is measured by it.
     fn is_broken(&self) -> bool {
         let has_broken = |job: &Job| job.state.is_final() && !job.has_completed();
-        !self.is_pruned() && self.0.iter().any(|it| has_broken(&it.job))
+        !self.is_pruned() && self.0.iter().any(|it| has_broken(&it.job) || it.is_kept())
     }
 
     fn is_pruned(&self) -> bool {

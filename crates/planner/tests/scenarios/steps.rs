@@ -83,12 +83,13 @@ fn a_sweep_gives_its_best_job_even_if_that_ended_before_the_child_came_and_befor
 }
 
 #[test]
-fn a_child_supersedes_its_group_but_not_its_parent() {
+fn a_child_supersedes_its_group_but_not_its_ancestors() {
     let mut world = World::new(CONFIG, &[("b", "big")]);
-    let parent = world.run("kind: big, group: g");
+    let first = world.run("kind: big, group: g");
+    let parent = world.submit(&format!("kind: big, group: g, needs: {first}"));
     let [old, new] =
         [(); 2].map(|()| world.submit(&format!("kind: big, group: g, needs: {parent}")));
-    let statuses = [parent, old, new].map(|id| world.status(id));
+    let statuses = [first, old, new].map(|id| world.status(id));
     assert_eq!(
         statuses,
         [(State::Running, None), (State::Cancelled, Some(Reason::Superseded)), WAITING]

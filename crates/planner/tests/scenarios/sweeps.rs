@@ -176,6 +176,21 @@ fn no_trial_is_stopped_for_being_behind_ones_that_have_crashed() {
 }
 
 #[test]
+fn nor_for_being_behind_ones_that_have_crashed_and_are_kept_open() {
+    let (mut world, jobs) = sweep(&format!("matrix: {{A: 1..3}}, keep_on_failure: 1h, {SEARCH}"));
+    for (id, value) in jobs.iter().copied().zip([9.0, 9.0, 1.0]) {
+        world.claim(id);
+        let (progress, trail) =
+            (json!({"step": 50, "total": 100}), json!([[10, value], [50, value]]));
+        world.renew_with(id, &json!({"progress": progress, "trail": trail}).to_string());
+        if value > 1.0 {
+            world.exit(id, 1);
+        }
+    }
+    assert_eq!(world.status(jobs[2]), (State::Running, None));
+}
+
+#[test]
 fn a_setting_is_pruned_on_the_mean_of_most_of_its_seeds_and_all_of_them_stop() {
     let (mut world, jobs) =
         sweep(&format!("matrix: {{A: 1..4}}, seeds: 3, parallel: 1, gates: r > 0, {SEARCH}"));

@@ -18,13 +18,14 @@ use crate::client::{Backoff, Client, Failure};
 use crate::folder::{self, Folder};
 use crate::gpus::Gpus;
 use crate::history::HistorySender;
+use crate::inputs::Inputs;
 use crate::inspect::Inspector;
 use crate::latest::Latest;
 use crate::mask::Mask;
 use crate::settings::Settings;
 use crate::supervisor::{Event, Supervisor};
 use crate::{
-    build, checkpoint, download, environment, gang, inputs, lease, lock, outputs, packages, stall,
+    build, checkpoint, download, environment, gang, lease, lock, outputs, packages, stall,
 };
 
 /// How long output is waited for if something outside the job has got hold of its pipe.
@@ -214,7 +215,8 @@ impl<'a> Attempt<'a> {
         let (jobs, spool) = (self.assignment.inputs.clone(), self.supervisor.spool.clone());
         let folder = self.folder.clone().unwrap_or(".".into());
         let draft = folder.join(format!(".stoker-inputs-{}", self.settings.attempt));
-        self.fetch(move |client| inputs::fetch(client, &spool, &jobs, (&folder, &draft)))?;
+        let inputs = Inputs { jobs, folder, is_shared: self.assignment.shares_folder, draft };
+        self.fetch(move |client| inputs.fetch(client, &spool))?;
         // So that they are not taken for the command's work.
         std::thread::sleep(2 * folder::TICK);
         Ok(())

@@ -297,6 +297,8 @@ fn a_protected_ref_s_job_is_closed_to_pipelines_and_to_all_but_stack_for_members
     let id = submit(&protected, &[]).succeeded().stdout.trim().to_owned();
     server.running(&id, 1);
     submit(&other, &["--needs", &id]).exited(123).saying("has none with that id");
+    let unprotected = submit(&other, &[]).succeeded().stdout;
+    submit(&protected, &["--needs", unprotected.trim()]).exited(123);
     let member = server.stoker(&["token", "create", "m", "--project", "vision"]).succeeded().stdout;
     let exec = ["exec", &id, "--", "true"];
     with(&server, &protected, &exec).exited(123).saying("not a GitLab job's");

@@ -6,7 +6,7 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use super::{files_in, text};
-use crate::support::lab::ddp_job;
+use crate::support::lab::{Corner, ddp_job};
 use crate::support::{
     Ran, Server, TOKEN, TRUSTING, assert_has, block_on, eventually, gate, in_repository, is_alive,
     reasons, run_with_input, until,
@@ -100,6 +100,16 @@ fn nothing_that_a_visitor_starts_outlasts_its_connection_or_holds_the_job_up() {
     client.signal(Signal::KILL);
     until("the daemon has gone with its client", || !is_alive(daemon));
 
+    // Its own writes are blocked by then, because nothing reads them.
+    let mut flood = server.command(&["exec", &id, "--", "yes"]);
+    let mut flood = flood.stdout(std::process::Stdio::piped()).spawn().unwrap();
+    until("the pipe is full", || {
+        rustix::io::ioctl_fionread(flood.stdout.as_ref().unwrap()).unwrap() > 60_000
+    });
+    crate::support::send(flood.id(), Signal::TERM);
+    until("it has left", || !is_alive(flood.id()));
+    assert_eq!(flood.wait().unwrap().code(), Some(130));
+
     let (mut client, daemon) = visit(&server, "restarted");
     server.restart();
     assert_eq!(client.exit_code(), Some(125));
@@ -180,6 +190,15 @@ fn a_failed_job_is_kept_with_its_files_and_then_ends_as_it_would_have() {
     server.stoker(&["cancel", &id]).succeeded();
     server.stoker(&["wait", &id]).exited(3);
     until("its worker has gone", || !is_alive(worker));
+
+    let command = "[ $STOKER_NODE_RANK = 0 ] || exec sleep 170";
+    let id = idle(
+        &server,
+        json!({"command": command, "nodes": 2, "stall_timeout": "1s", "keep_on_failure": "1h"}),
+    );
+    server.job_when(&id, "it is kept", |job| job["reason"] == "kept");
+    assert_eq!(exec(&server, &id, "echo $STOKER_NODE_RANK").stdout, "1\n");
+    server.stoker(&["cancel", &id]).succeeded();
 
     let run = ["run", "--model", "ppo", "--keep-on-failure", "2s", "--", "exit 4"];
     server.stoker(&run).exited(4).saying("kept open for 2s, for `stoker exec ");
@@ -266,4 +285,19 @@ fn a_rank_of_pytorch_that_hangs_in_a_collective_is_found_with_stack_and_exec() {
     assert_eq!(state.stdout, "1\nState:\tT (stopped)\n");
     on_rank_1(&format!("kill -KILL {pid}")).succeeded();
     assert_eq!(server.finished(&id)["attempts"][0]["failed_rank"], 1);
+}
+
+#[test]
+#[ignore = "needs the lab; run scripts/test training"]
+fn a_pod_s_stacks_are_read_with_no_privileges() {
+    let mut corner = Corner::new();
+    corner.node("ci-rl", 1);
+    let server = corner.serve(|config| {
+        config["pools"]["ci-rl"]["template"]["spec"]["containers"][0]["securityContext"] = json!({
+            "runAsUser": 1234, "capabilities": {"drop": ["ALL"]}, "seccompProfile": {"type": "RuntimeDefault"},
+        });
+    });
+    let id = idle(&server, json!({"command": "python3 hung.py"}));
+    until("it is stuck", || server.log(&id).contains("stuck"));
+    assert_has(&server.stoker(&["stack", &id]).succeeded().stdout, "hung.py:7 in train");
 }

@@ -63,6 +63,8 @@ fn a_file_is_accepted_whole_or_not_at_all_and_once() {
     let made = ids::<2>(send(&server, &steps));
     assert_eq!(ids(send(&server, &steps)), made);
     server.stoker(&["wait", &made[0], &made[1]]).succeeded();
+    let other_parent = [json!({"name": "a", "command": "true"}), child("a")];
+    send(&server, &other_parent).exited(123).saying(":3: key: already belongs to job");
 }
 
 #[test]
@@ -88,6 +90,18 @@ fn outputs_are_the_parents_own_and_are_not_taken_for_the_child_s_work() {
     let flags = ["submit", "--model", "ppo", "--needs", &parent, "--", "cat data/old"];
     assert_eq!(last_line(&server, &ids::<1>(server.stoker(&flags))[0]), "new");
 
+    server.write("data/old", "the user's own");
+    let job = server.finished(&ids::<1>(server.stoker(&flags))[0]);
+    assert_has(text(&job, "message"), "the folder is shared, and has another `data/old`");
+    assert_eq!(server.read("data/old"), "the user's own");
+
+    let passes_on =
+        json!({"name": "b", "needs": parent, "command": "echo >data/b", "outputs": "data/*"});
+    let [_, both] = ids(send(
+        &server,
+        &[passes_on, json!({"needs": [parent, "b"], "command": "cat data/old"})],
+    ));
+    assert_eq!(last_line(&server, &both), "new");
     let twin = json!({"name": "b", "command": "echo >data/old", "outputs": "data/*"});
     let [twin, both] =
         ids(send(&server, &[twin, json!({"needs": [parent, "b"], "command": "true"})]));
@@ -147,6 +161,66 @@ fn a_branch_that_has_been_retried_is_not_run_again_with_one_that_fails_later() {
 }
 
 #[test]
+fn flags_reach_each_step_that_is_named_and_an_old_id_still_finds_what_has_failed() {
+    let server = Server::local("", &[]);
+    let step = |name| json!({"name": name, "command": format!("echo $FIX >{name}; test $FIX"), "outputs": name});
+    let both = json!({"needs": ["a", "b"], "command": "echo $(cat a b)"});
+    let [.., last] = ids::<3>(send(&server, &[step("a"), step("b"), both]));
+    let again = || {
+        until("all have ended", || server.jobs().iter().all(|job| job["state"] == "failed"));
+        ids::<3>(server.stoker(&["retry", &last]))
+    };
+    let [a, b, last] = [again(), again()][1].clone();
+    [&a, &b, &last].iter().for_each(|id| drop(server.finished(id)));
+    let [_, doomed, _, last] = ids(server.stoker(&["retry", &a, &b, &last, "-e", "FIX=1"]));
+    assert_has(text(&server.finished(&doomed), "message"), &format!("it needs b ({b})"));
+    assert_eq!(last_line(&server, &last), "1 1");
+}
+
+#[test]
+fn a_chain_that_starts_from_a_failed_job_names_each_link_and_follows_that_job_s_retry() {
+    let server = Server::local("", &[]);
+    let mended = server.path("mended").display().to_string();
+    let command = format!("[ $R = 3 ] || test -e {mended}; echo r=$R | tee model");
+    let [sweep] = ids(send(
+        &server,
+        &[
+            json!({"command": command, "matrix": {"R": [3, 2]}, "rank": "max r", "outputs": "model"}),
+        ],
+    ));
+    server.stoker(&["wait", &sweep]).exited(1);
+    let link = |n: u32| {
+        let needs = if n == 0 { sweep.clone() } else { format!("s{}", n - 1) };
+        json!({"name": format!("s{n}"), "needs": needs, "command": "tail model", "outputs": "model"})
+    };
+    let chain = ids::<8>(send(&server, &Vec::from_iter((0..8).map(link))));
+    assert_has(
+        text(&server.finished(&chain[7]), "message"),
+        &format!("it needs ppo ({sweep}), which failed"),
+    );
+    server.write("mended", "");
+    server.stoker(&["retry", &sweep]).succeeded();
+    let chain = ids::<8>(server.stoker(&["retry", &chain[0]]));
+    server.finished(&chain[7]);
+    assert_has(&server.log(&chain[7]), "\nr=3\n");
+}
+
+#[test]
+fn a_step_whose_outputs_are_gone_runs_again_for_one_that_needs_them() {
+    let mut server = Server::local("", &[]);
+    let steps = [
+        json!({"name": "a", "command": "echo >m", "outputs": "m"}),
+        json!({"needs": "a", "command": "false"}),
+    ];
+    let [parent, child] = ids(send(&server, &steps));
+    server.finished(&child);
+    server.write("stoker.yaml", "storage: {retention: {outputs: 1s}}");
+    server.restart();
+    until("they are gone", || server.get(&format!("/v1/jobs/{parent}/outputs"))["status"] == 410);
+    server.stoker(&["retry", &child]).succeeded().saying("run again: a, ppo.");
+}
+
+#[test]
 fn the_best_job_of_a_retried_sweep_may_be_one_that_did_not_run_again() {
     let mut server = Server::local("", &[]);
     let [mended, go] = ["mended", "go"].map(|it| server.path(it).display().to_string());
@@ -171,6 +245,10 @@ fn the_best_job_of_a_retried_sweep_may_be_one_that_did_not_run_again() {
     server.restart();
     server.write("go", "");
     assert_eq!(last_line(&server, &child), "r=3");
+
+    // Once it has succeeded, a change is for all its settings.
+    let [_, child] = ids(server.stoker(&["retry", &sweep, "--", "echo r=${R}0 | tee model"]));
+    assert_eq!(last_line(&server, &child), "r=30");
 }
 
 #[test]

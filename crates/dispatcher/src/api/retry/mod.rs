@@ -12,7 +12,7 @@ use axum::response::Response;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
-use stoker_common::api::{Refusal, RefusalCode, Setting};
+use stoker_common::api::{Refusal, RefusalCode, Setting, Sweep};
 use stoker_common::document::{self, Invalid, Part, ensure};
 use stoker_common::{Job, JobId, JobSpec, Reason};
 
@@ -23,7 +23,7 @@ use super::extract::{Body, Id, Parameters};
 use super::jobs::{delivery, find, spec_of, submitted};
 use super::{Answer, App, Shared};
 use crate::engine::{Dependency, NewJob, Provenance, Steps, Submission};
-use steps::{Redo, Selection};
+use steps::{Change, Redo, Selection};
 
 /// These say which jobs there are, and a retry has those that it is given.
 const FIXED_FIELDS: [&str; 4] = ["matrix", "seeds", "trials", "needs"];
@@ -63,8 +63,14 @@ pub(super) async fn retry(
         stoker_planner::admit(&app.config, &job.project, &new)?;
     }
 
+    let code_aside = |spec: &JobSpec| JobSpec { workdir: None, revision: None, ..spec.clone() };
+    let change = match changes.is_empty() {
+        true => Change::None,
+        false if code_aside(&old) == code_aside(&new) => Change::Code,
+        false => Change::Own,
+    };
     let Selection { again, kept } =
-        steps::select(&app, (id, &job), !changes.is_empty(), delivery.as_deref()).await?;
+        steps::select(&app, (id, &job), change, delivery.as_deref()).await?;
     let (mut steps, mut replaced) = (Steps { new: Vec::new(), kept }, Vec::new());
     for redo in again {
         let mut spec = JobSpec { key: None, ..spec_of(&app, &redo.jobs[0]).await? };
@@ -123,18 +129,25 @@ async fn prepare(
     let is_whole =
         |job: &Job| job.attempts.last().is_some_and(|it| it.reason == Some(Reason::Completed));
     let (mut again, are_all_whole) = (Vec::new(), jobs.iter().all(is_whole));
-    if redo.is_stale() {
+    let is_partial = jobs.len() < redo.jobs.len() || job.continues.is_some();
+    let continues = (is_partial && job.sweep == Some(id)).then_some(id);
+    let has_succeeded =
+        Sweep::decider(&jobs).is_some_and(|it| it.reason == Some(Reason::Completed));
+    // Otherwise the result would be chosen from old work and new together.
+    let starts_over = redo.is_stale()
+        || (continues.is_some() && has_succeeded && jobs.len() == redo.jobs.len() && !resume);
+    if starts_over {
         let anew = |matrix| NewJob { retry_of: Some(job.id), ..NewJob::from(matrix) };
         again.extend(spec.combinations().into_iter().map(anew));
     }
-    for old in jobs.into_iter().filter(|_| !redo.is_stale()) {
+    for old in jobs.into_iter().filter(|_| !starts_over) {
         let resumed_from = if resume && (are_all_whole || !is_whole(&old)) {
             checkpoints::resume(app, &old, &mut spec).await?
         } else {
             None
         };
         let (matrix, retry_of) = (old.matrix, Some(old.id));
-        again.push(NewJob { matrix, retry_of, resumed_from, gates: None });
+        again.push(NewJob { matrix, retry_of, resumed_from, continues, gates: None });
     }
     // It runs the very image that the first job did, unless its kind has been given another.
     let image = stoker_planner::route(&app.config, &spec).ok().and_then(|resolved| resolved.image);

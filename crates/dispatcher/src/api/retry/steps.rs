@@ -8,6 +8,7 @@ use stoker_common::{Job, JobId, Project, State};
 
 use crate::api::Shared;
 use crate::api::jobs::find;
+use crate::storage::retention::has_expired;
 use crate::store::{Commit, Receipt, ReceiptKey};
 
 pub(super) struct Selection {
@@ -30,51 +31,87 @@ impl Redo {
     }
 }
 
-/// These are the steps that have ended without success and have not been retried yet, and all that need
-/// those. The `named` one is among them if it has not succeeded, `is_changed`, or would be the only one.
+/// What a retry changes.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Change {
+    None,
+    /// The workdir, which steps share.
+    Code,
+    /// Something that is the named step's alone. Another step that has failed would only fail again.
+    Own,
+}
+
+/// One step of the file, as far as it has got.
+struct Step {
+    /// The job or sweep that would be repeated.
+    id: JobId,
+    jobs: Vec<Job>,
+    /// Its latest try, which other steps are to go by if it is not repeated.
+    latest: JobId,
+    /// The latest try of each of its parents.
+    parents: Vec<JobId>,
+    has_failed: bool,
+    is_chosen: bool,
+}
+
+/// It chooses the steps that have ended without success, those whose outputs they need and that are gone,
+/// and all that follow from any of them. The `named` one is also chosen if it is changed, or if no other is.
 pub(super) async fn select(
     app: &Shared,
     (named, job): (JobId, &Job),
-    is_changed: bool,
+    change: Change,
     request: Option<&str>,
 ) -> Result<Selection, Refusal> {
     let latest = async |id| latest(app, &job.project, id, request).await;
-    let ids = if job.steps.contains(&named) { job.steps.to_vec() } else { vec![named] };
-    let (mut steps, mut chosen) = (Vec::new(), Vec::new());
-    for id in ids {
+    let mut steps = Vec::new();
+    for first in if job.steps.contains(&named) { job.steps.to_vec() } else { vec![named] } {
+        let (last, mut parents) = (latest(first).await?, Vec::new());
+        let id = if first == named { named } else { last };
         let Some(found) = look_up(app, id).await? else { continue };
-        let is_wanted = has_failed(&found) && (id == named || latest(id).await? == id);
-        chosen.extend((is_wanted || (id == named && is_changed)).then_some(id));
-        steps.push((id, found.into_jobs()));
-    }
-    if chosen.is_empty() {
-        chosen.push(named);
-    }
-    let follows = |chosen: &[JobId], (id, jobs): &(JobId, Vec<Job>)| {
-        !chosen.contains(id) && jobs[0].parents.iter().any(|it| chosen.contains(&it.id))
-    };
-    while let Some((id, _)) = steps.iter().find(|it| follows(&chosen, it)) {
-        chosen.push(*id);
-    }
-
-    let (steps, others): (Vec<_>, Vec<_>) =
-        steps.into_iter().partition(|it| chosen.contains(&it.0));
-    let (order, mut again) = (Vec::from_iter(steps.iter().map(|it| it.0)), Vec::new());
-    for (id, jobs) in steps {
-        let mut needs = Vec::new();
+        let (has_failed, jobs) = (has_failed(&found), found.into_jobs());
         for parent in jobs[0].parents.iter() {
-            needs.push(match order.iter().position(|&it| it == parent.id) {
-                Some(step) => Need::Step(step),
-                None => Need::Job(latest(parent.id).await?),
-            });
+            parents.push(latest(parent.id).await?);
         }
-        again.push(Redo { id, jobs, needs });
+        let is_chosen = match change {
+            Change::None => has_failed,
+            Change::Code => has_failed || id == named,
+            Change::Own => id == named,
+        };
+        steps.push(Step { id, jobs, latest: last, parents, has_failed, is_chosen });
     }
-    let mut kept = Vec::new();
-    for (id, _) in others {
-        kept.push(latest(id).await?);
+    if !steps.iter().any(|it| it.is_chosen) {
+        steps.iter_mut().for_each(|it| it.is_chosen = it.id == named);
     }
-    Ok(Selection { again, kept })
+    let is_gone = |job: &Job| {
+        !job.outputs.is_empty() && has_expired(job, app.config.storage.retention.outputs)
+    };
+    let is_lacking = |step: &Step| step.has_failed || Sweep::best(&step.jobs).is_some_and(is_gone);
+    spread(&mut steps, |chosen, it| chosen.parents.contains(&it.latest) && is_lacking(it));
+    spread(&mut steps, |chosen, it| {
+        let is_needed = chosen.parents.contains(&it.latest) && !it.has_failed && is_lacking(it);
+        it.parents.contains(&chosen.latest) || is_needed
+    });
+
+    let (steps, kept): (Vec<_>, Vec<_>) = steps.into_iter().partition(|it| it.is_chosen);
+    let order = Vec::from_iter(steps.iter().map(|it| it.latest));
+    let need = |id| order.iter().position(|&it| it == id).map_or(Need::Job(id), Need::Step);
+    let redo = |Step { id, jobs, parents, .. }| Redo {
+        id,
+        jobs,
+        needs: parents.into_iter().map(need).collect(),
+    };
+    let (again, kept) = (steps.into_iter().map(redo).collect(), kept.iter().map(|it| it.latest));
+    Ok(Selection { again, kept: kept.collect() })
+}
+
+/// Chooses each step that one which is chosen `brings` with it.
+fn spread(steps: &mut [Step], brings: impl Fn(&Step, &Step) -> bool) {
+    let is_next = |steps: &[Step], it: &Step| {
+        !it.is_chosen && steps.iter().any(|other| other.is_chosen && brings(other, it))
+    };
+    while let Some(index) = steps.iter().position(|it| is_next(steps, it)) {
+        steps[index].is_chosen = true;
+    }
 }
 
 fn has_failed(found: &Found) -> bool {

@@ -3,7 +3,9 @@
 use stoker_common::api::{Found, RefusalCode, Resolved, Sweep};
 use stoker_common::document::{Invalid, ensure};
 use stoker_common::steps::{Giver, Need, check_outputs};
-use stoker_common::{Digest, Environment, Job, JobId, JobSpec, Parent, Project, Shared, Timestamp};
+use stoker_common::{
+    Digest, Environment, Job, JobId, JobSpec, Parent, Project, Shared, Timestamp, scope,
+};
 use stoker_planner::Input;
 
 use super::Transaction;
@@ -53,6 +55,19 @@ impl Transaction<'_> {
             match checked {
                 Ok(step) => steps.push(step),
                 Err(refused) => return Ok(Err((index, refused))),
+            }
+        }
+
+        for (index, needs) in needs.iter().enumerate() {
+            if let Step::Known(id) = steps[index]
+                && let Some(parent) = self.new_parent(id, needs, &steps)?
+            {
+                let parent = specs[parent].title();
+                let why = format!(
+                    "already belongs to job {id}, which followed another run of {parent}; use a new \
+                     key, or give {parent} the key that it had then"
+                );
+                return Ok(Err((index, NotAdmitted::Conflict(Invalid::new("key", why)))));
             }
         }
 
@@ -126,21 +141,40 @@ impl Transaction<'_> {
         Ok(route())
     }
 
+    /// The job or sweep with this id, even if it has come in this turn.
+    fn jobs_of(&self, id: JobId) -> Result<Vec<Job>, store::Error> {
+        let stored = self.core.view().find(id)?.map(Found::into_jobs);
+        Ok(stored.unwrap_or_else(|| self.entered(id).cloned().collect()))
+    }
+
+    /// A step that a job which is known would now need, and that is not the one that it had.
+    fn new_parent(
+        &self,
+        id: JobId,
+        needs: &[Need],
+        steps: &[Step],
+    ) -> Result<Option<usize>, store::Error> {
+        let had = self.jobs_of(id)?.pop().map(|job| job.parents).unwrap_or_default();
+        let is_same =
+            |step: &Step| matches!(*step, Step::Known(id) if had.iter().any(|it| it.id == id));
+        Ok(needs.iter().find_map(|need| match *need {
+            Need::Step(step) if !is_same(&steps[step]) => Some(step),
+            _ => None,
+        }))
+    }
+
     fn check_parents(&self, child: &Routed, needs: &[Need], steps: &[JobSpec]) -> Checked<()> {
         let (mut earlier, mut givers) = (Vec::new(), Vec::new());
         for need in needs {
             match *need {
                 Need::Step(step) => givers.push(Giver::from(&steps[step])),
-                Need::Job(id) => {
-                    let stored = self.core.view().find(id)?.map(Found::into_jobs);
-                    earlier
-                        .push((id, stored.unwrap_or_else(|| self.entered(id).cloned().collect())));
-                }
+                Need::Job(id) => earlier.push((id, self.jobs_of(id)?)),
             }
         }
         let (project, origin) = (&child.project, child.provenance.gitlab.as_deref());
+        // Outputs can replace code, so a protected ref takes none from another.
         let may_see = |job: &&Job| {
-            job.project == *project && origin.is_none_or(|it| it.commands(job.gitlab.as_deref()))
+            job.project == *project && (origin.is_none() || job.scope() == scope(project, origin))
         };
         let (kept, now) = (self.core.config.storage.retention.outputs, self.core.clocks.wall);
         let mut check = || {
@@ -219,10 +253,18 @@ impl Transaction<'_> {
             }
         };
         let (mut ids, first) = (Vec::new(), self.core.meta.job + 1);
-        for NewJob { matrix, retry_of, resumed_from, gates } in jobs {
+        for NewJob { matrix, retry_of, resumed_from, continues, gates } in jobs {
             let gates = gates.unwrap_or_else(|| model.gates.clone());
             let id = if sweep.is_some() { self.reserve_id(&project)? } else { id };
-            self.enter(Job { id, matrix, retry_of, resumed_from, gates, ..model.clone() });
+            self.enter(Job {
+                id,
+                matrix,
+                retry_of,
+                resumed_from,
+                continues,
+                gates,
+                ..model.clone()
+            });
             ids.push(id);
         }
         if sweep.is_some() {
