@@ -164,7 +164,7 @@ async fn wait(client: &Client, ids: &[JobId], format: Format) -> anyhow::Result<
     let found = futures::future::try_join_all(ids.iter().map(|&id| client.look_up(id))).await?;
     let has_sweeps = found.iter().any(|found| matches!(found, Found::Sweep(_)));
     let jobs = found.into_iter().flat_map(Found::into_jobs).collect();
-    let mut jobs = follow::follow(client, jobs, Output::Nowhere).await?;
+    let mut jobs = follow::follow(client, jobs, Output::Nowhere, false).await?;
     // A reader that has gone must not turn a failed job into a success.
     for job in jobs.iter().filter(|job| format == Format::Json || ids.contains(&job.id)) {
         let _ = render::result(format, job, |job| {

@@ -233,7 +233,7 @@ async fn attached(
     };
     let output = if format == Format::Json { Output::Stderr } else { Output::Stdout };
     let jobs = tokio::select! {
-        jobs = follow::follow(client, jobs.clone(), output) => jobs?,
+        jobs = follow::follow(client, jobs.clone(), output, options.local) => jobs?,
         never = client.keep_leases(&jobs) => match never {},
         () = cancel_on_interrupt => {
             say("left without waiting; jobs may take their grace period to stop");

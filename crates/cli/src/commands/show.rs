@@ -81,7 +81,12 @@ pub(super) fn explanation(
         ("state", text(render::state(job))),
         ("hint", job.hint.clone()),
         ("queue", position.map(place)),
-        ("silent", silence.map(|it| format!("for {}", span(it.since, None)))),
+        (
+            "silent",
+            silence.map(|it| {
+                format!("for {}; `stoker stack {}` shows where it is", span(it.since, None), job.id)
+            }),
+        ),
         ("stopped", silence.map(stop)),
     ];
     let ahead = estimate.iter().flat_map(|estimate| outlook(estimate, job.state == State::Queued));

@@ -36,8 +36,9 @@ pub(crate) async fn follow(
     client: &Client,
     jobs: Vec<Job>,
     output: Output,
+    is_fleeting: bool,
 ) -> anyhow::Result<Vec<Job>> {
-    let screen = Screen::new(&jobs, output);
+    let screen = Screen::new(&jobs, output, is_fleeting);
     let builders =
         jobs.iter().filter(|_| output != Output::Nowhere).filter_map(Job::awaited_builder);
     let builders: BTreeSet<_> = builders.collect();

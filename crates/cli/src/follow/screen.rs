@@ -22,6 +22,8 @@ pub(crate) enum Output {
 
 pub(super) struct Screen {
     output: Output,
+    /// Whether the dispatcher ends with these jobs.
+    is_fleeting: bool,
     /// The names of all the jobs being followed.
     names: Vec<String>,
     /// How many of them have a bar now.
@@ -29,8 +31,9 @@ pub(super) struct Screen {
 }
 
 impl Screen {
-    pub(super) fn new(jobs: &[Job], output: Output) -> Self {
-        Self { output, names: jobs.iter().map(render::title).collect(), bars: Cell::new(0) }
+    pub(super) fn new(jobs: &[Job], output: Output, is_fleeting: bool) -> Self {
+        let names = jobs.iter().map(render::title).collect();
+        Self { output, is_fleeting, names, bars: Cell::new(0) }
     }
 
     pub(super) fn panel(&self, job: &Job) -> Panel<'_> {
@@ -163,7 +166,12 @@ impl Panel<'_> {
         }
         if self.wants_output() && (job.sweep.is_none() || !job.attempts.is_empty()) {
             self.say(render::outcome(job));
-            job.hint.iter().for_each(|hint| self.say(format_args!("hint: {hint}")));
+            let hint = job.hint.as_deref().unwrap_or_default();
+            let before_retry = hint.split_once("`stoker retry").filter(|_| self.screen.is_fleeting);
+            let hint = before_retry.map_or(hint, |it| it.0.trim_end_matches(". Then "));
+            if !hint.is_empty() {
+                self.say(format_args!("hint: {hint}"));
+            }
         }
     }
 

@@ -103,6 +103,9 @@ async fn visit(
     };
     let Some(attempt) = app.engine.ask(None, is_open).await? else {
         let why = match job.state {
+            _ if job.reason == Some(stoker_common::Reason::Stalled) => {
+                "was stopped as stalled; its log ends with where any Python process was"
+            }
             JobState::Failed => "has failed; `keep_on_failure` keeps such a job open",
             state if state.is_final() => "has ended",
             JobState::Running => "has ended on that node",

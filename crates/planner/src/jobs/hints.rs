@@ -12,20 +12,27 @@ use crate::routing;
 const FULLEST: f64 = 0.8;
 
 pub(crate) fn for_ending(config: &Config, job: &Job, cause: &Cause) -> Option<String> {
+    let steps = for_cause(config, job, cause).into_iter().chain(retry(job, cause));
+    steps.reduce(|fix, next| fix + ". Then " + &next)
+}
+
+fn retry(job: &Job, cause: &Cause) -> Option<String> {
     // A job that has missed a gate has trained to its end, and only GitLab can retry its own.
-    let may_resume = cause.reason.final_state() == State::Failed
-        && cause.reason != Reason::GateMissed
-        && job.build().is_none()
-        && job.attempt_with_checkpoint().is_some();
-    let resume = may_resume
-        .then(|| format!("`stoker retry {} --resume` carries on from its checkpoint", job.id));
-    let again = (cause.reason == Reason::ParentFailed && job.attempts.is_empty())
-        .then(|| format!("`stoker retry {}` runs the steps that have not succeeded", job.id));
-    for_cause(config, job, cause)
-        .or(again.filter(|_| job.awaited_parents().all(|id| job.steps.contains(&id))))
-        .into_iter()
-        .chain(resume)
-        .reduce(|fix, next| fix + ". Then " + &next)
+    let is_worth_it = cause.reason.final_state() == State::Failed
+        && !matches!(cause.reason, Reason::GateMissed | Reason::ParentFailed)
+        && job.build().is_none();
+    let retry = if job.attempt_with_checkpoint().is_some() {
+        format!("`stoker retry {} --resume` carries on from its checkpoint", job.id)
+    } else if !job.steps.is_empty() && cause.reason != Reason::ResumeFailed {
+        format!("`stoker retry {}` runs the steps that have not succeeded", job.whole())
+    } else {
+        return None;
+    };
+    let fix = match job.workdir.is_some() && job.gitlab.is_none() {
+        true => ", with the same code unless you add `--workdir FOLDER`",
+        false => "",
+    };
+    is_worth_it.then(|| retry + fix)
 }
 
 fn for_cause(config: &Config, job: &Job, cause: &Cause) -> Option<String> {
@@ -64,6 +71,9 @@ fn for_cause(config: &Config, job: &Job, cause: &Cause) -> Option<String> {
         }
         Reason::ExitCode | Reason::SetupFailed if ends_with("No such file or directory") => {
             match job.workdir {
+                Some(_) if job.retry_of.is_some() => {
+                    "check that `--workdir` names the job's folder; what git ignores is not sent"
+                }
                 Some(_) => {
                     "what git ignores is not sent; see `.stokerignore`, or `mounts` for data"
                 }
@@ -142,7 +152,9 @@ fn for_cause(config: &Config, job: &Job, cause: &Cause) -> Option<String> {
         }
         Reason::GpuLost => format!("run `stoker pools check {node}`, or drain that node"),
         Reason::Stalled => {
-            "if it was only quiet, raise `stall_timeout` or have it print progress".to_owned()
+            "its log ends with where any Python process was. If it was only quiet, raise \
+             `stall_timeout` or have it print progress"
+                .to_owned()
         }
         Reason::GateMissed if job.gates.iter().all(|gate| gate.passed.is_none()) => {
             format!("`stoker retry {}` runs all its seeds again", job.id)

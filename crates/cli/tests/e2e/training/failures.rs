@@ -36,7 +36,7 @@ fn f21_a_silent_job_lives_while_its_gpu_is_busy_or_unread_and_is_stopped_once_it
     let told = server.stoker(&["wait", &id]).exited(124).stdout;
     assert_has(
         &told,
-        "was silent and idle for 1s\nhint: if it was only quiet, raise `stall_timeout`",
+        "was silent and idle for 1s\nhint: its log ends with where any Python process was. If it",
     );
     assert_has(&told, "  waiting for a lock");
 }

@@ -274,3 +274,19 @@ fn retention_spares_what_a_waiting_job_is_to_start_with() {
     server.finished(&resumed);
     assert_has(&server.log(&resumed), "checkpoint\nsaver\n");
 }
+
+#[test]
+fn the_step_that_failed_has_the_hint_unless_the_dispatcher_ends_with_the_run() {
+    let server = Server::local("", &[]);
+    let steps =
+        [json!({"name": "a", "command": "false"}), json!({"command": "true", "needs": "a"})];
+    let [parent, child] = ids(send(&server, &steps));
+    assert_eq!(server.finished(&child)["hint"], Value::Null);
+    let hint =
+        format!("`stoker retry {parent}` runs the steps that have not succeeded, with the same");
+    assert_has(text(&server.job(&parent), "hint"), &hint);
+
+    let file = file(&server, &steps);
+    let ran = run_with_input(&mut server.command(&["run", "--local", "-"]), &file).exited(1);
+    assert!(!ran.stderr.contains("hint"), "{}", ran.stderr);
+}
