@@ -21,6 +21,7 @@ mod metrics;
 mod nats;
 mod notify;
 mod provider;
+mod search;
 #[cfg(test)]
 mod simulation;
 mod storage;

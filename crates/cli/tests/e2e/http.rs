@@ -39,7 +39,7 @@ fn every_documented_route_exists_and_needs_the_token() {
     let digest = stoker_common::Digest::of(hash.as_ref()).to_string();
     let document = server.send(server.request(Method::GET, "/openapi.json")).1;
     let paths = document["paths"].as_object().unwrap();
-    assert_eq!(paths.len(), 39);
+    assert_eq!(paths.len(), 42);
     for (path, methods) in paths {
         // Backwards, so that `put` comes before `head`.
         for method in methods.as_object().unwrap().keys().rev() {

@@ -5,6 +5,7 @@ mod cost;
 mod estimate;
 mod pools;
 mod report;
+mod search;
 mod setting;
 mod sweep;
 mod tokens;
@@ -17,6 +18,7 @@ pub use comparison::{Change, Comparison, Leader, Leaderboard, Reference, Side, S
 pub use cost::{Allowance, Costs, DIMENSIONS, Spend, Spending};
 pub use estimate::{Estimate, Preview};
 pub use pools::{Control, NodeFailure, NodeState, NodeStatus, PausedBy, PoolStatus, Pools};
+pub use search::{Row, Rows, SweepSummary};
 pub use setting::{Savings, Setting, Standing};
 pub use sweep::{Found, Sweep};
 pub use tokens::{NewToken, Role, Token, TokenRequest, Tokens};

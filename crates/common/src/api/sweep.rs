@@ -31,17 +31,20 @@ pub struct Sweep {
 impl Sweep {
     /// Sums up a sweep's jobs, if that is what they are.
     pub fn of(jobs: Vec<Job>) -> Option<Self> {
-        let first = jobs.first()?;
-        let is_untouched = |job: &Job| job.state == State::Queued && job.attempts.is_empty();
-        let state = match jobs.iter().all(|job| job.state.is_final()) {
-            true => Self::decider(&jobs)?.state,
-            false if jobs.iter().all(is_untouched) => State::Queued,
-            false => State::Running,
-        };
+        let (first, state) = (jobs.first()?, Self::state_of(&jobs)?);
         let (id, name, project) = (first.sweep?, first.name.clone(), first.project.clone());
         let settings = Self::ranked(&jobs, None).into_iter();
         let settings = settings.map(|it| it.standing(first.rank.as_ref())).collect();
         Some(Self { id, name, project, state, settings, saved: Savings::of(&jobs), jobs })
+    }
+
+    pub(super) fn state_of(jobs: &[Job]) -> Option<State> {
+        let is_untouched = |job: &Job| job.state == State::Queued && job.attempts.is_empty();
+        Some(match jobs.iter().all(|job| job.state.is_final()) {
+            true => Self::decider(jobs)?.state,
+            false if jobs.iter().all(is_untouched) => State::Queued,
+            false => State::Running,
+        })
     }
 
     /// The jobs of each submission, in order.

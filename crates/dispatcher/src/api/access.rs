@@ -192,7 +192,7 @@ fn is_for_the_page(request: &Request, job: Option<JobId>) -> bool {
     request.method() == Method::GET
         && match path.as_slice() {
             ["jobs", _] | ["jobs", _, "logs" | "metrics"] => true,
-            ["jobs" | "pools"] => job.is_none(),
+            ["jobs" | "pools" | "search"] => job.is_none(),
             _ => false,
         }
 }

@@ -1,16 +1,19 @@
 //! Setting a job or a sweep beside another, or beside its baseline.
 
+use std::time::SystemTime;
+
 use axum::extract::State;
 use axum::{Extension, Json};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use stoker_common::JobId;
-use stoker_common::api::Comparison;
+use stoker_common::api::{Comparison, JobPage};
 
 use super::access::Who;
 use super::extract::{Id, Parameters};
 use super::{Answer, App, jobs};
 use crate::engine::Target;
+use crate::store::Lineage;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -33,4 +36,20 @@ pub(super) async fn get(
         }
     }
     Ok(Json(app.files.compare(&app.store, against.map(|id| (id, &*old)), (id, &new)).await?))
+}
+
+/// Unlike the baseline that its gates are held to, this has the runs that have ended since.
+pub(super) async fn baseline(
+    State(app): App,
+    Extension(caller): Who,
+    Id(id): Id<JobId>,
+) -> Answer<Json<JobPage>> {
+    let job = jobs::find(&app, id).await?.best().cloned();
+    let job = job.ok_or_else(|| Target::Id(id, None).not_found())?;
+    let lineage = Lineage::new(&job.project, &job.name, &job.matrix, job.baseline_branch());
+    let now = SystemTime::now().into();
+    let mut jobs =
+        app.store.read(move |it| it.baseline(&lineage, job.gitlab.as_deref(), now)).await?;
+    jobs.retain(|job| caller.may_see(job));
+    Ok(Json(JobPage { jobs, next: None }))
 }

@@ -75,7 +75,7 @@ pub(super) async fn explain(State(app): App, Id(id): Id<JobId>) -> Answer<Json<E
     }))
 }
 
-async fn history(app: &Shared) -> Result<JobHistory, Refusal> {
+pub(super) async fn history(app: &Shared) -> Result<JobHistory, Refusal> {
     let (mut history, mut before) = (JobHistory::default(), u64::MAX);
     for _ in 0..LOOK_BACK / SCAN_BATCH {
         let batch = app.store.read(move |store| store.jobs(before, SCAN_BATCH, false)).await?;

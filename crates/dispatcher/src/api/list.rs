@@ -47,19 +47,17 @@ pub(super) struct Listing {
     cursor: Option<String>,
 }
 
-impl Listing {
-    fn states(&self) -> Result<Option<Vec<stoker_common::State>>, Invalid> {
-        let states = self.state.as_ref().map(|states| states.split(',').map(str::parse).collect());
-        let unknown = |error: serde::de::value::Error| Invalid::new("state", error.to_string());
-        states.transpose().map_err(unknown)
-    }
+pub(super) fn states(text: Option<&str>) -> Result<Option<Vec<stoker_common::State>>, Invalid> {
+    let states = text.map(|states| states.split(',').map(str::parse).collect());
+    let unknown = |error: serde::de::value::Error| Invalid::new("state", error.to_string());
+    states.transpose().map_err(unknown)
+}
 
-    fn labels(&self) -> Result<BTreeMap<String, String>, Invalid> {
-        let Some(text) = &self.label else { return Ok(BTreeMap::new()) };
-        let pair = text.split_once('=').map(|(name, value)| [(name.into(), value.into())].into());
-        let malformed = || Invalid::new("label", "write it as `name=value`, or as a JSON object");
-        serde_json::from_str(text).ok().or(pair).ok_or_else(malformed)
-    }
+pub(super) fn labels(text: Option<&str>) -> Result<BTreeMap<String, String>, Invalid> {
+    let Some(text) = text else { return Ok(BTreeMap::new()) };
+    let pair = text.split_once('=').map(|(name, value)| [(name.into(), value.into())].into());
+    let malformed = || Invalid::new("label", "write it as `name=value`, or as a JSON object");
+    serde_json::from_str(text).ok().or(pair).ok_or_else(malformed)
 }
 
 pub(super) async fn list(
@@ -67,8 +65,8 @@ pub(super) async fn list(
     Extension(caller): Who,
     Parameters(query): Parameters<Listing>,
 ) -> Answer<Response> {
-    let (states, labels, limit) =
-        (query.states()?, query.labels()?, query.limit.unwrap_or(DEFAULT_PAGE));
+    let (states, labels) = (states(query.state.as_deref())?, labels(query.label.as_deref())?);
+    let limit = query.limit.unwrap_or(DEFAULT_PAGE);
     ensure((1..=MAX_PAGE).contains(&limit), "limit", format!("must be 1 to {MAX_PAGE}"))?;
     caller.scope(query.project.clone())?;
     let cursor = query.cursor.as_deref().map_or(Ok(u64::MAX), str::parse);

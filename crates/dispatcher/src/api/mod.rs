@@ -27,6 +27,7 @@ mod page;
 mod pools;
 mod retry;
 mod scrape;
+mod search;
 mod sessions;
 mod throttle;
 mod tokens;
@@ -58,6 +59,7 @@ use crate::engine::{Handle, Stopped};
 use crate::executor::Isolation;
 use crate::gitlab::Gitlab;
 use crate::metrics::Metrics;
+use crate::search::Search;
 use crate::storage::Files;
 use crate::storage::logs::Logs;
 use crate::store::{Store, Vault};
@@ -70,6 +72,7 @@ pub(crate) struct Shared {
     pub(crate) metrics: Arc<Metrics>,
     pub(crate) files: Arc<Files>,
     pub(crate) store: Arc<Store>,
+    pub(crate) search: Arc<Search>,
     pub(crate) logs: Arc<Logs>,
     pub(crate) vault: Arc<Vault>,
     pub(crate) gitlab: Option<Arc<Gitlab>>,
@@ -124,6 +127,8 @@ pub(crate) fn router(shared: Shared) -> Router {
         .route("/jobs/{id}/stack", post(inspect::stack))
         .route_layer(own_job.clone())
         .route("/sessions/{id}", post(inspect::input))
+        .route("/search", get(search::search))
+        .route("/whoami", get(tokens::whoami))
         .route("/cost", get(cost::get))
         .route("/packages", get(packages::list))
         .route("/packages/{id}", delete(packages::remove))
@@ -136,6 +141,7 @@ pub(crate) fn router(shared: Shared) -> Router {
         .route("/jobs/{id}/link", post(page::link_to_job).delete(page::revoke_links_to_job))
         .route("/jobs/{id}/explain", get(explain::explain))
         .route("/jobs/{id}/compare", get(compare::get))
+        .route("/jobs/{id}/baseline", get(compare::baseline))
         .route("/jobs/{id}/logs", get(logs::get))
         .route("/jobs/{id}/metrics", get(files::metrics))
         .route("/jobs/{id}/outputs", get(files::outputs))

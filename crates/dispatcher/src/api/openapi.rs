@@ -5,14 +5,14 @@ use schemars::{JsonSchema, SchemaGenerator};
 use serde_json::{Value, json};
 use stoker_common::api::{
     Comparison, Control, Costs, Environments, Explanation, Firing, Firings, Found, JobPage, Link,
-    NewToken, PoolStatus, Pools, Preview, Problem, ProgressUpdate, Resolved, Submitted, Token,
-    TokenRequest, Tokens, WarmRequest,
+    NewToken, PoolStatus, Pools, Preview, Problem, ProgressUpdate, Resolved, Rows, Submitted,
+    Token, TokenRequest, Tokens, WarmRequest,
 };
 use stoker_common::inspect::Exec;
 use stoker_common::{History, JobId, JobSpec};
 
 use super::jobs::InProject;
-use super::{compare, cost, events, files, inspect, jobs, list, logs};
+use super::{compare, cost, events, files, inspect, jobs, list, logs, search};
 
 pub(super) fn document() -> Value {
     let settings = SchemaSettings::draft2020_12()
@@ -58,6 +58,9 @@ fn add_jobs(api: &mut Api) {
     api.add("get", "/v1/jobs", "list", "List jobs")
         .query::<list::Listing>()
         .json::<JobPage>("200", "One page, newest first");
+    api.add("get", "/v1/search", "search", "Search jobs, with a row for each job or sweep")
+        .query::<search::Searching>()
+        .json::<Rows>("200", "One page");
     let (job, cancel) = ("The job, or the sweep", "Cancel a job; a finished one is left as it is");
     api.add("get", "/v1/jobs/{id}", "get", "Read a job").json::<Found>("200", job);
     api.add("post", "/v1/jobs/{id}/cancel", "cancel", cancel).json::<Found>("200", job);
@@ -71,6 +74,9 @@ fn add_jobs(api: &mut Api) {
     )
     .query::<compare::Against>()
     .json::<Comparison>("200", "The two, side by side");
+    let summary = "List the latest runs of a job on its baseline's branch";
+    api.add("get", "/v1/jobs/{id}/baseline", "baseline", summary)
+        .json::<JobPage>("200", "Up to 60, latest first");
     api.add("post", "/v1/jobs/{id}/lease", "renew", "Renew a job's lease")
         .reply("204", "Renewed, if it has one");
     let text = json!({"schema": {"type": "string"}});
@@ -158,6 +164,8 @@ fn add_upkeep(api: &mut Api) {
     api.add("post", "/v1/tokens", "create_token", "Make a token")
         .body::<TokenRequest>()
         .json::<NewToken>("201", "With its secret");
+    api.add("get", "/v1/whoami", "whoami", "Describe the token that this is called with")
+        .json::<Token>("200", "Without its secret");
     api.add("get", "/v1/tokens", "tokens", "List tokens")
         .json::<Tokens>("200", "Without their secrets");
     api.add("delete", "/v1/tokens/{name}", "revoke_token", "Revoke a token")

@@ -16,6 +16,11 @@ pub(super) async fn list(State(app): App) -> Json<Tokens> {
     Json(Tokens { tokens: app.keyring.given_out() })
 }
 
+pub(super) async fn whoami(Extension(caller): Who) -> Answer<Json<Token>> {
+    let key = caller.key().ok_or_else(|| RefusalCode::Forbidden.because("this takes a token"))?;
+    Ok(Json(key.token.clone()))
+}
+
 pub(super) async fn create(
     State(app): App,
     Extension(caller): Who,

@@ -24,6 +24,7 @@ use crate::failover::{Fence, Leadership};
 use crate::gitlab::{self, Gitlab};
 use crate::metrics::{self, Metrics};
 use crate::notify::{self, Notifier};
+use crate::search::Search;
 use crate::storage::Files;
 use crate::storage::logs::Logs;
 use crate::storage::packages::Catalogs;
@@ -152,7 +153,10 @@ impl Service {
         let mut adapters = JoinSet::new();
         tasks.into_iter().for_each(|task| drop(adapters.spawn(fence.clone().guard(task))));
         adapters.spawn(logs.clone().store_tails_regularly());
+        let search = Arc::new(Search::new(store.clone()));
+        adapters.spawn(search.clone().follow(handle.last_event.clone()));
         let shared = api::Shared {
+            search,
             config: config.clone(),
             admission: admission.clone(),
             metrics: metrics.clone(),

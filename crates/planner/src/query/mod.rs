@@ -8,5 +8,6 @@ mod firings;
 mod load;
 mod start_estimate;
 mod status;
+mod turns;
 
 pub use load::Load;

@@ -36,7 +36,17 @@ fn the_link_that_run_prints_shows_that_job_and_allows_nothing_else() {
     }
     let of_the_job = ["GET /outputs", "GET /explain", "POST /cancel", "POST /retry", "POST /link"];
     let of_the_job = of_the_job.map(|call| call.replace(' ', &format!(" jobs/{id}")));
-    let others = ["GET jobs", "GET pools", "GET cost", "GET events", "POST jobs", "POST link"];
+    let of_the_job = [of_the_job.as_slice(), &[format!("GET jobs/{id}/baseline")]].concat();
+    let others = [
+        "GET search",
+        "GET whoami",
+        "GET jobs",
+        "GET pools",
+        "GET cost",
+        "GET events",
+        "POST jobs",
+        "POST link",
+    ];
     for call in of_the_job.iter().map(String::as_str).chain(others) {
         assert_eq!(status(&server, &token, call), 403, "{call}");
     }

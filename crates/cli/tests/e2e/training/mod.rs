@@ -18,6 +18,7 @@ mod notify;
 mod outputs;
 mod pods;
 mod retries;
+mod search;
 pub(crate) mod searches;
 mod sharing;
 mod steps;
