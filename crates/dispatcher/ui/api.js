@@ -1,54 +1,8 @@
-// The dispatcher's API, and the parts of its answers that the page reads.
+// The dispatcher's API, and whose token it is called with.
 
-/**
- * @typedef {number | string} Metric A string stands for NaN or an infinity.
- * @typedef {{time_s: number[], step: (number | null)[], value: Metric[]}} Series
- * @typedef {{metrics: Record<string, Series>, gpu: Record<string, Series>}} History
- * @typedef {object} Attempt
- * @property {number} number
- * @property {string | null} node
- * @property {string} placed_at
- * @property {string | null} pulled_at
- * @property {string | null} started_at
- * @property {string | null} finished_at
- * @property {string} boot
- * @property {string} setup
- * @property {string} saving
- * @property {string} [kept_at]
- * @property {string | null} message
- * @typedef {object} Job
- * @property {string} id
- * @property {string} name
- * @property {string} project
- * @property {string} pool
- * @property {string | null} image
- * @property {number} gpus
- * @property {number} [nodes]
- * @property {string} state
- * @property {string | null} reason
- * @property {string | null} message
- * @property {string | null} hint
- * @property {Record<string, string>} matrix
- * @property {{url: string, ref: string, commit: string} | null} gitlab
- * @property {{gate: string, passed: boolean | null}[]} gates
- * @property {Attempt[]} attempts
- * @property {{step: number | null, total: number | null, metrics: Record<string, Metric>,
- *   estimated_finish?: string}} progress
- * @property {string} submitted_at
- * @property {string | null} finished_at
- * @property {Record<string, number>} times
- * @property {{amount: number, currency: string} | null} cost
- * @typedef {{id: string, name: string, state: string, jobs: Job[]}} Sweep
- * @typedef {{name: string, state: string, ready: boolean, message: string | null,
- *   allocatable: {gpus: number} | null, allocated: {gpus: number}}} Node
- * @typedef {{name: string, max: number | null, queued: number, running: number, nodes: Node[],
- *   node: {gpus: number, gpu_memory: string | null, cpus: number}, message: string | null,
- *   price: {hourly: number} | null, currency: string}} Pool
- *
- * @typedef {object} View
- * @property {HTMLElement} element
- * @property {() => Promise<boolean>} refresh Gives whether anything more can change.
- */
+import { address } from "./address.js";
+
+/** @import {Token} from "./types.js" */
 
 /** An answer that asking again would not change. */
 export class Refusal extends Error {}
@@ -56,35 +10,80 @@ export class Refusal extends Error {}
 /** The token is not, or no longer, one that the dispatcher takes. */
 export class Unauthorized extends Refusal {}
 
-/** The address is `#TOKEN`, `#TOKEN/JOB` or, once signed in, `#/JOB`. */
-export function place() {
-  const [link = "", job] = location.hash.slice(1).split("/");
-  const scope = link.split(".")[1];
-  const home = scope === "all" ? undefined : scope;
-  return { link, job: job || home };
-}
+/** Dispatchers behind one proxy each have their own. */
+const STORED = `token ${location.pathname}`;
 
-/** @param {string} id */
-export function addressOf(id) {
-  return `#${place().link}/${id}`;
-}
+/** @type {{secret: string, token: Token | null}} With a link there is no `token`. */
+export const session = { secret: "", token: null };
 
-export function token() {
-  return place().link || sessionStorage.getItem("token");
-}
-
-/** @param {string} path */
-export async function get(path) {
-  const headers = { authorization: `Bearer ${token()}` };
-  const response = await fetch(`../v1/${path}`, { headers, cache: "no-store" });
+/**
+ * @param {string} path
+ * @param {RequestInit} [options]
+ */
+export async function request(path, options, secret = session.secret) {
+  const headers = { authorization: `Bearer ${secret}` };
+  const response = await fetch(`../v1/${path}`, { headers, cache: "no-store", ...options });
   if (response.ok) return response;
-  const problem = await response.json().catch(() => ({}));
-  const isFinal = response.status < 500 && problem.detail;
-  if (isFinal && response.status === 401) throw new Unauthorized(problem.detail);
-  throw isFinal ? new Refusal(problem.detail) : new Error(`${response.status}`);
+  const { code, detail } = await response.json().catch(() => ({}));
+  if (!detail || code === "rate_limited" || code === "unavailable") {
+    throw new Error(detail ?? `the answer had status ${response.status}`);
+  }
+  throw code === "unauthorized" ? new Unauthorized(detail) : new Refusal(detail);
 }
 
-/** @param {string} path */
-export async function json(path) {
-  return (await get(path)).json();
+/**
+ * @param {string} path
+ * @param {AbortSignal} signal
+ */
+export async function json(path, signal) {
+  return (await request(path, { signal })).json();
+}
+
+/**
+ * @param {string} path
+ * @param {string} name The file's.
+ */
+export async function download(path, name) {
+  const href = URL.createObjectURL(await (await request(path)).blob());
+  Object.assign(document.createElement("a"), { href, download: name }).click();
+  setTimeout(() => URL.revokeObjectURL(href), 60_000);
+}
+
+/** @param {string | null} secret It is kept for every tab, until someone signs out. */
+export function storeToken(secret) {
+  if (secret) localStorage.setItem(STORED, secret);
+  else localStorage.removeItem(STORED);
+  dispatchEvent(new Event("storage"));
+}
+
+export function storedToken() {
+  return localStorage.getItem(STORED) ?? "";
+}
+
+/**
+ * A token allows more than a job's link does, so it is used if it can see that job.
+ * @param {AbortSignal} signal
+ */
+export async function openSession(signal) {
+  const [{ link, linkedJob }, secret] = [address(), storedToken()];
+  Object.assign(session, { secret: "", token: null });
+  try {
+    if (secret && (!link || linkedJob)) {
+      const token = await (await request("whoami", { signal }, secret)).json();
+      if (linkedJob) await request(`jobs/${linkedJob}`, { signal }, secret);
+      return Object.assign(session, { secret, token });
+    }
+  } catch (error) {
+    if (!link || !(error instanceof Refusal)) throw error;
+  }
+  return Object.assign(session, { secret: link, token: null });
+}
+
+export function mayChange() {
+  return !!session.token && session.token.role !== "read_only";
+}
+
+/** Whether there is more to see than one job or sweep. */
+export function maySearch() {
+  return !!session.token || !address().linkedJob;
 }

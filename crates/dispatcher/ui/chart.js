@@ -1,74 +1,137 @@
-// One metric's curve. A value that is not a number leaves a gap.
+// One chart, drawn by uPlot. A value that is not a number leaves a gap.
 
-import { duration, h, number } from "./dom.js";
+import { useEffect, useRef } from "preact/hooks";
+import { number } from "./format.js";
+import { html } from "./parts.js";
 
-/** @import {Series} from "./api.js" */
-
-const SVG = "http://www.w3.org/2000/svg";
-const SIDE = 1000;
-
+/** @import {Metric} from "./types.js" */
+/** @import Plot from "uplot" */
 /**
- * Maps values to 0 to 1. One value alone is in the middle.
- * @param {number[]} values
+ * @typedef {object} Line
+ * @property {string} label
+ * @property {number[]} x
+ * @property {(Metric | undefined)[]} y
+ * @property {number[][]} [band] Its upper edge, and its lower.
+ * @property {boolean} [isDashed]
+ * @property {boolean} [isCutOff] Its end is marked.
+ * @property {boolean} [hasPoints]
  */
-function scale(values) {
-  const [low, high] = values.length ? [Math.min(...values), Math.max(...values)] : [0, 0];
-  const of = (/** @type {number} */ value) => (high > low ? (value - low) / (high - low) : 0.5);
-  return { low, high, of };
+
+/** They can be told apart on a light page and on a dark one. */
+export const COLOURS = [
+  "#3d87e8",
+  "#e8862a",
+  "#3aa864",
+  "#d9538f",
+  "#9d7be8",
+  "#2fb0b0",
+  "#b8a01e",
+  "#8a94a0",
+];
+const HEIGHT = 190;
+
+/** @param {Line[]} lines */
+function dataOf(lines) {
+  const finite = (/** @type {Line["y"]} */ y) =>
+    y.map((it) => (Number.isFinite(it) ? Number(it) : null));
+  return uPlot.join(lines.map(({ x, y, band = [] }) => [x, ...[y, ...band].map(finite)]));
 }
 
 /**
- * @param {string} name
- * @param {Series} series
+ * @param {{name: string, axis: string, lines: Line[]}} props
+ * @param {HTMLElement} element
+ * @returns {Plot.Options}
  */
-export function chart(name, { time_s, step, value }) {
-  const steps = step.filter((it) => it !== null);
-  // Steps start again with each epoch in some libraries.
-  const hasSteps =
-    steps.length === value.length && steps.every((it, index) => it > (steps[index - 1] ?? -1));
-  const places = hasSteps ? steps : time_s;
-  const where = (/** @type {number} */ place) =>
-    hasSteps ? `step ${number(place)}` : duration(place);
-  const [x, y] = [scale(places), scale(value.filter((it) => typeof it === "number"))];
-  const strokes = value.map((it, index) => {
-    if (typeof it !== "number") return "";
-    const point = `${(x.of(places[index] ?? 0) * SIDE).toFixed(1)} ${((1 - y.of(it)) * SIDE).toFixed(1)}`;
-    return typeof value[index - 1] === "number" ? `L${point}` : `M${point}h0`;
+function optionsOf({ name, axis, lines }, element) {
+  /** @type {(plot: Plot, series: number) => number} */
+  const last = (plot, series) =>
+    Array.from(plot.data[series] ?? []).findLastIndex((it) => it != null);
+  /** @type {Plot.Series["value"]} With no pointer on the chart, the legend has the last values. */
+  const value = (plot, it, series, at) => {
+    const shown = at === null ? plot.data[series]?.[last(plot, series)] : it;
+    return shown == null ? "–" : number(shown);
+  };
+  /** @type {[Plot.Series[], Plot.Band[]]} */
+  const [series, bands] = [[{ label: axis, value }], []];
+  lines.forEach(({ label, band, isDashed, isCutOff, hasPoints, x }, index) => {
+    const stroke = COLOURS[index];
+    const show = !!(isCutOff || hasPoints || x.length === 1);
+    /** @type {Plot.Series.Points} */
+    const points = {
+      show,
+      size: 7,
+      fill: stroke,
+      filter: isCutOff ? (plot, it) => [last(plot, it)] : undefined,
+    };
+    series.push({ label, value, stroke, width: 1.75, dash: isDashed ? [5, 4] : [], points });
+    if (!band) return;
+    bands.push({ series: [series.length, series.length + 1], fill: `${stroke}2e` });
+    series.push(
+      ...band.map(() => ({ class: "edge", stroke: "transparent", points: { show: false } })),
+    );
   });
-
-  const svg = document.createElementNS(SVG, "svg");
-  const [line, cursor] = [
-    document.createElementNS(SVG, "path"),
-    document.createElementNS(SVG, "path"),
-  ];
-  svg.setAttribute("viewBox", `0 0 ${SIDE} ${SIDE}`);
-  svg.setAttribute("preserveAspectRatio", "none");
-  svg.setAttribute("role", "img");
-  svg.setAttribute("aria-label", `${name}, from ${number(y.low)} to ${number(y.high)}`);
-  line.setAttribute("d", strokes.join(""));
-  cursor.classList.add("cursor");
-  svg.append(line, cursor);
-
-  const last = value.at(-1) ?? "";
-  const reading = h(typeof last === "number" ? "span" : "span.bad", number(last));
-  svg.addEventListener("pointermove", ({ offsetX }) => {
-    const distances = places.map((place) => Math.abs(x.of(place) - offsetX / svg.clientWidth));
-    const index = distances.indexOf(Math.min(...distances));
-    cursor.setAttribute("d", `M${x.of(places[index] ?? 0) * SIDE} 0v${SIDE}`);
-    reading.textContent = `${number(value[index] ?? "")} at ${where(places[index] ?? 0)}`;
-  });
-  svg.addEventListener("pointerleave", () => {
-    cursor.removeAttribute("d");
-    reading.textContent = number(last);
-  });
-  return h(
-    "div.card.curve",
-    h("h3", Object.assign(h("span.quiet", name), { title: name }), reading),
-    h(
-      "div.plot",
-      h("div.axis.y", h("span", number(y.high)), h("span", number(y.low))),
-      svg,
-      h("div.axis.x", h("span", where(x.low)), h("span", where(x.high))),
-    ),
+  const [stroke, grid] = [() => getComputedStyle(element).color, { stroke: "#8884", width: 1 }];
+  const [font, labelFont] = ["11px system-ui", "12px system-ui"];
+  const values = (/** @type {Plot} */ _, /** @type {number[]} */ ticks) => ticks.map(number);
+  const common = { stroke, grid, ticks: { show: false }, font, labelFont, labelSize: 16, values };
+  const wholes = [1, 2, 5].flatMap((it) =>
+    Array.from({ length: 13 }, (_, power) => it * 10 ** power),
   );
+  return {
+    width: element.clientWidth,
+    height: HEIGHT,
+    scales: { x: { time: false } },
+    cursor: { points: { show: false } },
+    series,
+    bands,
+    axes: [
+      {
+        ...common,
+        label: axis,
+        size: 22,
+        space: 60,
+        incrs: axis === "Seconds" ? undefined : wholes.sort((a, b) => a - b),
+      },
+      { ...common, label: name.length > 28 ? `…${name.slice(-27)}` : name, size: 52 },
+    ],
+  };
+}
+
+/** @param {{name: string, axis: string, lines: Line[]}} props */
+export function Chart(props) {
+  const { name, axis, lines } = props;
+  const element = useRef(/** @type {HTMLElement | null} */ (null));
+  const plot = useRef(/** @type {Plot | null} */ (null));
+  const looks = lines.map(({ label, band, x }) => [label, !!band, x.length === 1]);
+  useEffect(() => {
+    const parent = /** @type {HTMLElement} */ (element.current);
+    const made = new uPlot(optionsOf(props, parent), dataOf(lines), parent);
+    const sizes = new ResizeObserver(() =>
+      made.setSize({ width: parent.clientWidth, height: HEIGHT }),
+    );
+    const scheme = matchMedia("(prefers-color-scheme: dark)");
+    sizes.observe(parent);
+    scheme.onchange = () => made.redraw(false, true);
+    plot.current = made;
+    return () => {
+      sizes.disconnect();
+      scheme.onchange = null;
+      made.destroy();
+    };
+  }, [JSON.stringify([name, axis, looks])]);
+  useEffect(() => {
+    const made = /** @type {Plot} */ (plot.current);
+    const [{ min, max } = {}, [x]] = [made.scales.x, made.data];
+    const isZoomed =
+      Number(min ?? Number.NaN) > Number(x[0]) ||
+      Number(max ?? Number.NaN) < Number(x[x.length - 1]);
+    made.setData(dataOf(lines), !isZoomed);
+    if (isZoomed) made.redraw();
+  }, [JSON.stringify(lines)]);
+
+  const oddity = lines.map(({ y }) => y.at(-1)).find((it) => typeof it === "string");
+  return html`<figure class="card" aria-label="${name} by ${axis.toLowerCase()}">
+    <figcaption>${name} ${oddity && html`<span class="bad">ends as ${oddity}</span>`}</figcaption>
+    <div class="quiet" ref=${element} />
+  </figure>`;
 }

@@ -1,118 +1,124 @@
-// One job, or a sweep's jobs.
+// One job: how it has ended, what it is, and each attempt's curves, outputs and log.
 
-import { json, Refusal } from "./api.js";
-import { chart } from "./chart.js";
-import { age, duration, facts, h, link, meter, money, number, pill, title, update } from "./dom.js";
-import { logView } from "./log.js";
-import { jobTable } from "./overview.js";
+import { asked, encode, to } from "./address.js";
+import { download, json, maySearch, session } from "./api.js";
+import { Curves } from "./curves.js";
+import { bytes, commit, count, duration, money, number, shortened, until, when } from "./format.js";
+import { Log } from "./log.js";
+import { Action, choice, facts, html, pill, prose, section } from "./parts.js";
+import { usePoll } from "./poll.js";
+import { turn } from "./rows.js";
 import { timeline } from "./timeline.js";
 
-/** @import {History, Job, Series, Sweep, View} from "./api.js" */
+/** @import {Attempt, Job} from "./types.js" */
+
+/** @param {{job: Job}} props */
+function Turn({ job }) {
+  const { value } = usePoll((signal) => json(`jobs/${job.id}/explain`, signal), []);
+  return value && html`<p>${turn(value)}</p>`;
+}
+
+/** @param {Job} job */
+function verdict(job) {
+  const message = job.state !== "succeeded" && job.message;
+  const lines = (job.state === "failed" && job.attempts.at(-1)?.last_lines) || [];
+  return (
+    (message || job.hint) &&
+    html`<div class="card verdict">
+      ${message && html`<p class=${job.state === "failed" && "bad"}>${prose(message)}</p>`}
+      ${job.hint && html`<p><b>Hint: </b>${prose(job.hint)}</p>`}
+      ${job.state === "queued" && session.token && html`<${Turn} job=${job} />`}
+      ${lines.length > 0 && html`<pre>${lines.join("\n")}</pre>`}
+    </div>`
+  );
+}
 
 /** @param {Job} job */
 function progress(job) {
   const { step, total, estimated_finish } = job.progress;
-  if (step === null) return null;
-  const left =
-    (Date.parse(estimated_finish ?? "") - Date.parse(job.submitted_at)) / 1000 - age(job);
-  const words = `Step ${number(step)}${total ? ` of ${number(total)}` : ""}`;
-  return h(
-    "div",
-    !!total && meter(step / total),
-    h("p.quiet", words, left > 0 && `, about ${duration(left)} left`),
+  const left = estimated_finish && !job.finished_at ? until(estimated_finish, job) : 0;
+  return (
+    step !== null &&
+    html`<p class="quiet">${!!total && html`<progress aria-label="Progress" value=${step} max=${total} />`}
+      Step ${number(step)}${!!total && ` of ${number(total)}`}${left > 0 && `, about ${duration(left)} left`}</p>`
   );
 }
 
 /** @param {Job} job */
 function summary(job) {
-  const origin = job.gitlab;
-  const gates = job.gates.map(({ gate, passed }) =>
-    passed === null
-      ? pill("cancelled", gate)
-      : pill(passed ? "succeeded" : "failed", `${gate}: ${passed ? "passed" : "missed"}`),
-  );
-  return h(
-    "div",
-    h("h1", title(job), pill(job.state)),
-    job.state !== "succeeded" &&
-      job.message &&
-      h(job.state === "failed" ? "p.bad" : "p", job.message),
-    job.hint && h("p", h("b", "Hint: "), job.hint),
-    facts([
-      ["Job", h("span.mono", job.id)],
-      ["Project", job.project],
-      ["Pool", job.pool],
-      ["GPUs", (job.nodes ?? 1) > 1 ? `${job.gpus} on each of ${job.nodes} nodes` : `${job.gpus}`],
-      ["Image", job.image],
-      [
-        "Submitted",
-        new Date(job.submitted_at).toLocaleString([], { dateStyle: "medium", timeStyle: "short" }),
-      ],
-      ["Cost", money(job.cost)],
-      [
-        "GitLab",
-        origin &&
-          /^https?:/.test(origin.url) &&
-          link(origin.url, `${origin.ref} at ${origin.commit.slice(0, 8)}`),
-      ],
-      ["Gates", gates.length > 0 && h("span.legend", ...gates)],
-    ]),
-  );
-}
-
-/** @param {History} history */
-function charts({ metrics, gpu }) {
-  const inGiB = (/** @type {Series} */ series) => ({
-    ...series,
-    value: series.value.map((bytes) => Number(bytes) / 2 ** 30),
+  const gates = job.gates.map(({ gate, value, passed }) => {
+    const outcome = passed === null ? "" : passed ? ": passed" : ": missed";
+    const state = passed === null ? "cancelled" : passed ? "succeeded" : "failed";
+    return pill(
+      { state },
+      `${shortened(gate)}${outcome}${outcome && value !== null ? ` with ${number(value)}` : ""}`,
+    );
   });
-  return [
-    ...Object.entries(metrics).map(([name, series]) => chart(name, series)),
-    gpu.utilization ? chart("GPU use, %", { ...gpu.utilization, step: [] }) : null,
-    gpu.memory_used_bytes
-      ? chart("GPU memory, GiB", { ...inGiB(gpu.memory_used_bytes), step: [] })
-      : null,
-  ];
+  const labels = Object.entries(job.labels).map((pair) => {
+    const label = pair.join("=");
+    return maySearch()
+      ? html`<a href=${to("", { label })}>${label}</a>`
+      : html`<span>${label}</span>`;
+  });
+  const other = (/** @type {string | null} */ id) =>
+    id && html`<a href=${to(id)}><code>${id}</code></a>`;
+  const origin = job.gitlab;
+  return facts([
+    ["Job", html`<code>${job.id}</code>`],
+    ["Sweep", other(job.sweep)],
+    ["Retry of", other(job.retry_of)],
+    ["Project", job.project],
+    ["Pool", job.pool],
+    ["GPUs", number(job.gpus) + ((job.nodes ?? 1) > 1 ? ` on each of ${job.nodes} nodes` : "")],
+    ["Image", job.image],
+    ["Commit", commit(job)],
+    [
+      "GitLab",
+      origin && /^https?:/.test(origin.url) && html`<a href=${origin.url}>${origin.ref}</a>`,
+    ],
+    ["Submitted", when(job.submitted_at)],
+    ["Cost", money(job.cost)],
+    ["Labels", labels.length > 0 && html`<span class="legend">${labels}</span>`],
+    ["Gates", gates.length > 0 && html`<span class="legend">${gates}</span>`],
+  ]);
 }
 
 /**
  * @param {string} id
- * @returns {View}
+ * @param {Attempt} attempt
  */
-export function jobView(id) {
-  const path = `jobs/${encodeURIComponent(id)}`;
-  const [top, curves, log] = [h("div"), h("div.grid"), logView(path)];
-  const [metrics, output] = [
-    h("section", h("h2", "Metrics"), curves),
-    h("section", h("h2", "Log"), log.element),
-  ];
-  metrics.hidden = output.hidden = true;
+function outputs(id, { number, outputs: files }) {
+  if (!files) return null;
+  const size = `${count(files.files, "file")}, ${bytes(files.bytes)}`;
+  if (!session.token) return html`<p class="quiet">Sign in to download the outputs: ${size}.</p>`;
+  return html`<${Action} act=${() => download(`jobs/${id}/outputs?attempt=${number}`, `${id}.tar`)}>Download outputs (${size})<//>`;
+}
 
-  async function refresh() {
-    /** @type {Job | Sweep} */
-    const found = await json(path);
-    document.title = `${found.name} · ${found.state} · Stoker`;
-    if ("jobs" in found) {
-      update(
-        top,
-        h("h1", found.name, pill(found.state)),
-        h("h2", `${found.jobs.length} jobs`),
-        jobTable(found.jobs),
-      );
-      return found.jobs.some((job) => !job.finished_at);
-    }
-    update(top, summary(found), progress(found), h("h2", "Timeline"), timeline(found));
-    output.hidden = false;
-    try {
-      const [history] = await Promise.all([json(`${path}/metrics`), log.refresh()]);
-      update(curves, ...charts(history));
-      metrics.hidden = curves.childElementCount === 0;
-    } catch (error) {
-      // They are past their retention, and the rest is still worth seeing.
-      if (!(error instanceof Refusal)) throw error;
-      log.element.textContent = error.message;
-    }
-    return !found.finished_at;
-  }
-  return { element: h("div", top, metrics, output), refresh };
+/** @param {{job: Job, steps: unknown}} props */
+export function JobView({ job, steps }) {
+  const attempt = job.attempts[Number(asked("attempt")) - 1] ?? job.attempts.at(-1);
+  const top = html`${verdict(job)}${summary(job)}${progress(job)}${steps}${section("Timeline", timeline(job))}`;
+  if (!attempt) return html`${top}`;
+  const rank = asked("rank") || attempt.failed_rank || 0;
+  /** @type {[number, string][]} */
+  const attempts = job.attempts.map(({ number }) => [
+    number,
+    `${number} of ${job.attempts.length}`,
+  ]);
+  /** @type {[number, string][]} */
+  const ranks = (attempt.ranks ?? []).map(({ node }, rank) => [
+    rank,
+    node ? `${rank}, on ${node}` : `${rank}`,
+  ]);
+  const hasEnded = !!attempt.finished_at;
+  const runs = [{ id: job.id, attempt: attempt.number, hasEnded }];
+  const path = `jobs/${job.id}/logs${encode({ attempt: attempt.number, rank })}`;
+  return html`${top}
+    <div class="controls">
+      ${attempts.length > 1 && choice("Attempt", "attempt", attempt.number, attempts, ["at", "line"])}
+      ${ranks.length > 1 && choice("Rank", "rank", rank, ranks, ["at", "line"])}
+      ${outputs(job.id, attempt)}
+    </div>
+    <${Curves} title=${ranks.length > 1 ? "Metrics of rank 0" : "Metrics"} groups=${[{ label: "Value", runs }]} />
+    <${Log} key=${path} path=${path} name="${job.id}-${attempt.number}-${rank}.log" hasEnded=${hasEnded} />`;
 }

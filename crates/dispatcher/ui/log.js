@@ -1,83 +1,149 @@
-// The end of a job's log, as a terminal would have left it.
+// A log of any length, one page at a time. With no page in the address, it follows the end.
 
-import { get } from "./api.js";
-import { h } from "./dom.js";
+import { useLayoutEffect, useMemo, useRef, useState } from "preact/hooks";
+import { asked, change, here } from "./address.js";
+import { download } from "./api.js";
+import { count } from "./format.js";
+import { coloured, isShown, plain, read } from "./lines.js";
+import { Action, complaint, html, section } from "./parts.js";
+import { usePoll } from "./poll.js";
 
-const MOST_BYTES = 256 * 1024;
-const MOST_LINES = 3000;
-const LONGEST_LINE = 10_000;
-const ESCAPE = "\x1b";
-/** The dispatcher's note, which stands for bytes that count towards offsets. */
-const GAP = /\nstoker: (\d+) bytes are (?:lost|left out) here, .*\n/g;
-/** What follows an escape: a control sequence, or a title or a link. */
-const SEQUENCE = /^(?:\[([\d;?]*)([A-Za-z])|\][^\p{Cc}]*\p{Cc}?|\\)?/u;
+/** @import {Line} from "./lines.js" */
 
-/**
- * What the last redrawing of a line has left of it.
- * @param {string} line
- */
-function lastFrame(line) {
-  const frames = line.replaceAll(/[\b]+/g, "\r").split("\r");
-  return frames.findLast((frame) => frame !== "") ?? "";
-}
+const PAGE_BYTES = 128 * 1024;
+/** What is shown before a line that has been found. */
+const CONTEXT_BYTES = 2000;
+const MOST_MATCHES = 200;
 
 /**
- * Colours are kept, and every other control sequence is dropped.
- * @param {string} line
+ * @param {string} path
+ * @param {number} at
+ * @param {AbortSignal} signal
  */
-function render(line) {
-  const [first = "", ...rest] = line.slice(0, LONGEST_LINE).split(ESCAPE);
-  let colour = 0;
-  const spans = rest.map((part) => {
-    const [sequence = "", codes = "", verb] = SEQUENCE.exec(part) ?? [];
-    const isExtended = /(^|;)[34]8;/.test(codes);
-    for (const code of verb !== "m" ? [] : isExtended ? [0] : codes.split(";").map(Number)) {
-      if (code === 0 || code === 39) colour = 0;
-      else if ((code >= 30 && code <= 37) || (code >= 90 && code <= 97)) colour = code % 10;
-    }
-    const text = part.slice(sequence.length);
-    return text && h(`span.c${colour}`, text);
-  });
-  return h("div", first, ...spans);
-}
-
-/** @param {string} path The job's. */
-export function logView(path) {
-  const element = h("div.card.log");
-  element.tabIndex = 0;
-  const decoder = new TextDecoder();
-  let offset = 0;
-  let unfinished = "";
-  /** @type {HTMLElement | undefined} */
-  let draft;
-
-  async function refresh() {
-    const response = await get(`${path}/logs?offset=${offset}&last=${MOST_BYTES}`);
-    const [bytes, start] = [
-      await response.arrayBuffer(),
-      Number(response.headers.get("stoker-offset")),
-    ];
-    if (!bytes.byteLength) return;
-    const isAtEnd = element.scrollHeight - element.scrollTop - element.clientHeight < 40;
-    const text = decoder.decode(bytes, { stream: true });
-    const lines = (unfinished + text).split("\n");
-    draft?.remove();
-    if (start > offset) {
-      lines.shift();
-      element.replaceChildren(h("div.quiet", "… `stoker logs` has what came before"));
-    }
-    offset = start + bytes.byteLength;
-    for (const [note, missing] of text.matchAll(GAP)) offset += Number(missing) - note.length;
-    unfinished = (lines.pop() ?? "").slice(-LONGEST_LINE);
-    const frames = lines.slice(-MOST_LINES).map(lastFrame);
-    // A GitLab section's end is a line with nothing to see.
-    const shown = frames.filter(
-      (line) => !line.startsWith("::progress ") && line !== `${ESCAPE}[0K`,
-    );
-    draft = unfinished ? render(lastFrame(unfinished)) : undefined;
-    element.append(...shown.map(render), ...(draft ? [draft] : []));
-    while (element.childElementCount > MOST_LINES) element.firstElementChild?.remove();
-    if (isAtEnd) element.scrollTop = element.scrollHeight;
+async function page(path, at, signal) {
+  const lines = [];
+  // Starting a byte early shows whether a line starts at `at`, or the first is only part of one.
+  for await (const line of read(`${path}&offset=${Math.max(0, at - 1)}`, signal)) {
+    if (line.at >= at + PAGE_BYTES) return { lines, next: line.at };
+    if (line.at >= at || line.end > at + CONTEXT_BYTES) lines.push(line);
   }
-  return { element, refresh };
+  return { lines };
+}
+
+/**
+ * @param {string} path
+ * @param {Line[]} known
+ * @param {AbortSignal} signal
+ */
+async function tail(path, known, signal) {
+  const whole = known.filter((it) => !it.isOpen);
+  const fresh = [];
+  const offset = whole.at(-1)?.end ?? 0;
+  for await (const line of read(`${path}&offset=${offset}&last=${PAGE_BYTES}`, signal))
+    fresh.push(line);
+  const hasSkipped = fresh.length > 1 && (fresh[0]?.at ?? 0) > offset;
+  const lines = hasSkipped ? fresh.slice(1) : [...whole, ...fresh];
+  const start = (lines.at(-1)?.end ?? 0) - PAGE_BYTES;
+  return lines.filter((line) => line.end > start);
+}
+
+/** @param {{path: string}} props */
+function Matches({ path }) {
+  const sought = asked("find").toLowerCase();
+  const [state, setState] = useState(/** @type {{lines?: Line[], error?: Error}} */ ({}));
+  useLayoutEffect(() => {
+    const search = new AbortController();
+    (async () => {
+      const lines = [];
+      for await (const line of read(path, search.signal)) {
+        if (!isShown(line) || !plain(line).toLowerCase().includes(sought)) continue;
+        if (lines.push(line) === MOST_MATCHES) break;
+      }
+      setState({ lines });
+    })().catch((error) => setState({ error }));
+    return () => search.abort();
+  }, []);
+  const { lines, error } = state;
+  if (!lines) return complaint(error) ?? html`<p class="quiet" role="status">Searching…</p>`;
+  const link = (/** @type {Line} */ line) =>
+    html`<a href=${here({ at: Math.max(0, line.at - CONTEXT_BYTES), line: line.at })}>${plain(line)}</a>`;
+  const found =
+    lines.length === MOST_MATCHES
+      ? `These are the first ${MOST_MATCHES} lines found.`
+      : `Found in ${count(lines.length, "line")}.`;
+  return html`<p class="quiet" role="status">${found}</p>
+    ${lines.length > 0 && html`<div class="card matches">${lines.map(link)}</div>`}`;
+}
+
+/** @param {{path: string, name: string, hasEnded: boolean}} props */
+export function Log({ path, name, hasEnded }) {
+  const [at, marked] = [asked("at"), asked("line")];
+  const element = useRef(/** @type {HTMLElement | null} */ (null));
+  const end = useRef(/** @type {Line[]} */ ([]));
+  // While someone reads further up, nothing moves under them.
+  const [isHeld, setHeld] = useState(false);
+  /** @type {(signal: AbortSignal) => Promise<{at: string, lines: Line[], next?: number}>} */
+  const load = async (signal) => {
+    if (at) return { at, ...(await page(path, Number(at), signal)) };
+    if (!isHeld) end.current = await tail(path, end.current, signal);
+    return { at, lines: end.current };
+  };
+  const { value, refusal } = usePoll(
+    load,
+    [at, hasEnded, isHeld],
+    (it) => hasEnded || isHeld || !!it.next,
+  );
+  const lines = value?.lines ?? [];
+  const [first = 0, last] = [lines[0]?.at, lines.at(-1)?.end];
+  const rendered = useMemo(() => {
+    const row = (/** @type {Line} */ line) =>
+      html`<div key=${line.at} class=${`${line.at}` === marked ? "found" : undefined}>${coloured(line)}</div>`;
+    return lines.filter(isShown).map(row);
+  }, [first, last, marked]);
+
+  useLayoutEffect(() => {
+    const log = element.current;
+    const found = /** @type {HTMLElement | null | undefined} */ (log?.querySelector(".found"));
+    log?.scrollTo(
+      0,
+      found ? found.offsetTop - log.clientHeight / 3 : value?.at ? 0 : log.scrollHeight,
+    );
+  }, [value?.at, value?.at ? marked : last]);
+  function scrolled() {
+    const { scrollHeight = 0, scrollTop = 0, clientHeight = 0 } = element.current ?? {};
+    setHeld(!at && scrollHeight - scrollTop - clientHeight > 40);
+  }
+  function find(/** @type {SubmitEvent & {target: HTMLFormElement}} */ event) {
+    event.preventDefault();
+    change({ find: `${new FormData(event.target).get("find")}` });
+  }
+  /** @type {(text: string, to: number | null, isThere: boolean) => unknown} */
+  const turn = (text, to, isThere) => {
+    const go = () => {
+      setHeld(false);
+      change({ at: to, line: null });
+      if (to === null) element.current?.scrollTo(0, element.current.scrollHeight);
+    };
+    return html`<button type="button" aria-disabled=${isThere} onClick=${() => isThere || go()}>${text}</button>`;
+  };
+  const none = first
+    ? "There are only progress reports here."
+    : hasEnded
+      ? "It printed nothing."
+      : "It has printed nothing yet.";
+  return section(
+    "Log",
+    html`<div class="controls">
+        <form class="grow" onSubmit=${find}>
+          <input type="search" name="find" aria-label="Search the log" placeholder="Search the whole log" defaultValue=${asked("find")} />
+        </form>
+        ${turn("Start", 0, !first && !!at)}${turn("Earlier", Math.max(0, first - PAGE_BYTES), !first)}
+        ${turn("Later", value?.next ?? null, !value?.next)}${turn("End", null, !at && !isHeld)}
+        <${Action} act=${() => download(path, name)}>Download log<//>
+      </div>
+      ${asked("find") && html`<${Matches} key=${asked("find")} path=${path} />`}${complaint(refusal)}
+      <div class="card log" ref=${element} tabindex="0" role="group" aria-label="Lines of the log" onScroll=${scrolled}>
+        ${rendered.length ? rendered : value && html`<p class="quiet">${none}</p>`}
+      </div>`,
+  );
 }

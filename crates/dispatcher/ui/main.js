@@ -1,80 +1,87 @@
-// Shows the view that the address names, and keeps it fresh while it can be seen.
+// Signs in, and shows the view that the address names.
 
-import { place, Refusal, token, Unauthorized } from "./api.js";
-import { h } from "./dom.js";
-import { jobView } from "./job.js";
-import { overview } from "./overview.js";
+import { render } from "preact";
+import { useEffect, useRef } from "preact/hooks";
+import { address, to } from "./address.js";
+import { maySearch, openSession, session, storedToken, storeToken } from "./api.js";
+import { Capacity } from "./capacity.js";
+import { Comparison } from "./comparison.js";
+import { Found } from "./found.js";
+import { Jobs } from "./jobs.js";
+import { html } from "./parts.js";
+import { late, useEvents, usePoll } from "./poll.js";
 
-const INTERVAL_MS = 1500;
-const main = /** @type {HTMLElement} */ (document.querySelector("main"));
-const notice = /** @type {HTMLElement} */ (document.querySelector("#notice"));
-const home = /** @type {HTMLElement} */ (document.querySelector("#home"));
+/** @type {Map<string, [string, import("preact").FunctionComponent]>} */
+const VIEWS = new Map([
+  ["", ["Jobs", Jobs]],
+  ["capacity", ["Capacity and cost", Capacity]],
+  ["compare", ["Comparison", Comparison]],
+]);
 
-/** @param {string} complaint */
-function signIn(complaint) {
-  const input = Object.assign(document.createElement("input"), {
-    type: "password",
-    required: true,
-    pattern: "[ -~]+",
-    ariaLabel: "Token",
-    placeholder: "Token",
-  });
-  const advice = "Or open the address that `stoker link` prints.";
-  const form = h(
-    "form.card",
-    h("h1", "Sign in"),
-    complaint && h("p.bad", complaint),
-    input,
-    h("button", "Sign in"),
-    h("p.quiet", advice),
-  );
-  form.addEventListener("submit", (event) => {
+/** @param {{isRefused: boolean}} props */
+function SignIn({ isRefused }) {
+  const input = useRef(/** @type {HTMLInputElement | null} */ (null));
+  useEffect(() => input.current?.focus(), []);
+  function submit(/** @type {Event} */ event) {
     event.preventDefault();
-    sessionStorage.setItem("token", input.value.trim());
-    show();
-  });
-  main.replaceChildren(form);
-  input.focus();
-}
-
-/** @param {Refusal} refusal */
-function refused(refusal) {
-  const { link, job } = place();
-  if (!link && refusal instanceof Unauthorized) {
-    sessionStorage.removeItem("token");
-    signIn("That is not this dispatcher's token.");
-  } else {
-    main.replaceChildren(
-      h(
-        "div.card",
-        h("h1", job ? "This job cannot be shown" : "Nothing can be shown"),
-        h("p", refusal.message),
-      ),
-    );
+    storeToken(input.current?.value.trim() ?? null);
   }
+  return html`<form class="card sign-in" onSubmit=${submit}>
+    <h1>Sign in</h1>
+    ${isRefused && html`<p class="bad" role="alert">That is not this dispatcher's token, or it has ended.</p>`}
+    <label><span>Token</span><input ref=${input} type="password" required pattern="[ -~]+" /></label>
+    <button class="primary">Sign in</button>
+    <p class="quiet">Or open the address that <code>stoker link</code> prints.</p>
+  </form>`;
 }
 
-async function show() {
-  const { link, job } = place();
-  home.setAttribute("href", `#${link}`);
-  document.title = "Stoker";
-  notice.textContent = "";
-  if (!token()) return signIn("");
-  const view = job ? jobView(job) : overview();
-  main.replaceChildren(view.element);
-  for (let isFirst = true; view.element.isConnected; isFirst = false) {
-    try {
-      const canChange = (document.hidden && !isFirst) || (await view.refresh());
-      notice.textContent = "";
-      if (!canChange) return;
-    } catch (error) {
-      if (!view.element.isConnected) return;
-      if (error instanceof Refusal) return refused(error);
-      notice.textContent = "The dispatcher does not answer. Trying again…";
-    }
-    await new Promise((wake) => setTimeout(wake, INTERVAL_MS));
+function Notice() {
+  useEvents("late");
+  const since = late.size && new Date(Math.min(...[...late.values()].map(Number)));
+  document.body.classList.toggle("stale", !!since);
+  return html`<p id="notice" role="status">${
+    since
+      ? `The dispatcher has not answered since ${since.toLocaleTimeString()}. This page is out of date.`
+      : ""
+  }</p>`;
+}
+
+function account() {
+  const { token } = session;
+  if (!token) return html`<a href=${`#/${address().view}`}>Sign in</a>`;
+  function signOut() {
+    location.hash = "";
+    storeToken(null);
   }
+  return html`<span class="quiet">${token.name}</span><button type="button" onClick=${signOut}>Sign out</button>`;
 }
 
-addEventListener("hashchange", show);
-show();
+function App() {
+  useEvents("hashchange");
+  const [{ link, view }, main] = [address(), useRef(/** @type {HTMLElement | null} */ (null))];
+  const key = [link, storedToken(), useEvents("storage"), useEvents("lapsed")].join();
+  const open = (/** @type {AbortSignal} */ signal) => openSession(signal).then(() => key);
+  const { value: opened, refusal } = usePoll(open, [key], () => true);
+  const [name, View] = VIEWS.get(view) ?? [view, Found];
+  useEffect(() => {
+    document.title = `${name} · Stoker`;
+    main.current?.focus({ preventScroll: true });
+    scrollTo(0, 0);
+  }, [view]);
+
+  const isOpen = opened === key && !!session.secret;
+  const tab = (/** @type {string} */ it) =>
+    html`<a href=${to(it)} aria-current=${it === view ? "page" : undefined}>${VIEWS.get(it)?.[0]}</a>`;
+  const isShut = !link && (!!refusal || !storedToken());
+  return html`<header>
+      <a id="home" href=${to("")}><img src="icon.svg" alt="" width="22" height="22" />Stoker</a>
+      <nav>${isOpen && maySearch() && ["", "capacity"].map(tab)}</nav>
+      ${isOpen && account()}
+    </header>
+    <${Notice} />
+    <main ref=${main} tabindex="-1">
+      ${isOpen ? html`<${View} key=${view} id=${view} />` : isShut && html`<${SignIn} isRefused=${!!refusal} />`}
+    </main>`;
+}
+
+render(html`<${App} />`, document.body);

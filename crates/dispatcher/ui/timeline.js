@@ -1,10 +1,22 @@
 // Where a job's time has gone: a lane for each attempt, on one scale.
 
-import { age, duration, h } from "./dom.js";
+import { age, duration } from "./format.js";
+import { html, prose } from "./parts.js";
 
-/** @import {Attempt, Job} from "./api.js" */
+/** @import {Attempt, Job} from "./types.js" */
 
-const PHASES = ["needs", "build", "queue", "boot", "pull", "start", "setup", "run", "save", "kept"];
+const PHASES = Object.entries({
+  needs: "Waiting for earlier steps",
+  build: "Building packages",
+  queue: "In the queue",
+  boot: "Booting a node",
+  pull: "Pulling the image",
+  start: "Starting the worker",
+  setup: "Fetching code and setting up",
+  run: "Running the command",
+  save: "Storing outputs",
+  kept: "Kept open after failing",
+});
 /** @type {Record<string, number>} */
 const UNITS = { ms: 0.001, s: 1, m: 60, h: 3600, d: 86400 };
 
@@ -51,37 +63,38 @@ function ends(job, attempt) {
 /** @param {Job} job */
 export function timeline(job) {
   const whole = Math.max(age(job), 0.001);
+  const share = (/** @type {number} */ time) => `${(time / whole) * 100}%`;
   let mark = 0;
   const lane = (/** @type {number[]} */ times) => {
     const bars = times.map((end, index) => {
-      if (end <= mark) return null;
-      const bar = h(`span.phase-${PHASES[index]}`);
-      bar.title = `${PHASES[index]} ${duration(end - mark)}`;
-      bar.style.left = `${(mark / whole) * 100}%`;
-      bar.style.width = `${((end - mark) / whole) * 100}%`;
-      mark = end;
-      return bar;
+      const [start, [phase, words] = []] = [mark, PHASES[index]];
+      mark = Math.max(mark, end);
+      const style = { left: share(start), width: share(end - start) };
+      return (
+        end > start &&
+        html`<span class="phase-${phase}" title="${words}: ${duration(end - start)}" style=${style} />`
+      );
     });
-    return h("div.lane", ...bars);
+    return html`<div class="lane">${bars}</div>`;
   };
   const lanes = job.attempts.map((attempt) => {
-    const words = [
-      `Attempt ${attempt.number}`,
-      attempt.node && ` on ${attempt.node}`,
-      attempt.message && `: ${attempt.message}`,
-    ];
-    return h("div", h("p.quiet", ...words), lane(ends(job, attempt)));
+    const { number, node, message } = attempt;
+    return html`<p class="quiet">Attempt ${number}${node && ` on ${node}`}${message && ". "}${prose(message)}</p>
+      ${lane(ends(job, attempt))}`;
   });
   if (job.state === "queued" || !lanes.length) {
     const booted = job.attempts.reduce((sum, attempt) => sum + seconds(attempt.boot), 0);
     lanes.push(lane([...waits(job), whole - ((job.times.boot_s ?? 0) - booted), whole]));
   }
-  const legend = PHASES.map((phase) => {
+  const legend = PHASES.map(([phase, words]) => {
     const time = job.times[`${phase}_s`] ?? 0;
     return (
-      time >= Math.min(0.05, whole / 20) &&
-      h("span", h(`span.swatch.phase-${phase}`), `${phase} `, h("b", duration(time)))
+      time > 0 &&
+      html`<span><span class="swatch phase-${phase}" />${words}: <b>${duration(time)}</b></span>`
     );
   });
-  return h("div.card", ...lanes, h("div.legend", ...legend));
+  return html`<div class="card">${lanes}
+    <p class="scale quiet"><span>Submitted</span><span>${duration(whole)} later</span></p>
+    <div class="legend">${legend}</div>
+  </div>`;
 }

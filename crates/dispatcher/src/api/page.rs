@@ -9,6 +9,8 @@ use axum::http::{StatusCode, header};
 use axum::response::Redirect;
 use axum::routing::get;
 use axum::{Extension, Json, Router};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use ring::digest;
 use stoker_common::JobId;
 use stoker_common::api::{Link, RefusalCode};
 
@@ -16,38 +18,51 @@ use super::access::{Caller, Who};
 use super::extract::Id;
 use super::{Answer, App, Shared, jobs, to_its_end};
 
-const SCRIPT: &str = "text/javascript; charset=utf-8";
-const FILES: [(&str, &str, &str); 11] = [
-    ("", "text/html; charset=utf-8", include_str!("../../ui/index.html")),
-    ("style.css", "text/css; charset=utf-8", include_str!("../../ui/style.css")),
-    ("icon.svg", "image/svg+xml", include_str!("../../ui/icon.svg")),
-    ("api.js", SCRIPT, include_str!("../../ui/api.js")),
-    ("chart.js", SCRIPT, include_str!("../../ui/chart.js")),
-    ("dom.js", SCRIPT, include_str!("../../ui/dom.js")),
-    ("job.js", SCRIPT, include_str!("../../ui/job.js")),
-    ("log.js", SCRIPT, include_str!("../../ui/log.js")),
-    ("main.js", SCRIPT, include_str!("../../ui/main.js")),
-    ("overview.js", SCRIPT, include_str!("../../ui/overview.js")),
-    ("timeline.js", SCRIPT, include_str!("../../ui/timeline.js")),
-];
+macro_rules! files {
+    ($($name:literal)*) => { &[$(($name, include_str!(concat!("../../ui/", $name)))),*] };
+}
+
+const INDEX: &str = include_str!("../../ui/index.html");
+const FILES: &[(&str, &str)] = files! {
+    "address.js" "api.js" "baseline.js" "capacity.js" "chart.js" "comparison.js" "curves.js"
+    "format.js" "found.js" "icon.svg" "job.js" "jobs.js" "lines.js" "log.js" "main.js" "parts.js"
+    "poll.js" "rows.js" "style.css" "sweep.js" "timeline.js"
+    "vendor/hooks.js" "vendor/htm.js" "vendor/preact.js" "vendor/uplot.css" "vendor/uplot.js"
+    "vendor/LICENSES.txt"
+};
+
 /// Should a job's text ever become markup, it could still run nothing and reach nowhere.
-const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
-                      connect-src 'self'; base-uri 'none'; form-action 'none'; \
-                      frame-ancestors 'none'; require-trusted-types-for 'script'";
+fn policy() -> String {
+    let (_, rest) = INDEX.split_once(r#""importmap">"#).unwrap_or_default();
+    let (import_map, _) = rest.split_once('<').unwrap_or_default();
+    let hash = BASE64_STANDARD.encode(digest::digest(&digest::SHA256, import_map.as_bytes()));
+    format!(
+        "default-src 'none'; script-src 'self' 'sha256-{hash}'; style-src 'self'; img-src 'self'; \
+         connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; \
+         require-trusted-types-for 'script'"
+    )
+}
 
 /// Addresses are relative, so that it works under a proxy's prefix.
 pub(super) fn routes() -> Router<Arc<Shared>> {
     let to_the_page = get(async || Redirect::temporary("ui/"));
     let router = Router::new().route("/", to_the_page.clone()).route("/ui", to_the_page);
-    FILES.into_iter().fold(router, |router, (name, kind, text)| {
+    FILES.iter().chain(&[("", INDEX)]).fold(router, |router, &(name, text)| {
+        let kind = match name.rsplit('.').next() {
+            Some("js") => "text/javascript; charset=utf-8",
+            Some("css") => "text/css; charset=utf-8",
+            Some("svg") => "image/svg+xml",
+            Some("txt") => "text/plain; charset=utf-8",
+            _ => "text/html; charset=utf-8",
+        };
         let headers = [
             (header::CONTENT_TYPE, kind),
-            (header::CONTENT_SECURITY_POLICY, POLICY),
             (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
             (header::REFERRER_POLICY, "no-referrer"),
             (header::CACHE_CONTROL, "no-cache"),
         ];
-        router.route(&format!("/ui/{name}"), get(async move || (headers, text)))
+        let reply = (headers, [(header::CONTENT_SECURITY_POLICY, policy())], text);
+        router.route(&format!("/ui/{name}"), get(async move || reply))
     })
 }
 
