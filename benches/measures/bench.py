@@ -74,7 +74,7 @@ class Stoker:
 
     def text(self, method: str, path: str, body: object = None) -> str:
         headers = {"Authorization": f"Bearer {self.TOKEN}"}
-        sent = None if body is None else json.dumps(body).encode()
+        sent = body if body is None or isinstance(body, str) else json.dumps(body)
         self.connection.request(method, path, sent, headers)
         response = self.connection.getresponse()
         text = response.read().decode()

@@ -46,7 +46,7 @@ export function Baseline({ id, found, hasEnded }) {
       name,
       names.map((it) => [it, it]),
     )}</div>
-      <div class="grid wide">
+      <div class="grid">
         <${Chart} name=${name} axis="Run" lines=${[...lines, ...level]} />
         <div class="runs">${list}</div>
       </div>`,

@@ -40,15 +40,7 @@ function poolView(pool, jobs) {
     [
       ["Node", (it) => it.name, "first"],
       ["State", (it) => pill(it), "narrow"],
-      [
-        "Doing",
-        (it) =>
-          doing(
-            it,
-            jobs.filter((job) => job.pool === pool.name),
-          ),
-        "wide",
-      ],
+      ["Doing", (it) => doing(it, jobs), "wide"],
       ["GPUs held", gpus, "narrow"],
       ["Images", warmth],
     ],

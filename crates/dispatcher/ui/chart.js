@@ -28,7 +28,8 @@ export const COLOURS = [
   "#b8a01e",
   "#8a94a0",
 ];
-const HEIGHT = 190;
+const HEIGHT = 200;
+const COMPACT = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 4 });
 
 /** @param {Line[]} lines */
 function dataOf(lines) {
@@ -72,7 +73,9 @@ function optionsOf({ name, axis, lines }, element) {
   });
   const [stroke, grid] = [() => getComputedStyle(element).color, { stroke: "#8884", width: 1 }];
   const [font, labelFont] = ["11px system-ui", "12px system-ui"];
-  const values = (/** @type {Plot} */ _, /** @type {number[]} */ ticks) => ticks.map(number);
+  const tick = (/** @type {number} */ it) =>
+    Math.abs(it) < 10_000 ? number(it) : COMPACT.format(it);
+  const values = (/** @type {Plot} */ _, /** @type {number[]} */ ticks) => ticks.map(tick);
   const common = { stroke, grid, ticks: { show: false }, font, labelFont, labelSize: 16, values };
   const wholes = [1, 2, 5].flatMap((it) =>
     Array.from({ length: 13 }, (_, power) => it * 10 ** power),
@@ -89,7 +92,7 @@ function optionsOf({ name, axis, lines }, element) {
         ...common,
         label: axis,
         size: 22,
-        space: 60,
+        space: 45,
         incrs: axis === "Seconds" ? undefined : wholes.sort((a, b) => a - b),
       },
       { ...common, label: name.length > 28 ? `…${name.slice(-27)}` : name, size: 52 },

@@ -29,10 +29,8 @@ export function pill({ state, reason }, text = reason === "pruned" ? reason : st
 
 /** @param {string | null | undefined} message The dispatcher's, which has code in backticks. */
 export function prose(message) {
-  const parts = (message ?? "").replace(/^[a-z]+ /, (it) => it[0]?.toUpperCase() + it.slice(1));
-  return parts
-    .split(/`([^`]+)`/)
-    .map((it, at) => (at % 2 ? html`<code>${it}</code>` : shortened(it)));
+  const parts = (message ?? "").split(/`([^`]+)`/);
+  return parts.map((it, at) => (at % 2 ? html`<code>${it}</code>` : shortened(it)));
 }
 
 /** @param {[string, ComponentChildren][]} pairs Those with no value are left out. */

@@ -42,11 +42,10 @@ function outcome({ jobs, state, reason }) {
 /** @param {{sweep: Sweep, steps: unknown}} props */
 export function SweepView({ sweep, steps }) {
   const [settings, [first], from] = [settingsOf(sweep), sweep.jobs, Number(asked("from")) || 0];
-  const best = settings.slice(0, MOST_GROUPS).map((it) => it.key);
-  const ticked = asked("plot") ? askedFor("plot").filter((it) => it !== "none") : best.sort();
-  const plotted = ticked
-    .slice(0, MOST_GROUPS)
-    .flatMap((key) => settings.find((it) => it.key === key) ?? []);
+  const isTicked = (/** @type {Setting} */ it) =>
+    !asked("plot") || askedFor("plot").includes(it.key);
+  const plotted = settings.filter(isTicked).slice(0, MOST_GROUPS);
+  const ticked = plotted.map((it) => it.key);
   const groups = plotted.map(({ place, jobs, reason }) => ({
     label: `#${place}`,
     isPruned: reason === "pruned",
@@ -66,10 +65,14 @@ export function SweepView({ sweep, steps }) {
   }
   const runs = (/** @type {Setting} */ { jobs }) =>
     html`<span class="legend">${jobs.map((job) => html`<a href=${to(job.id)}>${job.seeds ? `seed ${job.matrix.SEED}` : "open"}</a>`)}</span>`;
-  /** @type {[string, (setting: Setting) => string][]} */
+  /** @type {[string, (setting: Setting) => import("preact").VNode | import("preact").VNode[]][]} */
   const variables = Object.keys(first.matrix)
     .filter((name) => name !== "SEED" || !first.seeds)
-    .map((name) => [name, (it) => shortened(it.first.matrix[name] ?? "")]);
+    .map((name) => [
+      name,
+      ({ first: { matrix } }) =>
+        html`<span title=${matrix[name]}>${shortened(matrix[name] ?? "")}</span>`,
+    ]);
   /** @type {[string, typeof score][]} */
   const scores = first.rank ? [[first.rank.replace(/^m(ax|in) /, ""), score]] : [];
   const ranking = table(

@@ -79,7 +79,7 @@ export function timeline(job) {
   };
   const lanes = job.attempts.map((attempt) => {
     const { number, node, message } = attempt;
-    return html`<p class="quiet">Attempt ${number}${node && ` on ${node}`}${message && ". "}${prose(message)}</p>
+    return html`<p class="quiet">Attempt ${number}${node && ` on ${node}`}${message && ": "}${prose(message)}</p>
       ${lane(ends(job, attempt))}`;
   });
   if (job.state === "queued" || !lanes.length) {

@@ -18,7 +18,7 @@ const troubles = [];
 export async function open(address, context) {
   const viewport = { width: 1200, height: 800 };
   const page = await (context ?? (await browser.newContext({ viewport }))).newPage();
-  page.setDefaultTimeout(Number(process.env.PATIENCE_MS ?? 120_000));
+  page.setDefaultTimeout(120_000);
   page.on("dialog", (it) => (it.type() === "confirm" ? it.accept() : troubles.push(it.message())));
   page.on("pageerror", (error) => troubles.push(error));
   page.on("console", (line) => /Content Security/.test(line.text()) && troubles.push(line.text()));

@@ -14,7 +14,7 @@ async function downloaded(page, name) {
 
 await play(async () => {
   const page = await signIn(await open(at(failed)));
-  await shown(page, ".verdict", /Exited with code 1.*Hint: Add it to packages/s);
+  await shown(page, ".verdict", /exited with code 1.*Hint: add it to packages/s);
   await shown(page, "[aria-label=Steps] tr:has-text('evaluate')", "failed");
   await shown(page, ".log", "attempt 2, line 30000 ");
   await shown(page, ".u-legend", /Value2$/);

@@ -59,7 +59,7 @@ await play(async () => {
   const narrow = await signIn(await open(origin), reader);
   await shown(narrow, "p", /only the jobs of speech.*1 job running and 4 queued/s);
   await narrow.getByRole("link", { name: "ResNet-50" }).click();
-  await shown(narrow, ".verdict", "Exited with code 1");
+  await shown(narrow, ".verdict", "exited with code 1");
   assert.equal(await button(narrow, "Retry").count(), 0);
 
   const display = await open(wall);
