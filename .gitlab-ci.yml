@@ -1,5 +1,6 @@
 # Tests Stoker, and builds its binaries, images and chart. The default branch and tags are pushed to
-# the project's own registry. `test` and `images` need a privileged runner, as GitLab.com's are.
+# the project's own registry, and a tag also makes a release. `test` and `images` need a privileged
+# runner, as GitLab.com's are.
 workflow:
   rules:
     - if: $CI_PIPELINE_SOURCE == "merge_request_event"
@@ -60,21 +61,20 @@ binaries:
   extends: .rust
   stage: build
   needs: []
-  script:
-    - cargo build --locked --release --package stoker
-    - install -D --target-directory dist target/release/stoker "$(scripts/build-worker)"
-    - cd dist && sha256sum stoker stoker-worker >SHA256SUMS
+  script: scripts/release binaries
   artifacts: {paths: [dist]}
 
 images:
   extends: [.version, .published]
   stage: publish
-  needs: [test]
+  needs: [test, binaries]
   image: quay.io/buildah/stable:v1
-  variables: {BUILDER: buildah}
+  variables: {BUILDER: buildah, DIGESTS: dist/files/images.txt}
   script:
     - echo "$CI_REGISTRY_PASSWORD" | buildah login --username "$CI_REGISTRY_USER" --password-stdin "$CI_REGISTRY"
-    - deploy/images/build "$CI_REGISTRY_IMAGE" "$VERSION"
+    # The images have the very binaries that are released.
+    - deploy/images/build "$CI_REGISTRY_IMAGE" "$VERSION" --build-context build=dist
+  artifacts: {paths: [dist/files]}
 
 chart:
   extends: [.version, .published]
@@ -82,12 +82,18 @@ chart:
   needs: [images]
   image: {name: "alpine/helm:4", entrypoint: [""]}
   script:
-    # The published chart knows where its images and its runbook are.
-    - |
-      sed -i -e "s|^  registry: .*|  registry: $CI_REGISTRY_IMAGE|" \
-        -e "s|^  runbookUrl: .*|  runbookUrl: $CI_PROJECT_URL/-/blob/$CI_COMMIT_SHA/docs/runbook.md|" \
-        deploy/helm/stoker/values.yaml
-    - helm package deploy/helm/stoker --version "$VERSION" --app-version "$VERSION" --destination dist
+    - apk add --quiet bash coreutils
+    - scripts/release chart "$VERSION" "$CI_REGISTRY_IMAGE" "$CI_PROJECT_URL/-/blob/$CI_COMMIT_SHA/docs/runbook.md"
     - echo "$CI_REGISTRY_PASSWORD" | helm registry login --username "$CI_REGISTRY_USER" --password-stdin "$CI_REGISTRY"
-    - helm push "dist/stoker-$VERSION.tgz" "oci://$CI_REGISTRY_IMAGE/charts"
-  artifacts: {paths: [dist]}
+    - helm push "dist/files/stoker-$VERSION.tgz" "oci://$CI_REGISTRY_IMAGE/charts"
+  artifacts: {paths: [dist/files]}
+
+release:
+  extends: .version
+  stage: publish
+  needs: [chart]
+  image: buildpack-deps:bookworm-curl
+  interruptible: false
+  rules:
+    - if: $CI_COMMIT_TAG
+  script: scripts/release publish "$VERSION"

@@ -29,6 +29,7 @@ fn main() -> ExitCode {
     if words.next().is_some_and(|verb| verb == "worker") {
         return stoker_worker::main(words);
     }
+    stoker_worker::use_built_in_resolvers();
     stoker_worker::install_tls_provider();
     let status = match args::Cli::try_parse() {
         Ok(cli) => tokio::runtime::Runtime::new()

@@ -258,16 +258,21 @@ impl Backoff {
 
 /// A static glibc still loads the name-service plug-ins that the image's `nsswitch.conf` lists,
 /// and crashes on ones built for another glibc. Files and DNS are built in, and are all it needs.
+/// Call this before any look-up.
 #[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
 #[expect(unsafe_code, reason = "glibc offers this only as a C function")]
-fn use_built_in_resolvers() {
+pub fn use_built_in_resolvers() {
     use std::ffi::{c_char, c_int};
     unsafe extern "C" {
         fn __nss_configure_lookup(database: *const c_char, services: *const c_char) -> c_int;
     }
-    // SAFETY: both arguments are static C strings, and no look-up is running on another thread.
-    unsafe { __nss_configure_lookup(c"hosts".as_ptr(), c"files dns".as_ptr()) };
+    // SAFETY: the arguments are static C strings, and no look-up is running on another thread.
+    unsafe {
+        __nss_configure_lookup(c"hosts".as_ptr(), c"files dns".as_ptr());
+        __nss_configure_lookup(c"passwd".as_ptr(), c"files".as_ptr());
+    }
 }
 
+/// Only a static glibc needs this.
 #[cfg(not(all(target_env = "gnu", target_feature = "crt-static")))]
-fn use_built_in_resolvers() {}
+pub fn use_built_in_resolvers() {}

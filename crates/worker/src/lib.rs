@@ -41,6 +41,7 @@ mod termination;
 mod tokens;
 mod upload;
 
+pub use client::use_built_in_resolvers;
 use std::ffi::OsString;
 use std::io;
 use std::path::Path;
