@@ -1,4 +1,4 @@
-# Trains on a GPU through Stoker, from a job on any runner. See docs/gitlab.md.
+# Trains on a GPU through Stoker, from a job on any runner. See docs/concepts/gitlab.md.
 spec:
   inputs:
     job-name: {default: train, description: The name of the CI job.}

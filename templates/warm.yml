@@ -1,5 +1,5 @@
 # Tells Stoker that a training job is coming, so that its node boots while the pipeline builds.
-# See docs/gitlab.md.
+# See docs/concepts/gitlab.md.
 spec:
   inputs:
     kind: {regex: "^[a-z0-9_-]+$", description: "The coming job's kind, such as `rl`."}

@@ -5,7 +5,13 @@ import sys
 from . import cold, first_step, intake, jobs, log, memory, search, steps, warm
 
 GROUPS = {
-    "dispatch": {"jobs": jobs.run, "nats": intake.run, "memory": memory.run, "log": log.run, "search": search.run},
+    "dispatch": {
+        "jobs": jobs.run,
+        "nats": intake.run,
+        "memory": memory.run,
+        "log": log.run,
+        "search": search.run,
+    },
     "kubernetes": {"warm": warm.run, "cold": cold.run, "steps": steps.run},
     "first-step": {"local": first_step.local, "lab": first_step.lab},
 }

@@ -1,5 +1,5 @@
 # Two GPU pools of a Scaleway Kapsule cluster, grown from zero. The API key's secret is read from
-# SCW_SECRET_KEY. docs/providers.md says how to make the pools.
+# SCW_SECRET_KEY. docs/operating/providers.md says how to make the pools.
 worker_url: http://stoker.stoker.svc:7117
 kubernetes:
   namespace: stoker

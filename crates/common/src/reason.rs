@@ -23,6 +23,16 @@ pub mod exit {
 }
 
 /// Why a job waits, or why it or one of its attempts ended. Later releases may add reasons.
+///
+/// An attempt that ends as `exit_code`, `out_of_memory`, `cuda_out_of_memory`,
+/// `out_of_shared_memory`, `nccl_failed`, `stalled` or `setup_failed` is retried on the job's own
+/// `retries`.
+///
+/// One that ends as `node_lost`, `node_broken`, `gpu_lost`, `gpu_unavailable`, `evicted`, `lost`,
+/// `lease_expired`, `worker_failed`, `unschedulable` or `start_timeout` is retried on the config's
+/// `attempts.infrastructure_retries`.
+///
+/// One that is `preempted` or `reclaimed` is retried on neither. No other ending is retried.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema, VariantArray)]
 #[serde(rename_all = "snake_case")]
 pub enum Reason {
@@ -70,15 +80,16 @@ pub enum Reason {
     AwaitingSeeds,
     /// The job has failed, and `keep_on_failure` keeps its place open.
     Kept,
-    /// The worker has not been heard from for a while.
+    /// The worker has not been heard from for 20 seconds or more.
     WorkerSilent,
     /// The attempt has been told to stop.
     Stopping,
-    /// The command exited with 0.
+    /// The command exited with 0. One that did so because it was told to stop has not completed.
     Completed,
     /// The command exited with another code, or was killed by a signal.
     ExitCode,
-    /// The job used more memory than it was given.
+    /// The job used more memory than it was given, by the word of the kernel, the kubelet or a
+    /// `MemoryError`. A bare exit code 137 stays `exit_code`.
     OutOfMemory,
     /// The job used more memory than its GPU has.
     CudaOutOfMemory,
@@ -89,12 +100,35 @@ pub enum Reason {
     /// The job's CUDA does not work with the node's driver or card.
     DriverMismatch,
     /// The job failed or stalled after a GPU had stopped working.
+    ///
+    /// A fault is a new uncorrected memory error, or three readings in a row in which a GPU is not
+    /// listed, is lost, needs a reset, gives only errors, or has `[N/A]` for a figure that was a
+    /// number. Xid errors are not read.
     GpuLost,
     /// The GPUs that the job was given were missing or unusable, so its command was not started.
+    ///
+    /// `nvidia-smi` must list as many GPUs as the job asked for, not counting MIG instances, with
+    /// none lost or needing a reset. In an image that cannot run it, as many of `/dev/nvidiaN` must
+    /// open. With no NVIDIA GPU, one of `/dev/kfd`, `/dev/dxg`, `/dev/dri/renderD128` and
+    /// `/dev/accel` must exist. In those two cases the GPUs' use is unknown for the whole run.
     GpuUnavailable,
     /// The job was given a GPU, and its framework said that it would use the CPU.
+    ///
+    /// It is stopped at once for PyTorch's `CUDA initialization: ...`, Lightning's `GPU available:
+    /// False`, or a line that ends in `Using cpu device`. A warning in which CUDA blames the GPU
+    /// makes it `gpu_lost` instead.
+    ///
+    /// It is stopped after 30 seconds for PyTorch's `CUDA is not available` or `no accelerator is
+    /// found`, for JAX's word that it has no working CUDA backend, and for TensorFlow's `Cannot
+    /// dlopen some GPU libraries`. Those often come from a framework that only loads the data, so
+    /// they are let pass if the job loads the CUDA build of PyTorch or JAX within that time. A
+    /// command that exits with 0 sooner still fails.
+    ///
+    /// Any warning is let pass, with a note in the log, if the job has taken memory on its GPU, or
+    /// where that cannot be read, has its device mapped.
     CpuFallback,
-    /// NCCL, which passes data between the job's GPUs, failed or timed out.
+    /// NCCL, which passes data between the job's GPUs, failed or timed out, and the last lines show
+    /// no other cause.
     NcclFailed,
     /// The job was silent and idle for longer than its `stall_timeout`.
     Stalled,
@@ -134,11 +168,13 @@ pub enum Reason {
     Cancelled,
     /// The image could not be pulled.
     ImagePull,
-    /// Stoker's config or permissions do not let the job run.
+    /// Stoker's config or permissions do not let the job run. A queued job whose pool has left the
+    /// config or has shrunk waits with this reason.
     Configuration,
     /// The node was removed or shut down.
     NodeLost,
-    /// The cloud took back the spot node.
+    /// The cloud took back the spot node. After 50 of these the job fails, because it is not
+    /// getting anywhere.
     Reclaimed,
     /// The node could not hand over its GPUs, and is quarantined.
     NodeBroken,

@@ -1,4 +1,4 @@
-# docs/deploy.md goes through these.
+# docs/guides/deploy.md goes through these.
 
 images:
   # Required. Where deploy/images/build has put stoker, stoker-worker, train-cuda and train-cudnn.
@@ -11,7 +11,7 @@ images:
   # More pull Secrets, each of which must be in both this namespace and the jobs'.
   pullSecrets: []
 
-# stoker.yaml (docs/config.md). The chart fills in what it knows: addresses, images, NATS and keys.
+# stoker.yaml (docs/reference/config.md). The chart fills in what it knows: addresses, images, NATS and keys.
 config:
   # Set a pool to null to do without it. One with no `selector` is Kapsule's pool of that name.
   # To grow one from zero, give it a `provider` and a `max`.
@@ -52,7 +52,7 @@ rbac:
   # until it is deleted. With cluster-autoscaler, this can be off.
   deleteNodes: true
 
-# More than one needs `config.failover` (docs/failover.md), and keeps no data volume.
+# More than one needs `config.failover` (docs/operating/failover.md), and keeps no data volume.
 replicas: 1
 
 tls:
@@ -88,7 +88,7 @@ ingress:
 
 gpuOperator:
   # With the namespace of NVIDIA's operator, the chart writes its time-slicing config for the pools
-  # that have `gpu_sharing` (docs/gpus.md).
+  # that have `gpu_sharing` (docs/concepts/gpus.md).
   namespace: ""
 
 networkPolicy:

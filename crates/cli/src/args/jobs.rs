@@ -113,7 +113,8 @@ pub(crate) struct Fields {
     #[arg(long, help_heading = FIELDS)]
     pub(crate) group: Option<String>,
     /// Run once for each value, and each combination if this is repeated; also NAME=1..3, and for a
-    /// search NAME=uniform(0.1,0.3) or NAME=log_uniform(1e-5,1e-2)
+    /// search NAME=uniform(0.1,0.3) or NAME=log_uniform(1e-5,1e-2). A comma inside brackets belongs to
+    /// its value
     #[arg(long, help_heading = FIELDS, value_name = "NAME=A,B", value_parser = label)]
     pub(crate) matrix: Vec<(String, String)>,
     /// Run each setting this many times, with SEED from 1, and judge it by the mean

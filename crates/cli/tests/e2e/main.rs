@@ -8,6 +8,7 @@ mod backends;
 mod cluster;
 mod commands;
 mod deploy;
+mod docs;
 mod faults;
 mod gitlab;
 mod http;

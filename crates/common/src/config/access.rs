@@ -6,6 +6,14 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 /// TLS for clients and workers. Each is a PEM file.
+///
+/// The certificate must be made out to the hosts in `worker_url` and `STOKER_URL`, or with neither
+/// to the `--listen` address. One that is renewed in place is taken up within ten seconds, and a
+/// new `ca` by `stoker reload`. One that has expired, is not signed by `ca` or is its own authority
+/// is refused, and the old one is kept.
+///
+/// Running jobs keep the address and the authority that they started with. So let them end before
+/// you turn TLS on or off, and keep an old authority in `ca` until they have.
 #[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Tls {

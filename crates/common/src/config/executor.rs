@@ -69,15 +69,32 @@ impl ExecutorKind {
 shown_as_serialized!(ExecutorKind);
 
 /// A partition of a Slurm cluster.
+///
+/// A job's `--time` is its `timeout`, `keep_on_failure`, `start_timeout`, grace and time to store
+/// outputs, and 5 minutes. By default that is 21 minutes more than its `timeout`, or 36 with
+/// outputs.
+///
+/// Stoker polls `squeue`, from twice a second while things change to every 30 seconds when idle. It
+/// never uses `sacct`, because a worker also leaves its result in `shared_dir`.
 #[serde_inline_default]
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Slurm {
     /// The partition to submit to.
+    ///
+    /// A job fails within 30 seconds as `configuration` if it asks for more than any node there
+    /// has, or than a limit on each job allows. If this lists several, Slurm reports on only one of
+    /// them, so such a job stays pending until its `queue_timeout`.
     pub partition: String,
     /// What runs a job in its image.
+    ///
+    /// Under Pyxis, a job that has GPUs gets the driver's `compute`, `utility`, `video` and
+    /// `graphics` libraries, whatever its image asks for.
     pub launcher: Launcher,
     /// How to reach the head node. By default, the dispatcher is on it.
+    ///
+    /// The dispatcher's own SSH config applies, so `ControlMaster` there saves a login for each
+    /// poll.
     pub ssh: Option<Ssh>,
     /// What to ask GPUs by, such as `gpu:l4`.
     #[serde_inline_default("gpu".into())]
@@ -140,10 +157,14 @@ pub struct AzureBatch {
     /// An application to sign in as, instead.
     pub entra: Option<Entra>,
     /// The most nodes that are dedicated. Any more are Spot. By default, there is no limit.
+    ///
+    /// All are priced at the pool's `price`.
     pub max_dedicated: Option<u32>,
 }
 
 /// An application in Microsoft Entra ID.
+///
+/// It needs the role Azure Batch Data Contributor.
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Entra {
@@ -160,18 +181,32 @@ pub struct Entra {
 }
 
 /// The Cloud TPU VMs that a pool makes.
+///
+/// VMs have the labels `stoker-instance`, `stoker-pool` and `stoker-attempt`, and one that has no
+/// live attempt is deleted. Every zone of the project is searched for those at the start, and each
+/// hour. A job pays the pool's `price` from when its VM is ready.
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Tpu {
     /// The Google Cloud project's id.
     pub project: String,
     /// The zones to try, in order. One may end in `*`.
+    ///
+    /// A zone that has no capacity or quota, is down, or takes longer than `boot_timeout` is passed
+    /// over. If all are, the job waits as `out_of_stock`, and they are tried again after 30
+    /// seconds, doubling up to 5 minutes.
     pub zones: Vec<String>,
     /// A type that is one host, such as `v6e-4`.
+    ///
+    /// That is `v2-8`, `v3-8`, `v4-8`, `v5p-8`, or `v5litepod-` or `v6e-` with 1, 4 or 8. Stoker
+    /// uses version 2 of the Cloud TPU API, through which Google does not serve TPU7x or later
+    /// types.
     pub accelerator_type: String,
     /// The VM's software, such as `v2-alpha-tpuv6e`.
     pub runtime_version: String,
     /// A service account's key, as JSON.
+    ///
+    /// That account is TPU Admin, and may act as the VMs' own.
     pub key: SecretSource,
     /// An image with `/stoker-worker` in it, which is copied into each job's container.
     pub worker_image: String,
@@ -186,9 +221,15 @@ pub struct Tpu {
     pub subnetwork: Option<String>,
     /// Whether the VMs get public addresses. Without them, their subnetwork needs Private Google
     /// Access.
+    ///
+    /// They then also need Cloud NAT or a private route to the dispatcher, and to any registry that
+    /// is not Google's.
     #[serde(default)]
     pub external_ips: bool,
     /// Shell to run as root on each VM first, such as to mount a bucket.
+    ///
+    /// Jobs can read it, so put no secret in it. If it fails, the attempt's message has the end of
+    /// its output.
     pub bootstrap: Option<String>,
     /// The API's address. By default `https://tpu.googleapis.com`.
     pub url: Option<String>,

@@ -20,6 +20,9 @@ use crate::{Bytes, Duration, EnvName, KindName, MountName, PoolName, Priority, P
 #[serde(deny_unknown_fields)]
 pub struct Gitlab {
     /// Where the dispatcher reaches it, such as `https://gitlab.example.com`.
+    ///
+    /// Its certificate must be in the system's store, or in both `SSL_CERT_FILE` and
+    /// `GIT_SSL_CAINFO`.
     pub url: String,
     /// The address that it calls itself by, in ID tokens and links, if that is not `url`.
     pub external_url: Option<String>,
@@ -29,13 +32,27 @@ pub struct Gitlab {
     #[serde(default, deserialize_with = "or_empty")]
     pub runners: BTreeMap<KindName, Runner>,
     /// Which project a pipeline's jobs belong to, and what they may do. The first match decides.
+    ///
+    /// A job that no rule matches is refused. With no rules at all, a runner's jobs belong to
+    /// `default`, at priority 0 or less, and ID tokens are refused.
     #[serde(default, deserialize_with = "or_empty")]
     pub rules: Vec<Rule>,
     /// Warms nodes for pipelines that GitLab reports.
     pub webhook: Option<Webhook>,
     /// An access token with `api`, with which to keep a comment on each merge request up to date.
+    ///
+    /// It is a project's or a group's, with the role Reporter, and jobs never see it. The comment
+    /// has a section for each job's name. It covers any job that has metrics, in a merge request's
+    /// pipeline or in that of its source branch. A cancelled job changes nothing, and an earlier
+    /// job never overwrites a later one's section.
+    ///
+    /// If GitLab is down, the comment is tried for 30 minutes. A failure is in the dispatcher's
+    /// log, and fails no job. A pipeline that runs in a fork gets no comment, and nor do the train
+    /// component's jobs from a fork.
     pub comment_token: Option<SecretSource>,
     /// Other servers that submodules and LFS files may come from, such as `https://github.com`.
+    ///
+    /// They get no token. Any other server that is not this GitLab fails the checkout.
     #[serde(default, deserialize_with = "one_or_many")]
     pub submodule_urls: Vec<String>,
     /// The time between two requests for a job, unless GitLab holds them open.
@@ -45,6 +62,8 @@ pub struct Gitlab {
     #[serde_inline_default(Duration::seconds(10))]
     pub heartbeat: Duration,
     /// The most of a job's output that GitLab is sent. Keep it under GitLab's own limit.
+    ///
+    /// That limit fails a job. A longer log loses its middle there, and `stoker logs` has it all.
     #[serde_inline_default(Bytes(64 << 20))]
     pub max_log: Bytes,
 }
@@ -55,12 +74,31 @@ pub struct Gitlab {
 #[serde(deny_unknown_fields)]
 pub struct Runner {
     /// Its authentication token, which starts with `glrt-`.
+    ///
+    /// It is read at each poll, so it can be rotated without a restart.
     pub token: SecretSource,
     /// How many more jobs it takes than can start.
+    ///
+    /// GitLab's clock starts when a job is taken, and a job cannot be given back. So the runner
+    /// stops asking once this many of its jobs wait for room, and the rest stay pending in GitLab.
+    /// A job whose node is booting does not count. Nor does one that waits for its project's quota
+    /// or budget, or for a pool other than the kind's first, up to four times this many in all.
     #[serde_inline_default(2)]
     #[schemars(range(min = 1))]
     pub lookahead: u32,
     /// Whether a token that expires is exchanged for a new one in time, which ends the old one.
+    ///
+    /// That is done after three quarters of its life, as GitLab Runner does, and is tried every
+    /// five minutes if it fails. Leave the old token where it is. The dispatcher keeps the new one
+    /// encrypted in its store, and uses it for as long as the config has the original.
+    ///
+    /// GitLab gives a new token only once. It is lost if the dispatcher crashes in that instant, if
+    /// the store is lost, or if an earlier backup is restored. `StokerGitlabUnreachable` then
+    /// fires, and you must reset the token in GitLab and put it in the file.
+    ///
+    /// Set this to `false` if something else rotates the token, or if another runner shares it.
+    /// Then, or when a renewal fails, `stoker doctor` and an alert warn during the token's last 30
+    /// days.
     #[serde_inline_default(true)]
     pub renew: bool,
 }
@@ -107,6 +145,8 @@ pub struct Expected {
     /// GitLab projects, as in a rule.
     pub path: String,
     /// Jobs with any of these tags.
+    ///
+    /// The event has no tags, so they are read from GitLab's API. `jobs` needs no such call.
     #[serde(default, deserialize_with = "one_or_many")]
     pub tags: Vec<String>,
     /// Jobs with any of these names, in which `*` stands for anything.

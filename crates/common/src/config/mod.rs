@@ -36,6 +36,13 @@ use crate::inspect::Tool;
 use crate::{Duration, KindName, Limits, MountName, Packages, PoolName, Project};
 
 /// Stoker's config. Every field has a default.
+///
+/// A secret is given as `{file: PATH}` or `{env: NAME}`. Paths are relative to the dispatcher's
+/// working folder. The name of a project, a pool or a kind is up to 63 of `a-z`, `0-9`, `-` and
+/// `_`.
+///
+/// `stoker reload` takes up any change but one to `encryption_key`, `failover`, `storage.path` or
+/// `storage.s3`, to whether there is `tls`, or with failover to `nats`. Those need a restart.
 #[serde_inline_default]
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -45,6 +52,10 @@ pub struct Config {
     pub public_url: Option<String>,
     /// Where workers reach the dispatcher, if not at `public_url`. They try several in turn, with
     /// commas between.
+    ///
+    /// With neither, it is a `--listen` address that is neither loopback nor a wildcard. A config
+    /// with a pool on Azure Batch or Cloud TPU is refused unless it is HTTPS, because those workers
+    /// call from another network.
     pub worker_url: Option<String>,
     /// Serves HTTPS rather than HTTP.
     pub tls: Option<Tls>,
@@ -52,12 +63,19 @@ pub struct Config {
     #[serde(default, deserialize_with = "crate::text::or_empty")]
     pub limits: ApiLimits,
     /// How long a link to the web page works. By default 7 days; null makes and takes none.
+    ///
+    /// A shorter time ends the links that have longer than that to go.
     #[serde_inline_default(Some(Duration::minutes(7 * 24 * 60)))]
     pub link_lifetime: Option<Duration>,
     /// The commands that may look inside running jobs. By default all three; `[]` turns them off.
+    ///
+    /// Without `exec` or `cp`, a job that has `keep_on_failure` is refused.
     #[serde_inline_default(vec![Tool::Exec, Tool::Cp, Tool::Stack])]
     pub inspect: Vec<Tool>,
     /// A token that opens `/metrics` and nothing else, for Prometheus.
+    ///
+    /// It is read anew for each scrape. An admin's token works too, as does a `read_only` one with
+    /// no project.
     pub metrics_token: Option<SecretSource>,
     /// The currency that prices are in.
     #[serde_inline_default("EUR".into())]
@@ -65,9 +83,16 @@ pub struct Config {
     /// The projects that may submit jobs. Without this block, any may.
     pub projects: Option<BTreeMap<Project, Option<ProjectSettings>>>,
     /// Routing. By default `rl`, `supervised` and `cpu`, as far as their pools exist.
+    ///
+    /// This block replaces the default whole. A model belongs to one kind. The default images,
+    /// `train-cuda:12` and `train-cudnn:12`, are only names, so for a cluster give your own.
     #[serde(default)]
     pub kinds: BTreeMap<KindName, Kind>,
     /// Where jobs run. By default `ci-rl`, `ci-training` and `ci-compile-cpu`.
+    ///
+    /// This block replaces the default whole. Queued jobs whose pool has left the config wait for
+    /// it to come back. The dispatcher refuses to start without a pool that has a running job, or a
+    /// node that it bought.
     #[serde(default)]
     pub pools: BTreeMap<PoolName, Pool>,
     /// Volumes, such as data sets, that projects can be allowed.
@@ -80,6 +105,14 @@ pub struct Config {
     #[serde(default)]
     pub images: BTreeMap<String, Image>,
     /// How to look tags up, by the registry's host as images name it.
+    ///
+    /// Docker Hub is `docker.io`. These logins are the dispatcher's, so nodes still need
+    /// `imagePullSecrets` in the pool's `template`. A password is read at each look-up, so one that
+    /// expires, as ECR's does, can be kept fresh in a file.
+    ///
+    /// If a registry fails, denies access or takes over 5 seconds, a job runs the digest that its
+    /// tag last had, or else the tag, and says so in `image_warning`. If it denies the configured
+    /// login for a tag that has never been seen, the job is refused.
     #[serde(default)]
     pub registries: BTreeMap<String, Registry>,
     /// Leases and retries.
@@ -100,6 +133,9 @@ pub struct Config {
     pub gitlab: Option<Gitlab>,
     /// 64 hex digits that encrypt commands and `env` at rest. By default, a file in the data
     /// folder.
+    ///
+    /// A key in the data folder protects nothing from someone who has all of that. So in production
+    /// set this before the first start, or move the file and name it here.
     pub encryption_key: Option<SecretSource>,
     /// The file that it was read from.
     #[serde(skip)]
@@ -260,10 +296,15 @@ pub struct Kind {
     /// In order of preference. A job goes to the first whose nodes are large enough.
     pub pools: Vec<PoolName>,
     /// Whether a job may go to another of those pools while its own cannot get nodes.
+    ///
+    /// A job moves while its pool is out of stock, refused by its provider, too small or paused,
+    /// and keeps its image. A pool that is merely full sends no job to a dearer one.
     #[serde(default)]
     pub fallback: bool,
     /// Whether a job that runs out of GPU memory is tried once more, in the next of those pools
     /// that has larger cards.
+    ///
+    /// That costs none of its `retries`. A job that names its `pool` stays there.
     #[serde(default)]
     pub retry_cuda_oom: bool,
     /// The image for jobs that name none.
@@ -285,10 +326,20 @@ pub struct Image {
 #[serde(default, deny_unknown_fields)]
 pub struct Attempts {
     /// How long a job keeps running while its worker cannot reach the dispatcher.
+    ///
+    /// It is also the longest that a silent node delays a retry.
     pub lease: Duration,
     /// How long a node that Stoker bought may be silent, with its workers, before it is replaced.
+    ///
+    /// It is at least `20s`. The cluster must also have shown the node as not ready for half of
+    /// that time.
     pub node_timeout: Duration,
     /// The time between SIGTERM and SIGKILL when a job is stopped.
+    ///
+    /// SIGTERM goes first to the job's shells and to the programs that they run. Their own
+    /// children, such as loader workers, and what reads their output, such as `tee`, get it only
+    /// once the program has exited. So a trainer can save a checkpoint first. Whatever is left when
+    /// a command exits is stopped in the same way.
     pub grace: Duration,
     /// How often a job is retried for failures that are not its own.
     pub infrastructure_retries: u32,
@@ -297,6 +348,9 @@ pub struct Attempts {
     /// The same, until a job has reported progress or used a GPU. By default, three times its own.
     pub startup_timeout: Option<Duration>,
     /// How long storing an attempt's outputs may take.
+    ///
+    /// Only time in which the upload gets no further and the dispatcher is up counts, unless the
+    /// job has been told to stop.
     pub output_timeout: Duration,
 }
 

@@ -45,6 +45,8 @@ pub struct NatsTls {
 #[serde(default, deny_unknown_fields)]
 pub struct Failover {
     /// How many NATS servers keep each stream.
+    ///
+    /// A stream that has fewer is raised to it.
     pub stream_replicas: u8,
     /// How many messages go into the stream of commits between snapshots.
     pub snapshot_every: u32,

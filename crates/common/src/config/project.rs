@@ -19,15 +19,24 @@ pub type Volume = serde_json::Map<String, serde_json::Value>;
 #[serde(default, deny_unknown_fields)]
 pub struct ProjectSettings {
     /// The secrets that its jobs may ask for, each by the name of the variable that it becomes.
+    ///
+    /// Each is read when an attempt starts, without the space around it, so a rotated file needs no
+    /// restart. It goes from the dispatcher to the worker, and is in no pod spec, record or store.
     #[serde(deserialize_with = "or_empty")]
     pub secrets: BTreeMap<EnvName, SecretSource>,
     /// The `mounts` that its jobs may ask for.
     #[serde(deserialize_with = "one_or_many")]
     pub mounts: Vec<MountName>,
     /// The most GPUs that its jobs hold at once, over all pools.
+    ///
+    /// Further jobs wait as `gpu_quota`, and buy no node. After the pool's `hold_after`, smaller
+    /// ones no longer pass a large one.
     #[serde(deserialize_with = "count")]
     pub max_gpus: Option<u32>,
     /// What it may spend in a calendar month, in UTC.
+    ///
+    /// Once that is spent, new jobs are refused and queued ones wait as `over_budget`. Running jobs
+    /// finish, so it can be overshot by what they still cost.
     pub monthly_budget: Option<f64>,
     /// The highest `priority` that its jobs may have.
     pub max_priority: Option<Priority>,
@@ -35,15 +44,37 @@ pub struct ProjectSettings {
     #[serde(deserialize_with = "count")]
     pub max_queued: Option<u32>,
     /// The only pools that its jobs may run in. By default, any.
+    ///
+    /// A job goes to the first of its kind's pools that is listed, and falls back to no other. This
+    /// list and `images` also hold announcements. They are checked at submission, and leave queued
+    /// jobs as they are.
     pub pools: Option<Vec<PoolName>>,
     /// The only images that its jobs may name, besides their kinds' own. One with no tag stands for
     /// all its tags, and one may end in `*`. By default, any.
+    ///
+    /// The `*` must follow a `/`. Images are compared as they are written, and `[]` allows only the
+    /// kinds' own.
     pub images: Option<Vec<String>>,
     /// A webhook that is told when its jobs end, and when its budget is nearly spent.
     pub notify: Option<Notify>,
 }
 
 /// A project's webhook.
+///
+/// It is told once of each job or whole sweep that ends. It is told once a month when 80% of
+/// `monthly_budget` is spent, and again if that is changed. A message has a link if the config has
+/// `public_url` and `link_lifetime`, and whoever reads it can then see the job.
+///
+/// A plain delivery is JSON. Its `type` is `job.ended`, `sweep.ended` or `budget.nearly_spent`, and
+/// it has a `timestamp`, a `text`, a `link` and `data`. For a job, `data` has the record's `id`,
+/// `name`, `project`, `state`, `reason`, `message`, `hint`, `gates` and `cost`. A sweep has its
+/// whole cost, and the rest from the job that decides it. For a budget, `data` has `project`,
+/// `spent`, `monthly_budget` and `currency`.
+///
+/// Notices are stored, and sent in order. One that gets no 2xx answer in 30 seconds is tried again
+/// until it is a day old, after a pause that doubles from a second to five minutes. One that gets
+/// 400, 413 or 422 is dropped, and the dispatcher's log says so. Redirects are not followed. A
+/// notice can arrive twice, with the same `webhook-id`.
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Notify {
@@ -53,6 +84,9 @@ pub struct Notify {
     #[serde(default)]
     pub format: NotifyFormat,
     /// The key that deliveries are signed with: `whsec_`, and then base64. Slack needs none.
+    ///
+    /// Deliveries are signed as Standard Webhooks are, so that project's libraries can verify them.
+    /// Make a key with `echo whsec_$(openssl rand -base64 32)`.
     pub secret: Option<SecretSource>,
 }
 
@@ -118,11 +152,15 @@ pub struct Mount {
     /// Where a job finds it.
     pub path: String,
     /// What is mounted there in a pod.
+    ///
+    /// It is any Kubernetes volume source.
     pub volume: Option<Volume>,
     /// Whether a job in a container may write to it.
     #[serde(default)]
     pub writable: bool,
     /// Where it is on a machine that is not in Kubernetes, if not at `path`.
+    ///
+    /// Nothing is mounted there, so the folder must exist.
     pub local: Option<PathBuf>,
 }
 

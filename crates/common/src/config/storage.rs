@@ -12,6 +12,10 @@ use crate::text::is_made_of;
 use crate::{Bytes, Duration};
 
 /// Where logs, workdirs and outputs are kept. By default, in the data folder.
+///
+/// When storage fails, workers keep trying. Outputs that it never takes fail their job with the
+/// cause, and a log has a note where it has lost bytes. To move to another place, copy the objects
+/// there first.
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Storage {
@@ -21,6 +25,15 @@ pub struct Storage {
     pub s3: Option<Bucket>,
     /// A repository to push Python environments to, such as `registry.example.com/team/packages`,
     /// so that nodes pull them as images.
+    ///
+    /// The dispatcher pushes there, and nodes must be able to pull from there, with containerd 1.5
+    /// or Docker 23 for zstd. A package of 32 MiB or more is a layer of its own, so a node does not
+    /// pull PyTorch again when a small package changes.
+    ///
+    /// Jobs use storage instead if the push fails or outlasts `attempts.output_timeout`, which
+    /// `stoker packages` shows. They also do if the registry later removes the image, unless it has
+    /// `resolve: false`. Stoker removes nothing there, so give the repository a retention rule of
+    /// its own.
     pub packages_repository: Option<String>,
     /// How long things are kept.
     #[serde(deserialize_with = "crate::text::or_empty")]
@@ -48,6 +61,14 @@ impl Default for Storage {
 }
 
 /// An S3-compatible bucket.
+///
+/// Only the dispatcher has the keys, so all transfers pass through it. A bucket that refuses them
+/// stops the dispatcher at its start, and one that does not answer gets only a warning. Add a
+/// lifecycle rule that aborts incomplete uploads, which a dispatcher that is killed leaves behind.
+///
+/// An upload is cut into at most 1,000 equal parts, which is Scaleway's limit. They are 8 MiB for
+/// up to 7 GiB of outputs, and 66 MiB at the default `max_outputs`. The parts on their way share
+/// 256 MiB of the dispatcher's memory, unless one alone is larger.
 #[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Bucket {
@@ -58,6 +79,8 @@ pub struct Bucket {
     /// Such as `fr-par`.
     pub region: String,
     /// The folder in the bucket, which is this dispatcher's alone. By default, its top.
+    ///
+    /// Only dispatchers that fail over to one another may share one.
     pub prefix: Option<String>,
     /// The access key's id. Give it and `secret_key`, or else `web_identity`.
     pub access_key: Option<SecretSource>,
@@ -68,6 +91,11 @@ pub struct Bucket {
 }
 
 /// An AWS role, and the OpenID Connect token that it trusts.
+///
+/// The dispatcher asks only STS, and no metadata service. With the chart on EKS, let the role trust
+/// `system:serviceaccount:stoker:stoker`. Then add `{name: aws, projected: {sources:
+/// [serviceAccountToken: {audience: sts.amazonaws.com, path: token}]}}` to `extraVolumes`, mount it
+/// at `/var/run/aws` with `extraVolumeMounts`, and set `token_file` to `/var/run/aws/token`.
 #[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct WebIdentity {
@@ -84,16 +112,26 @@ pub struct WebIdentity {
 #[serde(default, deny_unknown_fields)]
 pub struct Retention {
     /// Jobs' records and keys, with all else that is left of them. By default, for good.
+    ///
+    /// The key can then be used again. A sweep goes when its last job does, and what jobs cost
+    /// stays in the accounts. A job that is kept adds a few kilobytes to the store.
     pub jobs: Option<Duration>,
     /// Logs and metric histories. By default, for good.
     pub logs: Option<Duration>,
     /// Outputs and checkpoints. By default, for good.
+    ///
+    /// A checkpoint is removed wherever it is kept. On a volume a small pod does that, once the
+    /// pool has a node, with the `securityContext` of the pool's `template`. On Slurm a command on
+    /// the head node does. A job's record stays until its checkpoint has gone, and the dispatcher's
+    /// log says why one cannot be removed.
     pub outputs: Option<Duration>,
     /// Workdirs, which `stoker retry` needs. By default 30 days; null is for good.
     pub workdirs: Option<Duration>,
     /// GitLab jobs' caches, from when they were last stored. By default 30 days.
     pub caches: Option<Duration>,
     /// Python environments, from when a job last asked for them. By default 30 days.
+    ///
+    /// It is at least `1h`.
     pub packages: Option<Duration>,
 }
 

@@ -7,11 +7,18 @@ use serde_inline_default::serde_inline_default;
 use crate::Duration;
 
 /// A time at which a pool is to have nodes ready, with its images on them.
+///
+/// The nodes are asked for ahead of time, by the slowest of the pool's last ten boots and pulls and
+/// a quarter more, or by 10 minutes until one has been timed.
 #[serde_inline_default]
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Window {
     /// When it opens, in crontab's five fields.
+    ///
+    /// As in crontab and GitLab, Sunday is 0 or 7, and a day matches if either its date or its
+    /// weekday does. When the clocks change, a set time that is skipped fires once as they jump,
+    /// and one that is repeated fires the first time only.
     pub cron: String,
     /// The time zone of `cron`, such as `Europe/Amsterdam`. By default UTC.
     #[serde_inline_default("UTC".into())]
@@ -24,6 +31,8 @@ pub struct Window {
 }
 
 /// A time at which a pool's tags are looked up again, and those that have moved are pulled.
+///
+/// Each window does that too, and so does a job that finds a tag moved. A refresh buys no node.
 #[serde_inline_default]
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -47,6 +56,13 @@ pub enum Pulls {
 }
 
 /// A container that runs on a node before the node takes jobs. It must exit with 0.
+///
+/// It runs with no shell and no expansion, and has `STOKER_NODE` and `STOKER_POOL`. Only `check`
+/// sees a GPU. Its image is not looked up beforehand, so a missing one shows as the first node's
+/// failure.
+///
+/// In a static pool it runs once on each node that Stoker has not seen before. A node that is in
+/// several pools gets the hooks of the one that bought it, or else of the first by name.
 #[serde_inline_default]
 #[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -64,6 +80,8 @@ pub struct Hook {
     pub timeout: Duration,
     /// A pod template to use instead of the pool's. Its container is named `job`, and may set its
     /// own resources.
+    ///
+    /// It can grant privileges that jobs do not get, or more than 2Gi of memory.
     pub template: Option<serde_json::Map<String, serde_json::Value>>,
 }
 
@@ -78,6 +96,8 @@ pub struct Registry {
     /// Whether it speaks HTTP rather than HTTPS.
     pub plain_http: bool,
     /// Whether to ask it at all. If not, its images run by tag.
+    ///
+    /// A job then gets whatever its node has under the tag, until a `refresh` pulls it again.
     pub resolve: bool,
 }
 

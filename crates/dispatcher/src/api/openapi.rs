@@ -38,6 +38,10 @@ pub(super) fn document() -> Value {
 
 fn add_jobs(api: &mut Api) {
     api.add("post", "/v1/jobs", "submit", "Submit a job, or several with `---` between")
+        .note(
+            "To repeat it safely without giving the job a `key`, send an `Idempotency-Key` \
+             header. A key with a different spec gives 409.",
+        )
         .query::<jobs::Submitting>()
         .body::<JobSpec>()
         .json::<Submitted>("201", "Accepted and durable")
@@ -47,15 +51,21 @@ fn add_jobs(api: &mut Api) {
         .changes()
         .json::<Submitted>("201", "Accepted and durable")
         .json::<Submitted>("200", "Seen before; the first job");
-    api.add("post", "/v1/validate", "validate", "Check and route a job without running it")
-        .query::<InProject>()
-        .body::<JobSpec>()
-        .json::<Resolved>("200", "The job's route");
+    api.add(
+        "post",
+        "/v1/validate",
+        "validate",
+        "Check and route one job, whose `needs` are not looked up",
+    )
+    .query::<InProject>()
+    .body::<JobSpec>()
+    .json::<Resolved>("200", "The job's route");
     api.add("post", "/v1/preview", "preview", "Estimate a job's start and cost without running it")
         .query::<InProject>()
         .body::<JobSpec>()
         .json::<Preview>("200", "What would happen");
     api.add("get", "/v1/jobs", "list", "List jobs")
+        .note("A page may be short or empty while `next` is not null.")
         .query::<list::Listing>()
         .json::<JobPage>("200", "One page, newest first");
     api.add("get", "/v1/search", "search", "Search jobs, with a row for each job or sweep")
@@ -81,16 +91,24 @@ fn add_jobs(api: &mut Api) {
         .reply("204", "Renewed, if it has one");
     let text = json!({"schema": {"type": "string"}});
     api.add("get", "/v1/jobs/{id}/logs", "logs", "Read or follow a job's log")
+        .note(
+            "The header `stoker-offset` says where it starts. There is a note wherever bytes were \
+             lost or left out. A response that ends cleanly is whole, and after one that is cut \
+             off, ask again with `offset`. A sweep's log is its jobs' logs in turn.",
+        )
         .query::<logs::Reading>()
         .content("200", "The job's output", json!({"text/plain": text}));
     let kinds =
         "`job` events with a Job, `progress` events with a ProgressUpdate, and `gap` events";
     api.schemas.subschema_for::<ProgressUpdate>();
-    api.add("get", "/v1/events", "events", "Follow jobs").query::<events::Following>().content(
-        "200",
-        kinds,
-        json!({"text/event-stream": text}),
-    );
+    api.add("get", "/v1/events", "events", "Follow jobs")
+        .note(
+            "It starts from now. A `job` event comes at each change of state, and the last 10,000 \
+             can be replayed. A `progress` event is not stored, so a slow reader misses some. A \
+             `gap` event has `missed`, which is how many were too old to replay.",
+        )
+        .query::<events::Following>()
+        .content("200", kinds, json!({"text/event-stream": text}));
 }
 
 fn add_files(api: &mut Api) {
@@ -124,15 +142,26 @@ fn add_sessions(api: &mut Api) {
     let output = "Lines with `stdout`, `stderr` and at last `exit`. `stoker-session` has its id";
     api.add("post", "/v1/jobs/{id}/exec", "exec", "Run a command in a running job")
         .query::<inspect::OfRank>()
+        .note(
+            "Each line of the response is `{\"stdout\": BASE64}` or `{\"stderr\": BASE64}`, and \
+             the last is `{\"exit\": CODE}`. Empty lines keep it open. One that ends with no \
+             `exit` was cut off.",
+        )
         .body::<Exec>()
         .content("200", output, lines.clone());
     api.add("post", "/v1/jobs/{id}/cp", "cp", "Fetch a file or a folder from a running job")
+        .note("The output is a tar, in which the thing that was asked for is named `file`.")
         .query::<inspect::Copying>()
         .content("200", output, lines.clone());
     api.add("post", "/v1/jobs/{id}/stack", "stack", "Read where a job's Python processes are")
         .query::<inspect::OfRank>()
         .content("200", output, lines);
     api.add("post", "/v1/sessions/{id}", "send_input", "Send a session input, or keep it open")
+        .note(
+            "Post lines of `{\"stdin\": BASE64}`, `{\"resize\": [ROWS, COLUMNS]}` or `\"end\"`, \
+             with the token that opened the session. After a 429, post the same again. A session \
+             ends after a minute with no post, so post an empty body every few seconds.",
+        )
         .reply("204", "Passed on");
 }
 
@@ -223,6 +252,11 @@ impl Operation<'_> {
         let fields = query.get("properties").and_then(Value::as_object).into_iter().flatten();
         let parameter = |(name, schema)| json!({"name": name, "in": "query", "schema": schema});
         self.json["parameters"] = fields.map(parameter).chain(in_path.cloned()).collect();
+        self
+    }
+
+    fn note(self, text: &str) -> Self {
+        self.json["description"] = text.into();
         self
     }
 

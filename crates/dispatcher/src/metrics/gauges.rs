@@ -42,18 +42,18 @@ impl Scrape {
         add_loads(&mut registry, &pools, &planner.loads(now), projects);
         add_spend(&mut registry, &pools, &spent, &month, projects);
         add_budgets(&mut registry, config, &planner, now);
-        let mut gauge = |name, help| family::<Amounts>(&mut registry, name, help);
+        let mut gauge = |name| family::<Amounts>(&mut registry, name);
         let about: [Label; 2] =
             [("version", &env!("CARGO_PKG_VERSION")), ("currency", &config.currency)];
-        gauge("build_info", "Always 1").at(&about).set(1.0);
-        gauge("engine_inbox", "Messages waiting for the engine").at(&[]).set(inbox as f64);
-        gauge("store_size_bytes", "The store's size on disk").at(&[]).set(store_size as f64);
+        gauge("build_info").at(&about).set(1.0);
+        gauge("engine_inbox").at(&[]).set(inbox as f64);
+        gauge("store_size_bytes").at(&[]).set(store_size as f64);
         if config.failover.is_some() {
-            gauge("leader", super::LEADER_HELP).at(&[]).set(1.0);
+            gauge("leader").at(&[]).set(1.0);
         }
         if config.nats.is_some() {
             let unpublished = last_event.saturating_sub(metrics.published.load(Relaxed));
-            let pending = gauge("nats_events_pending", "Events that NATS has yet to take");
+            let pending = gauge("nats_events_pending");
             pending.at(&[]).set(unpublished as f64);
         }
         registry
@@ -61,11 +61,11 @@ impl Scrape {
 }
 
 fn add_pools(registry: &mut Registry, pools: &[PoolStatus]) {
-    let mut gauge = |name, help| family::<Amounts>(registry, name, help);
-    let nodes = gauge("nodes", "Nodes in each state");
-    let most = gauge("pool_max_nodes", "A pool's `max`");
-    let paused = gauge("pool_paused", "Whether a pool is paused");
-    let ready = gauge("gpus_ready", "GPUs on nodes that take jobs or still run some");
+    let mut gauge = |name| family::<Amounts>(registry, name);
+    let nodes = gauge("nodes");
+    let most = gauge("pool_max_nodes");
+    let paused = gauge("pool_paused");
+    let ready = gauge("gpus_ready");
     for pool in pools {
         let name: Label = ("pool", &pool.name);
         for state in NodeState::ALL {
@@ -97,16 +97,16 @@ fn add_loads(
     loads: &BTreeMap<(PoolName, Project), Load>,
     projects: &Projects,
 ) {
-    let mut gauge = |name, help| family::<Amounts>(registry, name, help);
+    let mut gauge = |name| family::<Amounts>(registry, name);
     let sums = [
-        gauge("jobs_queued", "Jobs waiting for a node"),
-        gauge("jobs_running", "Jobs starting or running"),
-        gauge("gpus_allocated", "GPUs that jobs hold"),
-        gauge("gpus_used", "GPUs that jobs hold, each counted by how busy it is"),
-        gauge("gpus_unread", "GPUs that jobs hold and that have no reading"),
+        gauge("jobs_queued"),
+        gauge("jobs_running"),
+        gauge("gpus_allocated"),
+        gauge("gpus_used"),
+        gauge("gpus_unread"),
     ];
-    let oldest = gauge("queue_oldest_wait_seconds", "The longest that a queued job has waited");
-    let reasons = gauge("queue_reasons", "Queued jobs, by why they wait");
+    let oldest = gauge("queue_oldest_wait_seconds");
+    let reasons = gauge("queue_reasons");
     let (known, none) = (projects.all(), Load::default());
     let empty =
         pools.iter().flat_map(|pool| known.iter().map(|it| (&pool.name, it.clone(), &none)));
@@ -134,10 +134,9 @@ fn add_spend(
     month: &Sums,
     projects: &Projects,
 ) {
-    let cost = family::<Totals>(registry, "spend", "Money spent on nodes");
-    let time = family::<Totals>(registry, "node_seconds", "The time that it paid for");
-    let help = "Money spent in this calendar month, in UTC";
-    let monthly = family::<Amounts>(registry, "month_spend", help);
+    let cost = family::<Totals>(registry, "spend");
+    let time = family::<Totals>(registry, "node_seconds");
+    let monthly = family::<Amounts>(registry, "month_spend");
     let payers = [projects.all(), vec![SHARED.to_owned()]].concat();
     for (pool, project) in
         pools.iter().flat_map(|pool| payers.iter().map(move |it| (&pool.name, it)))
@@ -155,9 +154,9 @@ fn add_spend(
 }
 
 fn add_budgets(registry: &mut Registry, config: &Config, planner: &PlannerState, now: Timestamp) {
-    let mut gauge = |name, help| family::<Amounts>(registry, name, help);
-    let budget = gauge("budget", "A project's `monthly_budget`");
-    let spent = gauge("budget_spent", "How much of that it has spent");
+    let mut gauge = |name| family::<Amounts>(registry, name);
+    let budget = gauge("budget");
+    let spent = gauge("budget_spent");
     for project in config.projects.iter().flat_map(BTreeMap::keys) {
         let Some(allowance) = planner.allowance(project, now) else { continue };
         budget.at(&[("project", project)]).set(allowance.monthly_budget);

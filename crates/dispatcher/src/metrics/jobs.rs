@@ -25,18 +25,15 @@ pub(super) struct Jobs {
 impl Jobs {
     pub(super) fn new(it: &mut Registry, config: &Config) -> Self {
         let runs: fn() -> Histogram = || Histogram::new(exponential_buckets(15.0, 2.0, 14));
-        let to_start = "Time from submission to a worker's taking the job up";
-        let ran = "Time that a finished job's command ran";
-        let mut histograms =
-            |name, help, buckets| add(it, name, help, Family::new_with_constructor(buckets));
+        let mut histograms = |name, buckets| add(it, name, Family::new_with_constructor(buckets));
         Self {
             pools: config.pools.keys().cloned().collect(),
-            run_times: histograms("run_duration_seconds", ran, runs),
-            time_to_start: histograms("time_to_start_seconds", to_start, waits),
-            phases: histograms("start_phase_seconds", "The parts of that time", waits),
-            finished: family(it, "jobs_finished", "Jobs that have reached a final state"),
-            retries: family(it, "retries", "Attempts that another followed"),
-            starts: family(it, "starts", "Jobs started, by how warm their node was"),
+            run_times: histograms("run_duration_seconds", runs),
+            time_to_start: histograms("time_to_start_seconds", waits),
+            phases: histograms("start_phase_seconds", waits),
+            finished: family(it, "jobs_finished"),
+            retries: family(it, "retries"),
+            starts: family(it, "starts"),
         }
     }
 

@@ -37,13 +37,16 @@ pub(crate) static STORAGE_FAILURES: LazyLock<Counter> = LazyLock::new(Counter::d
 /// The requests that a provider takes.
 const REQUESTS: [&str; 4] = ["list", "grow", "withdraw", "release"];
 
-const LEADER_HELP: &str = "Whether this dispatcher leads";
+/// `catalog.txt` has each metric's name, type, labels and help. The reference is made from it too.
+fn help(name: &str) -> &'static str {
+    let line = include_str!("catalog.txt").lines().find(|it| it.split(' ').next() == Some(name));
+    line.and_then(|it| it.rsplit("| ").next()).expect("every metric is in the catalog")
+}
 
 /// All that a dispatcher serves while it does not lead, so that nothing is counted twice.
 pub(crate) fn of_a_standby() -> String {
-    format!(
-        "# HELP stoker_leader {LEADER_HELP}.\n# TYPE stoker_leader gauge\nstoker_leader 0\n# EOF\n"
-    )
+    let help = help("leader");
+    format!("# HELP stoker_leader {help}.\n# TYPE stoker_leader gauge\nstoker_leader 0\n# EOF\n")
 }
 
 /// The config's `metrics_token`. It is read anew for each scrape, so a rotated file needs no
@@ -76,13 +79,13 @@ impl<M: Clone> Series<M> for Family<Labels, M> {
     }
 }
 
-fn add<M: Metric + Clone>(registry: &mut Registry, name: &str, help: &str, metric: M) -> M {
-    registry.register(name, help, metric.clone());
+fn add<M: Metric + Clone>(registry: &mut Registry, name: &str, metric: M) -> M {
+    registry.register(name, help(name), metric.clone());
     metric
 }
 
-fn family<M: Metric + Clone + Default>(registry: &mut Registry, name: &str, help: &str) -> M {
-    add(registry, name, help, M::default())
+fn family<M: Metric + Clone + Default>(registry: &mut Registry, name: &str) -> M {
+    add(registry, name, M::default())
 }
 
 /// From a warm start to a long queue.
@@ -128,63 +131,28 @@ impl Metrics {
     pub(crate) fn new(config: &Config) -> Self {
         let mut registry = Registry::with_prefix("stoker");
         let it = &mut registry;
-        add(it, "storage_failures", "Calls to storage that failed", STORAGE_FAILURES.clone());
+        add(it, "storage_failures", STORAGE_FAILURES.clone());
         let metrics = Self {
-            node_failures: family(it, "node_failures", "Nodes quarantined"),
-            prepulls: family(it, "prepulls", "Images pulled ahead of need"),
-            provider_failures: family(
-                it,
-                "provider_failures",
-                "Times that a pool could not get or release a node",
-            ),
-            provider_calls: family(it, "provider_calls", "Requests to providers"),
-            gitlab_requests: family(it, "gitlab_requests", "Calls to GitLab"),
-            nats_messages: family(it, "nats_messages", "Requests taken from NATS"),
-            prepull_times: add(
-                it,
-                "prepull_duration_seconds",
-                "Time of a pull ahead of need that worked",
-                Family::new_with_constructor(waits),
-            ),
+            node_failures: family(it, "node_failures"),
+            prepulls: family(it, "prepulls"),
+            provider_failures: family(it, "provider_failures"),
+            provider_calls: family(it, "provider_calls"),
+            gitlab_requests: family(it, "gitlab_requests"),
+            nats_messages: family(it, "nats_messages"),
+            prepull_times: add(it, "prepull_duration_seconds", Family::new_with_constructor(waits)),
             provider_times: add(
                 it,
                 "provider_call_duration_seconds",
-                "Time of a request to a provider",
                 Family::new_with_constructor(calls),
             ),
-            gitlab_waiting: family(
-                it,
-                "gitlab_jobs_waiting",
-                "Jobs taken from GitLab that have no node, and none on its way",
-            ),
-            gitlab_paused: family(
-                it,
-                "gitlab_polling_paused",
-                "Whether so many wait that no more are taken",
-            ),
-            gitlab_failing: family(
-                it,
-                "gitlab_polling_failing",
-                "Whether the last request for a job failed",
-            ),
-            gitlab_renewed: family(
-                it,
-                "gitlab_token_renewed",
-                "Whether the runner's token is a successor of the one in the config",
-            ),
-            expiries: family(
-                it,
-                "credential_expiry_timestamp_seconds",
-                "When a credential that Stoker cannot renew expires",
-            ),
-            nats_connected: family(it, "nats_connected", "Whether NATS is connected"),
-            turns: add(it, "engine_turn_duration_seconds", "Time of one turn", moments()),
-            commits: add(
-                it,
-                "commit_duration_seconds",
-                "Time to write and sync one commit",
-                moments(),
-            ),
+            gitlab_waiting: family(it, "gitlab_jobs_waiting"),
+            gitlab_paused: family(it, "gitlab_polling_paused"),
+            gitlab_failing: family(it, "gitlab_polling_failing"),
+            gitlab_renewed: family(it, "gitlab_token_renewed"),
+            expiries: family(it, "credential_expiry_timestamp_seconds"),
+            nats_connected: family(it, "nats_connected"),
+            turns: add(it, "engine_turn_duration_seconds", moments()),
+            commits: add(it, "commit_duration_seconds", moments()),
             jobs: jobs::Jobs::new(it, config),
             projects: projects::Projects::new(config),
             spend: spend::Meter::default(),

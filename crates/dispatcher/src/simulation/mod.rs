@@ -2,7 +2,7 @@
 //!
 //! A seed decides everything: the config, the jobs, and which faults come how often. After a storm
 //! the faults stop, and all work must drain. The [`Checker`] sees only what is done in the world and
-//! what is in the event log, and holds the promises of `docs/reliability.md`.
+//! what is in the event log, and holds the promises of `docs/operating/reliability.md`.
 //!
 //! `STOKER_SEEDS=0..100000` picks the seeds. A single one, as `STOKER_SEEDS=42`, prints its story.
 

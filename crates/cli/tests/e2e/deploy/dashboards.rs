@@ -176,12 +176,17 @@ fn every_panel_has_data_and_the_headlines_are_right() {
             assert!(!prometheus.numbers(metric, false).is_empty(), "{metric} is not served");
         }
     }
-    let manual = read("docs/monitoring.md");
+    let manual = read("docs/reference/metrics.md");
     let served = server.get("/metrics");
-    for line in served.as_str().unwrap().lines().filter_map(|it| it.strip_prefix("# TYPE stoker_"))
-    {
+    let lines = Vec::from_iter(served.as_str().unwrap().lines());
+    for pair in lines.windows(2) {
+        let Some(line) = pair[0].strip_prefix("# TYPE ") else { continue };
         let (name, kind) = line.split_once(' ').unwrap();
-        assert_has(&manual, &format!("`{name}{}`", if kind == "counter" { "_total" } else { "" }));
+        let labels = pair[1].split(['{', ',']).skip(1).filter_map(|it| it.split_once('='));
+        let labels = labels.filter(|it| it.0 != "le").map(|it| format!("`{}`", it.0));
+        let (end, labels) =
+            (if kind == "counter" { "_total" } else { "" }, Vec::from_iter(labels).join(", "));
+        assert_has(&manual, &format!("| `{name}{end}` | {kind} | {labels} |"));
     }
 }
 

@@ -93,7 +93,7 @@ fn a_job_shows_each_attempt_and_rank_with_its_whole_log_its_outputs_and_its_step
     let train = json!({"name": "train", "model": "ppo", "command": command, "retries": 1,
         "outputs": "model.pt", "workdir": "code"});
     let evaluate = json!({"name": "evaluate", "model": "ppo", "command": "true", "needs": "train"});
-    server.write("steps.yaml", &format!("{train}\n---\n{evaluate}"));
+    server.write("steps.yaml", format!("{train}\n---\n{evaluate}"));
     let failed = output(&server, "submit steps.yaml")[..10].to_owned();
     server.finished(&failed);
     let gang = json!({"name": "gang", "nodes": 2, "command": "echo from rank $STOKER_NODE_RANK"});
