@@ -17,7 +17,7 @@ BAR = f'echo "::progress {{\\"step\\": $n, \\"total\\": {SECONDS}}}"'
 
 
 def gap(stoker: Stoker, marks: Path) -> tuple[float, float]:
-    """The seconds from the parent's last line to the child's first, and those that its node idled."""
+    """The seconds from the parent's last line to the child's first, and how long its node idled."""
     end, start = (marks / str(next(NUMBERS)) for _ in range(2))
     work = f"for n in $(seq {SECONDS}); do sleep 1; {BAR}; done; head -c 10000000 /dev/zero >data"
     fields = {"pool": "cpus", "gpus": 0, "image": f"{REGISTRY}/pause:1", "outputs": "data"}

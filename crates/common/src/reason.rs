@@ -84,7 +84,8 @@ pub enum Reason {
     WorkerSilent,
     /// The attempt has been told to stop.
     Stopping,
-    /// The command exited with 0. One that did so because it was told to stop has not completed.
+    /// The command exited with 0, and not because it was told to stop. This reason and those after
+    /// it are endings.
     Completed,
     /// The command exited with another code, or was killed by a signal.
     ExitCode,

@@ -370,13 +370,13 @@ pub enum State {
     Queued,
     /// Has a node; its command has not begun.
     Starting,
-    /// Its command is running.
+    /// Its worker has it. Before and after its command, its `reason` says what is going on.
     Running,
-    /// Its command exited with 0.
+    /// Its command exited with 0, its gates passed, and its outputs were stored.
     Succeeded,
     /// It ended badly and has no retry left.
     Failed,
-    /// Someone cancelled it.
+    /// Someone cancelled it, or it was pruned, superseded or abandoned.
     Cancelled,
 }
 

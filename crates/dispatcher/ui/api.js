@@ -1,6 +1,6 @@
 // The dispatcher's API, and whose token it is called with.
 
-import { address } from "./address.js";
+import { address, encode } from "./address.js";
 
 /** @import {Token} from "./types.js" */
 
@@ -25,7 +25,7 @@ export async function request(path, options, secret = session.secret) {
   const response = await fetch(`../v1/${path}`, { headers, cache: "no-store", ...options });
   if (response.ok) return response;
   const { code, detail } = await response.json().catch(() => ({}));
-  if (!detail || code === "rate_limited" || code === "unavailable") {
+  if (!detail || code === "rate_limited" || response.status >= 500) {
     throw new Error(detail ?? `the answer had status ${response.status}`);
   }
   throw code === "unauthorized" ? new Unauthorized(detail) : new Refusal(detail);
@@ -65,12 +65,13 @@ export function storedToken() {
  * @param {AbortSignal} signal
  */
 export async function openSession(signal) {
-  const [{ link, linkedJob }, secret] = [address(), storedToken()];
+  const [{ link, linkedJob, view, query }, secret] = [address(), storedToken()];
   Object.assign(session, { secret: "", token: null });
   try {
     if (secret && (!link || linkedJob)) {
       const token = await (await request("whoami", { signal }, secret)).json();
       if (linkedJob) await request(`jobs/${linkedJob}`, { signal }, secret);
+      if (link) location.replace(`#/${view}${encode(Object.fromEntries(query))}`);
       return Object.assign(session, { secret, token });
     }
   } catch (error) {

@@ -47,13 +47,13 @@ function poolView(pool, jobs) {
     pool.nodes,
     (it) => it.name,
   );
-  const jobsIn = (/** @type {string} */ state, /** @type {number} */ jobs) =>
-    html`<a href=${to("", { pool: pool.name, state })}>${count(jobs, "job")}</a>`;
+  const jobsIn = (/** @type {number} */ jobs) =>
+    html`<a href=${to("", { pool: pool.name })}>${count(jobs, "job")}</a>`;
   return section(
     `Pool ${pool.name}`,
     html`${facts([
-      ["Running", jobsIn("starting,running", pool.running)],
-      ["Queued", jobsIn("queued", pool.queued)],
+      ["Running", jobsIn(pool.running)],
+      ["Queued", jobsIn(pool.queued)],
       ["Nodes", !pool.slots && own.length + (pool.max ? ` of at most ${pool.max}` : "")],
       ["Slots", pool.slots],
       ["Warm nodes", uses_images && !pool.slots && `${own.filter((it) => it.warm).length}`],

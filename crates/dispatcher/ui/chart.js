@@ -15,6 +15,7 @@ import { html } from "./parts.js";
  * @property {boolean} [isDashed]
  * @property {boolean} [isCutOff] Its end is marked.
  * @property {boolean} [hasPoints]
+ * @property {string} [oddity] What one of its runs ends as, if that is not a number.
  */
 
 /** They can be told apart on a light page and on a dark one. */
@@ -29,7 +30,15 @@ export const COLOURS = [
   "#8a94a0",
 ];
 const HEIGHT = 200;
-const COMPACT = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 4 });
+
+/** @type {Plot.Axis.DynamicValues} Each has as many digits as it takes to differ from the next. */
+const labels = (_plot, ticks, _axis, _space, step) => {
+  const size = Math.max(...ticks.map(Math.abs), step);
+  const notation =
+    size >= 1e15 || size < 1e-3 ? "scientific" : size >= 1e4 ? "compact" : "standard";
+  const maximumSignificantDigits = Math.min(15, Math.ceil(Math.log10(size / step)) + 2 || 4);
+  return ticks.map(new Intl.NumberFormat("en", { notation, maximumSignificantDigits }).format);
+};
 
 /** @param {Line[]} lines */
 function dataOf(lines) {
@@ -73,10 +82,17 @@ function optionsOf({ name, axis, lines }, element) {
   });
   const [stroke, grid] = [() => getComputedStyle(element).color, { stroke: "#8884", width: 1 }];
   const [font, labelFont] = ["11px system-ui", "12px system-ui"];
-  const tick = (/** @type {number} */ it) =>
-    Math.abs(it) < 10_000 ? number(it) : COMPACT.format(it);
-  const values = (/** @type {Plot} */ _, /** @type {number[]} */ ticks) => ticks.map(tick);
-  const common = { stroke, grid, ticks: { show: false }, font, labelFont, labelSize: 16, values };
+  /** @type {Plot.Axis.Size} */
+  const size = (_, texts) => 14 + 7 * Math.max(3, ...(texts ?? []).map((it) => it.length));
+  const common = {
+    stroke,
+    grid,
+    ticks: { show: false },
+    font,
+    labelFont,
+    labelSize: 16,
+    values: labels,
+  };
   const wholes = [1, 2, 5].flatMap((it) =>
     Array.from({ length: 13 }, (_, power) => it * 10 ** power),
   );
@@ -95,7 +111,7 @@ function optionsOf({ name, axis, lines }, element) {
         space: 45,
         incrs: axis === "Seconds" ? undefined : wholes.sort((a, b) => a - b),
       },
-      { ...common, label: name.length > 28 ? `…${name.slice(-27)}` : name, size: 52 },
+      { ...common, label: name.length > 28 ? `…${name.slice(-27)}` : name, size },
     ],
   };
 }
@@ -132,9 +148,12 @@ export function Chart(props) {
     if (isZoomed) made.redraw();
   }, [JSON.stringify(lines)]);
 
-  const oddity = lines.map(({ y }) => y.at(-1)).find((it) => typeof it === "string");
+  const odd = lines.filter((it) => it.oddity);
+  const oddity = odd
+    .map((it) => `${lines.length > 1 ? it.label : ""} ends as ${it.oddity}`)
+    .join(", ");
   return html`<figure class="card" aria-label="${name} by ${axis.toLowerCase()}">
-    <figcaption>${name} ${oddity && html`<span class="bad">ends as ${oddity}</span>`}</figcaption>
+    <figcaption>${name} ${oddity && html`<span class="bad">${oddity}</span>`}</figcaption>
     <div class="quiet" ref=${element} />
   </figure>`;
 }

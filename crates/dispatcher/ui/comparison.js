@@ -10,7 +10,7 @@ import { settingsOf } from "./sweep.js";
 
 /** @import {ComponentChildren} from "preact" */
 /** @import {Job, Sweep} from "./types.js" */
-/** @typedef {{id: string, state: string, reason: string | null, first: Job, jobs: Job[]}} Side */
+/** @typedef {{id: string, state: string, reason: string | null, first: Job, jobs: Job[], all: Job[]}} Side */
 
 /**
  * @param {string} id
@@ -20,10 +20,10 @@ import { settingsOf } from "./sweep.js";
 async function side(id, signal) {
   /** @type {Job | Sweep} */
   const found = await json(`jobs/${encodeURIComponent(id)}`, signal);
-  if (!("jobs" in found)) return [{ ...found, first: found, jobs: [found] }];
+  if (!("jobs" in found)) return [{ ...found, first: found, jobs: [found], all: [found] }];
   return settingsOf(found)
     .slice(0, 1)
-    .map((best) => ({ ...best, id }));
+    .map((best) => ({ ...best, id, all: found.jobs }));
 }
 
 /** @param {(number | string | undefined)[]} each One value for each seed. */
@@ -76,7 +76,7 @@ export function Comparison() {
     async (signal) =>
       (await Promise.all(ids.slice(0, MOST_GROUPS).map((id) => side(id, signal)))).flat(),
     [ids.join()],
-    (sides) => sides.every((it) => it.jobs.every((job) => job.finished_at)),
+    (sides) => sides.every((it) => it.all.every((job) => job.finished_at)),
   );
   const groups = sides.map(({ jobs, reason }, index) => ({
     label: `#${index + 1}`,

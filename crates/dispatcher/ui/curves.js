@@ -29,11 +29,19 @@ function named({ metrics, gpu: { utilization, memory_used_bytes: memory } }) {
   return all;
 }
 
-/** @param {Series} series Some libraries start their steps again with each epoch. */
-function hasSteps({ step, value }) {
-  return (
-    step.length === value.length && step.every((it, at) => it !== null && it > (step[at - 1] ?? -1))
-  );
+/**
+ * A bar gives several values at one step, and some libraries start their steps again with each epoch.
+ * @param {Series} series
+ */
+function hasSteps({ step }) {
+  const known = step.filter((it) => it !== null);
+  const hasAdvanced = step.length === 1 || known[0] !== known.at(-1);
+  return known.length > 0 && hasAdvanced && known.every((it, at) => it >= (known[at - 1] ?? 0));
+}
+
+/** @param {Series} series */
+function bySteps({ step, value }) {
+  return { x: step.filter((it) => it !== null), y: value.filter((_, at) => step[at] !== null) };
 }
 
 /**
@@ -54,7 +62,7 @@ function valueAt({ x, y }, place) {
 function together(runs) {
   if (runs.length < 2) return runs[0] ?? { x: [], y: [] };
   const { x } = runs.reduce((a, b) => ((b.x.at(-1) ?? 0) > (a.x.at(-1) ?? 0) ? b : a));
-  const each = x.map((place) => runs.flatMap((run) => valueAt(run, place)));
+  const each = x.map((place) => runs.flatMap((run) => valueAt(run, place)).filter(Number.isFinite));
   const band = [Math.max, Math.min].map((end) => each.map((it) => end(...it)));
   return { x, y: each.map((it) => sum(it) / it.length), band };
 }
@@ -83,14 +91,13 @@ export function Curves({ title, groups }) {
     /** @type {Series[][]} */
     const series = groups.map((group) => group.runs.flatMap((run) => curves(run).get(name) ?? []));
     const isBySteps = series.flat().every(hasSteps);
-    const points = (/** @type {Series} */ it) => ({
-      x: isBySteps ? it.step.map(Number) : it.time_s,
-      y: it.value,
-    });
+    const points = (/** @type {Series} */ it) =>
+      isBySteps ? bySteps(it) : { x: it.time_s, y: it.value };
     const lines = groups.map(({ label, isPruned }, index) => ({
       label: isPruned ? `${label} (pruned)` : label,
       isDashed: isPruned,
       isCutOff: isPruned,
+      oddity: series[index]?.map((it) => it.value.at(-1)).find((it) => typeof it === "string"),
       ...together((series[index] ?? []).map(points)),
     }));
     return html`<${Chart} key=${name} name=${name} axis=${isBySteps ? "Step" : "Seconds"} lines=${lines} />`;

@@ -21,9 +21,12 @@ export function number(value) {
   return value.toLocaleString("en", digits);
 }
 
-/** @param {string} text Its long fractions are cut to six digits. */
+/** @param {string} text Its long fractions are cut to six digits, but not those in names and paths. */
 export function shortened(text) {
-  return text.replace(/\d+\.\d{7,}/g, (it) => `${Number(Number(it).toPrecision(6))}`);
+  return text.replace(
+    /(?<![\w./]|\w-)\d+\.\d{7,}(?![\w/]|[.-]\w)/g,
+    (it) => `${Number(Number(it).toPrecision(6))}`,
+  );
 }
 
 /**

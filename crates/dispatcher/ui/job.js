@@ -1,6 +1,6 @@
 // One job: how it has ended, what it is, and each attempt's curves, outputs and log.
 
-import { asked, encode, to } from "./address.js";
+import { address, asked, encode, to } from "./address.js";
 import { download, json, maySearch, session } from "./api.js";
 import { Curves } from "./curves.js";
 import { bytes, commit, count, duration, money, number, shortened, until, when } from "./format.js";
@@ -61,7 +61,10 @@ function summary(job) {
       : html`<span>${label}</span>`;
   });
   const other = (/** @type {string | null} */ id) =>
-    id && html`<a href=${to(id)}><code>${id}</code></a>`;
+    id &&
+    (maySearch() || id === address().linkedJob
+      ? html`<a href=${to(id)}><code>${id}</code></a>`
+      : html`<code>${id}</code>`);
   const origin = job.gitlab;
   return facts([
     ["Job", html`<code>${job.id}</code>`],
@@ -112,7 +115,7 @@ export function JobView({ job, steps }) {
   ]);
   const hasEnded = !!attempt.finished_at;
   const runs = [{ id: job.id, attempt: attempt.number, hasEnded }];
-  const path = `jobs/${job.id}/logs${encode({ attempt: attempt.number, rank })}`;
+  const whose = { attempt: attempt.number, rank };
   return html`${top}
     <div class="controls">
       ${attempts.length > 1 && choice("Attempt", "attempt", attempt.number, attempts, ["at", "line"])}
@@ -120,5 +123,5 @@ export function JobView({ job, steps }) {
       ${outputs(job.id, attempt)}
     </div>
     <${Curves} title=${ranks.length > 1 ? "Metrics of rank 0" : "Metrics"} groups=${[{ label: "Value", runs }]} />
-    <${Log} key=${path} path=${path} name="${job.id}-${attempt.number}-${rank}.log" hasEnded=${hasEnded} />`;
+    <${Log} key=${encode(whose)} id=${job.id} whose=${whose} hasEnded=${hasEnded} />`;
 }

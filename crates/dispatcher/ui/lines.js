@@ -33,6 +33,7 @@ export async function* read(path, signal) {
   const response = await request(path, { signal });
   const reader = response.body?.getReader();
   let [at, rest] = [Number(response.headers.get("stoker-offset")), new Uint8Array()];
+  let start = at;
   try {
     for (let chunk = await reader?.read(); chunk?.value; chunk = await reader?.read()) {
       const joined = new Uint8Array(rest.length + chunk.value.length);
@@ -48,11 +49,12 @@ export async function* read(path, signal) {
         const text = lastFrame(head.subarray(0, length));
         const missing = GAP.exec(text)?.[1];
         const end = at + (missing ? Number(missing) - 1 : length);
-        if (!redrawn) yield { at, end, text };
-        [at, rest] = [end, rest.subarray(length)];
+        if (!redrawn) yield { at: start, end, text };
+        [start, at, rest] = [redrawn ? start : end, end, rest.subarray(length)];
       }
     }
-    if (rest.length) yield { at, end: at + rest.length, text: lastFrame(rest), isOpen: true };
+    if (rest.length)
+      yield { at: start, end: at + rest.length, text: lastFrame(rest), isOpen: true };
   } finally {
     reader?.cancel().catch(() => {});
   }

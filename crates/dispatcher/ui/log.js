@@ -1,13 +1,14 @@
 // A log of any length, one page at a time. With no page in the address, it follows the end.
 
 import { useLayoutEffect, useMemo, useRef, useState } from "preact/hooks";
-import { asked, change, here } from "./address.js";
+import { asked, change, encode, here } from "./address.js";
 import { download } from "./api.js";
 import { count } from "./format.js";
 import { coloured, isShown, plain, read } from "./lines.js";
 import { Action, complaint, html, section } from "./parts.js";
 import { usePoll } from "./poll.js";
 
+/** @import {Query} from "./address.js" */
 /** @import {Line} from "./lines.js" */
 
 const PAGE_BYTES = 128 * 1024;
@@ -25,7 +26,7 @@ async function page(path, at, signal) {
   // Starting a byte early shows whether a line starts at `at`, or the first is only part of one.
   for await (const line of read(`${path}&offset=${Math.max(0, at - 1)}`, signal)) {
     if (line.at >= at + PAGE_BYTES) return { lines, next: line.at };
-    if (line.at >= at || line.end > at + CONTEXT_BYTES) lines.push(line);
+    if (line.end > at + (line.at < at ? CONTEXT_BYTES : 0)) lines.push(line);
   }
   return { lines };
 }
@@ -41,14 +42,16 @@ async function tail(path, known, signal) {
   const offset = whole.at(-1)?.end ?? 0;
   for await (const line of read(`${path}&offset=${offset}&last=${PAGE_BYTES}`, signal))
     fresh.push(line);
-  const hasSkipped = fresh.length > 1 && (fresh[0]?.at ?? 0) > offset;
-  const lines = hasSkipped ? fresh.slice(1) : [...whole, ...fresh];
+  const [first] = fresh;
+  // After a skip, the first is only the end of a line, which is worth seeing if that is a bar.
+  const parts = first && first.end - first.at < CONTEXT_BYTES ? 1 : 0;
+  const lines = first && first.at > offset ? fresh.slice(parts) : [...whole, ...fresh];
   const start = (lines.at(-1)?.end ?? 0) - PAGE_BYTES;
   return lines.filter((line) => line.end > start);
 }
 
-/** @param {{path: string}} props */
-function Matches({ path }) {
+/** @param {{path: string, whose: Query}} props */
+function Matches({ path, whose }) {
   const sought = asked("find").toLowerCase();
   const [state, setState] = useState(/** @type {{lines?: Line[], error?: Error}} */ ({}));
   useLayoutEffect(() => {
@@ -66,7 +69,7 @@ function Matches({ path }) {
   const { lines, error } = state;
   if (!lines) return complaint(error) ?? html`<p class="quiet" role="status">Searching…</p>`;
   const link = (/** @type {Line} */ line) =>
-    html`<a href=${here({ at: Math.max(0, line.at - CONTEXT_BYTES), line: line.at })}>${plain(line)}</a>`;
+    html`<a href=${here({ ...whose, at: Math.max(0, line.at - CONTEXT_BYTES), line: line.at })}>${plain(line)}</a>`;
   const found =
     lines.length === MOST_MATCHES
       ? `These are the first ${MOST_MATCHES} lines found.`
@@ -75,8 +78,17 @@ function Matches({ path }) {
     ${lines.length > 0 && html`<div class="card matches">${lines.map(link)}</div>`}`;
 }
 
-/** @param {{path: string, name: string, hasEnded: boolean}} props */
-export function Log({ path, name, hasEnded }) {
+/**
+ * `whose` is the attempt and the rank. Turning a page puts them in the address, so that a new attempt
+ * does not take its place.
+ * @param {{id: string, whose: Query, hasEnded: boolean}} props
+ */
+export function Log({ id, whose, hasEnded }) {
+  const [path, name] = [
+    `jobs/${id}/logs${encode(whose)}`,
+    `${id}-${whose.attempt}-${whose.rank}.log`,
+  ];
+  const [searches, setSearches] = useState(0);
   const [at, marked] = [asked("at"), asked("line")];
   const element = useRef(/** @type {HTMLElement | null} */ (null));
   const end = useRef(/** @type {Line[]} */ ([]));
@@ -94,7 +106,7 @@ export function Log({ path, name, hasEnded }) {
     (it) => hasEnded || isHeld || !!it.next,
   );
   const lines = value?.lines ?? [];
-  const [first = 0, last] = [lines[0]?.at, lines.at(-1)?.end];
+  const [first = Number(at), last] = [lines[0]?.at, lines.at(-1)?.end];
   const rendered = useMemo(() => {
     const row = (/** @type {Line} */ line) =>
       html`<div key=${line.at} class=${`${line.at}` === marked ? "found" : undefined}>${coloured(line)}</div>`;
@@ -115,19 +127,20 @@ export function Log({ path, name, hasEnded }) {
   }
   function find(/** @type {SubmitEvent & {target: HTMLFormElement}} */ event) {
     event.preventDefault();
-    change({ find: `${new FormData(event.target).get("find")}` });
+    setSearches(searches + 1);
+    change({ ...whose, find: `${new FormData(event.target).get("find")}` });
   }
-  /** @type {(text: string, to: number | null, isThere: boolean) => unknown} */
-  const turn = (text, to, isThere) => {
+  /** @type {(text: string, to: number | null, isThere: boolean, line?: number) => unknown} */
+  const turn = (text, to, isThere, line) => {
     const go = () => {
       setHeld(false);
-      change({ at: to, line: null });
+      change({ ...(to === null ? {} : whose), at: to, line: line ?? null });
       if (to === null) element.current?.scrollTo(0, element.current.scrollHeight);
     };
     return html`<button type="button" aria-disabled=${isThere} onClick=${() => isThere || go()}>${text}</button>`;
   };
   const none = first
-    ? "There are only progress reports here."
+    ? "There is nothing to show here."
     : hasEnded
       ? "It printed nothing."
       : "It has printed nothing yet.";
@@ -137,11 +150,11 @@ export function Log({ path, name, hasEnded }) {
         <form class="grow" onSubmit=${find}>
           <input type="search" name="find" aria-label="Search the log" placeholder="Search the whole log" defaultValue=${asked("find")} />
         </form>
-        ${turn("Start", 0, !first && !!at)}${turn("Earlier", Math.max(0, first - PAGE_BYTES), !first)}
-        ${turn("Later", value?.next ?? null, !value?.next)}${turn("End", null, !at && !isHeld)}
+        ${turn("Start", 0, !first && !!at)}${turn("Earlier", Math.max(0, first - PAGE_BYTES + CONTEXT_BYTES), !first, first)}
+        ${turn("Later", value?.next ?? null, !value?.next)}${turn(hasEnded ? "End" : "Follow", null, !at && !isHeld)}
         <${Action} act=${() => download(path, name)}>Download log<//>
       </div>
-      ${asked("find") && html`<${Matches} key=${asked("find")} path=${path} />`}${complaint(refusal)}
+      ${asked("find") && html`<${Matches} key=${asked("find") + searches} path=${path} whose=${whose} />`}${complaint(refusal)}
       <div class="card log" ref=${element} tabindex="0" role="group" aria-label="Lines of the log" onScroll=${scrolled}>
         ${rendered.length ? rendered : value && html`<p class="quiet">${none}</p>`}
       </div>`,

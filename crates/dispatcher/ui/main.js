@@ -2,7 +2,7 @@
 
 import { render } from "preact";
 import { useEffect, useRef } from "preact/hooks";
-import { address, to } from "./address.js";
+import { address, asked, to } from "./address.js";
 import { maySearch, openSession, session, storedToken, storeToken } from "./api.js";
 import { Capacity } from "./capacity.js";
 import { Comparison } from "./comparison.js";
@@ -66,8 +66,10 @@ function App() {
   useEffect(() => {
     document.title = `${name} · Stoker`;
     main.current?.focus({ preventScroll: true });
-    scrollTo(0, 0);
   }, [view]);
+  useEffect(() => {
+    scrollTo(0, 0);
+  }, [view, asked("cursor")]);
 
   const isOpen = opened === key && !!session.secret;
   const tab = (/** @type {string} */ it) =>

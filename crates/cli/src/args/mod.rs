@@ -35,9 +35,10 @@ pub(crate) const DEFAULT_ADDRESS: &str = "127.0.0.1:7117";
 /// count, nor a step that has only shared its parent's failure. A search has the code of its best
 /// setting.
 ///
-/// With no --url, a command uses the dispatcher of the data folder, with the token and the
-/// authority that it finds there. That token is sent to no other dispatcher. `run`, `wait` and
-/// `logs -f` ride out a restart of up to 15 minutes, and repeat or lose no output.
+/// A command sends STOKER_TOKEN, and of several addresses uses one that is ready. With no --url, a
+/// command uses the dispatcher of the data folder, with the token and the authority that it finds
+/// there. That token is sent to no other dispatcher. `run`, `wait` and `logs -f` ride out a restart
+/// of up to 15 minutes, and repeat or lose no output.
 #[derive(Parser)]
 #[command(name = "stoker", version, max_term_width = 100)]
 #[command(after_help = "Try it with no server:\n  stoker run --local --model ppo -- python3 \
@@ -55,7 +56,8 @@ pub(crate) struct Global {
     /// How to print results; json is one object per line, csv is for `cost` and `metrics`, and markdown for `compare`
     #[arg(short, long, global = true, value_enum, default_value_t = Format::Text, value_name = "FORMAT")]
     pub(crate) output: Format,
-    /// The project to submit to or to list
+    /// The project to submit to or to list [default: the token's own, or else `default`, and for
+    /// `ps` all]
     #[arg(long, global = true, env = "STOKER_PROJECT")]
     pub(crate) project: Option<Project>,
     /// The dispatcher, or several with commas between [default: the one that uses the data folder]
@@ -64,8 +66,8 @@ pub(crate) struct Global {
     /// The authority that signed the dispatcher's certificate, as PEM [default: the system's]
     #[arg(long, global = true, env = "STOKER_CA_FILE", value_name = "FILE")]
     pub(crate) ca_file: Option<String>,
-    /// Where `serve` keeps its state, and where clients find its token [default:
-    /// ~/.local/share/stoker]
+    /// Where `serve` keeps its state, and where clients find its token [default: `stoker` in
+    /// XDG_DATA_HOME or ~/.local/share]
     #[arg(long, global = true, env = "STOKER_DATA_DIR", value_name = "DIR")]
     pub(crate) data_dir: Option<PathBuf>,
 }
@@ -82,9 +84,10 @@ pub(crate) enum Format {
 pub(crate) enum Command {
     /// Submit jobs and follow them to their end; Ctrl-C cancels them
     ///
-    /// With several files, all are checked before any is submitted, and `-` is standard input. A
-    /// flag overrides the files, and applies to every step. A single argument after `--` that has
-    /// spaces in it runs in a shell. A second Ctrl-C or SIGTERM leaves without waiting.
+    /// A flag for a list, such as --gate or --outputs, can be repeated, and --needs adds to a
+    /// file's. With several files, all are checked before any is submitted, and `-` is standard
+    /// input. A flag overrides the files, and applies to every step. A single argument after `--`
+    /// that has spaces in it runs in a shell. A second Ctrl-C or SIGTERM leaves without waiting.
     ///
     /// The result is the job's own output, less its `::progress` lines and the frames that `rich`
     /// erases. On a terminal each job has a bar. Elsewhere progress is plain lines, which thin out
@@ -458,7 +461,8 @@ pub(crate) enum PoolAction {
     Resume(Target),
     /// Pause, and release each node as soon as its jobs have ended
     ///
-    /// That is whatever `min` or the time paid for. A node that Stoker did not buy is only paused.
+    /// It does so even below `min`, and even if time is paid for. A node that Stoker did not buy is
+    /// only paused.
     Drain(Target),
     /// Run the node check again, and wait for the results
     ///

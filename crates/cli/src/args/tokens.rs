@@ -30,7 +30,7 @@ pub(crate) enum TokenAction {
 
 #[derive(Clone, Copy, ValueEnum)]
 pub(crate) enum RoleName {
-    /// Submits, reads and cancels one project's jobs
+    /// Submits, reads, cancels and retries one project's jobs, and looks inside them
     Member,
     /// Reads one project's jobs, or with no --project everyone's
     #[value(name = "read_only", alias = "read-only")]

@@ -54,6 +54,8 @@ fn every_documented_route_exists_and_needs_the_token() {
             let target = target.replace("{digest}", &digest);
             let body = match path.as_str() {
                 "/v1/tokens" => "{name: ci-rl, role: admin}",
+                "/v1/jobs/{id}/exec" => r#"{"command": ["true"]}"#,
+                "/v1/sessions/{id}" => "",
                 _ if is_warm => "{kind: rl, key: k}",
                 _ => JOB,
             };
@@ -67,12 +69,13 @@ fn every_documented_route_exists_and_needs_the_token() {
             );
             let request = request().bearer_auth(TOKEN);
             let status = block_on(async { request.send().await }).unwrap().status();
-            // A local pool cannot have a check, and this job has built no environment.
-            let is_unbuilt = path == "/v1/packages/{id}" && status == 404;
-            assert!(
-                status.is_success() || is_unbuilt || (path.ends_with("/check") && status == 409),
-                "{method} {path}"
-            );
+            // A local pool cannot have a check. This job has ended, and has built no environment.
+            let is_as_it_should_be = match path.rsplit('/').next() {
+                _ if ["/v1/packages/{id}", "/v1/sessions/{id}"].contains(&&**path) => status == 404,
+                Some("check" | "exec" | "cp" | "stack") => status == 409,
+                _ => status.is_success(),
+            };
+            assert!(is_as_it_should_be, "{method} {path}: {status}");
         }
     }
     for reference in document.to_string().split("\"$ref\":\"#").skip(1) {

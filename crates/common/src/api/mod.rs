@@ -200,31 +200,31 @@ pub struct Refusal {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum RefusalCode {
-    /// The job or request has a mistake.
+    /// 400: The job or request has a mistake.
     Invalid,
-    /// The body is over the limit.
+    /// 413: The body is over the limit.
     TooLarge,
-    /// The token is missing or wrong.
+    /// 401: The token is missing or wrong.
     Unauthorized,
-    /// The token is good, and does not allow this.
+    /// 403: The token is good, and does not allow this.
     Forbidden,
-    /// There is no such job, pool, node or route.
+    /// 404: There is no such job, pool, node or route.
     NotFound,
-    /// The route does not take that method.
+    /// 405: The route does not take that method.
     MethodNotAllowed,
-    /// The key belongs to a different job, or the job's state does not allow this.
+    /// 409: The key belongs to a different job, or the job's state does not allow this.
     Conflict,
-    /// The project has spent its `monthly_budget`.
+    /// 402: The project has spent its `monthly_budget`.
     OverBudget,
-    /// The project has its `max_queued` jobs waiting.
+    /// 429: The project has its `max_queued` jobs waiting.
     QueueFull,
-    /// The token is over `limits.requests_per_second`; try again.
+    /// 429: The token is over `limits.requests_per_second`; try again.
     RateLimited,
-    /// The worker's attempt is over, or what was asked for is past its retention.
+    /// 410: The worker's attempt is over, or what was asked for is past its retention.
     Gone,
-    /// Storage failed.
+    /// 507: Storage failed.
     Storage,
-    /// The dispatcher cannot do this now; try again.
+    /// 503: The dispatcher cannot do this now; try again.
     Unavailable,
     /// A kind from a later release.
     #[serde(other)]

@@ -11,7 +11,7 @@ use crate::{Duration, Project, Timestamp, TokenName};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Role {
-    /// Submits, reads and cancels one project's jobs.
+    /// Submits, reads, cancels and retries one project's jobs, and looks inside them.
     #[default]
     Member,
     /// Reads one project's jobs, or with no project everyone's.

@@ -384,8 +384,8 @@ pub struct Kubernetes {
     /// The labels of the pods that install the GPU driver. By default those of NVIDIA's operator,
     /// if the cluster runs it. `{}` means that there are none.
     pub driver_pods: Option<BTreeMap<String, String>>,
-    /// Whether a NetworkPolicy isolates job pods. The pods of a job with `nodes` then get one more,
-    /// which lets them reach one another.
+    /// Turn this on if the namespace denies traffic between pods. Each pod of a job with `nodes`
+    /// then gets a NetworkPolicy that lets its other ranks in.
     #[serde(default)]
     pub network_policies: bool,
 }

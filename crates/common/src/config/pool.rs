@@ -33,6 +33,9 @@ pub struct Pool {
     ///
     /// Slurm needs one, which its head node has too. For Azure Batch and Cloud TPU, mount it on the
     /// dispatcher at the same path, so that retention can remove old checkpoints.
+    ///
+    /// Python environments are kept there as on a `cache` volume, so it needs locks that work
+    /// between nodes.
     pub shared_dir: Option<String>,
     /// The labels that the pool's nodes have.
     ///
@@ -131,10 +134,8 @@ pub struct Pool {
     ///
     /// A pool that has it buys no spares, and waits for no job's end.
     pub idle_timeout: Option<Duration>,
-    /// How long a new node may take from being asked for to showing its GPUs.
-    ///
-    /// The provider has this long to make a machine, and the machine as long again. An order that
-    /// brings no machine in time counts as a stock-out.
+    /// How long the provider may take to make a machine, and again how long that may take to show
+    /// its GPUs. An order that brings no machine in time counts as a stock-out.
     #[serde_inline_default(Duration::minutes(15))]
     pub boot_timeout: Duration,
     /// How many new nodes may fail in a row before the pool stops adding more.
@@ -275,9 +276,10 @@ pub struct GpuSharing {
     /// nodes with one GPU, because a pod cannot choose which card its slices are on. A job does not
     /// share with pods that are not Stoker's.
     ///
-    /// Slurm allows up to 1,000 shards. Its GPUs need a `Type` or `Cores` in `gres.conf`, because
-    /// otherwise Slurm 22.05 gives a card whose shards are in use to a whole-GPU job. Slurm picks
-    /// the card, so only one project at a time runs fractions in a pool.
+    /// Slurm allows up to 1,000 shards. Its GPUs need a `Type` or `Cores` in `gres.conf`. Without
+    /// one Stoker refuses to share them, because Slurm 22.05 gives a card whose shards are in use
+    /// to a whole-GPU job. Slurm picks the card, so only one project at a time runs fractions in a
+    /// pool.
     pub slices: u32,
     /// Whether they are MIG instances, of which a job can use only one.
     ///

@@ -32,7 +32,8 @@ pub struct Provider {
     pub url: Option<String>,
     /// `autoscaler`: what placeholder pods run. By default, Kubernetes' `pause` image.
     pub image: Option<String>,
-    /// `autoscaler`: the PriorityClass of placeholder pods. Its value must be -10 or more.
+    /// `autoscaler`: the PriorityClass of placeholder pods. Its value must be -10 or more, or
+    /// cluster-autoscaler ignores them.
     pub priority_class: Option<String>,
     /// `command`: a program and its arguments, which brings the pool up to `STOKER_TARGET` nodes.
     ///

@@ -26,9 +26,9 @@ pub struct Storage {
     /// A repository to push Python environments to, such as `registry.example.com/team/packages`,
     /// so that nodes pull them as images.
     ///
-    /// The dispatcher pushes there, and nodes must be able to pull from there, with containerd 1.5
-    /// or Docker 23 for zstd. A package of 32 MiB or more is a layer of its own, so a node does not
-    /// pull PyTorch again when a small package changes.
+    /// The dispatcher pushes there with its login from `registries`. Nodes must be able to pull
+    /// from there, with containerd 1.5 or Docker 23 for zstd. A package of 32 MiB or more is a
+    /// layer of its own, so a node does not pull PyTorch again when a small package changes.
     ///
     /// Jobs use storage instead if the push fails or outlasts `attempts.output_timeout`, which
     /// `stoker packages` shows. They also do if the registry later removes the image, unless it has

@@ -22,14 +22,14 @@ use crate::store;
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct InProject {
-    /// The job's project. By default, `default`.
+    /// The project. By default it is the token's own, or else `default`, and for a list all.
     pub(super) project: Option<Project>,
 }
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Submitting {
-    /// The job's project. By default, `default`.
+    /// The project. By default it is the token's own, or else `default`, and for a list all.
     project: Option<Project>,
     /// Cancel the job if `POST /v1/jobs/{id}/lease` is not called this often, such as `2m`.
     lease: Option<Duration>,

@@ -47,6 +47,7 @@ fn add_jobs(api: &mut Api) {
         .json::<Submitted>("201", "Accepted and durable")
         .json::<Submitted>("200", "Seen before; the first job");
     api.add("post", "/v1/jobs/{id}/retry", "retry", "Submit a finished job again, as a new job")
+        .note("A body may give job fields to change. To rebuild an environment, retry its builder.")
         .query::<super::retry::Retrying>()
         .changes()
         .json::<Submitted>("201", "Accepted and durable")
@@ -73,7 +74,9 @@ fn add_jobs(api: &mut Api) {
         .json::<Rows>("200", "One page");
     let (job, cancel) = ("The job, or the sweep", "Cancel a job; a finished one is left as it is");
     api.add("get", "/v1/jobs/{id}", "get", "Read a job").json::<Found>("200", job);
-    api.add("post", "/v1/jobs/{id}/cancel", "cancel", cancel).json::<Found>("200", job);
+    api.add("post", "/v1/jobs/{id}/cancel", "cancel", cancel)
+        .note("One that runs stays `running` while it stops.")
+        .json::<Found>("200", job);
     api.add("get", "/v1/jobs/{id}/explain", "explain", "Explain a job")
         .json::<Explanation>("200", "The job and what it waits for");
     api.add(
@@ -172,7 +175,10 @@ fn add_scaling(api: &mut Api) {
         for control in Control::ALL {
             let (id, summary) = (format!("{control}_{noun}"), format!("Ask to {control} a {noun}"));
             api.add("post", &format!("/v1/{noun}s/{{name}}/{control}"), &id, &summary)
-                .json::<PoolStatus>("200", "The pool, as that has left it");
+                .json::<PoolStatus>(
+                    "200",
+                    "The pool. A check's result comes later, as `checked_at` or in `failures`",
+                );
         }
     }
     api.add("post", "/v1/warm", "announce", "Announce a job, so that a node is warm for it")
@@ -214,7 +220,7 @@ fn add_upkeep(api: &mut Api) {
     let (purpose, gzip) = ("For `stoker restore`", json!({"application/gzip": {}}));
     api.add("get", "/v1/backup", "backup", "Back the store up").content("200", purpose, gzip);
     api.add("post", "/v1/reload", "reload", "Read the config again")
-        .reply("204", "The new config is in use");
+        .reply("204", "The new config is in use. With 409, the old one is kept");
 }
 
 struct Api {

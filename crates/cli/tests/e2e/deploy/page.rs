@@ -44,7 +44,8 @@ fn a_link_follows_a_job_live_and_shows_markup_as_text() {
         &report("1 20"),
         &gate("go"),
         &report("21 40"),
-        "echo the end",
+        // Frames that differ in more than their numbers are all kept.
+        r#"for n in $(seq 300); do printf '%99s\r' $(echo $n | tr 0-9 a-j); done; echo the end"#,
     ];
     let other = ended(&server, json!({"name": "quiet", "command": "true", "gpus": 0}));
     let id = server
@@ -98,8 +99,12 @@ fn a_job_shows_each_attempt_and_rank_with_its_whole_log_its_outputs_and_its_step
     server.finished(&failed);
     let gang = json!({"name": "gang", "nodes": 2, "command": "echo from rank $STOKER_NODE_RANK"});
     let gang = ended(&server, gang);
+    let trainer = in_repository("crates/worker/tests/fixtures/trainer.log");
+    let bars = json!({"command": ["cat", trainer], "gpus": 0, "matrix": {"DATA": ["v1.20240115"]}});
+    let bars = ended(&server, bars);
     let endless = server.submit(json!({"name": "endless", "command": gate("go")}));
-    look_at(&server, "job", json!({"failed": failed, "gang": gang, "endless": endless}));
+    let scene = json!({"failed": failed, "gang": gang, "endless": endless, "bars": bars});
+    look_at(&server, "job", scene);
 }
 
 #[test]

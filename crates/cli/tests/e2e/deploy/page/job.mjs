@@ -2,7 +2,7 @@ import assert from "node:assert/strict";
 import { readFileSync } from "node:fs";
 import { button, look, open, play, reach, scene, shown, signIn, texts } from "./browser.mjs";
 
-const { origin, failed, gang, endless } = scene;
+const { origin, failed, gang, endless, bars } = scene;
 const at = (id) => `${origin}/ui/#/${id}`;
 const numbers = async (page) =>
   (await texts(page, ".log > div")).flatMap((it) => /line (\d+)/.exec(it)?.[1] ?? []).map(Number);
@@ -46,6 +46,10 @@ await play(async () => {
   await shown(page, ".log", "from rank 0");
   await page.getByLabel("Rank", { exact: true }).selectOption("1");
   await shown(page, ".log", "from rank 1");
+
+  await page.goto(at(bars));
+  await page.locator("figure[aria-label='loss by step']").waitFor();
+  assert.deepEqual(await texts(page, "td[data-name=DATA]"), ["v1.20240115"]);
 
   await page.goto(at(endless));
   await shown(page, "h1", "endless");

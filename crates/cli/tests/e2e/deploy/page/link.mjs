@@ -44,6 +44,8 @@ await play(async () => {
 
   const tab = await open(link, page.context());
   await button(tab, "Retry").waitFor();
+  await tab.getByRole("link", { name: "Jobs" }).click();
+  await shown(tab, "[aria-label=Ended] tr", "quiet");
   await button(tab, "Sign out").click();
   await shown(page, "h1", "Sign in");
   await tab.goto(origin);
