@@ -89,7 +89,9 @@ impl Sweep {
             true => others.find(|job| job.state == State::Cancelled),
             false => others.find(|job| job.state != State::Succeeded),
         };
-        spoiler.or(Some(best.decider()))
+        // A pruned trial is the best only if no other has a number.
+        let unpruned = Some(best.decider()).filter(|it| !is_pruned(it));
+        spoiler.or(unpruned).or_else(|| jobs.iter().find(|it| !is_pruned(it))).or(Some(first))
     }
 }
 

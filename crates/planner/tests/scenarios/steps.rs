@@ -79,7 +79,11 @@ fn a_sweep_gives_its_best_job_even_if_that_ended_before_the_child_came_and_befor
     let silent = world.submit_as("default", "kind: big, matrix: {A: [1, 2]}, rank: max r");
     let child = world.submit(&format!("kind: big, needs: {}", world.job(silent[0]).whole()));
     silent.into_iter().for_each(|id| succeed(&mut world, id, None));
-    assert!(world.message(child).ends_with("has no best job, because none has a number for r"));
+    assert!(
+        world
+            .message(child)
+            .ends_with("has no best job, because none has ended with a number for r")
+    );
 }
 
 #[test]

@@ -233,3 +233,16 @@ fn an_attempt_that_resumes_keeps_the_best_value_so_far_and_one_that_starts_again
         assert_eq!(world.status(jobs[0]).0, expected);
     }
 }
+
+#[test]
+fn a_pruned_trial_does_not_decide_its_sweep_even_if_it_alone_has_a_number() {
+    let (mut world, jobs) = sweep(&format!("matrix: {{A: 1..3}}, {SEARCH}"));
+    for (id, value) in jobs.iter().copied().zip([9.0, 9.0, 1.0]) {
+        run(&mut world, id, &[value; 5]);
+    }
+    let mut jobs = summed(&world, &jobs).jobs;
+    // As after a last attempt that has resumed at its end, and reported nothing.
+    jobs[..2].iter_mut().for_each(|job| job.progress = Default::default());
+    assert_eq!((jobs[2].state, jobs[2].reason), PRUNED);
+    assert_eq!(Sweep::of(jobs).unwrap().state, State::Succeeded);
+}
